@@ -1,0 +1,1 @@
+"""A Megatron-style trainer for GPT and Llama models."""

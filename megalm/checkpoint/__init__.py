@@ -1,0 +1,1 @@
+"""Atomic saves, resharding loads, and Hugging Face import and export."""

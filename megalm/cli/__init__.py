@@ -1,0 +1,1 @@
+"""The commands, and the parser that is generated from their settings."""

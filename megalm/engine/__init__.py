@@ -1,0 +1,1 @@
+"""Runs any task on any layout: the schedule runner, the step and the loop."""

@@ -1,0 +1,1 @@
+"""Finding the ranks that a launcher started, or starting them."""

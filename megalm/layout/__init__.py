@@ -1,0 +1,1 @@
+"""Pure arithmetic of layouts: ranks, shards, stages, schedules and FLOPs."""

@@ -1,0 +1,1 @@
+"""Optimizer back ends and the loss scale."""

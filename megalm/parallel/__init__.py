@@ -1,0 +1,1 @@
+"""Process groups, differentiable collectives, sharded layers and gradient sinks."""

@@ -1,0 +1,1 @@
+"""Objectives: each supplies examples and a loss."""
