@@ -1,0 +1,101 @@
+"""The head and its cross entropy, a block of rows at a time, with the gradients made in the same pass."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from megalm_kernels.matmul import add_product, matmul
+from megalm_kernels.vocab import VocabShard
+
+GPU_BLOCK_ROWS = 4096
+CPU_BLOCK_ROWS = 512
+
+# (logits, columns, vocab, factors, temperature) -> losses. Given factors, the logits are overwritten with
+# factors * (softmax - one_hot), and with zeros in the filler columns.
+LossBlock = Callable[[Tensor, Tensor, VocabShard, Tensor | None, float], Tensor]
+
+
+def loss_block(logits: Tensor, columns: Tensor, vocab: VocabShard, factors: Tensor | None, temperature: float) -> Tensor:
+    real = logits[:, : vocab.size].float()
+    if temperature != 1:
+        real.div_(temperature)
+    here, index = (columns >= 0).float(), columns.clamp(min=0).unsqueeze(1)
+    if vocab.size:
+        target = real.gather(1, index).squeeze(1) * here
+        peak = real.amax(1)
+    else:
+        target, peak = torch.zeros_like(here), torch.full_like(here, -torch.inf)
+    total = real.sub_(peak.unsqueeze(1)).exp_().sum(1)
+    log_total, target = vocab.merge(torch.stack([total.log() + peak, target]))
+    if factors is not None:
+        if vocab.size:
+            real.mul_(((peak - log_total).exp() * factors).unsqueeze(1))
+            real.scatter_add_(1, index, (-factors * here).unsqueeze(1))
+            logits[:, : vocab.size].copy_(real)
+        logits[:, vocab.size :].zero_()
+    return log_total - target
+
+
+def blocked_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    vocab: VocabShard,
+    *,
+    scales: Tensor | None = None,
+    grad_weight: Tensor | None = None,
+    block_rows: int | None = None,
+    temperature: float = 1.0,
+    block: LossBlock = loss_block,
+) -> tuple[Tensor, Tensor | None]:
+    """Each row's fp32 cross entropy of softmax(hidden @ weight.T / temperature), outside autograd.
+
+    With `scales` it also differentiates sum(scales * losses): it returns this shard's part of the gradient of
+    `hidden`, and adds the gradient of `weight` into the fp32 `grad_weight`, if that is given.
+    """
+    if block_rows is None:
+        block_rows = CPU_BLOCK_ROWS if hidden.is_cpu else GPU_BLOCK_ROWS
+    if block_rows < 1 or temperature <= 0:
+        raise ValueError(f"block_rows and temperature must be positive, not {block_rows} and {temperature}")
+    if scales is None and grad_weight is not None:
+        raise ValueError("grad_weight needs scales: without them no gradient is computed")
+    count = len(hidden)
+    with torch.no_grad():
+        losses = hidden.new_empty(count, dtype=torch.float32)
+        grad_hidden = None if scales is None else hidden.new_empty(hidden.shape)
+        factors = None if scales is None else scales / temperature
+        lift = _lift(factors) if factors is not None and count and hidden.dtype == torch.float16 else None
+        if factors is not None and lift is not None:
+            factors *= lift
+            if grad_weight is not None:
+                grad_weight *= lift
+        columns = vocab.columns(targets)
+        buffer = hidden.new_empty(min(block_rows, count), len(weight))
+        for start in range(0, count, block_rows):
+            rows = slice(start, start + block_rows)
+            x = hidden[rows]
+            logits = matmul(x, weight.T, out=buffer[: len(x)])
+            losses[rows] = block(logits, columns[rows], vocab, None if factors is None else factors[rows], temperature)
+            if grad_hidden is None:
+                continue
+            if lift is None:
+                matmul(logits, weight, out=grad_hidden[rows])
+            else:
+                lifted = x.new_zeros(x.shape, dtype=torch.float32)
+                add_product(lifted, logits, weight)
+                torch.div(lifted, lift, out=grad_hidden[rows])
+            if grad_weight is not None:
+                add_product(grad_weight, logits.T, x)
+        if grad_weight is not None and lift is not None:
+            grad_weight /= lift
+    return losses, grad_hidden
+
+
+def _lift(factors: Tensor) -> Tensor:
+    """The power of two that takes the largest factor near the top of fp16, so that small probabilities survive.
+
+    It stays on the device, so it cannot be a matmul's alpha: the fp32 gradient is scaled by it and back, which is exact.
+    """
+    exponent = (14 - factors.abs().amax().log2().ceil()).clamp_(-60, 60).nan_to_num_(0)
+    return ((exponent.int() + 127) << 23).view(torch.float32)
