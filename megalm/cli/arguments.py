@@ -1,0 +1,124 @@
+"""Reads a command line, and the YAML file that it names, into a command's settings."""
+
+import argparse
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from megalm.config.flags import Flag, assemble, flags_of, spelled, values_of
+from megalm.errors import UserError
+
+T = TypeVar("T")
+NEGATIVE_NUMBER = re.compile(r"^-\.?\d[\d_.]*([eE][-+]?\d+)?$")
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(settings: type[T], words: Sequence[str], command: str, about: str, replaced: Mapping[str, str] = {}) -> T:
+    """`replaced` says, for flags that other trainers have, what to use here."""
+    flags = list(flags_of(settings))
+    names = _names(flags)
+    known = {*names, "config", "help", *(f"no_{name}" for name, flag in names.items() if flag.kind is bool)}
+    cleaned = []
+    for word in words:
+        if word.startswith("--") and len(word) > 2:
+            typed, equals, value = word[2:].partition("=")
+            name = typed.replace("-", "_")
+            if name == "local_rank":  # Added by launchers, which also set LOCAL_RANK.
+                cleaned.append("--local-rank" + equals + value)
+                continue
+            if name not in known:
+                raise UserError(_unknown(name, known, replaced))
+            word = spelled(name) + equals + value
+        cleaned.append(word)
+    given = vars(_parser(flags, command, about).parse_args(cleaned))
+    given.pop("local_rank", None)
+    values = _read_file(Path(given.pop("config")), names, replaced) if "config" in given else {}
+    values |= {name: names[name].read(text) for name, text in given.items()}
+    result: T = assemble(settings, values)
+    return result
+
+
+def as_yaml(settings: Any) -> str:
+    """The settings in the form that --config takes."""
+    import yaml
+
+    values = {spelled(name)[2:]: value for name, value in values_of(settings).items() if value not in (None, ())}
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def _names(flags: Sequence[Flag]) -> dict[str, Flag]:
+    return {name.lstrip("-").replace("-", "_"): flag for flag in flags for name in (flag.name, *flag.aliases)}
+
+
+def _unknown(name: str, known: set[str], replaced: Mapping[str, str]) -> str:
+    if name in replaced:
+        return f"{spelled(name)} is not a flag of megalm: {replaced[name]}"
+    close = sorted(other for other in known if other.startswith(name))[:3] or difflib.get_close_matches(name, known, 1)
+    return f"unknown flag {spelled(name)}." + (f" Did you mean {' or '.join(map(spelled, close))}?" if close else "")
+
+
+def _parser(flags: Sequence[Flag], command: str, about: str) -> Parser:
+    usage = "".join(f" {flag.name.upper()}{'...' * flag.many}" for flag in flags if flag.positional)
+    parser = Parser(
+        prog=f"megalm {command}",
+        usage=f"%(prog)s{usage} [FLAGS]",
+        description=about,
+        epilog="Hyphens and underscores are the same, every switch has a --no- form, and the last repeat wins.",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    parser._negative_number_matcher = NEGATIVE_NUMBER  # argparse's own takes -1e-4 for a flag.
+    parser.add_argument("--config", metavar="FILE", help="YAML with the flags' names as keys; flags override it")
+    parser.add_argument("--local-rank", help=argparse.SUPPRESS)
+    groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(flag.group for flag in flags)}
+    for flag in flags:
+        shown = "" if flag.default in (MISSING, None, ()) or flag.default is False else f" (default: {flag.default})"
+        options: dict[str, Any] = {"help": (flag.help + shown).replace("%", "%%"), "nargs": "+" if flag.many else None}
+        if flag.positional:
+            groups[flag.group].add_argument(flag.name, metavar=flag.name.upper(), **options)
+            continue
+        spellings = [spelled(name.lstrip("-")) for name in (flag.name, *flag.aliases)]
+        if flag.kind is bool:
+            groups[flag.group].add_argument(*spellings, dest=flag.name, action="store_true", help=options["help"])
+            negated = [f"--no-{spelling[2:]}" for spelling in spellings]
+            parser.add_argument(*negated, dest=flag.name, action="store_false", help=argparse.SUPPRESS)
+            continue
+        choices = "{" + ",".join(map(str, flag.choices)) + "}"
+        metavar = choices if flag.choices else {int: "N", float: "X", str: "TEXT"}[flag.kind]
+        groups[flag.group].add_argument(*spellings, dest=flag.name, metavar=metavar, **options)
+    return parser
+
+
+def _read_file(path: Path, names: Mapping[str, Flag], replaced: Mapping[str, str]) -> dict[str, Any]:
+    import yaml
+
+    try:
+        # BaseLoader keeps every scalar as typed: YAML 1.1 would read 1e-4 as text and 010 as eight.
+        entries = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
+    except OSError as error:
+        raise UserError(f"cannot read --config {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"--config {path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(entries, dict):
+        raise UserError(f"--config {path} must hold lines of the form `flag-name: value`.")
+    values = {}
+    for key, entry in entries.items():
+        name = key.lstrip("-").replace("-", "_")
+        try:
+            if name not in names:
+                raise UserError(_unknown(name, set(names), replaced))
+            flag = names[name]
+            if flag.many and isinstance(entry, str) and flag.kind is not str:
+                entry = entry.split()
+            if entry not in ("", "null", "~"):
+                values[flag.name] = flag.read(entry)
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None
+    return values

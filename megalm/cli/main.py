@@ -1,0 +1,56 @@
+"""`megalm COMMAND`: finds the command, and turns its errors into one line and an exit status."""
+
+import difflib
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from megalm.errors import UserError
+
+# Each module has `main(words)`, and is imported only when its command runs.
+COMMANDS = {
+    "pretrain": ("pretrain", "train a language model"),
+    "preprocess": ("preprocess", "tokenize text into .bin/.idx"),
+    "train-tokenizer": ("train_tokenizer", "train a tokenizer on text"),
+    "data inspect": ("data_inspect", "count a data set and show a sample"),
+    "data merge": ("data_merge", "join .bin/.idx data sets"),
+    "export": ("export", "write a checkpoint as a Hugging Face folder"),
+    "schedule": ("schedule", "draw a pipeline schedule and its bubble"),
+    "plot": ("plot", "plot a metrics file"),
+    "demo": ("demo", "train a tokenizer and a small Llama on the text that ships with Python"),
+}
+
+
+def main(words: Sequence[str]) -> int:
+    try:
+        return _dispatch(list(words))
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+
+
+def run(*command: str) -> NoReturn:
+    sys.exit(main([*command, *sys.argv[1:]]))
+
+
+def _dispatch(words: list[str]) -> int:
+    for name, (module, _) in COMMANDS.items():
+        if words[: len(name.split())] == name.split():
+            return importlib.import_module(f"megalm.cli.{module}").main(words[len(name.split()) :]) or 0
+    if not words or words[-1] in ("-h", "--help"):
+        print("usage: megalm COMMAND [FLAGS]\n")
+        print("\n".join(f"  {name:18}{about}" for name, (_, about) in COMMANDS.items()))
+        return 0
+    close = [name for name in COMMANDS if name.startswith(words[0])] or difflib.get_close_matches(words[0], COMMANDS)
+    raise UserError(f"unknown command {words[0]!r}. Use {' or '.join(close or COMMANDS)}.")

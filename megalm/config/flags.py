@@ -1,0 +1,136 @@
+"""How a dataclass field becomes a flag, and how a flag's text becomes a value."""
+
+import dataclasses
+import math
+import types
+import typing
+from collections.abc import Iterator
+from dataclasses import MISSING, dataclass
+from typing import Any, Literal
+
+from megalm.errors import UserError
+
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def flag(
+    default: Any = MISSING,
+    help: str = "",
+    *,
+    aliases: tuple[str, ...] = (),
+    least: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+    positional: bool = False,
+) -> Any:
+    """A field that is a flag; required if it has no default.
+
+    Its type is bool, int, float, str or a Literal, or `tuple[one of those, ...]`; any may be `| None`.
+    """
+    details = dict(help=help, aliases=aliases, least=least, above=above, below=below, positional=positional)
+    return dataclasses.field(default=default, metadata=details)
+
+
+def spelled(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    group: str
+    kind: type
+    choices: tuple[Any, ...]
+    many: bool
+    default: Any
+    help: str
+    aliases: tuple[str, ...]
+    least: float | None
+    above: float | None
+    below: float | None
+    positional: bool
+
+    def read(self, given: Any) -> Any:
+        """The value of words from a command line, or of an entry in a YAML file."""
+        if not self.many:
+            return self._read_one(given)
+        return tuple(self._read_one(word) for word in (given if isinstance(given, list | tuple) else [given]))
+
+    def _read_one(self, given: Any) -> Any:
+        name, text = spelled(self.name), str(given)
+        if isinstance(given, list | dict):
+            raise UserError(f"{name} takes one value, not {text}.")
+        if self.choices:
+            for choice in self.choices:
+                if str(choice).lower() == text.lower():
+                    return choice
+            raise UserError(f"{name} cannot be {text!r}. Use one of {', '.join(map(str, self.choices))}.")
+        if self.kind is bool:
+            if text.lower() not in BOOLEANS:
+                raise UserError(f"{name} takes true or false, not {text!r}.")
+            return BOOLEANS[text.lower()]
+        if self.kind is str:
+            return text
+        number = _number(text, self.kind)
+        if number is None:
+            raise UserError(f"{name} takes a {'whole ' if self.kind is int else ''}number, not {text!r}.")
+        if self.least is not None and number < self.least:
+            raise UserError(f"{name} must be at least {self.least}, not {text}.")
+        if self.above is not None and number <= self.above:
+            raise UserError(f"{name} must be above {self.above}, not {text}.")
+        if self.below is not None and number >= self.below:
+            raise UserError(f"{name} must be below {self.below}, not {text}.")
+        return number
+
+
+def _number(text: str, kind: type) -> float | None:
+    try:
+        return int(text) if kind is int else _finite(text)
+    except ValueError:
+        number = _finite(text)
+        return int(number) if number is not None and number.is_integer() else None
+
+
+def _finite(text: str) -> float | None:
+    try:
+        return float(text) if math.isfinite(float(text)) else None
+    except ValueError:
+        return None
+
+
+def flags_of(settings: type) -> Iterator[Flag]:
+    """The flags of a dataclass. A field that is itself a dataclass is a group, titled by its docstring."""
+    for field in dataclasses.fields(settings):
+        kind: Any = field.type
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            yield from flags_of(kind)
+            continue
+        if typing.get_origin(kind) in (typing.Union, types.UnionType):
+            kind = typing.get_args(kind)[0]
+        many = typing.get_origin(kind) is tuple
+        kind = typing.get_args(kind)[0] if many else kind
+        choices = typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
+        group = (settings.__doc__ or "").splitlines()[0].rstrip(".")
+        yield Flag(field.name, group, type(choices[0]) if choices else kind, choices, many, field.default, **field.metadata)
+
+
+def assemble(settings: type, values: dict[str, Any]) -> Any:
+    """The dataclass with these flag values, and defaults for the rest."""
+    arguments = {}
+    for field in dataclasses.fields(settings):
+        if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
+            arguments[field.name] = assemble(field.type, values)
+        elif field.name in values:
+            arguments[field.name] = values[field.name]
+        elif field.default is MISSING:
+            raise UserError(f"{field.name.upper() if field.metadata['positional'] else spelled(field.name)} is required.")
+    return settings(**arguments)
+
+
+def values_of(settings: Any) -> dict[str, Any]:
+    """Every flag's value, by name: the inverse of `assemble`."""
+    values: dict[str, Any] = {}
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        values |= values_of(value) if dataclasses.is_dataclass(value) else {field.name: value}
+    return values

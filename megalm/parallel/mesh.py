@@ -1,0 +1,68 @@
+"""The process groups of one rank."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from megalm.layout.ranks import Layout
+from megalm.layout.shards import Share
+
+
+@dataclass(frozen=True)
+class Group:
+    ranks: tuple[int, ...] = (0,)
+    rank: int = 0  # This rank's place in `ranks`.
+    handle: dist.ProcessGroup | None = None  # None for a group of one.
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+
+@dataclass(frozen=True)
+class Mesh:
+    layout: Layout
+    device: torch.device
+    world: Group
+    host: Group  # All ranks over gloo, for decisions that must not wait for the device.
+    tp: Group
+    cp: Group
+    dp: Group
+    pp: Group
+    replicas: Group  # DP x CP: the ranks that hold the same parameters.
+    ends: Group  # The first and last stage, which share a tied embedding.
+    copies: dict[int, Group]  # Runs of so many consecutive TP ranks.
+
+    @property
+    def share(self) -> Share:
+        return Share(self.tp.rank, self.tp.size, self.layout.sequence_parallel)
+
+
+def build_mesh(layout: Layout, device: torch.device, kv_heads: int) -> Mesh:
+    """Every rank must call this together. One process needs no torch.distributed."""
+    me = dist.get_rank() if layout.world > 1 else 0
+    made: dict[tuple[tuple[int, ...], str | None], dist.ProcessGroup] = {}
+
+    def mine(partition: list[tuple[int, ...]], backend: str | None = None) -> Group:
+        for ranks in partition:
+            if len(ranks) > 1 and (ranks, backend) not in made:
+                made[ranks, backend] = dist.new_group(list(ranks), timeout=_timeout(device), backend=backend)
+        ranks = next((ranks for ranks in partition if me in ranks), (me,))
+        return Group(ranks, ranks.index(me), made.get((ranks, backend)))
+
+    everyone, copies = [tuple(range(layout.world))], max(1, layout.tp // kv_heads)
+    tp = mine(layout.groups("tp"))
+    return Mesh(
+        layout=layout,
+        device=device,
+        world=mine(everyone),
+        host=mine(everyone, "gloo"),
+        tp=tp,
+        cp=mine(layout.groups("cp")),
+        dp=mine(layout.groups("dp")),
+        pp=mine(layout.groups("pp")),
+        replicas=mine(layout.groups("cp", "dp")),
+        ends=mine([tuple(sorted({ranks[0], ranks[-1]})) for ranks in layout.groups("pp")]),
+        copies={copies: mine([everyone[0][at : at + copies] for at in range(0, layout.world, copies)]), tp.size: tp},
+    )
