@@ -1,0 +1,160 @@
+"""Attention over the segments of a flat sequence, and the choice of kernel.
+
+The choice and every loop over segments happen inside one custom operator, so a compiled graph never sees a boundary.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megalm_kernels import attention_blocked, attention_varlen
+from megalm_kernels.attention_batched import CPU_FLASH, EFFICIENT, MAX_DROPOUT_SCORES, MAX_GRID
+from megalm_kernels.attention_dropout import Dropout
+from megalm_kernels.segments import Segments
+
+ALIGNMENT = 8  # GPU kernels load 16 bytes at a time
+
+
+class Kernel(NamedTuple):
+    name: str
+    forward: Callable[..., tuple[Tensor, Tensor]]
+    backward: Callable[..., tuple[Tensor, Tensor, Tensor]]
+
+
+BLOCKED = Kernel("blocked attention", attention_blocked.forward, attention_blocked.backward)
+FLASH_CPU = Kernel("CPU flash attention", CPU_FLASH.forward, CPU_FLASH.backward)
+FLASH_VARLEN = Kernel("variable-length flash attention", attention_varlen.forward, attention_varlen.backward)
+MEMORY_EFFICIENT = Kernel("memory-efficient attention", EFFICIENT.forward, EFFICIENT.backward)
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, segments: Segments, dropout: float = 0.0, seed: Tensor | None = None
+) -> Tensor:
+    """Softmax attention of q [T, Hq, D] on k and v [T, Hkv, D] under `segments`, as a contiguous [T, Hq, D].
+
+    The dropout mask is a function of `seed`, a 0-dim int64 CPU tensor, and no generator advances.
+    """
+    if q.dim() != 3 or k.dim() != 3 or k.shape != v.shape or q.shape[::2] != k.shape[::2] or q.shape[1] % k.shape[1]:
+        raise ValueError(f"need q [T, n x H, D] and k, v [T, H, D]; got {q.shape}, {k.shape} and {v.shape}")
+    if not 0 <= dropout < 1:
+        raise ValueError(f"attention dropout must be at least 0 and below 1; got {dropout}")
+    if dropout and seed is None:
+        raise ValueError("attention dropout needs a seed")
+    size = q.shape[2]
+    if q.is_cuda and size % ALIGNMENT:
+        q, k, v = (F.pad(x, (0, -size % ALIGNMENT)) for x in (q, k, v))
+    if q.is_cuda and not torch.compiler.is_compiling() and (rows := _plain_rows(q, segments, dropout)):
+        # SDPA may know a faster kernel for this GPU, such as cuDNN's.
+        q, k, v = (_readable(x).unflatten(0, (rows, -1)).transpose(1, 2) for x in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=size**-0.5, enable_gqa=True)
+        out = out.transpose(1, 2).flatten(0, 1)
+    else:
+        out, _ = _forward(q, k, v, segments.host, segments.index, seed if dropout else None, size**-0.5, dropout)
+    return (out if out.shape[2] == size else out[:, :, :size]).contiguous()
+
+
+def describe(device: torch.device | str, dtype: torch.dtype, dropout: float, packed: bool, head_size: int = 64) -> str:
+    """The kernel's name for the log. `packed` means anything but plain causal rows of one length."""
+    kernel = _best(torch.device(device), dtype, dropout, head_size)
+    return "scaled_dot_product_attention" if kernel is FLASH_VARLEN and not dropout and not packed else kernel.name
+
+
+def _best(device: torch.device, dtype: torch.dtype, dropout: float, head_size: int) -> Kernel:
+    if device.type == "cpu":
+        return BLOCKED if dropout else FLASH_CPU
+    if device.type != "cuda" or dtype == torch.float64:
+        return BLOCKED
+    if torch.version.hip:
+        return MEMORY_EFFICIENT
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return BLOCKED if dtype == torch.bfloat16 else MEMORY_EFFICIENT
+    # Other head sizes overflow the shared memory of some GPUs in flash attention's backward.
+    fits = head_size <= 192 or (head_size == 256 and not dropout)
+    return FLASH_VARLEN if fits and dtype != torch.float32 else MEMORY_EFFICIENT
+
+
+def _choose(q: Tensor, segments: Segments, dropout: float) -> Kernel:
+    """The best kernel whose limits these segments are within."""
+    if segments.offsets[-1] != len(q):
+        raise ValueError(f"the segments cover {segments.offsets[-1]} tokens, but there are {len(q)}")
+    kernel = _best(q.device, q.dtype, dropout, q.shape[2])
+    if kernel is FLASH_VARLEN and len(segments.prefixes) > MAX_GRID:
+        kernel = MEMORY_EFFICIENT
+    if kernel is MEMORY_EFFICIENT and dropout and not torch.version.hip:
+        return kernel if q.shape[1] * int(segments.lengths.max()) ** 2 <= MAX_DROPOUT_SCORES else BLOCKED
+    return kernel
+
+
+def _plain_rows(q: Tensor, segments: Segments, dropout: float) -> int:
+    """The number of rows if SDPA is sure to fuse them, else 0. A tensor subclass may be fake, with no table to read."""
+    if dropout or type(q) is not Tensor or _choose(q, segments, dropout) is not FLASH_VARLEN:
+        return 0
+    run = next(segments.runs())
+    return run.rows if run.rows * run.length == len(q) and not run.prefix else 0
+
+
+def _readable(x: Tensor) -> Tensor:
+    """`x` itself if the kernels can read it in place, as they can the parts of a fused projection."""
+    aligned = not x.is_cuda or not any(n % ALIGNMENT for n in (x.storage_offset(), *x.stride()[:2]))
+    return x if aligned and x.stride(2) == 1 and all(x.stride()) else x.clone(memory_format=torch.contiguous_format)
+
+
+def _run(
+    backward: bool, tensors: list[Tensor], segments: Segments, seed: Tensor | None, scale: float, rate: float
+) -> Any:
+    kernel = _choose(tensors[0], segments, rate)
+    dropout = Dropout(rate, 0 if seed is None else int(seed))
+    with torch.autocast(tensors[0].device.type, enabled=False):
+        return (kernel.backward if backward else kernel.forward)(*tensors, segments, scale, dropout)
+
+
+@torch.library.custom_op("megalm::attention", mutates_args=())
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, host: Tensor, index: Tensor | None, seed: Tensor | None, scale: float, rate: float
+) -> tuple[Tensor, Tensor]:
+    """The output, and T x Hq softmax norms in an order and base that only the same kernel's backward knows."""
+    return _run(False, [*map(_readable, (q, k, v))], Segments(host, index), seed, scale, rate)
+
+
+@torch.library.custom_op("megalm::attention_backward", mutates_args=())
+def _backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    host: Tensor,
+    index: Tensor | None,
+    seed: Tensor | None,
+    scale: float,
+    rate: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    tensors = [*map(_readable, (grad.contiguous(), q, k, v)), out, lse]
+    return _run(True, tensors, Segments(host, index), seed, scale, rate)
+
+
+@_forward.register_fake
+def _fake_forward(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.promote_types(q.dtype, torch.float32))
+
+
+@_backward.register_fake
+def _fake_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, host, index, seed, ctx.scale, ctx.rate = inputs
+    ctx.save_for_backward(q, k, v, *output, host, index, seed)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return *_backward(grad, *ctx.saved_tensors, ctx.scale, ctx.rate), None, None, None, None, None
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)

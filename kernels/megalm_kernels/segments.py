@@ -1,0 +1,133 @@
+"""The attention mask of a flat sequence, described by its boundaries and never built."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Run(NamedTuple):
+    """Neighbouring segments of one length and prefix, which a kernel can take as a batch."""
+
+    start: int
+    rows: int
+    length: int
+    prefix: int
+
+
+class VarlenCall(NamedTuple):
+    """One call of a variable-length kernel. Positions of None mean all of them, in order."""
+
+    queries: Tensor | None
+    keys: Tensor | None
+    query_offsets: Tensor
+    key_offsets: Tensor
+    longest_query: int
+    longest_key: int
+    causal: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Segments:
+    """Causal segments, in each of which the first `prefix` positions also see each other both ways.
+
+    Both fields are tensors of a size marked dynamic, so a compiled graph serves any boundaries.
+    """
+
+    host: Tensor  # int64 on the CPU: k + 1 offsets, then k prefixes
+    index: Tensor | None = None  # int32 on the GPU: the arrays of `_index_arrays`, joined
+
+    @classmethod
+    def build(cls, offsets: np.ndarray, prefixes: np.ndarray | None = None) -> Segments:
+        """Cut at `offsets`, which run from 0 to the token count. A prefix of 0 or 1 is plain causal."""
+        offsets = np.asarray(offsets, dtype=np.int64)
+        if offsets.ndim != 1 or len(offsets) < 2 or offsets[0] != 0 or not 0 < offsets[-1] < 2**31:
+            raise ValueError(f"offsets must run from 0 to the number of tokens, 1 to 2**31 - 1; got {offsets}")
+        lengths = np.diff(offsets)
+        if (lengths < 0).any():
+            raise ValueError(f"offsets must not decrease; got {offsets}")
+        prefixes = np.zeros_like(lengths) if prefixes is None else np.asarray(prefixes, dtype=np.int64)
+        if prefixes.shape != lengths.shape or (prefixes < 0).any() or (prefixes > lengths).any():
+            raise ValueError(f"each segment needs a prefix from 0 to its length; got {prefixes} for lengths {lengths}")
+        used = lengths > 0
+        table = np.concatenate([_offsets(lengths[used]), np.where(prefixes > 1, prefixes, 0)[used]])
+        return cls(_dynamic(torch.from_numpy(table)))
+
+    def to(self, device: torch.device | str) -> Segments:
+        """Add what the kernels of `device` read there, without waiting for the copy."""
+        if torch.device(device).type != "cuda":
+            return self
+        return replace(self, index=_dynamic(self.host_index().pin_memory().to(device, non_blocking=True)))
+
+    @property
+    def offsets(self) -> np.ndarray:
+        return self.host.numpy()[: len(self.host) // 2 + 1]
+
+    @property
+    def prefixes(self) -> np.ndarray:
+        """Each segment's bidirectional length; 0 where it is plain causal."""
+        return self.host.numpy()[len(self.host) // 2 + 1 :]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    def runs(self) -> Iterator[Run]:
+        offsets, lengths, prefixes = self.offsets, self.lengths, self.prefixes
+        changes = np.flatnonzero((lengths[1:] != lengths[:-1]) | (prefixes[1:] != prefixes[:-1])) + 1
+        firsts = [0, *changes.tolist()]
+        for first, end in zip(firsts, [*firsts[1:], len(lengths)], strict=True):
+            yield Run(int(offsets[first]), end - first, int(lengths[first]), int(prefixes[first]))
+
+    def host_index(self) -> Tensor:
+        """What `to` sends to a GPU."""
+        return torch.from_numpy(np.concatenate(self._index_arrays()).astype(np.int32))
+
+    def varlen_calls(self) -> list[VarlenCall]:
+        """A causal call aligned to the lower right, then a full one if there are prefixes. No query is in both."""
+        if self.index is None:
+            raise ValueError("these segments are on the host only; pass segments.to(device)")
+        lengths, prefixes = self.lengths, self.prefixes
+        longest, widest = int(lengths.max()), int(prefixes.max())
+        if not widest:
+            return [VarlenCall(None, None, self.index, self.index, longest, longest, True)]
+        count, prefixed, keys = len(lengths), int(np.count_nonzero(prefixes)), int(prefixes.sum())
+        early = keys - prefixed
+        sizes = [count + 1, count + 1, prefixed + 1, prefixed + 1, int(lengths.sum()) - early, early, keys]
+        offsets, late_offsets, early_offsets, key_offsets, late_at, early_at, keys_at = self.index.split(sizes)
+        return [
+            VarlenCall(late_at, None, late_offsets, offsets, longest, longest, True),
+            VarlenCall(early_at, keys_at, early_offsets, key_offsets, widest, widest, False),
+        ]
+
+    def _index_arrays(self) -> list[np.ndarray]:
+        offsets, lengths, prefixes = self.offsets, self.lengths, self.prefixes
+        if not prefixes.any():
+            return [offsets]
+        # A prefix's last position sees just what a causal one does. Counting it as late leaves no call an empty segment.
+        early = np.maximum(prefixes - 1, 0)
+        within = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
+        is_early = within < np.repeat(early, lengths)
+        return [
+            offsets,
+            _offsets(lengths - early),
+            _offsets(early[prefixes > 0]),
+            _offsets(prefixes[prefixes > 0]),
+            np.flatnonzero(~is_early),
+            np.flatnonzero(is_early),
+            np.flatnonzero(within < np.repeat(prefixes, lengths)),
+        ]
+
+
+def _offsets(lengths: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(lengths)])
+
+
+def _dynamic(table: Tensor) -> Tensor:
+    torch._dynamo.maybe_mark_dynamic(table, 0)
+    return table

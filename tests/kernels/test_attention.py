@@ -1,0 +1,170 @@
+import contextlib
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+from torch.profiler import ProfilerActivity, profile
+
+from megalm_kernels.attention import attention, describe
+from megalm_kernels.segments import Segments
+from support.attention import assert_matches_oracle, inputs, layouts, segments_of, with_gradients
+
+GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
+rates = pytest.mark.parametrize("rate", [0.0, 0.3])
+SEED = torch.tensor(5)
+MIXED = [(70, 9), (1, 1), (20, 0), (20, 0), (5, 5), (3, 0)]
+
+
+@devices
+@rates
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16], ids=str)
+@settings(max_examples=12, derandomize=True, deadline=None, database=None)
+@given(layout=layouts(), heads=st.sampled_from([(1, 1), (2, 2), (4, 2), (3, 1)]), size=st.sampled_from([13, 32]))
+def test_output_and_gradients_match_a_dense_mask(device, rate, dtype, layout, heads, size):
+    assert_matches_oracle(inputs(layout, *heads, size, dtype, device), layout, segments_of(layout).to(device), rate)
+
+
+@devices
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("layout", [[(40, 0)] * 3, [(1, 0)] * 5, [(1, 0)], [(600, 0)], [(600, 77)]], ids=str)
+def test_equal_rows(device, dtype, layout):
+    assert_matches_oracle(inputs(layout, dtype=dtype, device=device), layout, segments_of(layout).to(device))
+
+
+@devices
+@rates
+def test_any_strides(device, rate):
+    q, k, v, grad = inputs(MIXED, size=32, dtype=torch.float16, device=device)
+    tensors = q.mT.contiguous().mT, torch.cat([k, k], 2)[:, :, 1:33], v[:, :1].expand_as(v), grad[:1].expand_as(grad)
+    assert_matches_oracle(tensors, MIXED, segments_of(MIXED).to(device), rate)
+
+
+@rates
+def test_large_scores_do_not_overflow(rate):
+    q, k, v, grad = inputs(MIXED, size=32, dtype=torch.float64)
+    assert_matches_oracle((q * 500, k, v, grad), MIXED, segments_of(MIXED), rate)
+
+
+@rates
+def test_autocast_changes_nothing(rate):
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_matches_oracle(inputs(MIXED, size=32), MIXED, segments_of(MIXED), rate)
+
+
+@devices
+@rates
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_one_document_never_moves_another(device, rate, dtype):
+    segments, tensors = segments_of(MIXED).to(device), inputs(MIXED, dtype=dtype, device=device)
+    others = torch.ones(len(tensors[0]), dtype=torch.bool, device=device)
+    others[71:91] = False
+    changed = [torch.where(others[:, None, None], x, 3 - x) for x in tensors]
+    before, after = (with_gradients(lambda *x: attention(*x, segments, rate, SEED), *t) for t in (tensors, changed))
+    for old, new in zip(before, after, strict=True):
+        assert torch.equal(old[others], new[others])
+        assert not torch.equal(old[~others], new[~others])
+
+
+@devices
+@rates
+def test_new_boundaries_and_seeds_do_not_recompile(device, rate):
+    torch._dynamo.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(attention, backend=counter, fullgraph=True)
+    for number, layout in enumerate([[(24, 0)], [(12, 0)] * 2, [(5, 3), (18, 18), (1, 0)], [(1, 0)] * 24]):
+        rest = segments_of(layout).to(device), rate, torch.tensor(number)
+        tensors = inputs(layout, device=device)
+        found, expected = (with_gradients(lambda *x, f=f, r=rest: f(*x, *r), *tensors) for f in (compiled, attention))
+        torch.testing.assert_close(found, expected)
+    assert counter.frame_count == 1
+
+
+@devices
+@rates
+@pytest.mark.parametrize("layout", [MIXED, [(16, 0)] * 2], ids=["mixed", "rows"])
+def test_the_operator_agrees_with_its_fake(device, rate, layout):
+    segments = segments_of(layout).to(device)
+    q, k, v, grad = inputs(layout, dtype=torch.float16, device=device)
+    rest = segments.host, segments.index, SEED, 0.3, rate
+    checks = ("test_schema", "test_faketensor")
+    torch.library.opcheck(torch.ops.megalm.attention, (q, k, v, *rest), test_utils=checks)
+    saved = torch.ops.megalm.attention(q, k, v, *rest)
+    torch.library.opcheck(torch.ops.megalm.attention_backward, (grad, q, k, v, *saved, *rest), test_utils=checks)
+
+
+@pytest.mark.parametrize(("device", "mode"), [("meta", contextlib.nullcontext), ("cpu", FakeTensorMode)])
+def test_shapes_without_data(device, mode):
+    with mode():
+        segments = Segments.build(np.array([0, 1000, 2**19]), np.array([10, 0])).to(device)
+        tensors = [torch.empty(2**19, heads, 128, dtype=torch.bfloat16, device=device) for heads in (32, 8, 8, 32)]
+        found = with_gradients(lambda *x: attention(*x, segments, 0.1, torch.tensor(1)), *tensors)
+    assert [(x.shape[1], x.device.type) for x in found] == [(heads, device) for heads in (32, 32, 8, 8)]
+
+
+@rates
+@pytest.mark.parametrize("prefix_share", [0, 0.4])
+def test_the_largest_allocation_is_linear(rate, prefix_share):
+    def largest(length):
+        layout = [(length, int(length * prefix_share))]
+        tensors, segments = inputs(layout, 1, 1), segments_of(layout)
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+            with_gradients(lambda *x: attention(*x, segments, rate, SEED), *tensors)
+        return max(event.nbytes() for event in trace.profiler.kineto_results.events() if event.name() == "[memory]")
+
+    assert 0 < largest(4096) <= 2.1 * largest(2048)
+
+
+def test_empty_segments_and_prefixes_of_one_are_dropped():
+    segments = Segments.build(np.array([0, 0, 4, 4, 8, 11]), np.array([0, 1, 0, 0, 2]))
+    assert list(segments.runs()) == [(0, 2, 4, 0), (8, 1, 3, 2)]
+
+
+@pytest.mark.parametrize(
+    ("offsets", "prefixes", "message"),
+    [
+        ([1, 4], None, "from 0"),
+        ([0], None, "from 0"),
+        ([0, 2**31], None, "from 0"),
+        ([0, 5, 4], None, "not decrease"),
+        ([0, 4], [5], "prefix"),
+        ([0, 4], [-1], "prefix"),
+        ([0, 4], [1, 1], "prefix"),
+    ],
+)
+def test_bad_segments_are_refused(offsets, prefixes, message):
+    with pytest.raises(ValueError, match=message):
+        Segments.build(offsets, prefixes)
+
+
+def test_bad_calls_are_refused():
+    (q, k, v, _), segments = inputs([(6, 0)]), segments_of([(6, 0)])
+    for arguments, message in [
+        ((q, k, v, segments_of([(5, 0)])), "cover 5 tokens"),
+        ((q[:, :3], k, v, segments), "need q"),
+        ((q, k, v, segments, 0.1), "needs a seed"),
+        ((q, k, v, segments, 1.0, SEED), "below 1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            attention(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "rate", "packed", "name"),
+    [
+        ((9, 0), torch.bfloat16, 0.0, False, "scaled_dot_product_attention"),
+        ((9, 0), torch.bfloat16, 0.1, False, "variable-length flash attention"),
+        ((8, 0), torch.float16, 0.0, True, "variable-length flash attention"),
+        ((8, 0), torch.float32, 0.0, True, "memory-efficient attention"),
+        ((7, 0), torch.float16, 0.1, True, "memory-efficient attention"),
+        ((7, 0), torch.bfloat16, 0.0, False, "blocked attention"),
+    ],
+)
+def test_the_choice_of_gpu_kernel(monkeypatch, capability, dtype, rate, packed, name):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.version, "hip", None)
+    assert describe(torch.device("cuda"), dtype, rate, packed) == name

@@ -1,0 +1,84 @@
+"""A dense-mask oracle for attention, and inputs for it."""
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+
+from megalm_kernels.attention import attention
+from megalm_kernels.segments import Segments
+
+TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+@st.composite
+def layouts(draw):
+    """(length, prefix) for each segment, with repeats, single tokens and lengths around a block's edge."""
+    layout = []
+    for length in draw(st.lists(st.integers(1, 12) | st.sampled_from([1, 63, 64, 65, 131]), min_size=1, max_size=4)):
+        prefix = draw(st.sampled_from([0, 1, length]) | st.integers(0, length))
+        layout += [(length, prefix)] * draw(st.integers(1, 2))
+    return layout
+
+
+def segments_of(layout):
+    lengths, prefixes = zip(*layout, strict=True)
+    return Segments.build(np.cumsum([0, *lengths]), np.array(prefixes))
+
+
+def dense_mask(layout):
+    blocks = [torch.ones(length, length).tril() for length, _ in layout]
+    for block, (_, prefix) in zip(blocks, layout, strict=True):
+        block[:prefix, :prefix] = 1
+    return torch.block_diag(*blocks).bool()
+
+
+def inputs(layout, heads=4, kv_heads=2, size=8, dtype=torch.float32, device="cpu"):
+    """q, k and v as views of one fused tensor, and a gradient for the output."""
+    tokens = sum(length for length, _ in layout)
+    fused = torch.randn(tokens, 2 * heads + 2 * kv_heads, size, generator=torch.Generator().manual_seed(tokens))
+    return fused.to(device, dtype).split([heads, kv_heads, kv_heads, heads], 1)
+
+
+def dense_weights(q, k, mask, scale=None):
+    k = k.repeat_interleave(q.shape[1] // k.shape[1], 1)
+    scores = torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[2] ** -0.5)
+    return scores.masked_fill(~mask, -torch.inf).softmax(2)
+
+
+def with_gradients(function, q, k, v, grad):
+    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+    out = function(*leaves)
+    return out.detach(), *torch.autograd.grad(out, leaves, grad)
+
+
+def oracle(tensors, layout, keep=1.0):
+    """Output and gradients in float64. `keep` [heads, T, T] multiplies the softmax."""
+
+    def dense(q, k, v):
+        values = v.repeat_interleave(q.shape[1] // v.shape[1], 1)
+        return torch.einsum("hqk,khd->qhd", dense_weights(q, k, dense_mask(layout)) * keep, values)
+
+    return with_gradients(dense, *(x.cpu().double() for x in tensors))
+
+
+def kept(tensors, segments, rate, seed):
+    """The mask [heads, T, T] that a seed gives, read off through even weights and one-hot values."""
+    q, k = torch.zeros_like(tensors[0]), torch.zeros_like(tensors[1])
+    tokens, _, size = q.shape
+    one_hot = torch.eye(tokens, -(-tokens // size) * size).to(q)
+    values = (part[:, None].expand_as(k) for part in one_hot.split(size, 1))
+    columns = torch.cat([attention(q, k, v, segments, rate, seed) for v in values], 2)
+    return columns[:, :, :tokens].transpose(0, 1).cpu() > 0
+
+
+def assert_matches_oracle(tensors, layout, segments, rate=0.0):
+    seed = torch.tensor(-7)
+    keep = kept(tensors, segments, rate, seed).double() / (1 - rate) if rate else 1.0
+    found = with_gradients(lambda q, k, v: attention(q, k, v, segments, rate, seed), *tensors)
+    assert found[0].is_contiguous()
+    tolerance = TOLERANCE[tensors[0].dtype]
+    for name, actual, expected in zip(("out", "dq", "dk", "dv"), found, oracle(tensors, layout, keep), strict=True):
+        assert (actual.dtype, actual.device) == (tensors[0].dtype, tensors[0].device)
+        torch.testing.assert_close(
+            actual.cpu().double(), expected, atol=tolerance, rtol=tolerance, msg=lambda text, n=name: f"{n}: {text}"
+        )
