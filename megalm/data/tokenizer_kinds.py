@@ -1,0 +1,184 @@
+"""One interface over the two tokenizer libraries: tokenizers and sentencepiece."""
+
+import hashlib
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from megalm.errors import UserError
+
+# What is passed on from a tokenizer_config.json. The rest names classes, code or paths, or repeats tokenizer.json.
+KEPT_SETTINGS = (
+    "chat_template",
+    "model_max_length",
+    "padding_side",
+    "truncation_side",
+    "clean_up_tokenization_spaces",
+    "split_special_tokens",
+)
+NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+
+
+class Tokenizer(ABC):
+    """Text to ids and back. Encoding adds no token of its own, and never truncates or pads.
+
+    `config` has tokenizer_config.json's keys, with each special token as plain text.
+    """
+
+    def __init__(self, vocabulary: dict[str, int], config: Mapping[str, Any]) -> None:
+        if not vocabulary:
+            raise UserError("its vocabulary is empty")
+        self.vocabulary = vocabulary
+        self.config = dict(config)
+        self.vocab_size = max(vocabulary.values()) + 1
+
+    @property
+    def eod(self) -> int | None:
+        return self.vocabulary.get(self.config.get("eos_token") or "")
+
+    @property
+    def bos(self) -> int | None:
+        return self.vocabulary.get(self.config.get("bos_token") or "")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of what each id means, so the same vocabulary agrees in any file form."""
+        pairs = sorted((number, token) for token, number in self.vocabulary.items())
+        return hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:32]
+
+    def token(self, number: int) -> str | None:
+        return next((token for token, other in self.vocabulary.items() if other == number), None)
+
+    def end_documents_with(self, wanted: str) -> None:
+        """Applies --eod-token: an id, a token as the vocabulary spells it, or text that encodes to one token."""
+        if wanted.isascii() and wanted.isdigit():
+            token = self.token(int(wanted))
+        elif wanted in self.vocabulary:
+            token = wanted
+        else:
+            ids = self.encode_batch([wanted])[0]
+            token = self.token(ids[0]) if len(ids) == 1 and self.decode(ids) == wanted else None
+        if token is None:
+            raise UserError(f"--eod-token {wanted!r} is not one of the tokenizer's tokens. {self.eod_advice()}")
+        self.config["eos_token"] = token
+
+    def eod_advice(self) -> str:
+        special = ", ".join(map(repr, self.special_tokens()[:6]))
+        return f"Give --eod-token an id below {self.vocab_size} or a token's text" + (
+            f"; the special tokens include {special}." if special else "."
+        )
+
+    def _config_file(self, **settings: Any) -> bytes:
+        named = {name: token if (token := self.config.get(name)) in self.vocabulary else None for name in NAMED_TOKENS}
+        # An explicit null keeps a config.json in the same folder from supplying the token.
+        named = {name: token for name, token in named.items() if token or name in ("bos_token", "eos_token")}
+        kept = {name: self.config[name] for name in KEPT_SETTINGS if self.config.get(name) is not None}
+        return json.dumps(kept | named | settings, indent=2, sort_keys=True).encode() + b"\n"
+
+    @abstractmethod
+    def special_tokens(self) -> list[str]: ...
+
+    @abstractmethod
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]: ...
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text, with special tokens shown. Ids outside the vocabulary are left out."""
+
+    @abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """Hugging Face's files for this tokenizer, by name."""
+
+
+class JsonTokenizer(Tokenizer):
+    """Whatever a tokenizer.json can describe. `backend` is a `tokenizers.Tokenizer`."""
+
+    def __init__(self, backend: Any, config: Mapping[str, Any]) -> None:
+        from tokenizers import AddedToken
+
+        backend.no_truncation()
+        backend.no_padding()
+        if getattr(backend.model, "dropout", None):
+            backend.model.dropout = None
+        known = {token.content for token in backend.get_added_tokens_decoder().values()}
+        for number, entry in sorted(config.get("added_tokens_decoder", {}).items()):
+            if entry["content"] not in known:
+                backend.add_tokens([AddedToken(**entry)])
+            if (found := backend.token_to_id(entry["content"])) != number:
+                raise UserError(f"its configuration gives {entry['content']!r} the id {number}, but its id is {found}")
+        backend.encode_special_tokens = bool(config.get("split_special_tokens"))
+        self.backend = backend
+        super().__init__(backend.get_vocab(with_added_tokens=True), config)
+
+    def special_tokens(self) -> list[str]:
+        return [token.content for _, token in sorted(self.backend.get_added_tokens_decoder().items()) if token.special]
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode([int(i) for i in ids if 0 <= i < self.vocab_size], skip_special_tokens=False)
+
+    def files(self) -> dict[str, bytes]:
+        # The generic class runs tokenizer.json as it is; a model's own class would rebuild parts of it.
+        settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
+        if not self.special_tokens():  # Otherwise transformers would start to match the named tokens in text.
+            settings["split_special_tokens"] = True
+        return {
+            "tokenizer.json": self.backend.to_str().encode(),
+            "tokenizer_config.json": self._config_file(**settings),
+        }
+
+
+class PieceTokenizer(Tokenizer):
+    """A SentencePiece model, and any tokens that a Hugging Face folder adds after its last piece."""
+
+    def __init__(self, model: bytes, config: Mapping[str, Any]) -> None:
+        try:
+            import sentencepiece
+        except ImportError:
+            raise UserError("a SentencePiece model needs `pip install sentencepiece`") from None
+        self.model = model
+        self.backend = backend = sentencepiece.SentencePieceProcessor()
+        backend.LoadFromSerializedProto(model)
+        self.pieces = [backend.IdToPiece(number) for number in range(backend.GetPieceSize())]
+        entries = sorted(config.get("added_tokens_decoder", {}).items())
+        self.added = {entry["content"]: number for number, entry in entries if number >= len(self.pieces)}
+        longest_first = sorted(self.added, key=len, reverse=True)
+        self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        own = {"bos_token": backend.bos_id(), "eos_token": backend.eos_id(), "unk_token": backend.unk_id()}
+        named = {name: self.pieces[number] for name, number in own.items() if number >= 0}
+        super().__init__({piece: i for i, piece in enumerate(self.pieces)} | self.added, named | dict(config))
+
+    def special_tokens(self) -> list[str]:
+        return [*(piece for number, piece in enumerate(self.pieces) if self.backend.IsControl(number)), *self.added]
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        if not self.added:
+            return [self.backend.EncodeAsIds(text) for text in texts]
+        return [[i for part in self._added_pattern.split(text) for i in self._encode_part(part)] for text in texts]
+
+    def _encode_part(self, part: str) -> list[int]:
+        return [self.added[part]] if part in self.added else self.backend.EncodeAsIds(part)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        added = {number: token for token, number in self.added.items()}
+        text, run = "", []
+        for number in map(int, ids):
+            known = 0 <= number < len(self.pieces)
+            if known and not self.backend.IsControl(number):
+                run.append(number)
+            else:  # SentencePiece would drop a control token, and refuse an added one.
+                text += self.backend.DecodeIds(run) + (self.pieces[number] if known else added.get(number, ""))
+                run = []
+        return text + self.backend.DecodeIds(run)
+
+    def files(self) -> dict[str, bytes]:
+        added = {str(number): {"content": token, "special": False} for token, number in self.added.items()}
+        config = self._config_file(
+            tokenizer_class="SentencePieceBackend", added_tokens_decoder=added, split_special_tokens=not added
+        )
+        return {"tokenizer.model": self.model, "tokenizer_config.json": config}
