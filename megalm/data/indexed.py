@@ -1,0 +1,202 @@
+"""Megatron's MMIDIDX format: tokens back to back in PREFIX.bin, and their lengths and offsets in PREFIX.idx."""
+
+import hashlib
+import mmap
+import os
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from megalm.errors import UserError
+
+MAGIC = b"MMIDIDX\0\0"
+HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, sequences, documents + 1
+CODES = {np.dtype(name): code for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()}
+# DeepSpeed's data sampler has other codes under the same magic. These two can be told apart by their item size.
+TYPES = [*((code, dtype) for dtype, code in CODES.items()), (6, np.dtype("<u2")), (8, np.dtype("<u8"))]
+CHUNK = 1 << 20
+
+Mapper = Callable[[str], np.ndarray]
+
+
+def token_dtype(vocab_size: int) -> np.dtype:
+    """The storage type that Megatron chooses."""
+    return np.dtype("<u2" if vocab_size < 65500 else "<i4")
+
+
+def chunks(count: int, size: int = CHUNK) -> Iterator[slice]:
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def write_index(path: Path | str, dtype: DTypeLike, lengths: ArrayLike, documents: ArrayLike | None = None) -> None:
+    """`documents` is each document's first sequence, closed by the number of sequences; by default one each."""
+    dtype, sizes = np.dtype(dtype), np.asarray(lengths)
+    firsts = None if documents is None else np.asarray(documents)
+    entries = len(sizes) + 1 if firsts is None else len(firsts)
+    with open(path, "wb") as file:
+        file.write(HEADER.pack(MAGIC, 1, CODES[dtype], len(sizes), entries))
+        for part in chunks(len(sizes)):
+            if sizes[part].max() >= 2**31:
+                raise UserError(f"a document of {sizes[part].max():,} tokens is too long for .idx. Split it.")
+            file.write(sizes[part].astype("<i4").tobytes())
+        offset = 0
+        for part in chunks(len(sizes)):
+            widths = sizes[part].astype(np.int64) * dtype.itemsize
+            ends = offset + np.cumsum(widths)
+            file.write((ends - widths).astype("<i8").tobytes())
+            offset = int(ends[-1])
+        for part in chunks(entries):
+            file.write((np.arange(part.start, part.stop) if firsts is None else firsts[part]).astype("<i8").tobytes())
+
+
+def map_file(path: str) -> np.ndarray:
+    with open(path, "rb") as file:
+        empty = os.fstat(file.fileno()).st_size == 0
+        return np.frombuffer(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
+
+def recent_maps() -> Mapper:
+    """Each map holds a descriptor, and a corpus may have more files than a process can have open."""
+    return lru_cache(maxsize=128)(map_file)
+
+
+@dataclass(frozen=True)
+class Indexed:
+    """A .bin/.idx pair, as a sequence of token arrays. The files are mapped when they are first read."""
+
+    prefix: str
+    dtype: np.dtype
+    count: int  # sequences
+    entries: int  # length of `documents`
+    token_count: int
+    has_modes: bool
+    fingerprint: str  # of a sample of the content
+    modified: int
+    mapped: Mapper
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self._column(0, "<i4", self.count)
+
+    @property
+    def offsets(self) -> np.ndarray:
+        return self._column(4 * self.count, "<i8", self.count)
+
+    @property
+    def documents(self) -> np.ndarray:
+        return self._column(12 * self.count, "<i8", self.entries)
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return self.mapped(self.prefix + ".bin").view(self.dtype)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        start, stop = self.span(range(self.count)[number])
+        return self.tokens[start:stop]
+
+    def span(self, number: int) -> tuple[int, int]:
+        """A sequence's first token and the one after its last. Its length must agree with the two offsets."""
+        index, width = self.mapped(self.prefix + ".idx").data, self.dtype.itemsize
+        (length,) = struct.unpack_from("<i", index, HEADER.size + 4 * number)
+        place = HEADER.size + 4 * self.count + 8 * number
+        if number + 1 < self.count:
+            start, stop = struct.unpack_from("<qq", index, place)
+        else:
+            start, stop = struct.unpack_from("<q", index, place)[0], self.token_count * width
+        if not 0 <= start <= stop <= self.token_count * width or start % width or stop - start != length * width:
+            raise self._damaged(number)
+        return start // width, stop // width
+
+    def verify(self) -> None:
+        """Checks every length against the offsets, in one pass over the .idx."""
+        offset = 0
+        for part in chunks(self.count):
+            widths = self.lengths[part].astype(np.int64) * self.dtype.itemsize
+            ends = offset + np.cumsum(widths)
+            wrong = (widths < 0) | (ends - widths != self.offsets[part])
+            if wrong.any():
+                raise self._damaged(part.start + int(wrong.argmax()))
+            offset = int(ends[-1])
+
+    def _column(self, start: int, dtype: str, count: int) -> np.ndarray:
+        return np.frombuffer(self.mapped(self.prefix + ".idx").data, dtype, count, HEADER.size + start)
+
+    def _damaged(self, number: int) -> UserError:
+        return UserError(
+            f"{self.prefix}.idx is damaged: lengths and offsets disagree at sequence {number:,}. "
+            "Copy or preprocess it again."
+        )
+
+
+def open_indexed(prefix: Path | str, mapped: Mapper | None = None) -> Indexed:
+    """Reads a few pages of each file, and refuses a pair whose sizes do not agree."""
+    try:
+        with open(f"{prefix}.idx", "rb") as index, open(f"{prefix}.bin", "rb") as tokens:
+            return _opened(str(prefix), index, tokens, mapped or recent_maps())
+    except OSError as error:
+        raise UserError(
+            f"cannot read {error.filename or prefix}: {error.strerror}. A data set is a .bin and an .idx file."
+        ) from None
+
+
+def _opened(prefix: str, index: BinaryIO, tokens: BinaryIO, mapped: Mapper) -> Indexed:
+    def refused(cause: str) -> UserError:
+        return UserError(f"{prefix}.idx {cause}. Copy or preprocess it again.")
+
+    def number(place: int, size: int) -> int:
+        return int.from_bytes(os.pread(index.fileno(), size, HEADER.size + place), "little", signed=True)
+
+    status, token_bytes = os.fstat(index.fileno()), os.fstat(tokens.fileno()).st_size
+    header = index.read(HEADER.size)
+    if header.startswith(b"TNTIDX"):
+        raise UserError(f"{prefix}.idx is in Megatron's old lazy format. Preprocess the text again to get the mmap one.")
+    if len(header) < HEADER.size or not header.startswith(MAGIC):
+        raise refused("does not begin with an MMIDIDX header")
+    _, version, code, count, entries = HEADER.unpack(header)
+    if version != 1:
+        raise refused(f"has version {version}, and only 1 exists")
+    size = HEADER.size + 12 * count + 8 * entries
+    if status.st_size not in (size, size + count):
+        raise refused(f"is truncated or damaged: it has {status.st_size:,} bytes, and its header calls for {size:,}")
+    if count and number(4 * count, 8) != 0:
+        raise refused("is damaged: its first offset is not 0")
+
+    last_length, last_offset = (number(4 * count - 4, 4), number(12 * count - 8, 8)) if count else (0, 0)
+    sizes = {dtype: last_offset + last_length * dtype.itemsize for known, dtype in TYPES if known == code}
+    fitting = [dtype for dtype, size in sizes.items() if size == token_bytes and size % dtype.itemsize == 0]
+    if not fitting and code in (6, 7):
+        raise UserError(f"{prefix}.idx has type code {code}, which means floats. Tokens must be stored as integers.")
+    if not sizes:
+        raise refused(f"has the unknown type code {code}")
+    if not fitting or last_length < 0:
+        raise refused(
+            f"calls for {next(iter(sizes.values())):,} bytes of tokens, and {prefix}.bin has {token_bytes:,}: "
+            "one of them is truncated, or they are not a pair"
+        )
+    if count > 1 and number(4 * count + 8, 8) != number(0, 4) * fitting[0].itemsize:
+        raise refused("is damaged: its token type does not agree with its offsets")
+
+    digest = hashlib.sha256(header)
+    for file, start, length in (index, HEADER.size + 4 * count, 8 * count), (tokens, 0, token_bytes):
+        for window in range(8):
+            digest.update(os.pread(file.fileno(), min(length, 8192), start + max(length - 8192, 0) * window // 7))
+    return Indexed(
+        prefix=prefix,
+        dtype=fitting[0],
+        count=count,
+        entries=entries,
+        token_count=token_bytes // fitting[0].itemsize,
+        has_modes=status.st_size != size,
+        fingerprint=digest.hexdigest()[:32],
+        modified=status.st_mtime_ns,
+        mapped=mapped,
+    )
