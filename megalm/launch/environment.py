@@ -1,0 +1,111 @@
+"""What a launcher's environment variables say about this process."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from megalm.errors import UserError
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
+
+# Rank, world size, local rank, and the names that the local size goes by. The first launcher found wins.
+LAUNCHERS = (
+    ("RANK", "WORLD_SIZE", "LOCAL_RANK", ("LOCAL_WORLD_SIZE", "LOCAL_SIZE")),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", ("OMPI_COMM_WORLD_LOCAL_SIZE",)),
+    # A batch script has SLURM_PROCID and SLURM_NTASKS too, but only srun's tasks have a step.
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ()),
+)
+ELASTIC = ("TORCHELASTIC_", "ROLE_", "GROUP_RANK", "GROUP_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    world: int
+    local_rank: int
+    local_world: int
+
+
+def given_ranks() -> Ranks | None:
+    """This process's place among the ranks that a launcher started; None if it is the only one."""
+    for rank_name, world_name, local_name, size_names in LAUNCHERS:
+        if not (os.environ.get(rank_name) and os.environ.get(world_name)):
+            continue
+        rank, world, local_rank = _number(rank_name), _number(world_name), _number(local_name)
+        if not 0 <= rank < world:
+            raise UserError(f"{rank_name}={rank} does not fit {world_name}={world}. Unset both to run one process.")
+        local_world = max((_number(name) for name in size_names), default=0) or _slurm_tasks_here()
+        return Ranks(rank, world, local_rank, max(local_world, local_rank + 1)) if world > 1 else None
+    return None
+
+
+def meeting_point() -> tuple[str, int]:
+    """The address and port at which given ranks find each other."""
+    address, port = os.environ.get("MASTER_ADDR"), _number("MASTER_PORT")
+    if nodes := os.environ.get("SLURM_STEP_NODELIST"):
+        address = address or ("127.0.0.1" if _number("SLURM_STEP_NUM_NODES") == 1 else first_host(nodes))
+        # Below the kernel's ephemeral ports, and different for jobs and steps that share a node.
+        port = port or 10_000 + (_number("SLURM_JOB_ID") * 17 + _number("SLURM_STEP_ID")) % 19_997
+    if not (address and port):
+        raise UserError(
+            "the environment names several ranks but not MASTER_ADDR and MASTER_PORT. "
+            "Set both, or unset RANK and WORLD_SIZE to have megalm start the ranks."
+        )
+    return address, port
+
+
+def first_host(nodes: str) -> str:
+    """The first name in a Slurm host list such as `gpu[07-09,12],login`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def gpus_bound_to_tasks() -> bool:
+    """Whether srun shows each task only its own GPUs."""
+    asked = any(os.environ.get(name) for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"))
+    return asked and not under_torchrun() and _slurm_tasks_here() > 1
+
+
+def without_torchrun() -> dict[str, str]:
+    """The environment for ranks that we start: torchrun's variables describe its one process, not them."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(ELASTIC)}
+
+
+def variables_of(ranks: Ranks) -> dict[str, str]:
+    """What DeepSpeed and other libraries read to learn their place."""
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    return dict(zip(names, map(str, (ranks.rank, ranks.world, ranks.local_rank, ranks.local_world)), strict=True))
+
+
+@contextmanager
+def exported(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _slurm_tasks_here() -> int:
+    """Reads counts such as `8(x2),4`."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    counts = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
+    return counts[_number("SLURM_NODEID")] if counts else 0
+
+
+def _number(name: str) -> int:
+    text = os.environ.get(name) or "0"
+    try:
+        return int(text)
+    except ValueError:
+        raise UserError(f"the environment variable {name} must be a whole number, not {text!r}.") from None

@@ -1,0 +1,42 @@
+"""The life of one rank, whoever started it."""
+
+import traceback
+
+import torch
+import torch.distributed as dist
+
+from megalm.errors import UserError
+from megalm.launch import cpu
+from megalm.launch.environment import Ranks, exported, gpus_bound_to_tasks, variables_of
+from megalm.launch.job import Job
+
+
+def run(job: Job, ranks: Ranks, store: dist.Store) -> None:
+    """Makes the default process group and calls the entry. The caller ends the group, with `finish`."""
+    if job.kind == "cuda":
+        device = torch.device("cuda", 0 if gpus_bound_to_tasks() else ranks.local_rank)
+        torch.cuda.set_device(device)
+    else:
+        device = torch.device("cpu")
+        cpu.keep_freed_memory()
+    with exported(variables_of(ranks)), cpu.tuned(ranks, flush_denormals=job.kind == "cpu"):
+        # No device_id: it would make NCCL serialise all of a group's sends and receives on one communicator.
+        backend = "nccl" if job.kind == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=ranks.rank, world_size=ranks.world, timeout=job.timeout)
+        job.entry(device, *job.args)
+
+
+def finish(job: Job) -> None:
+    """Waits for all ranks, since one that closes its connections early can cut off another's last message."""
+    if dist.get_world_size() > 1:
+        dist.barrier(device_ids=[torch.cuda.current_device()] if job.kind == "cuda" else None)
+    dist.destroy_process_group()
+
+
+def explain(error: BaseException, rank: int) -> tuple[int, str]:
+    """The exit status, and what to tell the user."""
+    if isinstance(error, UserError):
+        return 2, f"error: {error}"
+    if isinstance(error, OSError):  # A full disk or a missing permission, as the command line shows them.
+        return 1, f"error: rank {rank}: {error}"
+    return 1, f"rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
