@@ -1,0 +1,129 @@
+"""A step's index.json: what was saved, where each piece lies, and the checksums. docs/checkpoints.md has the format."""
+
+import dataclasses
+import hashlib
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from megalm.checkpoint.base import Moments, Source
+from megalm.checkpoint.files import Damaged, File, FileTensor, plain_name, read_json
+from megalm.checkpoint.slices import MOMENTS, WEIGHT, Part, Whole, mismatch, no_moments
+from megalm.config.model import ModelConfig
+from megalm.errors import UserError
+from megalm.layout.shards import whole_shapes
+
+INDEX, FORMAT, VERSION = "index.json", "megalm-checkpoint", 1
+MODEL = "model"  # The prefix of a run's only model.
+Json = dict[str, Any]
+
+
+def build_index(step: int, config: ModelConfig, state: Json, shards: Iterable[Json], attachments: Json) -> bytes:
+    """Each of `shards` has a rank's file `name`, its `file` entry, and its `pieces` with their tensors' names."""
+    files, tensors = {}, {}
+    for shard in shards:
+        files[shard["name"]] = shard["file"]
+        for name, whole, *piece in shard["pieces"]:
+            tensors.setdefault(name, {"shape": whole, "pieces": []})["pieces"].append([shard["name"], *piece])
+    fault = _incomplete(tensors, config)
+    if fault:
+        raise UserError(f"the ranks' pieces do not make up the model ({fault}).")
+    index = {
+        "format": FORMAT,
+        "version": VERSION,
+        "step": step,
+        "run": state.get("run"),
+        "state": state,
+        "models": {MODEL: dataclasses.asdict(config)},
+        "attachments": attachments,
+        "shards": files,
+        "tensors": tensors,
+    }
+    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in (index | {"checksum": _digest(index)}).items()]
+    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+
+
+def open_step(folder: Path, model: str = MODEL) -> Source:
+    """Checks the index, the attachments and the sizes of the shards. Tensors are checked when they are read."""
+    index = _read_index(folder / INDEX)
+    if model not in index["models"]:
+        raise UserError(f"{folder} has no model called {model!r}, only {', '.join(index['models'])}.")
+    shards, attachments = (_files(folder, index[group]) for group in ("shards", "attachments"))
+    for file in attachments.values():
+        file.read(0, file.size)
+    tensors: dict[str, dict[str, Whole]] = {kind: {} for kind in (WEIGHT, *MOMENTS)}
+    for key, entry in index["tensors"].items():
+        owner, kind, name = key.split("/")
+        if owner == model:
+            parts = [
+                Part(FileTensor(shards[file], offset, dtype, tuple(shape)), tuple(corner), tuple(shape))
+                for file, offset, dtype, corner, shape in entry["pieces"]
+            ]
+            tensors[kind][name] = Whole(tuple(entry["shape"]), parts)
+    config, state = ModelConfig.from_json(index["models"][model]), index["state"]
+    faults = {
+        kind: mismatch({name: whole.shape for name, whole in wholes.items()}, whole_shapes(config))
+        for kind, wholes in tensors.items()
+    }
+    if faults[WEIGHT]:
+        raise UserError(f"the tensors in {folder} are not those of its model ({faults[WEIGHT]}).")
+
+    def find_moments() -> Moments:
+        if any(faults.values()) or state.get("optimizer_step") is None:
+            raise no_moments(folder, "it was saved without them")
+        return state["optimizer_step"], tensors
+
+    return Source(
+        config=config,
+        folder=folder,
+        identity=index["checksum"],
+        dtype=state.get("dtype", "float32"),
+        weights=tensors[WEIGHT],
+        find_moments=find_moments,
+        attachments=list(attachments.values()),
+        shards=list(shards.values()),
+        state=state,
+        step=index["step"],
+    )
+
+
+def _digest(index: Json) -> str:
+    covered = {key: value for key, value in index.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(covered, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def _read_index(path: Path) -> Json:
+    index = read_json(path)
+    version = index.get("version")
+    # Before the checksum, which a later version may compute in another way.
+    if index.get("format") == FORMAT and isinstance(version, int) and version > VERSION:
+        raise UserError(
+            f"{path.parent} has checkpoint format version {version}, and this megalm reads up to {VERSION}. "
+            "Upgrade megalm."
+        )
+    if index.get("checksum") != _digest(index):
+        raise Damaged(f"{path} is damaged: its checksum is wrong.")
+    return index
+
+
+def _files(folder: Path, entries: Json) -> dict[str, File]:
+    if not all(map(plain_name, entries)):
+        raise Damaged(f"{folder / INDEX} is damaged: it names a file outside its folder.")
+    files = {name: File(folder / name, entry["size"], entry["checksums"]) for name, entry in entries.items()}
+    for file in files.values():
+        file.check_size()
+    return files
+
+
+def _incomplete(tensors: Json, config: ModelConfig) -> str | None:
+    for name, entry in tensors.items():
+        held, needed = sum(math.prod(shape) for *_, shape in entry["pieces"]), math.prod(entry["shape"])
+        if held != needed:
+            return f"{held} elements for the {needed} of {name}"
+    prefix = f"{MODEL}/{WEIGHT}/"
+    found = {
+        key.removeprefix(prefix): tuple(entry["shape"]) for key, entry in tensors.items() if key.startswith(prefix)
+    }
+    return mismatch(found, whole_shapes(config))

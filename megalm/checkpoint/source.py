@@ -1,0 +1,23 @@
+"""Opens whatever --init-from, --model-config or --load names. Needs no torch, except for pytorch_model.bin."""
+
+from pathlib import Path
+
+from megalm.checkpoint.base import Source
+from megalm.checkpoint.hf_import import open_huggingface
+from megalm.checkpoint.index import INDEX
+from megalm.checkpoint.steps import peek
+from megalm.errors import UserError
+
+__all__ = ["Source", "open_source", "peek"]
+
+
+def open_source(name: str, weights: bool = True) -> Source:
+    """A megalm run's or step's folder, or a Hugging Face folder, config.json or hub name.
+
+    With `weights` false, a Hugging Face model gives its architecture alone, and no weights are downloaded.
+    """
+    path = Path(name).expanduser()
+    if path.is_file() and path.suffix != ".json":
+        raise UserError(f"{name} is one file of a model. Give its folder, {path.parent}.")
+    folder = path.parent if path.name == INDEX else path
+    return (peek(folder) if name and folder.is_dir() else None) or open_huggingface(name, weights)
