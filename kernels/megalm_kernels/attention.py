@@ -59,7 +59,7 @@ def attention(
 def describe(device: torch.device | str, dtype: torch.dtype, dropout: float, packed: bool, head_size: int = 64) -> str:
     """The kernel's name for the log. `packed` means anything but plain causal rows of one length."""
     kernel = _best(torch.device(device), dtype, dropout, head_size)
-    return "scaled_dot_product_attention" if kernel is FLASH_VARLEN and not dropout and not packed else kernel.name
+    return "SDPA or flash attention" if kernel is FLASH_VARLEN and not dropout and not packed else kernel.name
 
 
 def _best(device: torch.device, dtype: torch.dtype, dropout: float, head_size: int) -> Kernel:
@@ -93,7 +93,8 @@ def _plain_rows(q: Tensor, segments: Segments, dropout: float) -> int:
     if dropout or type(q) is not Tensor or _choose(q, segments, dropout) is not FLASH_VARLEN:
         return 0
     run = next(segments.runs())
-    return run.rows if run.rows * run.length == len(q) and not run.prefix else 0
+    # cuDNN builds a kernel for each shape, so the odd lengths of fine-tuning batches stay away from it.
+    return run.rows if run.rows * run.length == len(q) and not run.prefix and run.length % 128 == 0 else 0
 
 
 def _readable(x: Tensor) -> Tensor:

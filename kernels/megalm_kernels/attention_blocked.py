@@ -14,7 +14,7 @@ from megalm_kernels.attention_dropout import Dropout, KeepMasks
 from megalm_kernels.segments import Segments
 
 # Positions in a block. Fewer waste less above the diagonal; more make better matmuls.
-BLOCK = 64
+BLOCK = 96
 LOG2_E = math.log2(math.e)
 
 

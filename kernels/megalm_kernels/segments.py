@@ -60,7 +60,7 @@ class Segments:
 
     def to(self, device: torch.device | str) -> Segments:
         """Add what the kernels of `device` read there, without waiting for the copy."""
-        if torch.device(device).type != "cuda":
+        if torch.device(device).type != "cuda" or type(self.host) is not Tensor:  # a fake table has no values
             return self
         return replace(self, index=_dynamic(self.host_index().pin_memory().to(device, non_blocking=True)))
 
@@ -109,7 +109,7 @@ class Segments:
         offsets, lengths, prefixes = self.offsets, self.lengths, self.prefixes
         if not prefixes.any():
             return [offsets]
-        # A prefix's last position sees just what a causal one does. Counting it as late leaves no call an empty segment.
+        # A prefix's last position sees just what a causal one does. Calling it late leaves no segment empty.
         early = np.maximum(prefixes - 1, 0)
         within = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
         is_early = within < np.repeat(early, lengths)

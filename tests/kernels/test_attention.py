@@ -11,9 +11,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from megalm_kernels.attention import attention, describe
 from megalm_kernels.segments import Segments
-from support.attention import assert_matches_oracle, inputs, layouts, segments_of, with_gradients
+from support.attention import GPU, assert_matches_oracle, inputs, layouts, segments_of, with_gradients
 
-GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
 rates = pytest.mark.parametrize("rate", [0.0, 0.3])
 SEED = torch.tensor(5)
@@ -31,7 +30,7 @@ def test_output_and_gradients_match_a_dense_mask(device, rate, dtype, layout, he
 
 @devices
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-@pytest.mark.parametrize("layout", [[(40, 0)] * 3, [(1, 0)] * 5, [(1, 0)], [(600, 0)], [(600, 77)]], ids=str)
+@pytest.mark.parametrize("layout", [[(128, 0)] * 3, [(1, 0)] * 5, [(1, 0)], [(600, 0)], [(600, 77)]], ids=str)
 def test_equal_rows(device, dtype, layout):
     assert_matches_oracle(inputs(layout, dtype=dtype, device=device), layout, segments_of(layout).to(device))
 
@@ -156,7 +155,7 @@ def test_bad_calls_are_refused():
 @pytest.mark.parametrize(
     ("capability", "dtype", "rate", "packed", "name"),
     [
-        ((9, 0), torch.bfloat16, 0.0, False, "scaled_dot_product_attention"),
+        ((9, 0), torch.bfloat16, 0.0, False, "SDPA or flash attention"),
         ((9, 0), torch.bfloat16, 0.1, False, "variable-length flash attention"),
         ((8, 0), torch.float16, 0.0, True, "variable-length flash attention"),
         ((8, 0), torch.float32, 0.0, True, "memory-efficient attention"),

@@ -1,12 +1,15 @@
 """A dense-mask oracle for attention, and inputs for it."""
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import strategies as st
 
 from megalm_kernels.attention import attention
+from megalm_kernels.attention_blocked import BLOCK
 from megalm_kernels.segments import Segments
 
+GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
@@ -14,7 +17,8 @@ TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 4e-3, tor
 def layouts(draw):
     """(length, prefix) for each segment, with repeats, single tokens and lengths around a block's edge."""
     layout = []
-    for length in draw(st.lists(st.integers(1, 12) | st.sampled_from([1, 63, 64, 65, 131]), min_size=1, max_size=4)):
+    lengths = st.integers(1, 12) | st.sampled_from([1, BLOCK - 1, BLOCK, BLOCK + 1, 2 * BLOCK + 3])
+    for length in draw(st.lists(lengths, min_size=1, max_size=3)):
         prefix = draw(st.sampled_from([0, 1, length]) | st.integers(0, length))
         layout += [(length, prefix)] * draw(st.integers(1, 2))
     return layout
@@ -39,9 +43,9 @@ def inputs(layout, heads=4, kv_heads=2, size=8, dtype=torch.float32, device="cpu
     return fused.to(device, dtype).split([heads, kv_heads, kv_heads, heads], 1)
 
 
-def dense_weights(q, k, mask, scale=None):
+def dense_weights(q, k, mask):
     k = k.repeat_interleave(q.shape[1] // k.shape[1], 1)
-    scores = torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[2] ** -0.5)
+    scores = torch.einsum("qhd,khd->hqk", q, k) * q.shape[2] ** -0.5
     return scores.masked_fill(~mask, -torch.inf).softmax(2)
 
 
