@@ -1,0 +1,115 @@
+"""Finds and opens what the data flags name. Only headers are read."""
+
+import glob
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+from megalm.config.data import SPLITS, DataFlags, split_shares, weighted_paths
+from megalm.config.flags import spelled
+from megalm.data.cache import Cache, open_cache
+from megalm.data.documents import Documents
+from megalm.data.indexed import Mapper, open_indexed, recent_maps
+from megalm.data.mds import Mds
+from megalm.data.record import Record, read_record
+from megalm.errors import UserError
+
+PAIR = (".bin", ".idx")
+
+Source = Documents | Mds
+
+
+@dataclass(frozen=True)
+class Part:
+    """The documents or rows that one source gives to one split."""
+
+    source: Source
+    numbers: range
+    weight: Fraction | None
+
+
+@dataclass(frozen=True)
+class Sources:
+    parts: dict[str, list[Part]]  # by split
+    record: Record | None  # of the tokenizer, if any source has one
+
+
+def open_sources(data: DataFlags) -> Sources:
+    if not (data.data_path or data.train_data_path):
+        raise UserError(
+            "there is no data to train on. Give --data-path, such as the prefix that preprocessing printed."
+        )
+    cache, mapped = open_cache(data.data_cache_path), recent_maps()
+
+    def opened(name: str) -> list[tuple[Fraction | None, Source]]:
+        paths = weighted_paths(getattr(data, name), spelled(name))
+        return [(weight, open_source(path, cache, mapped)) for weight, path in paths]
+
+    parts: dict[str, list[Part]] = {}
+    divided, shares = opened("data_path"), split_shares(data)
+    for place, split in enumerate(SPLITS):
+        low, high = sum(shares[:place]), sum(shares[: place + 1])
+        parts[split] = [Part(s, range(round(low * s.count), round(high * s.count)), weight) for weight, s in divided]
+        parts[split] += [Part(source, range(source.count), weight) for weight, source in opened(f"{split}_data_path")]
+    records = ((part.source.name, part.source.record) for split in SPLITS for part in parts[split])
+    return Sources(parts, common_record(records))
+
+
+def open_source(path: str, cache: Cache, mapped: Mapper) -> Source:
+    folder = Path(os.path.expanduser(path))
+    if (folder / "index.json").is_file() and not os.path.isfile(f"{folder}.idx"):
+        return Mds(path, folder, cache, mapped)
+    prefixes = find_prefixes(path)
+    files = [open_indexed(prefix, mapped) for prefix in prefixes]
+    return Documents(path, files, common_record((prefix, read_record(prefix)) for prefix in prefixes), cache)
+
+
+def find_prefixes(given: str) -> list[str]:
+    """The .bin/.idx prefixes that a prefix, one of its two files, a folder or a glob stands for, sorted."""
+    path = os.path.expanduser(given)
+    if any(os.path.isfile(path + suffix) for suffix in PAIR):
+        return [path]
+    if os.path.isfile(path):
+        files = [path]
+    elif os.path.isdir(path):
+        files = glob.glob(os.path.join(glob.escape(path), "*"))
+    else:
+        files = [file for suffix in ("", *PAIR) for file in glob.glob(path + suffix, recursive=True)]
+    # A file without its partner counts, so that it is reported and not passed over.
+    prefixes = sorted({file[: -len(".idx")] for file in files if file.endswith(PAIR)})
+    if not prefixes:
+        raise UserError(_not_data(given, path, files))
+    return prefixes
+
+
+def common_record(records: Iterable[tuple[str, Record | None]]) -> Record | None:
+    """The record that the named data share. Data without one is taken on trust."""
+    known = [(name, record) for name, record in records if record is not None]
+    for name, record in known:
+        if record.fingerprint != known[0][1].fingerprint:
+            raise UserError(
+                f"{known[0][0]} and {name} were made with different tokenizers. Preprocess both with the same one."
+            )
+    with_files = (record for _, record in known if record.tokenizer_folder and record.tokenizer_folder.is_dir())
+    return next(with_files, known[0][1] if known else None)
+
+
+def _not_data(given: str, path: str, files: list[str]) -> str:
+    if os.path.isfile(path):
+        return f"{given} is not tokenized data. Run `megalm preprocess` on text, and give the prefix that it prints."
+    if os.path.isfile(os.path.join(path, "index.json")):
+        return f"{given} is an MDS folder, and .bin/.idx data is needed here."
+    inside = [file for file in sorted(files) if os.path.isfile(os.path.join(file, "index.json"))]
+    if inside:
+        return f"{given} holds or matches MDS folders. Give each as a source of its own, such as {inside[0]}."
+    near = sorted(glob.glob(glob.escape(path) + "*.idx")) or sorted(glob.glob(glob.escape(path) + "/*/*.idx"))
+    if near:
+        return f"there is no data at {given}. Did you mean {near[0][: -len('.idx')]}?"
+    if os.path.isdir(path):
+        return f"the folder {given} holds neither .bin/.idx files nor an MDS index.json."
+    hint = " Give each weight and path as a word, or a YAML list item, of its own." if " " in given else ""
+    return (
+        f"there is no data at {given}. Give a .bin/.idx prefix, an MDS folder, or a folder or glob of prefixes.{hint}"
+    )
