@@ -1,12 +1,31 @@
 """The choice between the torch and the Triton version of each operation."""
 
+import importlib
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from megalm_kernels import gelu, loss, norms, rotary, swiglu
+from megalm_kernels.probes import run_probe
+
+MODES = ("auto", "triton", "torch")
+
+# For each key of `widths`: its module, which has the same name in megalm_kernels.gpu, and its function.
+OPERATIONS = {
+    "rms_norm": ("norms", "rms_norm"),
+    "layer_norm": ("norms", "layer_norm"),
+    "bias_gelu": ("gelu", "bias_gelu"),
+    "swiglu": ("swiglu", "swiglu"),
+    "rotary": ("rotary", "rotary"),
+    "loss": ("loss", "blocked_loss"),
+}
+
+# The probe looks for a miscompiled kernel, not for rounding, so this is several bf16 steps of the largest value.
+PROBE_TOLERANCE = 0.05
 
 
 class KernelError(RuntimeError):
@@ -15,6 +34,8 @@ class KernelError(RuntimeError):
 
 @dataclass(frozen=True)
 class Kernels:
+    """The operations that a model calls. The defaults are the torch versions, which run anywhere."""
+
     rms_norm: Callable[..., tuple[Tensor, Tensor]] = norms.rms_norm
     layer_norm: Callable[..., tuple[Tensor, Tensor]] = norms.layer_norm
     bias_gelu: Callable[..., Tensor] = gelu.bias_gelu
@@ -26,6 +47,53 @@ class Kernels:
 
 
 def select(mode: str, device: torch.device | str, dtype: torch.dtype, widths: Mapping[str, int]) -> Kernels:
-    if mode == "triton":
-        raise KernelError("Triton kernels need a GPU. Use --kernels auto.")
-    return Kernels()
+    """Choose a version of each operation in `widths`, after trying the Triton one at that width on the device.
+
+    One that fails gives way to torch, with a notice, under "auto", and is a KernelError under "triton".
+    """
+    if mode not in MODES:
+        raise ValueError(f"unknown kernel mode {mode!r}: use one of {', '.join(MODES)}")
+    if unknown := sorted(set(widths) - set(OPERATIONS)):
+        raise ValueError(f"unknown operations {', '.join(unknown)}: use any of {', '.join(OPERATIONS)}")
+    device = torch.device(device)
+    if mode == "torch" or (mode == "auto" and device.type != "cuda"):
+        return Kernels()
+    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise KernelError(
+            f"--kernels triton needs a GPU, and this run is on {device.type}. "
+            "Use --kernels auto, or set TRITON_INTERPRET=1 to run them slowly in Triton's interpreter."
+        )
+    chosen: dict[str, Any] = {}
+    failures: dict[str, list[str]] = {}
+    for name, width in widths.items():
+        try:
+            chosen[OPERATIONS[name][1]] = _probed(name, width, device, dtype)
+        except Exception as error:  # Triton's compiler, its C compiler and the driver share no exception class.
+            cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[-1]}"
+            if mode == "triton":
+                raise KernelError(
+                    f"Triton's {name} (width {width}, {dtype}) cannot run on {device} ({cause}). "
+                    "Use --kernels auto to run it in torch."
+                ) from error
+            failures.setdefault(cause, []).append(name)
+    in_torch = [name for names in failures.values() for name in names]
+    versions = {"Triton": [name for name in widths if name not in in_torch], "torch": in_torch}
+    return Kernels(
+        **chosen,
+        summary="; ".join(f"{kind} for {', '.join(names)}" for kind, names in versions.items() if names) or "torch",
+        notices=tuple(
+            f"Using torch for {', '.join(names)}: Triton failed on {device} ({cause})."
+            for cause, names in failures.items()
+        ),
+    )
+
+
+def _probed(name: str, width: int, device: torch.device, dtype: torch.dtype) -> Callable[..., Any]:
+    module, function = OPERATIONS[name]
+    candidate = getattr(importlib.import_module(f"megalm_kernels.gpu.{module}"), function)
+    results = run_probe(name, candidate, width, device, dtype)
+    expected = run_probe(name, getattr(Kernels(), function), width, device, dtype)
+    for got, want in zip(results, expected, strict=True):
+        if not (got.float() - want.float()).abs().max() <= PROBE_TOLERANCE * want.float().abs().max() + 1e-3:
+            raise ArithmeticError("its result differs from torch's")
+    return candidate

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from megalm_kernels.loss_tiled import tiled_loss
 from megalm_kernels.matmul import add_product, matmul
 from megalm_kernels.vocab import VocabShard
 
@@ -16,7 +17,9 @@ CPU_BLOCK_ROWS = 512
 LossBlock = Callable[[Tensor, Tensor, VocabShard, Tensor | None, float], Tensor]
 
 
-def loss_block(logits: Tensor, columns: Tensor, vocab: VocabShard, factors: Tensor | None, temperature: float) -> Tensor:
+def loss_block(
+    logits: Tensor, columns: Tensor, vocab: VocabShard, factors: Tensor | None, temperature: float
+) -> Tensor:
     real = logits[:, : vocab.size].float()
     if temperature != 1:
         real.div_(temperature)
@@ -60,42 +63,61 @@ def blocked_loss(
         raise ValueError(f"block_rows and temperature must be positive, not {block_rows} and {temperature}")
     if scales is None and grad_weight is not None:
         raise ValueError("grad_weight needs scales: without them no gradient is computed")
-    count = len(hidden)
+    if not 0 <= vocab.size <= len(weight):
+        raise ValueError(f"a shard of {vocab.size} ids needs that many rows of weight, not {len(weight)}")
     with torch.no_grad():
-        losses = hidden.new_empty(count, dtype=torch.float32)
-        grad_hidden = None if scales is None else hidden.new_empty(hidden.shape)
-        factors = None if scales is None else scales / temperature
-        lift = _lift(factors) if factors is not None and count and hidden.dtype == torch.float16 else None
-        if factors is not None and lift is not None:
-            factors *= lift
-            if grad_weight is not None:
-                grad_weight *= lift
-        columns = vocab.columns(targets)
-        buffer = hidden.new_empty(min(block_rows, count), len(weight))
-        for start in range(0, count, block_rows):
-            rows = slice(start, start + block_rows)
-            x = hidden[rows]
-            logits = matmul(x, weight.T, out=buffer[: len(x)])
-            losses[rows] = block(logits, columns[rows], vocab, None if factors is None else factors[rows], temperature)
-            if grad_hidden is None:
-                continue
-            if lift is None:
-                matmul(logits, weight, out=grad_hidden[rows])
-            else:
-                lifted = x.new_zeros(x.shape, dtype=torch.float32)
-                add_product(lifted, logits, weight)
-                torch.div(lifted, lift, out=grad_hidden[rows])
-            if grad_weight is not None:
-                add_product(grad_weight, logits.T, x)
-        if grad_weight is not None and lift is not None:
-            grad_weight /= lift
+        factors = None if scales is None else scales.float() / temperature
+        arguments = (hidden, weight, vocab.columns(targets), vocab, factors, grad_weight, block_rows, temperature)
+        if block is loss_block and hidden.is_cpu and hidden.dtype == torch.float32:
+            return tiled_loss(*arguments)
+        return _whole_rows(block, *arguments)
+
+
+def _whole_rows(
+    block: LossBlock,
+    hidden: Tensor,
+    weight: Tensor,
+    columns: Tensor,
+    vocab: VocabShard,
+    factors: Tensor | None,
+    grad_weight: Tensor | None,
+    block_rows: int,
+    temperature: float,
+) -> tuple[Tensor, Tensor | None]:
+    count = len(hidden)
+    losses = hidden.new_empty(count, dtype=torch.float32)
+    grad_hidden = None if factors is None else hidden.new_empty(hidden.shape)
+    lift = None
+    if factors is not None and count and hidden.dtype == torch.float16:
+        lift = _lift(factors)
+        factors = factors * lift
+        if grad_weight is not None:
+            grad_weight *= lift
+    buffer = hidden.new_empty(min(block_rows, count), len(weight))
+    for start in range(0, count, block_rows):
+        rows = slice(start, start + block_rows)
+        x = hidden[rows]
+        logits = matmul(x, weight.T, out=buffer[: len(x)])
+        losses[rows] = block(logits, columns[rows], vocab, None if factors is None else factors[rows], temperature)
+        if grad_hidden is None:
+            continue
+        if lift is None:
+            matmul(logits, weight, out=grad_hidden[rows])
+        else:
+            lifted = x.new_zeros(x.shape, dtype=torch.float32)
+            add_product(lifted, logits, weight)
+            torch.div(lifted, lift, out=grad_hidden[rows])
+        if grad_weight is not None:
+            add_product(grad_weight, logits.T, x)
+    if grad_weight is not None and lift is not None:
+        grad_weight /= lift
     return losses, grad_hidden
 
 
 def _lift(factors: Tensor) -> Tensor:
     """The power of two that takes the largest factor near the top of fp16, so that small probabilities survive.
 
-    It stays on the device, so it cannot be a matmul's alpha: the fp32 gradient is scaled by it and back, which is exact.
+    It stays on the device, so it cannot be a matmul's alpha: the fp32 gradient is scaled by it and back, exactly.
     """
     exponent = (14 - factors.abs().amax().log2().ceil()).clamp_(-60, 60).nan_to_num_(0)
     return ((exponent.int() + 127) << 23).view(torch.float32)

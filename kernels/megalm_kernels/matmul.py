@@ -1,10 +1,23 @@
 """The matrix products of a linear layer, for code that writes its own backward pass."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_WIDENS = "dtype_out" in torch.ops.aten.addmm.overloads()
+
+@functools.cache
+def _widens(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether this torch, BLAS library and GPU can add a 16-bit product to fp32: bf16 before Ampere cannot."""
+    out, x = torch.zeros(16, 16, dtype=torch.float32, device=device), torch.zeros(16, 16, dtype=dtype, device=device)
+    try:
+        torch.addmm(out, x, x, out_dtype=out.dtype, out=out)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError):
+        return False
+    return True
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -21,7 +34,9 @@ def add_product(out: Tensor, a: Tensor, b: Tensor) -> None:
     """out += a @ b for an fp32 `out`; a product of 16-bit operands is never rounded to 16 bits."""
     if a.dtype == out.dtype:
         out.addmm_(a, b)
-    elif out.is_cuda and _WIDENS:
+    elif out.is_cuda and torch.compiler.is_compiling():
+        out.add_(torch.mm(a, b, out_dtype=out.dtype))
+    elif out.is_cuda and _widens(a.dtype, out.device):
         torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
     else:
         out.addmm_(a.to(out.dtype), b.to(out.dtype))

@@ -1,0 +1,119 @@
+"""The blocked loss beside compiled cross entropy and F.linear_cross_entropy: forward and both gradients."""
+
+import importlib
+import importlib.util
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from megalm_kernels import VocabShard, select
+
+Shape = tuple[int, int, int]  # tokens, hidden size, vocabulary
+Step = Callable[[], Tensor]
+
+SHAPES = {"cpu": [(2048, 512, 32000), (1024, 512, 128256)], "cuda": [(16384, 2048, 32000), (16384, 2048, 128256)]}
+CHUNKS = {"cpu": (256, 512, 1024), "cuda": (1024, 4096, 16384)}
+CHUNKED = "F.linear_cross_entropy"
+
+
+def plain(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(hidden, weight).float(), targets)
+
+
+def contenders(shape: Shape, device: str, dtype: torch.dtype, backend: str) -> dict[str, Step]:
+    tokens, width, vocabulary = shape
+    torch.manual_seed(0)
+    hidden = torch.randn(tokens, width, device=device, dtype=dtype).requires_grad_()
+    weight = torch.randn(vocabulary, width, device=device, dtype=dtype).mul_(width**-0.5).requires_grad_()
+    targets = torch.randint(vocabulary, (tokens,), device=device)
+    scales = torch.full((tokens,), 1 / tokens, device=device)
+    blocked_loss = select("auto", device, dtype, {"loss": vocabulary}).blocked_loss
+
+    def ours() -> Tensor:
+        grad = torch.zeros_like(weight, dtype=torch.float32)  # The peers allocate theirs too.
+        return blocked_loss(hidden, weight, targets, VocabShard(0, vocabulary), scales=scales, grad_weight=grad)[
+            0
+        ].mean()
+
+    def peer(function: Callable[..., Tensor]) -> Tensor:
+        loss = function(hidden, weight, targets)
+        torch.autograd.grad(loss, [hidden, weight])
+        return loss.detach()
+
+    peers: dict[str, Callable[..., Tensor]] = {
+        "compiled cross entropy": torch.compile(plain, dynamic=False, backend=backend)
+    }
+    if hasattr(F, "linear_cross_entropy"):
+        for chunk in sorted({min(chunk, tokens) for chunk in CHUNKS[device]}):
+            options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=chunk, chunking_method=None)
+            peers[f"{CHUNKED}, chunk {chunk}"] = partial(F.linear_cross_entropy, options=options)
+    if device == "cuda" and importlib.util.find_spec("liger_kernel"):
+        liger = importlib.import_module("liger_kernel.transformers").LigerFusedLinearCrossEntropyLoss()
+        peers["Liger"] = lambda hidden, weight, targets: liger(weight, hidden, targets)
+    return {"megalm": ours} | {name: partial(peer, function) for name, function in peers.items()}
+
+
+def loss_and_peak(step: Step, device: str) -> tuple[float, int]:
+    """The step's loss, and the most bytes that its tensors hold at once."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        return step().item(), torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        loss = step().item()
+    assert profile.kineto_results is not None
+    changes = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
+    return loss, max(itertools.accumulate(size for _, size in changes))
+
+
+def seconds(step: Step) -> float:
+    start = time.perf_counter()
+    step().item()  # On a GPU this waits for the backward pass as well: it is ahead in the same stream.
+    return time.perf_counter() - start
+
+
+def compare(shape: Shape, device: str, repeats: int, backend: str) -> list[str]:
+    wide = device == "cpu" or not torch.cuda.is_bf16_supported(including_emulation=False)
+    steps = contenders(shape, device, torch.float32 if wide else torch.bfloat16, backend)
+    steps["compiled cross entropy"]()
+    checked = {name: loss_and_peak(step, device) for name, step in steps.items()}
+    our_loss, our_peak = checked["megalm"]
+    for name, (loss, _) in checked.items():
+        if not abs(loss - our_loss) <= (1e-5 if wide else 1e-2) * our_loss:
+            raise RuntimeError(f"{name} gives a loss of {loss} at {shape}, and megalm {our_loss}")
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _, name in itertools.product(range(repeats), steps):
+        times[name].append(seconds(steps[name]))
+    chunked = sorted((name for name in steps if name.startswith(CHUNKED)), key=lambda n: statistics.median(times[n]))
+    lines = []
+    for name in (name for name in steps if name not in chunked[1:]):
+        ratios = [theirs / ours for theirs, ours in zip(times[name], times["megalm"], strict=True)]
+        peak = checked[name][1]
+        lines.append(
+            f"| {' x '.join(f'{n:,}' for n in shape)} | {name} | {statistics.median(times[name]) * 1e3:,.1f} "
+            f"| {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f}) "
+            f"| {peak / 1e6:,.0f} | {peak / our_peak:.2f}x |"
+        )
+    return lines
+
+
+def run(shapes: Sequence[Shape] | None = None, repeats: int = 3, backend: str = "inductor") -> str:
+    """A Markdown table. Of F.linear_cross_entropy's chunk sizes only the fastest is shown."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    lines = [
+        "| Tokens x hidden x vocabulary | Loss | ms | Time over megalm's (range) | Peak MB | Peak over megalm's |",
+        "|---|---|--:|--:|--:|--:|",
+    ]
+    for shape in shapes or SHAPES[device]:
+        lines += compare(shape, device, repeats, backend)
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(run())

@@ -1,0 +1,1 @@
+"""The Triton version of each operation. Importing a module here imports Triton."""

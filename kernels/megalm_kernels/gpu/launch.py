@@ -1,0 +1,66 @@
+"""What every Triton operation needs around its kernel: layout, launch, autograd and torch.compile."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The least power of two that is at least n."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def unit_stride(x: Tensor) -> Tensor:
+    """The kernels follow any stride but the last, which their vector loads need to be 1."""
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return unit_stride(x if x.dim() == 2 else x.reshape(-1, x.shape[-1]))
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **constants: Any) -> None:
+    """Run a kernel on the device of its first argument, unless there is nothing to do."""
+    if 0 in grid:
+        return
+    with torch.cuda.device(first.device if first.is_cuda else -1):
+        kernel[grid](first, *args, **constants)
+
+
+def operator(
+    fake: Callable[..., Any], save: Callable[..., None] | None = None, backward: Callable[..., Any] | None = None
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Make a function that launches kernels traceable and, given `save` and `backward`, differentiable.
+
+    torch.compile sees a custom operator whose outputs are shaped by `fake`. Eager calls go around the dispatcher,
+    whose Python layers can take longer than the kernel.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        traced = torch.library.custom_op(f"megalm::{function.__name__.lstrip('_')}", function, mutates_args=())
+        traced.register_fake(fake)
+        eager = function
+        if save is not None and backward is not None:
+            traced.register_autograd(backward, setup_context=save)
+
+            def forward(ctx: Any, *inputs: Any) -> Any:
+                output = function(*inputs)
+                save(ctx, inputs, output)
+                return output
+
+            methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+            node: Any = type(function.__name__, (torch.autograd.Function,), methods)
+            eager = node.apply
+
+        def call(*inputs: Any) -> Any:
+            return traced(*inputs) if torch.compiler.is_compiling() else eager(*inputs)
+
+        return call
+
+    return decorate

@@ -1,0 +1,108 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""Rotary positions on the fused QKV projection, in Triton. The backward pass is the same kernel run the other way."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megalm_kernels.gpu.launch import launch, operator, power_of_two, unit_stride
+
+TILE = 1024
+
+
+@triton.jit
+def _move_heads(
+    fused, fused_stride, apart, apart_stride, cos, sin,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
+    BACKWARD: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Copy one token's heads between the fused tensor and their own, rotating the first 2 * HALF channels."""
+    if BACKWARD:
+        source, source_stride, target, target_stride = apart, apart_stride, fused, fused_stride
+    else:
+        source, source_stride, target, target_stride = fused, fused_stride, apart, apart_stride
+    cols = tl.arange(0, BLOCK)[None, :]
+    for first_head in range(0, HEADS, HEAD_BLOCK):
+        heads = first_head + tl.arange(0, HEAD_BLOCK)[:, None]
+        read = source + heads.to(tl.int64) * source_stride + cols
+        write = target + heads.to(tl.int64) * target_stride + cols
+        if HALF > 0:
+            inside = (heads < HEADS) & (cols < HALF)
+            first = tl.load(read, inside).to(tl.float32)
+            second = tl.load(read + HALF, inside).to(tl.float32)
+            tl.store(write, first * cos - second * sin, inside)
+            tl.store(write + HALF, second * cos + first * sin, inside)
+        for start in tl.static_range(2 * HALF, SIZE, BLOCK):
+            rest = (heads < HEADS) & (start + cols < SIZE)
+            tl.store(write + start, tl.load(read + start, rest), rest)
+
+
+@triton.jit
+def _rotary_kernel(
+    qkv, qkv_token, qkv_head, q, q_token, q_head, k, k_token, k_head, v, v_token, v_head, cosines, sines,
+    Q: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
+    BACKWARD: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    cols = tl.arange(0, BLOCK)[None, :]
+    cos = tl.load(cosines + token * HALF + cols, cols < HALF)
+    sin = tl.load(sines + token * HALF + cols, cols < HALF)
+    if BACKWARD:
+        sin = -sin
+    fused_q = qkv + token * qkv_token
+    fused_k = fused_q + tl.full([], Q, tl.int64) * qkv_head
+    fused_v = fused_k + tl.full([], KV, tl.int64) * qkv_head
+    _move_heads(fused_q, qkv_head, q + token * q_token, q_head, cos, sin, Q, SIZE, HALF, BACKWARD, HEAD_BLOCK, BLOCK)
+    _move_heads(fused_k, qkv_head, k + token * k_token, k_head, cos, sin, KV, SIZE, HALF, BACKWARD, HEAD_BLOCK, BLOCK)
+    _move_heads(fused_v, qkv_head, v + token * v_token, v_head, cos, sin, KV, SIZE, 0, BACKWARD, HEAD_BLOCK, BLOCK)
+
+
+def _run(qkv: Tensor, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> None:
+    tokens, q_heads, size = q.shape
+    if not cos.shape == sin.shape == (tokens, cos.shape[-1]) or 2 * cos.shape[-1] > size:
+        raise ValueError(f"cos and sin must be [{tokens}, at most {size // 2}], not {cos.shape} and {sin.shape}")
+    if qkv.shape[1] != q_heads + 2 * k.shape[1]:
+        raise ValueError(f"qkv has {qkv.shape[1]} heads, not {q_heads} + 2 x {k.shape[1]}")
+    block = power_of_two(size // 2)
+    launch(
+        _rotary_kernel, (tokens,), *(arg for x in (qkv, q, k, v) for arg in (x, x.stride(0), x.stride(1))),
+        cos.contiguous(), sin.contiguous(), Q=q_heads, KV=k.shape[1], SIZE=size, HALF=cos.shape[-1], BACKWARD=backward,
+        HEAD_BLOCK=min(power_of_two(q_heads), max(TILE // block, 1)), BLOCK=block, num_warps=4,
+    )  # fmt: skip
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return q.new_empty(q.shape[0], q.shape[1] + 2 * k.shape[1], q.shape[2])
+
+
+def _apart(qkv: Tensor, cos: Tensor, sin: Tensor, q_heads: int, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = (qkv.new_empty(qkv.shape[0], heads, qkv.shape[2]) for heads in (q_heads, kv_heads, kv_heads))
+    return q, k, v
+
+
+@operator(_fused)
+def _rotary_backward(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    qkv = _fused(q, k, v, cos, sin)
+    _run(qkv, unit_stride(q), unit_stride(k), unit_stride(v), cos, sin, backward=True)
+    return qkv
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[1:3])
+
+
+def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    return _rotary_backward(*grads, *ctx.saved_tensors), None, None, None, None
+
+
+@operator(_apart, _save, _backward)
+def _rotary(qkv: Tensor, cos: Tensor, sin: Tensor, q_heads: int, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = _apart(qkv, cos, sin, q_heads, kv_heads)
+    _run(unit_stride(qkv), q, k, v, cos, sin, backward=False)
+    return q, k, v
+
+
+def rotary(qkv: Tensor, cos: Tensor, sin: Tensor, q_heads: int, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
+    return _rotary(qkv, cos, sin, q_heads, kv_heads)

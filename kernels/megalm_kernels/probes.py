@@ -1,0 +1,74 @@
+"""One small forward and backward pass of each operation, to learn whether its Triton version works on a device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megalm_kernels.vocab import VocabShard
+
+ROWS = 16
+
+Draw = Callable[..., Tensor]
+Operation = Callable[..., Any]
+
+
+def _with_gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor], draw: Draw) -> list[Tensor]:
+    return [*outputs, *torch.autograd.grad(outputs, inputs, [draw(*y.shape).detach() for y in outputs])]
+
+
+def _norm(parameters: int) -> Callable[[Operation, Draw, int], list[Tensor]]:
+    def probe(norm: Operation, draw: Draw, width: int) -> list[Tensor]:
+        x, residual, weights = draw(ROWS, width), draw(ROWS, width), [draw(width) for _ in range(parameters)]
+        alone = _with_gradients(norm(x, *weights, 1e-5)[:1], [x, *weights], draw)
+        return alone + _with_gradients(norm(x, *weights, 1e-5, residual), [x, residual, *weights], draw)
+
+    return probe
+
+
+def _bias_gelu(bias_gelu: Operation, draw: Draw, width: int) -> list[Tensor]:
+    x, bias = draw(ROWS, width), draw(width)
+    return _with_gradients([bias_gelu(x, bias, True), bias_gelu(x, None, False)], [x, bias], draw)
+
+
+def _swiglu(swiglu: Operation, draw: Draw, width: int) -> list[Tensor]:
+    gate_up = draw(ROWS, 2 * width)
+    return _with_gradients([swiglu(gate_up)], [gate_up], draw)
+
+
+def _rotary(rotary: Operation, draw: Draw, width: int) -> list[Tensor]:
+    qkv, angles = draw(ROWS, 4, width), draw(ROWS, width // 2).detach().float()
+    return _with_gradients(rotary(qkv, angles.cos(), angles.sin(), 2, 1), [qkv], draw)
+
+
+def _loss(blocked_loss: Operation, draw: Draw, width: int) -> list[Tensor]:
+    hidden, weight = draw(ROWS, 16), draw(width, 16)
+    targets = torch.arange(ROWS, device=hidden.device) % width
+    scales, results = draw(ROWS).detach().float(), []
+    for gather in (None, lambda stats: stats.unsqueeze(0)):
+        grad, vocab = torch.zeros_like(weight, dtype=torch.float32), VocabShard(0, width, gather)
+        results += [*blocked_loss(hidden, weight, targets, vocab, scales=scales, grad_weight=grad), grad]
+    return results
+
+
+PROBES = {
+    "rms_norm": _norm(parameters=1),
+    "layer_norm": _norm(parameters=2),
+    "bias_gelu": _bias_gelu,
+    "swiglu": _swiglu,
+    "rotary": _rotary,
+    "loss": _loss,
+}
+
+
+def run_probe(name: str, operation: Operation, width: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """Outputs and gradients on inputs that are the same in every call and leave the global generator alone."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int) -> Tensor:
+        values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+        return values.to(device, dtype).requires_grad_()
+
+    with torch.inference_mode(False), torch.enable_grad():
+        return [result.detach() for result in PROBES[name](operation, draw, width)]
