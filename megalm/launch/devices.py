@@ -24,7 +24,7 @@ def choose_device(force_cpu: bool, local_ranks: int, demo: bool, backend: str | 
     gpus = [] if force_cpu else find_gpus()
     if not gpus:
         reason = "--cpu was given" if force_cpu else "there is no GPU"
-        return Devices("cpu", notices=(f"using gloo, not nccl: {reason}.",) if backend == "nccl" else ())
+        return Devices("cpu", notices=(f"note: using gloo, not nccl: {reason}.",) if backend == "nccl" else ())
     if backend == "gloo":
         raise UserError("--distributed-backend gloo cannot carry a GPU run. Use nccl, or add --cpu.")
     needed = 1 if gpus_bound_to_tasks() else local_ranks
@@ -32,7 +32,7 @@ def choose_device(force_cpu: bool, local_ranks: int, demo: bool, backend: str | 
     if needed > len(gpus):
         shortage = f"{needed} ranks on this machine need a GPU each, and it has {count}"
         if demo:
-            return Devices("cpu", notices=(f"{shortage}: the demo runs on the CPU.",))
+            return Devices("cpu", notices=(f"note: {shortage}: the demo runs on the CPU.",))
         raise UserError(f"{shortage}. Make --tp x --pp x --cp x --dp at most {len(gpus)} here, or add --cpu.")
     idle = f"warning: this run uses {needed} of this machine's {count}. More replicas (--dp) would use the rest."
     return Devices("cuda", all(gpus[:needed]), (idle,) if needed < len(gpus) else ())

@@ -1,0 +1,45 @@
+"""`megalm plot`: draws the losses in metrics files."""
+
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from megalm.cli.arguments import parse
+from megalm.config.flags import flag
+from megalm.errors import UserError
+from megalm.outputs import written_aside
+from megalm.report.metrics import read_metrics
+
+FORMATS = (".png", ".svg", ".pdf")
+
+
+@dataclass(frozen=True)
+class PlotFlags:
+    """Plot."""
+
+    metrics: tuple[str, ...] = flag(help="files that --metrics-file wrote; several are compared", positional=True)
+    output: str = flag(help=f"the picture to write: {', '.join(FORMATS)}")
+    overwrite: bool = flag(False, "replace the picture if it exists")
+
+
+def main(words: Sequence[str]) -> None:
+    flags = parse(PlotFlags, words, "plot", "Plots training and validation loss, and loss by position where measured.")
+    output = Path(flags.output)
+    runs = {name: read_metrics(Path(name)) for name in flags.metrics}
+    if output.suffix.lower() not in FORMATS or output.is_dir():
+        raise UserError(f"--output {output} must name a file that ends in {' or '.join(FORMATS)}.")
+    if output.exists() and any(output.samefile(name) for name in runs):
+        raise UserError(f"--output {output} is also an input. Name another file.")
+    if output.exists() and not flags.overwrite:
+        raise UserError(f"{output} exists. Name another --output, or add --overwrite.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise UserError('plotting needs the extra `plot`. Run `pip install ".[plot]"` in the checkout.')
+    from megalm.report import plots
+
+    for name, records in runs.items():
+        if not any(plots.points(records, field) for field in plots.CURVES):
+            raise UserError(f"{name} holds no finite loss yet. A run adds one every --log-interval steps.")
+    with written_aside(output) as aside:
+        plots.save(runs, aside, output.suffix[1:].lower())
+    print(f"wrote {output}")
