@@ -5,23 +5,24 @@ from typing import Literal
 
 from megalm.config.flags import flag
 
-TokenizerType = Literal[
-    "HuggingFaceTokenizer",
-    "GPT2BPETokenizer",
-    "SentencePieceTokenizer",
-    "GPTSentencePieceTokenizer",
-    "Llama2Tokenizer",
-    "PretrainedFromHF",  # BigScience's name
-    "HFTokenizer",  # GPT-NeoX's two
-    "SPMTokenizer",
-]
-
 
 @dataclass(frozen=True)
 class TokenizerFlags:
     """Tokenizer."""
 
-    tokenizer_type: TokenizerType | None = flag(None, "inferred from the files when left out")
+    tokenizer_type: (
+        Literal[
+            "HuggingFaceTokenizer",
+            "GPT2BPETokenizer",
+            "SentencePieceTokenizer",
+            "GPTSentencePieceTokenizer",
+            "Llama2Tokenizer",
+            "PretrainedFromHF",  # BigScience's name
+            "HFTokenizer",  # GPT-NeoX's two
+            "SPMTokenizer",
+        ]
+        | None
+    ) = flag(None, "inferred from the files when left out")
     tokenizer_model: str | None = flag(
         None,
         "a tokenizer.json, a SentencePiece model, a folder that holds one, or a hub name",

@@ -76,7 +76,7 @@ def write_record(prefix: str | Path, record: Record, data: tuple[Path, Path] | N
 
 def keep_tokenizer(files: Mapping[str, bytes], parent: Path) -> Path:
     """Stores the files in a folder named by their content, so all the data in `parent` shares one copy."""
-    folder = parent / _folder_name(files)
+    folder = parent / folder_name(files)
     if folder.is_dir() and not _intact_files(folder):
         shutil.rmtree(folder)
     if not folder.is_dir():
@@ -91,14 +91,14 @@ def keep_tokenizer(files: Mapping[str, bytes], parent: Path) -> Path:
     return folder
 
 
-def _folder_name(files: Mapping[str, bytes]) -> str:
+def folder_name(files: Mapping[str, bytes]) -> str:
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     return "tokenizer-" + hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _intact_files(folder: Path) -> dict[str, bytes] | None:
     files = {path.name: path.read_bytes() for path in folder.glob("tokenizer*") if path.is_file()}
-    return files if _folder_name(files) == folder.name else None
+    return files if folder_name(files) == folder.name else None
 
 
 def _stamp(*paths: Path) -> str:

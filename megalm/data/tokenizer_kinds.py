@@ -113,6 +113,9 @@ class JsonTokenizer(Tokenizer):
         self.backend = backend
         super().__init__(backend.get_vocab(with_added_tokens=True), config)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.backend, self.config)  # The backend's own copy forgets `encode_special_tokens`.
+
     def special_tokens(self) -> list[str]:
         return [token.content for _, token in sorted(self.backend.get_added_tokens_decoder().items()) if token.special]
 

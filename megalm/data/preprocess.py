@@ -1,0 +1,181 @@
+"""Text to .bin/.idx: this process reads and writes in order, and workers tokenize."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megalm.config.preprocess import PreprocessConfig
+from megalm.data.indexed import token_dtype
+from megalm.data.preprocess_draft import LENGTH, Draft, Totals
+from megalm.data.preprocess_progress import Progress
+from megalm.data.preprocess_workers import Workers, usable_cores
+from megalm.data.record import Record, folder_name, keep_tokenizer, record_path
+from megalm.data.text.inputs import Input, list_inputs
+from megalm.data.text.rows import Reader
+from megalm.data.tokenizer import Tokenizer, load_tokenizer
+from megalm.errors import UserError
+
+JOB_CHARACTERS, JOB_ROWS = 1 << 17, 4096
+Encoded = list[tuple[np.ndarray, np.ndarray]]  # For each key, the tokens and each document's length.
+
+
+@dataclass(frozen=True)
+class Summary:
+    prefixes: list[Path]
+    totals: Totals
+    inputs: int
+    kept_inputs: int
+    bad_examples: list[str]
+
+
+@dataclass
+class Part:
+    """Rows of one input. A job has several when inputs are small."""
+
+    rows: int = 0
+    bad: int = 0
+    ends: int | None = None  # The input's number, in its last part.
+
+
+@dataclass
+class Job:
+    parts: list[Part] = field(default_factory=list)
+    texts: list[list[list[str]]] = field(default_factory=list)  # By part, row and key.
+    size: int = 0
+
+    def begin_part(self) -> None:
+        self.parts.append(Part())
+        self.texts.append([])
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """What a worker does with a job's texts."""
+
+    tokenizer: Tokenizer
+    keys: int
+    before: list[int]
+    after: list[int]
+
+    def __call__(self, parts: Sequence[Sequence[Sequence[str]]]) -> list[Encoded]:
+        return [[self._encode([row[key] for row in rows]) for key in range(self.keys)] for rows in parts]
+
+    def _encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        encoded = self.tokenizer.encode_batch([text for text in texts if text])
+        documents = [self.before + ids + self.after for ids in encoded if ids]
+        lengths = np.array([len(ids) for ids in documents], LENGTH)
+        dtype = token_dtype(self.tokenizer.vocab_size)
+        return np.fromiter(chain.from_iterable(documents), dtype, int(lengths.sum())), lengths
+
+
+def preprocess(config: PreprocessConfig) -> Summary:
+    stem = Path(config.stem).expanduser()
+    prefixes = [Path(f"{stem}_{key}_document") for key in config.json_keys]
+    inputs = _share(list_inputs(config.input, config.reading), *config.shard_of())
+    _check_outputs(prefixes, inputs, config.overwrite)
+    encoder = _encoder(config)
+    tokenizer, files = encoder.tokenizer, encoder.tokenizer.files()
+    reading = asdict(config.reading)
+    skipping = [reading.pop("skip_bad_lines"), reading.pop("max_record_mb")]
+    settings = [folder_name(files), encoder.before, encoder.after, config.json_keys, reading]
+    identities = [_identity(source) for source in inputs]
+    reader = Reader(config.reading, config.json_keys)
+    with (
+        Workers(encoder, config.workers or usable_cores()) as workers,
+        Draft(stem, len(prefixes), token_dtype(tokenizer.vocab_size), settings, skipping) as draft,
+    ):
+        draft.resume(identities)
+        kept = draft.finished
+        with Progress(inputs, kept, config.log_interval) as progress:
+            reader.on_bytes = progress.advance
+            for parts, results in workers.map((job.parts, job.texts) for job in _jobs(reader, inputs, kept)):
+                finished = []
+                for part, encoded in zip(parts, results, strict=True):
+                    draft.append(encoded, part.rows, part.bad)
+                    if part.ends is not None:
+                        finished.append((identities[part.ends], draft.totals))
+                if finished:
+                    draft.commit(finished)
+                progress.show(draft.totals)
+        _check_documents(draft, config.json_keys, reader.examples)
+        copy = keep_tokenizer(files, stem.parent)
+        draft.publish(
+            prefixes, Record(tokenizer.fingerprint, tokenizer.vocab_size, tokenizer.eod, config.append_eod, copy)
+        )
+    return Summary(prefixes, draft.totals, len(inputs), kept, reader.examples)
+
+
+def _share(inputs: list[Input], shard: int, shards: int) -> list[Input]:
+    """A run of neighbours, so that the shards joined in order equal one run over everything."""
+    if shards > len(inputs):
+        raise UserError(f"--shard shares out whole inputs, and there are {len(inputs)}. Use an N of at most that.")
+    return inputs[len(inputs) * shard // shards : len(inputs) * (shard + 1) // shards]
+
+
+def _check_outputs(prefixes: Sequence[Path], inputs: Sequence[Input], overwrite: bool) -> None:
+    data = [Path(f"{prefix}{suffix}") for prefix in prefixes for suffix in (".bin", ".idx")]
+    for path in filter(Path.exists, [*data, *map(record_path, prefixes)]):
+        if path.is_dir() or any(not source.on_hub and path.samefile(source.name) for source in inputs):
+            raise UserError(
+                f"the output {path} is {'a folder' if path.is_dir() else 'an input'}. Change --output-prefix."
+            )
+        if path in data and not overwrite:
+            raise UserError(f"{path} exists. Replace it with --overwrite, or change --output-prefix.")
+
+
+def _encoder(config: PreprocessConfig) -> Encoder:
+    tokenizer = load_tokenizer(config.tokenizer)
+    assert tokenizer is not None  # The configuration refuses flags that name none.
+    before, after = [], []
+    if config.starts_with_bos:
+        if tokenizer.bos is None:
+            raise UserError("the tokenizer names no BOS token. Give --no-prepend-bos, or set its bos_token.")
+        before.append(tokenizer.bos)
+    if config.append_eod:
+        if tokenizer.eod is None:
+            raise UserError(f"--append-eod needs an end token, and the tokenizer names none. {tokenizer.eod_advice()}")
+        after.append(tokenizer.eod)
+    return Encoder(tokenizer, len(config.json_keys), before, after)
+
+
+def _identity(source: Input) -> list[Any] | None:
+    """What must be unchanged for a rerun to keep the input's tokens. Pipes and the hub cannot vouch for that."""
+    if source.size() is None:
+        return None
+    status = os.stat(source.name)
+    return [os.path.abspath(source.name), status.st_size, status.st_mtime_ns]
+
+
+def _jobs(reader: Reader, inputs: Sequence[Input], first: int) -> Iterator[Job]:
+    job = Job()
+    for number in range(first, len(inputs)):
+        job.begin_part()
+        skipped = reader.skipped
+        try:
+            for texts in reader.texts(inputs[number]):
+                if job.size >= JOB_CHARACTERS:
+                    yield job
+                    job = Job()
+                    job.begin_part()
+                job.parts[-1].rows += 1
+                job.texts[-1].append(texts)
+                job.size += sum(map(len, texts)) + JOB_CHARACTERS // JOB_ROWS
+        except UserError:
+            yield job  # It may end earlier inputs, which the rerun then keeps.
+            raise
+        job.parts[-1].bad, job.parts[-1].ends = reader.skipped - skipped, number
+    yield job
+
+
+def _check_documents(draft: Draft, keys: Sequence[str], bad_examples: Sequence[str]) -> None:
+    for key, documents in zip(keys, draft.totals.documents, strict=True):
+        if not documents:
+            draft.discard()
+            counts = f"{draft.totals.rows:,} records are empty and {draft.totals.bad:,} are bad"
+            first = f" The first: {bad_examples[0]}." if bad_examples else ""
+            raise UserError(f"the input has no text under {key!r}: {counts}.{first}")

@@ -1,0 +1,1 @@
+"""Rows from text files, tables and Hugging Face data sets, as people really save them."""
