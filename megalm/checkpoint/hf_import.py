@@ -14,21 +14,11 @@ from megalm.checkpoint.slices import Part, Stored, Whole, mismatch, no_moments
 from megalm.config.huggingface import from_hf
 from megalm.config.model import ModelConfig
 from megalm.data.hub import resolve_folder
+from megalm.data.tokenizer import TOKENIZER_FILES
 from megalm.errors import UserError
 
 CONFIG = "config.json"
-ATTACHMENTS = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "spiece.model",
-    "vocab.json",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "generation_config.json",
-)
+ATTACHMENTS = (*TOKENIZER_FILES, "generation_config.json")
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In order of preference; each may be sharded.
 OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin")
 # Masks and rotary frequencies, which older releases saved although they are not learned.
@@ -136,7 +126,7 @@ def _by_their_names(found: Mapping[str, Stored], config: ModelConfig, where: str
         kept = tensors.setdefault(embedding, copy)
         if kept.shape != copy.shape or (kept.shape == expected[embedding].shape and _sample(kept) != _sample(copy)):
             raise UserError(
-                f'{where} has a {head} that differs from its embedding. Set "tie_word_embeddings": false in its {CONFIG}.'
+                f'{head} in {where} differs from its embedding. Set "tie_word_embeddings": false in its {CONFIG}.'
             )
     return tensors
 

@@ -1,0 +1,65 @@
+"""Finds the newest save whose every byte is right. The ranks share the reading, and all get the same answer."""
+
+from functools import partial
+from pathlib import Path
+
+from megalm.checkpoint.agreement import on_all, on_first
+from megalm.checkpoint.base import Source
+from megalm.checkpoint.files import BLOCK, Damaged
+from megalm.checkpoint.index import open_step
+from megalm.checkpoint.steps import candidates, none_whole, set_aside
+from megalm.errors import UserError
+from megalm.parallel.mesh import Group
+
+STRETCH = 16 * BLOCK  # What one rank checks at a time.
+
+
+def newest_whole(folder: Path, host: Group, repair: bool) -> tuple[Source | None, list[str]]:
+    """In a run's folder or one step's, with a notice for each newer save that is damaged.
+
+    `repair` renames those aside, and is for the holder of the folder's lease. If no save is whole, nothing is renamed:
+    the next start must fail too, not begin afresh.
+    """
+    faults: dict[Path, str] = {}
+    for name in on_first(host, lambda: [str(path) for path in candidates(folder)]):
+        found = _examine(Path(name), host)
+        if isinstance(found, Source):
+            return found, on_first(host, partial(_report, faults, found.step, repair))
+        faults[Path(name)] = found
+    if faults:
+        raise none_whole(folder, list(faults.values()))
+    return None, []
+
+
+def verify(source: Source, host: Group) -> None:
+    """Refuses a damaged save before any rank reads from it. Hugging Face files have no checksums to check."""
+    if source.shards and isinstance(fault := _examine(source.folder, host), str):
+        raise UserError(f"{fault} Use an earlier step's folder, or restore a copy.")
+
+
+def _examine(path: Path, host: Group) -> Source | str:
+    """The save, or what is wrong with it."""
+    opened: list[Source] = []
+
+    def my_share() -> str | None:
+        try:
+            opened.append(open_step(path))
+            stretches = [(file, start) for file in opened[0].shards for start in range(0, file.size, STRETCH)]
+            for file, start in stretches[host.rank :: host.size]:
+                file.read(start, min(start + STRETCH, file.size))
+        except Damaged as error:
+            return str(error)
+        return None
+
+    return next(filter(None, on_all(host, my_share)), None) or opened[0]
+
+
+def _report(faults: dict[Path, str], step: int, repair: bool) -> list[str]:
+    notices = []
+    for path, fault in faults.items():
+        try:
+            moved = f" It is now {set_aside(path).name}." if repair else ""
+        except OSError as error:
+            raise UserError(f"{fault} It could not be renamed ({error.strerror}): move it away.") from None
+        notices.append(f"{fault}{moved} Using step {step} instead.")
+    return notices

@@ -1,0 +1,180 @@
+"""Saves in the background: atomic, durable, and never at the cost of an earlier save."""
+
+import errno
+import json
+import math
+import os
+import shutil
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from megalm.checkpoint.agreement import on_all, on_first
+from megalm.checkpoint.files import bytes_of, header, plain_name, write_file
+from megalm.checkpoint.index import INDEX, MODEL, Json, build_index
+from megalm.checkpoint.lease import Lease
+from megalm.checkpoint.recovery import newest_whole, verify
+from megalm.checkpoint.snapshot import Buffers, Copy
+from megalm.checkpoint.steps import partial_folder, peek, prune, step_folder
+from megalm.config.model import ModelConfig
+from megalm.errors import UserError
+from megalm.outputs import sync
+from megalm.parallel.mesh import Group
+from megalm.parallel.pieces import WEIGHT, Piece
+
+__all__ = ["Store", "newest_whole", "peek", "verify"]
+PATIENCE = timedelta(hours=2)  # For the slowest rank's disk. A rank that dies is noticed at once.
+
+
+class Store:
+    """The writer of a run's folder. All ranks construct it together, and make the same calls.
+
+    `notices` says which interrupted saves were cleared away. `protect` may be added to at any time.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        host: Group,
+        *,
+        keep_last: int | None,
+        keep_every: int | None,
+        protect: Iterable[Path] = (),
+    ) -> None:
+        self.folder, self.protect = Path(folder), set(protect)
+        self._keep = keep_last, keep_every
+        self._buffers = Buffers()
+        self._lease: Lease | None = None
+        self._writer: threading.Thread | None = None
+        self._failure: Exception | None = None
+        self._token, self.notices = on_first(host, self._take_lease)
+        # The writer's own group: its collectives would otherwise interleave with the training loop's.
+        handle = dist.new_group(list(host.ranks), timeout=PATIENCE, backend="gloo") if host.size > 1 else None
+        self._group = replace(host, handle=handle)
+
+    def prepare(self, pieces: Iterable[Piece]) -> None:
+        """Allocates and touches the buffers now, so that the first save is as quick as the rest."""
+        self.wait()
+        self._buffers.snapshot(pieces)
+
+    def save(
+        self, step: int, pieces: Iterable[Piece], config: ModelConfig, state: Json, files: Mapping[str, bytes]
+    ) -> None:
+        """Waits for the save in flight, copies the owned pieces, and returns. The first rank's `state` is stored."""
+        self.wait()
+        if not all(plain_name(name) and name != INDEX and not name.startswith("rank-") for name in files):
+            raise ValueError(f"these cannot all be names of files in a checkpoint: {list(files)}")
+        frozen = self._buffers.snapshot(pieces), config, json.loads(json.dumps(state)), dict(files)
+        # Not a daemon, so that the interpreter's exit waits for it.
+        self._writer = threading.Thread(target=self._write, args=(step, *frozen), name="megalm-save", daemon=False)
+        self._writer.start()
+
+    def poll(self) -> bool:
+        """Whether a save has failed, which `wait` will then raise. Never blocks."""
+        return self._failure is not None
+
+    def wait(self) -> None:
+        """Returns once the last save is durable, or raises its failure: the same one on all ranks, and once."""
+        if self._writer:
+            self._writer.join()
+        self._writer, failure, self._failure = None, self._failure, None
+        if failure:
+            raise failure
+
+    def close(self) -> None:
+        """Waits as `wait` does, and gives up the folder."""
+        try:
+            self.wait()
+        finally:
+            if self._writer is None:  # Otherwise the wait was interrupted, and the writer still needs both.
+                if self._lease:
+                    self._lease.release()
+                if self._group.handle and dist.is_initialized():
+                    dist.destroy_process_group(self._group.handle)
+                self._lease, self._group, self._buffers = None, replace(self._group, handle=None), Buffers()
+
+    def _take_lease(self) -> tuple[str, list[str]]:
+        self._lease = Lease(self.folder)
+        return self._lease.token, self._lease.notices
+
+    def _write(self, step: int, copies: list[Copy], config: ModelConfig, state: Json, files: dict[str, bytes]) -> None:
+        """Each stage ends when all ranks have reported on it, so a failure anywhere is every rank's."""
+        group, partial = self._group, partial_folder(self.folder, step, self._token)
+        unsaved = f"step {step} was not saved in {self.folder} (earlier saves are as they were)"
+        unpruned = f"step {step} was saved, but older saves in {self.folder} could not be deleted"
+        try:
+            on_all(group, _saying(unsaved, lambda: self._check(step, copies)))
+            shards = on_all(group, _saying(unsaved, lambda: _write_shard(partial, group.rank, copies)), first_only=True)
+            on_first(group, _saying(unsaved, lambda: self._commit(step, partial, shards, config, state, files)))
+            on_first(group, _saying(unpruned, lambda: self._prune(step)))
+        except Exception as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            self._failure = error
+
+    def _check(self, step: int, copies: list[Copy]) -> None:
+        if self._lease:
+            self._lease.check()
+            if os.path.lexists(step_folder(self.folder, step)):
+                raise UserError(f"{step_folder(self.folder, step)} already exists. Use another --save.")
+        for copy in copies:
+            # The extremes carry any NaN or infinity, and finding them allocates nothing.
+            if copy.kind == WEIGHT and not all(math.isfinite(end) for band in copy.bands for end in band.aminmax()):
+                raise UserError(f"{copy.name} is no longer finite. Resume from an earlier step with a lower --lr.")
+
+    def _commit(
+        self, step: int, partial: Path, shards: list[Json], config: ModelConfig, state: Json, files: dict[str, bytes]
+    ) -> None:
+        assert self._lease
+        shards = [shard for shard in shards if shard["pieces"]]
+        for shard in shards:
+            if not (partial / shard["name"]).exists():
+                self._lease.check()
+                raise UserError(f"{shard['name']} did not arrive. --save must be a folder that all nodes share.")
+        attachments = {name: write_file(partial / name, [data]) for name, data in files.items()}
+        write_file(partial / INDEX, [build_index(step, config, state, shards, attachments)])
+        sync(partial)
+        self._lease.check()
+        partial.rename(step_folder(self.folder, step))
+        sync(self.folder)
+
+    def _prune(self, step: int) -> None:
+        prune(self.folder, step, *self._keep, {Path(path).resolve() for path in list(self.protect)})
+
+
+def _write_shard(partial: Path, rank: int, copies: list[Copy]) -> Json:
+    """Writes this rank's file, if it owns anything, and describes it for the index."""
+    partial.mkdir(parents=True, exist_ok=True)
+    names = [f"{MODEL}/{copy.kind}/{copy.name}" for copy in copies]
+    keys = [f"{name}@{','.join(map(str, copy.corner))}" for name, copy in zip(names, copies, strict=True)]
+    start, offsets = header({key: (copy.dtype, copy.shape) for key, copy in zip(keys, copies, strict=True)})
+    if len(offsets) != len(copies):
+        raise UserError(f"rank {rank} gave the same piece twice.")
+    path = partial / f"rank-{rank:05d}.safetensors"
+    file = write_file(path, [start, *(bytes_of(band) for copy in copies for band in copy.bands)]) if copies else None
+    pieces = [
+        [name, copy.whole, offsets[key], copy.dtype, copy.corner, copy.shape]
+        for name, key, copy in zip(names, keys, copies, strict=True)
+    ]
+    return {"name": path.name, "file": file, "pieces": pieces}
+
+
+def _saying(outcome: str, work: Callable[[], Any]) -> Callable[[], Any]:
+    """Turns any failure into a UserError: a rank that left its stage silently would hang the others."""
+
+    def reported() -> Any:
+        try:
+            return work()
+        except UserError as error:
+            raise UserError(f"{outcome}: {error}") from error
+        except OSError as error:
+            advice = " Free some space, or lower --keep-last." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+            raise UserError(f"{outcome}: {error.strerror or error}.{advice}") from error
+        except Exception as error:
+            raise UserError(f"{outcome}: {error!r}.") from error
+
+    return reported

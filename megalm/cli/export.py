@@ -1,0 +1,63 @@
+"""`megalm export`: writes a checkpoint as a Hugging Face folder."""
+
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from megalm.cli.arguments import parse
+from megalm.config.flags import flag
+from megalm.config.huggingface import DROPOUTS, from_hf, to_hf
+from megalm.errors import UserError
+
+ABOUT = "Writes a checkpoint as a Hugging Face folder: safetensors, config.json and the tokenizer."
+SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?")
+
+
+@dataclass(frozen=True)
+class ExportFlags:
+    """Export."""
+
+    load: str = flag(help="a run's folder (its newest whole step), one step's, or a Hugging Face folder or hub name")
+    to_hf: str = flag(help="the folder to write")
+    dtype: Literal["float32", "bfloat16", "float16"] | None = flag(
+        None, "of the weights; by default the precision that the run trained in, or a Hugging Face model's own"
+    )
+    max_shard_size: str = flag("5GB", "the most that one file holds, such as 500MB or 2GiB")
+    overwrite: bool = flag(False, "replace an earlier export")
+
+
+def main(words: Sequence[str]) -> None:
+    flags = parse(ExportFlags, words, "export", ABOUT)
+    shard_bytes, load, out = _bytes(flags.max_shard_size), Path(flags.load).expanduser(), Path(flags.to_hf).expanduser()
+    from megalm.checkpoint.hf_export import check_destination, export
+    from megalm.checkpoint.recovery import newest_whole
+    from megalm.checkpoint.source import open_source
+    from megalm.parallel.mesh import Group
+
+    check_destination(out, load, flags.overwrite)
+    source, notices = newest_whole(load, Group(), repair=False) if flags.load and load.is_dir() else (None, [])
+    source = source or open_source(flags.load)
+    dtype, config = flags.dtype or source.dtype, source.config
+    kept = from_hf(to_hf(config, dtype))
+    notices += source.notices + [
+        f"transformers' {config.arch} has no {name} of {getattr(config, name)}. That matters only for further training."
+        for name in DROPOUTS
+        if getattr(kept, name) != getattr(config, name)
+    ]
+    if not source.files().keys() - {"generation_config.json"}:
+        notices.append(f"{source.folder} has no tokenizer, so neither has the export.")
+    for notice in notices:
+        print(f"notice: {notice}", file=sys.stderr)
+    export(source, out, dtype, shard_bytes, flags.overwrite)
+    print(f"Exported {flags.load if source.state is None else source.folder} to {out} in {dtype}.")
+
+
+def _bytes(text: str) -> int:
+    match = SIZE.fullmatch(text.strip().upper())
+    size = int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ")) if match else 0
+    if size < 1:
+        raise UserError(f"--max-shard-size cannot be {text!r}. Use a size such as 500MB or 2GiB.")
+    return size
