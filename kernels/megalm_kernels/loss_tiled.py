@@ -27,15 +27,16 @@ def tiled_loss(
 ) -> tuple[Tensor, Tensor | None]:
     spans = [slice(start, min(start + TILE, vocab.size)) for start in range(0, vocab.size, TILE)]
     weights = [weight[span] for span in spans]
-    # Without gradients no tile is read again, so they all share one place.
+    # Each tile has its own allocation, small enough for malloc to reuse: a whole block would be mapped and faulted in
+    # on every call. Without gradients no tile is read again, so they all share one.
     places = len(spans) if factors is not None else 1
-    buffer = hidden.new_empty(places, min(block_rows, len(hidden)) * min(TILE, vocab.size))
+    buffers = [hidden.new_empty(min(block_rows, len(hidden)) * min(TILE, vocab.size)) for _ in range(places)]
     losses = hidden.new_empty(len(hidden))
     grad_hidden = None if factors is None else hidden.new_zeros(hidden.shape)
     for start in range(0, len(hidden), block_rows):
         rows = slice(start, start + block_rows)
         x, picks = hidden[rows], columns[rows]
-        tiles = [buffer[i % places, : len(x) * len(w)].view(len(x), len(w)) for i, w in enumerate(weights)]
+        tiles = [buffers[i % places][: len(x) * len(w)].view(len(x), len(w)) for i, w in enumerate(weights)]
         peaks, stats = _exponentiate(x / (temperature * LN2), weights, picks, tiles)
         log_total, target = vocab.merge(stats)
         losses[rows] = log_total - target

@@ -25,12 +25,12 @@ def as_rows(x: Tensor) -> Tensor:
     return unit_stride(x if x.dim() == 2 else x.reshape(-1, x.shape[-1]))
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **constants: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """Run a kernel on the device of its first argument, unless there is nothing to do."""
     if 0 in grid:
         return
-    with torch.cuda.device(first.device if first.is_cuda else -1):
-        kernel[grid](first, *args, **constants)
+    with torch.cuda.device(args[0].device if args[0].is_cuda else -1):
+        kernel[grid](*args, **constants)
 
 
 def operator(

@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """RMSNorm and LayerNorm with the residual add, in Triton. LayerNorm is the one that has CENTER set.
 
-A program holds whole rows in registers. Rows too wide for that take one more kernel, which finds their statistics first.
+A program holds whole rows in registers. Wider rows take one more kernel, which finds their statistics first.
 """
 
 from typing import Any
