@@ -60,7 +60,7 @@ class Reporter:
 
 
 def check_outputs(flags: ReportFlags, fresh: bool, overwrite: bool) -> None:
-    """Refuses reports that could not be written, or would replace another run's. Changes nothing, and needs no torch."""
+    """Refuses reports that could not be written, or would replace another run's. Changes nothing."""
     if flags.metrics_file:
         path = Path(flags.metrics_file)
         _check_writable("--metrics-file", path, folder=False)
