@@ -3,6 +3,7 @@
 import hashlib
 import mmap
 import os
+import resource
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ CODES = {np.dtype(name): code for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: 
 # DeepSpeed's data sampler has other codes under the same magic. These two can be told apart by their item size.
 TYPES = [*((code, dtype) for dtype, code in CODES.items()), (6, np.dtype("<u2")), (8, np.dtype("<u8"))]
 CHUNK = 1 << 20
+MOST_MAPS = 16_384  # Linux allows a process 65,530.
 
 Mapper = Callable[[str], np.ndarray]
 
@@ -63,7 +65,8 @@ def map_file(path: str) -> np.ndarray:
 
 def recent_maps() -> Mapper:
     """Each map holds a descriptor, and a corpus may have more files than a process can have open."""
-    return lru_cache(maxsize=128)(map_file)
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return lru_cache(min(allowed // 4, MOST_MAPS) if allowed > 0 else MOST_MAPS)(map_file)
 
 
 @dataclass(frozen=True)
@@ -158,7 +161,9 @@ def _opened(prefix: str, index: BinaryIO, tokens: BinaryIO, mapped: Mapper) -> I
     status, token_bytes = os.fstat(index.fileno()), os.fstat(tokens.fileno()).st_size
     header = index.read(HEADER.size)
     if header.startswith(b"TNTIDX"):
-        raise UserError(f"{prefix}.idx is in Megatron's old lazy format. Preprocess the text again to get the mmap one.")
+        raise UserError(
+            f"{prefix}.idx is in Megatron's old lazy format. Preprocess the text again to get the mmap one."
+        )
     if len(header) < HEADER.size or not header.startswith(MAGIC):
         raise refused("does not begin with an MMIDIDX header")
     _, version, code, count, entries = HEADER.unpack(header)

@@ -1,0 +1,117 @@
+"""`megalm data inspect`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+
+from megalm.cli.arguments import parse
+from megalm.config.data import DataFlags, MaskFlags, check_data
+from megalm.config.flags import flag
+from megalm.config.tokenizer import TokenizerFlags
+from megalm.data.census import Census, take_census
+from megalm.data.corpus import Corpus, open_sources
+from megalm.data.example import Example
+from megalm.data.mds import Mds
+from megalm.data.record import Record
+from megalm.data.sources import Source
+from megalm.data.tokenizer import Tokenizer, load_tokenizer
+from megalm.errors import UserError
+
+ABOUT = "Counts and checks tokenized data, and shows a sample as training would see it."
+SHOWN_LENGTH = 256
+BAR = 40
+
+
+@dataclass(frozen=True)
+class InspectFlags:
+    """Inspect."""
+
+    masks: MaskFlags
+    tokenizer: TokenizerFlags
+    path: tuple[str, ...] = flag(help="what --data-path takes: each path is reported on its own", positional=True)
+    sample: int = flag(0, "which sample of the shuffled data to show", least=0)
+    seq_length: int | None = flag(None, f"tokens in that sample (default: up to {SHOWN_LENGTH})", least=1)
+    seed: int = flag(1234, "of the shuffle and the prefix")
+    data_cache_path: str | None = flag(None, "folder for indices and unpacked shards")
+
+
+def main(words: Sequence[str]) -> None:
+    flags = parse(InspectFlags, words, "data inspect", ABOUT)
+    check_data(DataFlags(), flags.masks)
+    named = load_tokenizer(flags.tokenizer)
+    for path in flags.path:
+        data = DataFlags(train_data_path=(path,), data_cache_path=flags.data_cache_path)
+        sources = open_sources(data)
+        source, record = sources.parts["train"][0].source, sources.record
+        if named and record and named.fingerprint != record.fingerprint:
+            raise UserError(f"{path} was made with another tokenizer. Leave out the tokenizer flags to use its own.")
+        tokenizer = named or (record.tokenizer() if record else None)
+        eod = _end_token(flags.tokenizer.eod_token, named, tokenizer, record)
+        census = take_census(source, flags.seq_length)
+        print(path, *(f"  {line}" for line in (*_counts(source, census, flags), *_histogram(census))), sep="\n")
+        if census.tokens < 2:
+            continue
+        length = flags.seq_length or min(SHOWN_LENGTH, census.tokens - 1)
+        vocab_size = tokenizer.vocab_size if tokenizer else record.vocab_size if record else 2**63
+        corpus = Corpus(sources, data, flags.masks, seq_length=length, seed=flags.seed, vocab_size=vocab_size, eod=eod)
+        (example,) = corpus.train([flags.sample])
+        print(
+            f"  sample {flags.sample}: {len(example.tokens):,} positions, {np.count_nonzero(example.weights):,} scored"
+            + ("" if tokenizer else "; name a tokenizer to see text in place of ids")
+        )
+        print(*(f"    {line}" for line in _sample(example, tokenizer)), sep="\n")
+
+
+def _end_token(
+    wanted: str | None, named: Tokenizer | None, tokenizer: Tokenizer | None, record: Record | None
+) -> int | None:
+    if wanted is None:
+        return named.eod if named and named.eod is not None else record.eod if record else None
+    if tokenizer:
+        tokenizer.end_documents_with(wanted)
+        return tokenizer.eod
+    if not wanted.isdecimal():
+        raise UserError(f"with no tokenizer, --eod-token takes a token's id, not {wanted!r}.")
+    return int(wanted)
+
+
+def _counts(source: Source, census: Census, flags: InspectFlags) -> Iterator[str]:
+    if isinstance(source, Mds):
+        yield f"MDS: {source.count:,} rows in {len(source.shards):,} shards, of up to {census.longest_row:,} tokens"
+    else:
+        types = ", ".join(sorted({file.dtype.name for file in source.files}))
+        yield f".bin/.idx: {len(source.files):,} pair{'s' * (len(source.files) > 1)} of {types}"
+    mean = census.tokens / max(census.documents, 1)
+    yield f"{census.documents:,} documents, {census.tokens:,} tokens; mean {mean:,.1f}, longest {census.longest:,}"
+    if isinstance(source, Mds) and flags.seq_length:
+        yield f"{census.cut:,} tokens are cut from rows by --seq-length {flags.seq_length}"
+    if census.masked:
+        yield f"{census.masked:,} tokens have mask 0"
+    if record := source.record:
+        ending = f"documents end with {record.eod}" if record.appended_eod else "no end token was appended"
+        yield f"tokenizer: {record.vocab_size:,} tokens; {ending}"
+
+
+def _histogram(census: Census) -> Iterator[str]:
+    used = np.flatnonzero(census.histogram).tolist()
+    if used:
+        yield "documents by length:"
+        for digits in range(used[0], used[-1] + 1):
+            count = int(census.histogram[digits])
+            bar = "#" * -(-BAR * count // int(census.histogram.max()))
+            yield f"  {2**digits // 2:>9,} to {2**digits - 1:<9,} {count:>13,} {bar}".rstrip()
+
+
+def _sample(example: Example, tokenizer: Tokenizer | None) -> Iterator[str]:
+    """A line for each run of inputs that are treated alike. A scored position is scored on the token after it."""
+    segments = zip(example.offsets[:-1].tolist(), example.offsets[1:].tolist(), example.prefixes.tolist(), strict=True)
+    for start, stop, prefix in segments:
+        yield f"attention within {start} to {stop - 1}, from position id {example.positions[start]}"
+        kinds = [(place < start + prefix, bool(example.weights[place])) for place in range(start, stop)]
+        for (both_ways, scored), run in groupby(kinds):
+            ids = example.tokens[start : start + len(list(run))].tolist()
+            start += len(ids)
+            shown = repr(tokenizer.decode(ids)) if tokenizer else " ".join(map(str, ids))
+            yield f"  {'prefix' if both_ways else 'causal'}, {'scored' if scored else 'unscored':8}  {shown}"

@@ -1,0 +1,41 @@
+"""`megalm data merge`."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from megalm.cli.arguments import parse
+from megalm.config.flags import flag
+from megalm.data.merge import merge, open_inputs
+from megalm.data.sources import find_prefixes
+from megalm.errors import UserError
+
+ABOUT = "Joins .bin/.idx data sets into PREFIX.bin and PREFIX.idx."
+
+
+@dataclass(frozen=True)
+class MergeFlags:
+    """Merge."""
+
+    input: tuple[str, ...] = flag(help="prefixes, in order; a folder or glob stands for its prefixes, sorted by name")
+    output_prefix: str = flag(help="the result's path, without .bin or .idx")
+    overwrite: bool = flag(False, "replace the output if it exists")
+
+
+def main(words: Sequence[str]) -> None:
+    flags = parse(MergeFlags, words, "data merge", ABOUT)
+    from tqdm import tqdm
+
+    output = os.path.expanduser(flags.output_prefix)
+    if os.path.basename(output) in ("", ".", ".."):
+        raise UserError(f"--output-prefix needs a file name, as in {os.path.join(output, 'all')}.")
+    # A shell's `part*` names both files of each pair.
+    prefixes = {os.path.abspath(prefix): prefix for path in flags.input for prefix in find_prefixes(path)}
+    files, record = open_inputs(list(prefixes.values()), output, flags.overwrite)
+    tokens = sum(file.token_count for file in files)
+    with tqdm(total=tokens, unit=" tokens", unit_scale=True, disable=None, leave=False) as bar:
+        merge(files, record, output, bar.update)
+    print(f"{sum(file.count for file in files):,} documents, {tokens:,} tokens from {len(files):,} data sets")
+    if record is None:
+        print("Not every input records its tokenizer, so training on the result needs the tokenizer flags.")
+    print(f"--data-path {output}")
