@@ -1,5 +1,6 @@
 """`megalm preprocess`."""
 
+import sys
 import time
 from collections.abc import Sequence
 
@@ -35,7 +36,7 @@ def main(words: Sequence[str]) -> None:
     summary = preprocess(config)
     totals = summary.totals
     for example in summary.bad_examples:
-        print(f"skipped {example}")
+        print(f"skipped {example}", file=sys.stderr)
     for prefix, documents, tokens in zip(summary.prefixes, totals.documents, totals.tokens, strict=True):
         skips = f"{totals.rows - documents:,} empty and {totals.bad:,} bad records skipped"
         print(f"{prefix}: {documents:,} documents, {tokens:,} tokens; {skips}")

@@ -150,8 +150,6 @@ class PieceTokenizer(Tokenizer):
         self.pieces = [backend.IdToPiece(number) for number in range(backend.GetPieceSize())]
         entries = sorted(config.get("added_tokens_decoder", {}).items())
         self.added = {entry["content"]: number for number, entry in entries if number >= len(self.pieces)}
-        longest_first = sorted(self.added, key=len, reverse=True)
-        self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
         own = {"bos_token": backend.bos_id(), "eos_token": backend.eos_id(), "unk_token": backend.unk_id()}
         named = {name: self.pieces[number] for name, number in own.items() if number >= 0}
         super().__init__({piece: i for i, piece in enumerate(self.pieces)} | self.added, named | dict(config))
@@ -162,10 +160,14 @@ class PieceTokenizer(Tokenizer):
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         if not self.added:
             return [self.backend.EncodeAsIds(text) for text in texts]
-        return [[i for part in self._added_pattern.split(text) for i in self._encode_part(part)] for text in texts]
+        # Added tokens come from transformers, which finds them and the named ones in text before the model runs.
+        whole = {*self.added, *(self.config[name] for name in NAMED_TOKENS if self.config.get(name) in self.vocabulary)}
+        pattern = re.compile(f"({'|'.join(map(re.escape, sorted(whole, key=len, reverse=True)))})")
 
-    def _encode_part(self, part: str) -> list[int]:
-        return [self.added[part]] if part in self.added else self.backend.EncodeAsIds(part)
+        def encode(part: str) -> list[int]:
+            return [self.vocabulary[part]] if part in whole else self.backend.EncodeAsIds(part)
+
+        return [[number for part in pattern.split(text) for number in encode(part)] for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
         added = {number: token for token, number in self.added.items()}

@@ -21,17 +21,25 @@ class Header:
     line: int
     delimiter: str
     names: list[str]
+    spaced: bool  # Typed as `a, b, c`, so the space after a delimiter is no part of a cell.
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.names))
 
 
 def find_header(head: str, keys: Sequence[str], delimiters: str = DELIMITERS) -> Header | None:
     """The first line that has every key as a cell, or else the first with any cell. Ties go to the first delimiter."""
     lines = head.split("\n")[:TITLE_LINES]
     hint = EXCEL_HINT.fullmatch(lines[0])
-    headers = []
+    headers: list[Header] = []
     for number, line in list(enumerate(lines, 1))[bool(hint) :]:
-        splits = [Header(number, mark, _names(line, mark, keys)) for mark in (hint[1] if hint else delimiters)]
-        headers.append(max(splits, key=lambda header: (set(keys) <= set(header.names), len(header.names))))
-    headers = [header for header in headers if any(header.names)]
+        marks = hint[1] if hint else delimiters
+        splits = [Header(number, mark, _names(line, mark, keys), f"{mark} " in line) for mark in marks]
+        header = max(splits, key=lambda header: (set(keys) <= set(header.names), len(header.names)))
+        # Titles above a header are narrower than it. A record that happens to hold a key's name is not wider.
+        if header.filled > (headers[-1].filled if headers else 0):
+            headers.append(header)
     return next((header for header in headers if set(keys) <= set(header.names)), headers[0] if headers else None)
 
 
@@ -62,7 +70,9 @@ def csv_rows(
         elif not all(map(is_unicode, cells)):
             yield BadRow(f"{name}, line {line}", BAD_ENCODING)
         elif len(cells) < width or any(cells[len(names) :]):
-            problem = f"{len(cells)} cells under a header of {width}. A cell with {header.delimiter!r} or a line break"
+            problem = (
+                f"the header has {width} cells and this row {len(cells)}. One with {header.delimiter!r} or a newline"
+            )
             yield BadRow(f"{name}, line {line}", f"{problem} must be in double quotes")
         else:
             yield Row({column: cell for column, cell in zip(names, cells, strict=False) if column}, name, line)
@@ -83,9 +93,10 @@ def _records(text: TextIO, name: str, flags: ReadFlags, header: Header) -> Itera
             yield line
 
     csv.field_size_limit(2**31 - 1)  # Its default refuses a long article.
-    unquoted = flags.input_format == "tsv-unquoted"
-    quoting = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
-    reader = csv.reader(lines(), delimiter=header.delimiter, strict=True, quoting=quoting)  # type: ignore[call-overload]
+    quote = None if flags.input_format == "tsv-unquoted" else '"'
+    reader = csv.reader(
+        lines(), delimiter=header.delimiter, quotechar=quote, skipinitialspace=header.spaced, strict=True
+    )
     advice = ". If quotes in this file are plain text, give --input-format tsv-unquoted" * (header.delimiter == "\t")
     while True:
         try:

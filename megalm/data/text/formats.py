@@ -73,7 +73,9 @@ def _format_of(start: str, name: str, keys: Sequence[str], whole: bool) -> str:
         indented = rest.lstrip("\n")[:1] in (" ", "\t", '"') and not _is_json(first)
         if named != "text" or indented or _is_json(first) or OBJECT_LINE.search(rest) or not (rest or whole):
             return "json" if indented else "jsonl"
-    if named in ("csv", "tsv") or (named == "jsonl" and OBJECT_LINE.search(body)):
+    if len(OBJECT_LINE.findall(body)) * 2 > len(body.rstrip().split("\n")):  # Only the first line is broken.
+        return "jsonl"
+    if named in ("csv", "tsv"):
         return named
     if _is_table(body, keys):
         return "csv"
@@ -90,8 +92,5 @@ def _is_json(line: str) -> bool:
 
 def _is_table(body: str, keys: Sequence[str]) -> bool:
     """Whether the first line is a header with the keys in it, and not a sentence with commas."""
-    line = body.partition("\n")[0]
-    header = find_header(line, keys)
-    if not keys or header is None or len(header.names) < 2 or not set(keys) <= set(header.names):
-        return False
-    return header.delimiter + " " not in line
+    header = find_header(body.partition("\n")[0], keys)
+    return bool(keys and header and header.filled > 1 and not header.spaced and set(keys) <= set(header.names))

@@ -1,5 +1,6 @@
 """The way in: rows from any input."""
 
+import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -112,7 +113,7 @@ def _size(row: Row) -> int:
 
 
 def _text(value: object, key: str) -> str:
-    if value is None or value != value:  # pandas writes missing text as NaN.
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes missing text as NaN.
         return ""
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")

@@ -9,12 +9,13 @@ from megalm.data.text.decoding import BAD_ENCODING
 from megalm.data.text.row import BadRow, Row, missing_keys
 from megalm.errors import UserError
 
-PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1\x15", b"ARROW1\0\0", b"\xff\xff\xff\xff"
+PARQUET = (b"PAR1\x15", b"PAR1\x19")  # With the first byte of a page or footer, since text may start with PAR1.
+ARROW_FILE, ARROW_STREAM = b"ARROW1\0\0", b"\xff\xff\xff\xff"
 BATCH_ROWS = 128
 
 
 def is_table(head: bytes) -> bool:
-    return head.startswith((PARQUET, ARROW_FILE, ARROW_STREAM, b"PAR1\x19"))
+    return head.startswith((*PARQUET, ARROW_FILE, ARROW_STREAM))
 
 
 def table_rows(file: BinaryIO, name: str, keys: Sequence[str], only_keys: bool) -> Iterator[Row | BadRow]:
@@ -40,7 +41,7 @@ def _batches(file: BinaryIO, name: str, keys: Sequence[str], only_keys: bool) ->
 
     head, columns = file.read(8), list(keys) if only_keys else None
     file.seek(0)
-    if head.startswith(b"PAR1"):
+    if head.startswith(PARQUET):
         # With a buffer, a row group of gigabytes is read a page at a time.
         reader = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         names, batches = reader.schema_arrow.names, reader.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
