@@ -119,8 +119,8 @@ def _shard(entry: dict[str, Any]) -> Shard:
 
 
 def _typed(value: Any, kind: type) -> Any:
-    if type(value) is not kind or (kind is int and value < 0):
-        raise TypeError(f"{str(value)[:40]!r} stands where a{'n' * (kind is int)} {kind.__name__} should")
+    if type(value) is not kind or (isinstance(value, int) and value < 0):
+        raise TypeError(f"{str(value)[:40]!r} is not a valid {kind.__name__}")
     return value
 
 

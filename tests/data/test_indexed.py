@@ -84,6 +84,17 @@ def test_a_damaged_index_gives_an_error_or_the_right_tokens(tmp_path_factory, da
         assert prefix in str(error)
 
 
+def test_an_offset_that_is_wrong_but_in_range_is_caught(tmp_path):
+    prefix = write_pair(tmp_path / "a", DOCUMENTS)
+    with open(f"{prefix}.idx", "r+b") as file:
+        file.seek(34 + 4 * len(DOCUMENTS) + 8 * 3)
+        file.write(bytes([10]))  # It was 8.
+    indexed = open_indexed(prefix)
+    for read in indexed.verify, lambda: indexed[3]:
+        with pytest.raises(UserError, match="disagree at sequence 3"):
+            read()
+
+
 def test_offsets_and_sample_numbers_past_32_bits(tmp_path):
     lengths, last = [2**31 - 1] * 3 + [6], [1, 2, 3, 4, 5, 6]
     write_index(tmp_path / "a.idx", np.uint16, np.array(lengths, np.int32))

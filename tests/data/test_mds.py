@@ -125,13 +125,15 @@ def test_damage_gives_an_error_or_the_right_tokens(tmp_path_factory, compression
         assert str(folder) in str(error)
 
 
-def test_with_no_hash_only_damage_to_the_tokens_themselves_gets_through(tmp_path):
-    write_mds(tmp_path, ROWS[:2], hashed=False)
+@pytest.mark.parametrize("encoding", ["ndarray:uint32", "ndarray:uint32:6"])
+def test_with_no_hash_only_damage_to_the_tokens_themselves_gets_through(tmp_path, encoding):
+    rows = [{"domain": "web", "input_ids": tokens} for tokens in TOKENS[:2]]
+    write_mds(tmp_path, rows, hashed=False, input_ids=encoding)
     path = next((tmp_path / "worker").iterdir())
     whole = path.read_bytes()
     starts = [whole.index(np.array(tokens, "<u4").tobytes()) for tokens in TOKENS[:2]]
     for place in set(range(len(whole))) - {start + byte for start in starts for byte in range(24)}:
-        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x80]) + whole[place + 1 :])
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
         try:
             assert contents(tmp_path) == TOKENS[:2]
         except UserError as error:
