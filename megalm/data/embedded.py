@@ -5,14 +5,27 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
+from megalm.data.indexed import write_index
+
 PACKAGES = ("asyncio", "collections", "concurrent", "email", "http", "importlib", "json", "logging", "urllib", "xml")
 DOCUMENT_CHARACTERS = 4000
+END_OF_DOCUMENT = 256
 
 
 def documents() -> Iterator[str]:
     """A few megabytes, shuffled so that every split holds both prose and code. One Python always gives the same."""
     pieces = {piece for text in _texts() for piece in _cut(text)}
     yield from sorted(pieces, key=lambda piece: hashlib.sha256(piece.encode()).digest())
+
+
+def write_bytes(prefix: Path) -> Path:
+    """The documents as .bin/.idx with a token for each byte, which needs no tokenizer."""
+    rows = [np.append(np.frombuffer(text.encode(), np.uint8), np.uint16(END_OF_DOCUMENT)) for text in documents()]
+    np.concatenate(rows).astype("<u2").tofile(f"{prefix}.bin")
+    write_index(Path(f"{prefix}.idx"), np.dtype("<u2"), np.array([len(row) for row in rows]))
+    return prefix
 
 
 def _texts() -> Iterator[str]:

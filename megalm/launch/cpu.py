@@ -1,16 +1,12 @@
-"""Sets a process up for training on the CPU: its share of the cores, its allocator and its floating point."""
+"""Sets a process up for training on the CPU: its share of the cores and its floating point."""
 
-import ctypes
 import math
 import os
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from megalm.launch.environment import Ranks, under_torchrun
-
-M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = 1, -1, -3
 
 
 @contextmanager
@@ -44,16 +40,6 @@ def usable_cores() -> int:
     cores = len({_read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in mask})
     quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
     return min(cores, math.ceil(int(quota) / int(period))) if quota.isdecimal() else cores
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc from handing each large temporary back to the kernel, and faulting it in again page by page."""
-    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
-        return
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(M_MMAP_THRESHOLD, 32 << 20)
-    mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
-    mallopt(M_MXFAST, 0)
 
 
 def _imposed_by_torchrun(ranks: Ranks) -> bool:

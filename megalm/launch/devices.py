@@ -40,7 +40,7 @@ def choose_device(force_cpu: bool, local_ranks: int, demo: bool, backend: str | 
 
 def find_gpus() -> list[bool]:
     """For each visible GPU, whether it has native bf16. Another process asks, so that this one holds no context."""
-    if not _torch_has_gpu_support():
+    if not torch_has_gpu_support():
         return []
     probe = subprocess.run([sys.executable, "-P", "-c", PROBE], capture_output=True, text=True, check=False)
     if probe.returncode:
@@ -59,7 +59,7 @@ print(json.dumps([bool(torch.version.hip) or torch.cuda.get_device_capability(n)
 """
 
 
-def _torch_has_gpu_support() -> bool:
+def torch_has_gpu_support() -> bool:
     """Reads torch's version file, which takes a thousandth of the time of importing it."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from megalm.errors import UserError
-from megalm.launch import cpu
+from megalm.launch import cpu, malloc
 from megalm.launch.environment import Ranks, exported, gpus_bound_to_tasks, variables_of
 from megalm.launch.job import Job
 
@@ -18,7 +18,7 @@ def run(job: Job, ranks: Ranks, store: dist.Store) -> None:
         torch.cuda.set_device(device)
     else:
         device = torch.device("cpu")
-        cpu.keep_freed_memory()
+        malloc.keep_freed_memory()
     with exported(variables_of(ranks)), cpu.tuned(ranks, flush_denormals=job.kind == "cpu"):
         # No device_id: it would make NCCL serialise all of a group's sends and receives on one communicator.
         backend = "nccl" if job.kind == "cuda" else "gloo"

@@ -16,6 +16,7 @@ from megalm.errors import UserError
 from megalm.launch.devices import Devices
 from megalm.launch.environment import ON_LOOPBACK, Ranks, exported, given_ranks, under_torchrun, without_torchrun
 from megalm.launch.job import HANDLED_SIGNALS, STOP_SIGNALS, Job
+from megalm.launch.malloc import start_up_variables
 
 T = TypeVar("T")
 
@@ -88,7 +89,7 @@ def _start_ranks(job: Job, world: int) -> int:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)
     try:
         command = [sys.executable, "-P", "-c", KEEPER, str(theirs), *sys.path]
-        environment = without_torchrun() | ON_LOOPBACK
+        environment = without_torchrun() | ON_LOOPBACK | (start_up_variables() if job.kind == "cpu" else {})
         keeper = subprocess.Popen(command, pass_fds=[theirs], stdin=subprocess.DEVNULL, env=environment)
         before = {number: signal.signal(number, lambda sent, _: keeper.send_signal(sent)) for number in STOP_SIGNALS}
     finally:

@@ -4,13 +4,17 @@ import re
 import resource
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
 
-def peak_memory_bytes(device: torch.device) -> int:
+def peak_memory_bytes(device: "torch.device") -> int:
     """The most that tensors have held on a GPU, or this process's largest resident size. Never waits for the device."""
     if device.type == "cuda":
+        import torch
+
         return torch.cuda.max_memory_allocated(device)
     # On Linux ru_maxrss survives exec, so it can be the peak of whatever started this process.
     status = Path("/proc/self/status")

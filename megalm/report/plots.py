@@ -11,7 +11,13 @@ from matplotlib.ticker import MaxNLocator
 from megalm.report.metrics import Record
 
 # A label is a file's name, so a dollar sign in it is not mathematics.
-STYLE = {"text.parse_math": False, "text.usetex": False, "axes.spines.top": False, "axes.spines.right": False}
+STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "text.usetex": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 CURVES = {
     "loss": ("training", {"linewidth": 1.2}),
     "eval_loss": ("validation", {"marker": "o", "linestyle": "--", "markersize": 5}),

@@ -8,6 +8,7 @@ import time
 
 from megalm.errors import UserError
 from megalm.launch.devices import choose_device
+from megalm.launch.environment import given_ranks
 from megalm.launch.start import launch, once
 
 
@@ -51,7 +52,7 @@ def entry(device, behaviour):
 
 
 def validate(behaviour):
-    if behaviour == "invalid" or (behaviour == "invalid-on-one" and os.environ["RANK"] == "1"):
+    if behaviour == "invalid" or (behaviour == "invalid-on-one" and given_ranks().rank == 1):
         raise UserError("bad flag")
 
 
