@@ -99,7 +99,7 @@ def prune(run: Path, newest: int, keep_last: int | None, keep_every: int | None,
         return
     wanted = (keep_last or 1) - 1
     for step, path in saves_in(run):
-        if step >= newest:
+        if step >= newest or not is_step(path):
             continue
         if wanted:
             wanted -= _looks_whole(path)

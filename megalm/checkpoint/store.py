@@ -113,7 +113,9 @@ class Store:
             on_first(group, _saying(unsaved, lambda: self._commit(step, partial, shards, config, state, files)))
             on_first(group, _saying(unpruned, lambda: self._prune(step)))
         except Exception as error:
-            shutil.rmtree(partial, ignore_errors=True)
+            # If a peer died, nothing was agreed, and the first rank may be committing these very files.
+            if isinstance(error, UserError) or group.rank == 0:
+                shutil.rmtree(partial, ignore_errors=True)
             self._failure = error
 
     def _check(self, step: int, copies: list[Copy]) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from megalm.errors import UserError
 
@@ -33,10 +34,18 @@ def _looks_like_a_path(name: str) -> bool:
 def _snapshot(name: str, patterns: list[str]) -> Path:
     try:
         from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import tqdm
     except ImportError:
         raise UserError(f"{name} is not a folder, and hub names need `pip install huggingface_hub`.") from None
+
+    class Patient(tqdm):
+        """Appears only for a real download, not each time that a rank finds its files in the cache."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 2})
+
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=Patient))
     except Exception as error:  # The client raises its own errors, its HTTP library's and the system's.
         try:
             return Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
