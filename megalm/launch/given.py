@@ -14,7 +14,6 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import NoReturn
 
-import torch
 import torch.distributed as dist
 
 from megalm.errors import UserError
@@ -27,10 +26,6 @@ LOCAL_ADDRESSES = ("127.0.0.1", "localhost")
 
 
 def run(job: Job, ranks: Ranks) -> int:
-    if dist.is_initialized():  # A caller that made the group also ends it, and sees its errors.
-        device = torch.device("cuda", torch.cuda.current_device()) if job.kind == "cuda" else torch.device("cpu")
-        job.entry(device, *job.args)
-        return 0
     store = _connect(ranks, job.timeout)
     # Each use has its own connection, since one that is waiting for a key blocks its other users.
     done = threading.Event()
@@ -53,9 +48,7 @@ def run(job: Job, ranks: Ranks) -> int:
 
 
 def refuse(error: UserError, ranks: Ranks) -> None:
-    """Ends all ranks over an error from before they met. Returns if they cannot be reached, or have met already."""
-    if dist.is_initialized():
-        return
+    """Ends all ranks over an error from before they met. Returns if they cannot be reached."""
     with suppress(UserError):
         _fail(_connect(ranks, timedelta(minutes=1)), ranks, *rank.explain(error, ranks.rank))
 

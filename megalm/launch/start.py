@@ -29,6 +29,13 @@ def launch(world: int, devices: Devices, timeout_minutes: float, entry: Callable
 
     The entry is a function at the top level of an importable module, and the arguments can be pickled.
     """
+    if _group_exists():  # A caller that made the group also ends it, and sees its errors.
+        import torch
+
+        entry(
+            torch.device("cuda", torch.cuda.current_device()) if devices.kind == "cuda" else torch.device("cpu"), *args
+        )
+        return 0
     job = Job(devices.kind, timedelta(minutes=timeout_minutes), entry, args)
     if under_torchrun():
         threading.Thread(target=_stop_when_orphaned, args=(os.getppid(),), daemon=True).start()
@@ -48,11 +55,15 @@ def once(function: Callable[..., T], *args: Any) -> T:
     try:
         return function(*args)
     except UserError as error:
-        if ranks := given_ranks():
+        if not _group_exists() and (ranks := given_ranks()):
             from megalm.launch import given
 
             given.refuse(error, ranks)
         raise
+
+
+def _group_exists() -> bool:
+    return "torch.distributed" in sys.modules and sys.modules["torch.distributed"].is_initialized()
 
 
 def _check_world(ranks: Ranks, world: int) -> None:

@@ -17,6 +17,7 @@ from megalm.launch.devices import Devices
 from megalm.launch.environment import LOOPBACK
 from megalm.launch.start import launch, once
 from support.launched import entry
+from support.ranks import run_ranks
 
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
 slow = pytest.mark.slow
@@ -64,6 +65,11 @@ def test_one_process_runs_in_place_and_leaves_no_trace(capfd):
     assert err == "error: every rank refuses\n"
     assert not dist.is_initialized() and (dict(os.environ), torch.get_num_threads()) == before
     assert (torch.tensor(1e-30) * 1e-10).item() > 0
+
+
+def test_a_group_that_exists_is_used(capfd):
+    assert run_ranks(2, launch, 2, Devices("cpu"), 1, entry, "work") == [0, 0]
+    assert [json.loads(line)["total"] for line in capfd.readouterr().out.splitlines()] == [2, 2]
 
 
 def refuse():
@@ -143,7 +149,12 @@ def test_a_warning_to_the_whole_process_group_ends_nothing_early(start):
 def srun(start, tasks, *words):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    step = dict(SLURM_STEP_NUM_TASKS=tasks, SLURM_STEP_NUM_NODES=1, SLURM_STEP_NODELIST="here", MASTER_PORT=port)
+    step = {
+        "SLURM_STEP_NUM_TASKS": tasks,
+        "SLURM_STEP_NUM_NODES": 1,
+        "SLURM_STEP_NODELIST": "here",
+        "MASTER_PORT": port,
+    }
     processes = [start(*words, SLURM_PROCID=rank, SLURM_LOCALID=rank, **step) for rank in range(tasks)]
     statuses, _, errors = zip(*map(ended, processes), strict=True)
     return set(statuses), "".join(errors)

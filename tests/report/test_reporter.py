@@ -20,7 +20,7 @@ def flags(tmp_path):
 
 
 def step(number, loss=2.0):
-    return dict(step=number, loss=loss, grad_norm=0.5, lr=1e-3, step_time=30.0, tokens_per_s=12345.6)
+    return {"step": number, "loss": loss, "grad_norm": 0.5, "lr": 1e-3, "step_time": 30.0, "tokens_per_s": 12345.6}
 
 
 def train(flags, first, last, loss, **options):
