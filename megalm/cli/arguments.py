@@ -40,6 +40,8 @@ def parse(settings: type[T], words: Sequence[str], command: str, about: str, rep
     given = vars(_parser(flags, command, about).parse_args(cleaned))
     given.pop("local_rank", None)
     values = _read_file(Path(given.pop("config")), names, replaced) if "config" in given else {}
+    displaced = {rival for name, text in given.items() if text for rival in names[name].rivals}
+    values = {name: value for name, value in values.items() if name not in displaced}
     values |= {name: names[name].read(text) for name, text in given.items()}
     result: T = assemble(settings, values)
     return result

@@ -6,10 +6,11 @@ import types
 import typing
 from collections.abc import Iterator
 from dataclasses import MISSING, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from megalm.errors import UserError
 
+T = TypeVar("T")
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -22,12 +23,15 @@ def flag(
     above: float | None = None,
     below: float | None = None,
     positional: bool = False,
+    rivals: tuple[str, ...] = (),
 ) -> Any:
     """A field that is a flag; required if it has no default.
 
     Its type is bool, int, float, str or a Literal, or `tuple[one of those, ...]`; any may be `| None`.
+    `rivals` name the other ways to say the same thing: given on the command line, it displaces them from --config.
     """
-    details = dict(help=help, aliases=aliases, least=least, above=above, below=below, positional=positional)
+    limits = {"least": least, "above": above, "below": below}
+    details = {"help": help, "aliases": aliases, "positional": positional, "rivals": rivals, **limits}
     return dataclasses.field(default=default, metadata=details)
 
 
@@ -49,16 +53,17 @@ class Flag:
     above: float | None
     below: float | None
     positional: bool
+    rivals: tuple[str, ...]
 
-    def read(self, given: Any) -> Any:
+    def read(self, entry: Any) -> Any:
         """The value of words from a command line, or of an entry in a YAML file."""
         if not self.many:
-            return self._read_one(given)
-        return tuple(self._read_one(word) for word in (given if isinstance(given, list | tuple) else [given]))
+            return self._read_one(entry)
+        return tuple(self._read_one(word) for word in (entry if isinstance(entry, list | tuple) else [entry]))
 
-    def _read_one(self, given: Any) -> Any:
-        name, text = spelled(self.name), str(given)
-        if isinstance(given, list | dict):
+    def _read_one(self, entry: Any) -> Any:
+        name, text = spelled(self.name), str(entry)
+        if isinstance(entry, list | dict):
             raise UserError(f"{name} takes one value, not {text}.")
         if self.choices:
             for choice in self.choices:
@@ -111,7 +116,9 @@ def flags_of(settings: type) -> Iterator[Flag]:
         kind = typing.get_args(kind)[0] if many else kind
         choices = typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
         group = (settings.__doc__ or "").splitlines()[0].rstrip(".")
-        yield Flag(field.name, group, type(choices[0]) if choices else kind, choices, many, field.default, **field.metadata)
+        yield Flag(
+            field.name, group, type(choices[0]) if choices else kind, choices, many, field.default, **field.metadata
+        )
 
 
 def assemble(settings: type, values: dict[str, Any]) -> Any:
@@ -123,7 +130,9 @@ def assemble(settings: type, values: dict[str, Any]) -> Any:
         elif field.name in values:
             arguments[field.name] = values[field.name]
         elif field.default is MISSING:
-            raise UserError(f"{field.name.upper() if field.metadata['positional'] else spelled(field.name)} is required.")
+            raise UserError(
+                f"{field.name.upper() if field.metadata['positional'] else spelled(field.name)} is required."
+            )
     return settings(**arguments)
 
 
@@ -134,3 +143,15 @@ def values_of(settings: Any) -> dict[str, Any]:
         value = getattr(settings, field.name)
         values |= values_of(value) if dataclasses.is_dataclass(value) else {field.name: value}
     return values
+
+
+def changed(settings: T, **values: Any) -> T:
+    """A copy with these flags set, whichever groups they are in."""
+    result: T = assemble(type(settings), values_of(settings) | values)
+    return result
+
+
+def given(group: Any) -> list[str]:
+    """The flags that differ from their defaults."""
+    values = values_of(group)
+    return [flag.name for flag in flags_of(type(group)) if values[flag.name] != flag.default]

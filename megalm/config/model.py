@@ -42,6 +42,9 @@ class ModelConfig:
     mlp_bias: bool = False
     qk_norm: bool = False
     tied: bool = False
+    num_labels: int = 0  # The outputs of a scalar head; 0 is a language model.
+    score_bias: bool = False
+    score_offset: float = 0.0  # Subtracted from a reward model's scores.
     sliding_window: int | None = None  # Never applied: longer rows are refused.
     embedding_dropout: float = 0.0
     hidden_dropout: float = 0.0

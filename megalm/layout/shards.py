@@ -77,7 +77,7 @@ Specs = dict[str, ShardSpec]
 def stage_specs(config: ModelConfig, share: Share, layers: list[int], first: bool, last: bool) -> Specs:
     """By parameter name, in the order of use."""
     specs: Specs = {}
-    tied_apart = config.tied and first != last
+    tied_apart = config.tied and first != last and not config.num_labels
     if first:
         specs["embedding.weight"] = _vocabulary(config, share, "embedding.weight", tied_apart, False)
         if not config.rotary_percent:
@@ -87,10 +87,20 @@ def stage_specs(config: ModelConfig, share: Share, layers: list[int], first: boo
         specs |= _layer(config, share, f"layers.{layer}")
     if last:
         specs |= _norm(config, share, "norm")
-        if not (config.tied and first):
+        if config.num_labels:
+            shape = (config.num_labels, config.hidden_size)
+            specs |= _replicated("score.weight", shape, share, std=config.init_method_std)
+            specs |= _replicated("score.bias", shape[:1], share) if config.score_bias else {}
+        elif not (config.tied and first):
             name = "embedding.weight" if config.tied else "head.weight"
             specs["head.weight"] = _vocabulary(config, share, name, tied_apart, tied_apart)
     return specs
+
+
+def unit_of(name: str) -> str:
+    """The block of the model that a parameter is in: `embedding`, `layers.N` or `head`."""
+    first, second = name.split(".")[:2]
+    return {"layers": f"layers.{second}", "positions": "embedding", "norm": "head", "score": "head"}.get(first, first)
 
 
 def whole_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:

@@ -1,12 +1,14 @@
 """The process groups of one rank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from megalm.layout.ranks import Layout
 from megalm.layout.shards import Share
+from megalm.parallel.stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,7 @@ class Group:
     ranks: tuple[int, ...] = (0,)
     rank: int = 0  # This rank's place in `ranks`.
     handle: dist.ProcessGroup | None = None  # None for a group of one.
+    stopwatch: Stopwatch = field(default_factory=lambda: Stopwatch(torch.device("cpu")))
 
     @property
     def size(self) -> int:
@@ -24,6 +27,7 @@ class Group:
 class Mesh:
     layout: Layout
     device: torch.device
+    stopwatch: Stopwatch
     world: Group
     host: Group  # All ranks over gloo, for decisions that must not wait for the device.
     tp: Group
@@ -39,23 +43,25 @@ class Mesh:
         return Share(self.tp.rank, self.tp.size, self.layout.sequence_parallel)
 
 
-def build_mesh(layout: Layout, device: torch.device, kv_heads: int) -> Mesh:
+def build_mesh(layout: Layout, device: torch.device, kv_heads: int, timeout: timedelta | None = None) -> Mesh:
     """Every rank must call this together. One process needs no torch.distributed."""
     me = dist.get_rank() if layout.world > 1 else 0
+    stopwatch = Stopwatch(device)
     made: dict[tuple[tuple[int, ...], str | None], dist.ProcessGroup] = {}
 
     def mine(partition: list[tuple[int, ...]], backend: str | None = None) -> Group:
         for ranks in partition:
             if len(ranks) > 1 and (ranks, backend) not in made:
-                made[ranks, backend] = dist.new_group(list(ranks), timeout=_timeout(device), backend=backend)
+                made[ranks, backend] = dist.new_group(list(ranks), timeout=timeout, backend=backend)
         ranks = next((ranks for ranks in partition if me in ranks), (me,))
-        return Group(ranks, ranks.index(me), made.get((ranks, backend)))
+        return Group(ranks, ranks.index(me), made.get((ranks, backend)), stopwatch)
 
     everyone, copies = [tuple(range(layout.world))], max(1, layout.tp // kv_heads)
     tp = mine(layout.groups("tp"))
     return Mesh(
         layout=layout,
         device=device,
+        stopwatch=stopwatch,
         world=mine(everyone),
         host=mine(everyone, "gloo"),
         tp=tp,

@@ -1,0 +1,61 @@
+"""`megalm pretrain`."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from megalm.cli.arguments import parse
+from megalm.config.flags import changed, given
+from megalm.config.megatron import REPLACED
+from megalm.config.settings import PretrainSettings
+from megalm.launch.start import once
+
+ABOUT = "Trains a language model. With no model, data or --config at all, it trains a small demo model."
+TASK = "megalm.tasks.pretrain:Pretrain"
+DEMO = (
+    "--arch llama --num-layers 4 --hidden-size 128 --num-attention-heads 8 --num-query-groups 4 --vocab-size 257 "
+    "--seq-length 128 --global-batch-size 16 --lr 3e-3 --lr-decay-style cosine --eval-iters 4"
+)
+
+
+def main(words: Sequence[str]) -> int:
+    settings = once(_parse, words)
+    from megalm.cli.training import launcher_world, print_config, start  # After parsing, so that --help is quick.
+    from megalm.engine.origin import find_start
+    from megalm.tasks.pretrain_job import outline, prepare
+
+    demo = _is_demo(settings, words)
+    if demo:
+        length = [] if settings.run.train_samples else ["--train-iters", "60"]
+        settings = once(_parse, [*DEMO.split(), *length, *words])
+    if settings.run.print_config:
+        return print_config(once(lambda: outline(settings, find_start(settings), launcher_world())))
+    if not demo:
+        return start(once(prepare, settings, launcher_world()), TASK)
+
+    from megalm.data.embedded import END_OF_DOCUMENT, write_bytes
+
+    with tempfile.TemporaryDirectory(prefix="megalm-demo-") as folder:
+        prefix = write_bytes(Path(folder, "python-library"))
+        job = once(
+            prepare, changed(settings, data_path=(str(prefix),), eod_token=str(END_OF_DOCUMENT)), launcher_world()
+        )
+        notice = "No model or data was given: training the demo model on the bytes of Python's own library."
+        return start(replace(job, notices=(notice, *job.notices)), TASK, demo=True)
+
+
+def _parse(words: Sequence[str]) -> PretrainSettings:
+    return parse(PretrainSettings, words, "pretrain", ABOUT, REPLACED)
+
+
+def _is_demo(settings: PretrainSettings, words: Sequence[str]) -> bool:
+    data, saving = settings.data, settings.saving
+    paths = data.data_path + data.train_data_path + data.valid_data_path + data.test_data_path
+    named = given(settings.model) + given(settings.start) + given(settings.tokenizer)
+    return not (
+        paths
+        or named
+        or saving.load not in (None, saving.save)
+        or any(word.partition("=")[0] == "--config" for word in words)
+    )

@@ -1,0 +1,66 @@
+"""What the training commands share: printing the settings, and starting the ranks."""
+
+import importlib
+from dataclasses import replace
+from typing import Any
+
+from megalm.cli.arguments import as_yaml
+from megalm.config.flags import changed, values_of
+from megalm.engine.job import Job
+from megalm.errors import UserError
+from megalm.launch.devices import Devices, choose_device
+from megalm.launch.environment import given_ranks
+from megalm.launch.start import launch, once
+
+
+def launcher_world() -> int | None:
+    ranks = given_ranks()
+    return ranks.world if ranks else None
+
+
+def print_config(job: Job) -> int:
+    """Defaults that follow from the layout are left out where they say nothing, so the file also suits other layouts."""
+    config, layout = job.config, job.settings.layout
+    model = {
+        name: getattr(config, name, None) if value is None else value
+        for name, value in values_of(job.settings.model).items()
+    }
+    model |= {
+        "vocab_size": config.vocab_size if config.vocab_size > 1 else None,
+        "rotary_base": config.rotary_base if config.rotary_percent else None,
+        "rotary_scaling": job.settings.model.rotary_scaling,
+        "hidden_dropout": config.hidden_dropout if config.hidden_dropout == config.embedding_dropout else None,
+        "untie_embeddings_and_output_weights": not config.tied,
+    }
+    plain = {"dp": (1, None), "pipeline_chunks": (1, None), "pipeline_layers": ((config.num_layers,), ())}
+    plain["zero_stage"] = (0 if layout.dp * layout.cp == 1 else -1, None)
+    unset = {name: blank for name, (value, blank) in plain.items() if getattr(layout, name) == value}
+    ranks = given_ranks()
+    if ranks is None or ranks.rank == 0:
+        print(as_yaml(changed(job.settings, **model, **unset, print_config=None)), end="")
+    return 0
+
+
+def start(job: Job, task: str, demo: bool = False) -> int:
+    """`task` is `module:class`, and is imported on the ranks: the launcher never loads torch."""
+    devices = once(_devices, job, demo)
+    run = job.settings.run
+    bf16 = devices.bf16 and not (run.fp16 or run.fp32) if run.bf16 is None else run.bf16
+    job = replace(job, settings=changed(job.settings, bf16=bf16), notices=(*devices.notices, *job.notices))
+    return launch(job.layout.world, devices, job.settings.layout.distributed_timeout_minutes, _train, job, task)
+
+
+def _devices(job: Job, demo: bool) -> Devices:
+    ranks, run = given_ranks(), job.settings.run
+    local_ranks = ranks.local_world if ranks else job.layout.world
+    devices = choose_device(run.cpu, local_ranks, demo, job.settings.layout.distributed_backend)
+    if run.bf16 and devices.kind == "cuda" and not devices.bf16:
+        raise UserError("this GPU has no bf16. Use --fp16 or --fp32.")
+    return devices
+
+
+def _train(device: Any, job: Job, task: str) -> None:
+    from megalm.engine.train import train
+
+    module, name = task.split(":")
+    train(device, job, getattr(importlib.import_module(module), name))

@@ -1,0 +1,91 @@
+"""The batch size and the learning rate, as functions of how far the run has come."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from megalm.config.flags import spelled
+from megalm.config.settings import OptimizerFlags, RunFlags
+from megalm.errors import UserError
+
+# The share of (peak - floor) that is left at a share x of the decay.
+SHAPES: dict[str, Callable[[float], float]] = {
+    "constant": lambda x: 1.0,
+    "linear": lambda x: 1 - x,
+    "cosine": lambda x: (1 + math.cos(math.pi * x)) / 2,
+    "exponential": lambda x: 2 * 0.5**x - 1,
+}
+
+
+def batch_size(run: RunFlags, samples: int) -> int:
+    """For the step that follows so many samples."""
+    if not run.rampup_batch_size or samples >= run.rampup_batch_size[2]:
+        return run.global_batch_size
+    start, increment, ramp = run.rampup_batch_size
+    return start + increment * (samples * ((run.global_batch_size - start) // increment) // ramp)
+
+
+def run_end(run: RunFlags, step: int = 0, samples: int = 0) -> tuple[int, int]:
+    """The steps and samples at the end of a run that has come so far. A last batch that is not full is left out."""
+    while True:
+        size = batch_size(run, samples)
+        left = run.train_iters - step if run.train_iters else ((run.train_samples or 0) - samples) // size
+        if left <= 0 or run.skip_train:
+            return step, samples
+        count = left if size == run.global_batch_size else 1
+        step, samples = step + count, samples + count * size
+
+
+@dataclass(frozen=True)
+class RateSchedule:
+    """Rises from 0 until `warmup`, holds until `hold`, and decays until `end`: all in steps, or all in samples."""
+
+    peak: float
+    floor: float
+    warmup: float
+    hold: float
+    end: float
+    shape: str
+    in_samples: bool
+
+    def at(self, steps: int, samples: int) -> float:
+        """After so many updates, and the samples in them."""
+        done = samples if self.in_samples else steps
+        if done < self.warmup:
+            return self.peak * done / self.warmup
+        share = 1.0 if done >= self.end else max(0.0, done - self.hold) / (self.end - self.hold)
+        return self.floor + (self.peak - self.floor) * SHAPES[self.shape](share)
+
+
+def rate_schedule(flags: OptimizerFlags, run: RunFlags, last_step: int, last_sample: int) -> RateSchedule:
+    parts = ("lr_warmup", "lr_decay", "lr_wsd_decay")
+    steps, samples = (
+        [name for part in parts if getattr(flags, name := f"{part}_{unit}") is not None]
+        for unit in ("iters", "samples")
+    )
+    if steps and samples:
+        raise UserError(f"{spelled(steps[0])} counts steps but {spelled(samples[0])} counts samples. Use one unit.")
+    in_samples = bool(samples) or (not steps and run.train_samples is not None)
+    unit = "samples" if in_samples else "iters"
+    warmup, end, anneal = (getattr(flags, f"{part}_{unit}") for part in parts)
+    if end and flags.lr_decay_style == "constant":
+        raise UserError(f"--lr-decay-{unit} has no effect with --lr-decay-style constant. Drop one of them.")
+    if warmup and end and warmup > end:
+        raise UserError(f"--lr-warmup-{unit} {warmup} is more than --lr-decay-{unit} {end}. Use {end // 10}, say.")
+    end = end or ((run.train_samples or last_sample) if in_samples else (run.train_iters or last_step))
+    if flags.lr_warmup_fraction is not None:
+        if warmup is not None:
+            raise UserError(f"--lr-warmup-fraction and --lr-warmup-{unit} both set the warm-up. Give one.")
+        warmup = flags.lr_warmup_fraction * end
+    warmup = warmup or 0
+    if flags.min_lr > flags.lr:
+        raise UserError(f"--min-lr {flags.min_lr} is above --lr {flags.lr}. Use {flags.lr / 10:g}, say.")
+    if (flags.lr_decay_style == "WSD") != (anneal is not None):
+        raise UserError(f"--lr-decay-style WSD and --lr-wsd-decay-{unit} go together. Give both or neither.")
+    if anneal is None:
+        if flags.lr_wsd_decay_style != OptimizerFlags.lr_wsd_decay_style:
+            raise UserError("--lr-wsd-decay-style needs --lr-decay-style WSD.")
+        return RateSchedule(flags.lr, flags.min_lr, warmup, warmup, end, flags.lr_decay_style, in_samples)
+    if anneal > end - warmup and not run.skip_train:
+        raise UserError(f"--lr-wsd-decay-{unit} {anneal} reaches into the warm-up. Use at most {int(end - warmup)}.")
+    return RateSchedule(flags.lr, flags.min_lr, warmup, end - anneal, end, flags.lr_wsd_decay_style, in_samples)

@@ -1,0 +1,164 @@
+"""The flags that every training command shares. None means that a default is worked out from the others."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from megalm.config.architecture import ModelFlags
+from megalm.config.data import DataFlags, MaskFlags
+from megalm.config.flags import flag
+from megalm.config.reports import ReportFlags
+from megalm.config.tokenizer import TokenizerFlags
+
+ScheduleName = Literal["1f1b", "interleaved", "zero-bubble"]
+
+
+@dataclass(frozen=True)
+class StartFlags:
+    """Start from."""
+
+    init_from: str | None = flag(None, "architecture and weights: a Hugging Face folder or hub name, or a checkpoint")
+    init_optimizer: bool = flag(False, "with --init-from, take Adam's moments too; the run still starts at step 0")
+    model_config: str | None = flag(None, "like --init-from, but with fresh weights")
+
+
+@dataclass(frozen=True)
+class RunFlags:
+    """Run."""
+
+    micro_batch_size: int | None = flag(None, "samples in one pass (default: up to 4096 tokens' worth)", least=1)
+    global_batch_size: int = flag(32, "samples in one step, over all replicas", least=1)
+    rampup_batch_size: tuple[int, ...] = flag((), "START INCREMENT SAMPLES: grow to the global batch size", least=1)
+    train_iters: int | None = flag(None, "the run's length in steps", least=1, rivals=("train_samples",))
+    train_samples: int | None = flag(None, "the run's length in samples", least=1, rivals=("train_iters",))
+    eval_interval: int = flag(1000, "steps between evaluations; there is also one at the end", least=1)
+    eval_iters: int = flag(100, "global batches in an evaluation, at most one pass; 0 turns it off", least=0)
+    seed: int = flag(1234, "for weights, sample order and dropout", least=0)
+    bf16: bool | None = flag(None, "compute in bf16 (the default on a GPU that has it)", rivals=("fp16", "fp32"))
+    fp16: bool = flag(False, "compute in fp16, with a loss scale", rivals=("bf16", "fp32"))
+    fp32: bool = flag(False, "compute in fp32 (the default on a CPU)", rivals=("bf16", "fp16"))
+    cpu: bool = flag(False, "use the CPU even if there are GPUs")
+    skip_train: bool = flag(False, "only evaluate")
+    iterations_to_skip: tuple[int, ...] = flag((), "steps, from 1, whose data is passed over", least=1)
+    overwrite: bool = flag(False, "let a fresh run replace an earlier run's --metrics-file")
+    print_config: bool = flag(False, "print the resolved settings as YAML, and exit")
+
+
+@dataclass(frozen=True)
+class OptimizerFlags:
+    """Optimizer."""
+
+    lr: float = flag(3e-4, "the peak learning rate", least=0)
+    min_lr: float = flag(0.0, "the rate at the end of the decay", least=0)
+    lr_decay_style: Literal["constant", "linear", "cosine", "WSD"] = flag("linear", "after the warm-up")
+    lr_warmup_iters: int | None = flag(None, "", least=0, rivals=("lr_warmup_samples", "lr_warmup_fraction"))
+    lr_warmup_samples: int | None = flag(None, "", least=0, rivals=("lr_warmup_iters", "lr_warmup_fraction"))
+    lr_warmup_fraction: float | None = flag(
+        None, "of the decay's length", least=0, below=1, rivals=("lr_warmup_iters", "lr_warmup_samples")
+    )
+    lr_decay_iters: int | None = flag(None, "(default: the run's length)", least=1, rivals=("lr_decay_samples",))
+    lr_decay_samples: int | None = flag(None, "", least=1, rivals=("lr_decay_iters",))
+    lr_wsd_decay_iters: int | None = flag(None, "WSD decays over so many last steps", least=1)
+    lr_wsd_decay_samples: int | None = flag(None, "", least=1)
+    lr_wsd_decay_style: Literal["exponential", "linear", "cosine"] = flag("exponential", "the shape of WSD's decay")
+    weight_decay: float = flag(0.01, "decoupled; on matrices and embeddings, not on biases and norms", least=0)
+    adam_beta1: float = flag(0.9, least=0, below=1)
+    adam_beta2: float = flag(0.999, least=0, below=1)
+    adam_eps: float = flag(1e-8, above=0)
+    clip_grad: float = flag(1.0, "the limit of the global gradient norm; 0 turns clipping off", least=0)
+
+
+@dataclass(frozen=True)
+class LossScaleFlags:
+    """Loss scale, for fp16."""
+
+    loss_scale: float | None = flag(None, "a constant scale (default: a dynamic one)", above=0)
+    initial_loss_scale: float = flag(65536.0, above=0)
+    min_loss_scale: float = flag(1.0, above=0)
+    loss_scale_window: int = flag(1000, "clean steps before the scale doubles", least=1)
+    hysteresis: int = flag(2, "overflows before the scale halves", least=1)
+
+
+@dataclass(frozen=True)
+class LayoutFlags:
+    """Layout."""
+
+    tp: int = flag(1, "tensor parallelism", aliases=("tensor-model-parallel-size",), least=1)
+    pp: int = flag(1, "pipeline stages", aliases=("pipeline-model-parallel-size",), least=1)
+    cp: int = flag(1, "context parallelism: ranks that share a row", aliases=("context-parallel-size",), least=1)
+    dp: int | None = flag(None, "replicas (default: as many as the launcher's ranks allow)", least=1)
+    sequence_parallel: bool = flag(False, "split norms and residuals along the sequence, over the TP ranks")
+    pipeline_schedule: ScheduleName = flag("1f1b", "see `megalm schedule`")
+    pipeline_chunks: int | None = flag(
+        None, "for each rank, when interleaved (default: 2)", aliases=("num-virtual-stages-per-pipeline-rank",), least=1
+    )
+    pipeline_layers: tuple[int, ...] = flag((), "the layers of each stage (default: balanced by cost)", least=0)
+    zero_stage: Literal[0, 1, 2, 3] | None = flag(None, "(default: 1 with several replicas); 2 and 3 use DeepSpeed")
+    distributed_backend: Literal["nccl", "gloo"] | None = flag(None, "(default: nccl on GPUs, gloo on CPUs)")
+    distributed_timeout_minutes: float = flag(30.0, "how long a rank waits for the others", above=0)
+
+
+@dataclass(frozen=True)
+class SpeedFlags:
+    """Speed and memory."""
+
+    kernels: Literal["auto", "triton", "torch"] = flag("auto", "auto is Triton on a GPU")
+    compile: bool = flag(False, "run each layer through torch.compile")
+    logit_block_size: int | None = flag(None, "rows of logits held at once (default: 4096 on a GPU)", least=1)
+    checkpoint_activations: bool = flag(False, "keep only each layer's input, and recompute the rest")
+    recompute_granularity: Literal["full", "selective"] | None = flag(
+        None, "full is --checkpoint-activations; selective recomputes only norms and activations"
+    )
+    offload_activations: bool = flag(False, "with full recomputation, keep the layers' inputs in host memory")
+    mlp_tiles: int = flag(1, "compute the MLP in so many parts of the sequence, one at a time", least=1)
+    profile: bool = flag(False, "write a torch profiler trace for each rank")
+    profile_dir: str = flag("profile", "where")
+    profile_step_start: int = flag(3, "the first profiled step, counted from this start", least=1)
+    profile_step_end: int = flag(4, "the last", least=1)
+
+    @property
+    def recompute(self) -> str | None:
+        return "full" if self.checkpoint_activations else self.recompute_granularity
+
+
+@dataclass(frozen=True)
+class SavingFlags:
+    """Saving."""
+
+    save: str | None = flag(None, "the run's folder; a run that finds its own checkpoints there goes on from them")
+    load: str | None = flag(None, "resume from this run's folder, or from one step's")
+    save_interval: int | None = flag(None, "steps between saves; there is also one at the end", least=1)
+    keep_last: int | None = flag(None, "delete all but the newest N saves", least=1)
+    keep_every: int | None = flag(None, "never delete a save whose step is a multiple of N", least=1)
+    exit_interval: int | None = flag(None, "save and exit at a step that is a multiple of N", least=1)
+    exit_duration_in_mins: float | None = flag(None, "save and exit after this long", above=0)
+    stop_file: str | None = flag(None, "save and exit when this file appears (default: `stop` in --save)")
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: ModelFlags = field(default_factory=ModelFlags)
+    start: StartFlags = field(default_factory=StartFlags)
+    tokenizer: TokenizerFlags = field(default_factory=TokenizerFlags)
+    run: RunFlags = field(default_factory=RunFlags)
+    optimizer: OptimizerFlags = field(default_factory=OptimizerFlags)
+    scaling: LossScaleFlags = field(default_factory=LossScaleFlags)
+    layout: LayoutFlags = field(default_factory=LayoutFlags)
+    speed: SpeedFlags = field(default_factory=SpeedFlags)
+    saving: SavingFlags = field(default_factory=SavingFlags)
+    reports: ReportFlags = field(default_factory=ReportFlags)
+
+
+@dataclass(frozen=True)
+class PretrainReportFlags:
+    """Reports."""
+
+    loss_by_position: int | None = flag(
+        None, "evaluations also give the loss in so many bands of context length", least=1
+    )
+
+
+@dataclass(frozen=True)
+class PretrainSettings(Settings):
+    data: DataFlags = field(default_factory=DataFlags)
+    masks: MaskFlags = field(default_factory=MaskFlags)
+    evaluation: PretrainReportFlags = field(default_factory=PretrainReportFlags)

@@ -1,0 +1,163 @@
+"""Refuses what cannot work, and fills in the defaults that depend on other settings."""
+
+import math
+from collections.abc import Iterable
+from typing import TypeVar
+
+from megalm.config.flags import changed, given, spelled
+from megalm.config.model import ModelConfig
+from megalm.config.settings import LayoutFlags, RunFlags, Settings, SpeedFlags
+from megalm.errors import UserError
+
+S = TypeVar("S", bound=Settings)
+MICRO_BATCH_TOKENS = 4096
+
+
+def settle(settings: S, model: ModelConfig, seq_length: int, world: int | None) -> S:
+    """`world` is the number of ranks that a launcher gave, if one did."""
+    layout = settings.layout
+    dp = _replicas(layout, world)
+    _check_heads(layout, model)
+    chunks = _chunks(layout, model)
+    _check_run(settings)
+    _check_speed(settings.speed, layout)
+    _check_saving(settings)
+    return changed(
+        settings,
+        dp=dp,
+        pipeline_chunks=chunks,
+        zero_stage=int(dp * layout.cp > 1) if layout.zero_stage is None else layout.zero_stage,
+        micro_batch_size=_micro_batch_size(settings.run, dp, layout.pp, seq_length),
+    )
+
+
+def _either(values: Iterable[int]) -> str:
+    *others, last = values
+    return f"{', '.join(map(str, others))} or {last}" if others else str(last)
+
+
+def _nearest_multiples(value: int, unit: int) -> str:
+    return _either(n for n in (value // unit * unit, (value // unit + 1) * unit) if n)
+
+
+def _replicas(layout: LayoutFlags, world: int | None) -> int:
+    replica = layout.tp * layout.pp * layout.cp
+    if world is None:
+        return layout.dp or 1
+    words = f"--tp {layout.tp} x --pp {layout.pp}" + f" x --cp {layout.cp}" * (layout.cp > 1)
+    if world % replica:
+        raise UserError(f"{world} ranks are not a multiple of {words}. Start {_nearest_multiples(world, replica)}.")
+    if layout.dp not in (None, world // replica):
+        raise UserError(f"{words} x --dp {layout.dp} is not the {world} ranks started. Use --dp {world // replica}.")
+    return world // replica
+
+
+def splits_heads(model: ModelConfig, ranks: int) -> bool:
+    """Whether each rank gets whole query heads, and either whole KV heads or a copy of just one."""
+    groups = model.num_query_groups
+    return model.num_attention_heads % ranks == 0 and (groups % ranks == 0 or ranks % groups == 0)
+
+
+def _check_heads(layout: LayoutFlags, model: ModelConfig) -> None:
+    heads = f"--num-attention-heads {model.num_attention_heads}"
+    if model.num_query_groups != model.num_attention_heads:
+        heads += f" in --num-query-groups {model.num_query_groups}"
+    fitting = [n for n in range(1, model.num_attention_heads + 1) if splits_heads(model, n)]
+    if layout.tp not in fitting:
+        raise UserError(f"--tp {layout.tp} does not divide {heads}. Use --tp {_either(fitting)}.")
+    if layout.tp * layout.cp not in fitting:
+        options = _either(n // layout.tp for n in fitting if n % layout.tp == 0)
+        raise UserError(f"--tp {layout.tp} x --cp {layout.cp} does not divide {heads}. Use --cp {options}.")
+
+
+def _chunks(layout: LayoutFlags, model: ModelConfig) -> int:
+    interleaved = layout.pipeline_schedule == "interleaved"
+    chunks = layout.pipeline_chunks or 1 + interleaved
+    if layout.pipeline_schedule != "1f1b" and layout.pp == 1:
+        raise UserError(f"--pipeline-schedule {layout.pipeline_schedule} needs a pipeline. Use --pp 2 or more.")
+    if interleaved != (chunks > 1):
+        raise UserError("--pipeline-schedule interleaved and --pipeline-chunks of 2 or more go together.")
+    stages, layers = layout.pp * chunks, model.num_layers
+    words = f"--pp {layout.pp}" + f" x --pipeline-chunks {chunks}" * interleaved
+    if stages > layers:
+        cure = f"--pp {layers // chunks} or less" if layers // chunks > interleaved else "--pipeline-schedule 1f1b"
+        raise UserError(f"{words} is more stages than --num-layers {layers}. Use {cure}.")
+    counts = layout.pipeline_layers
+    if counts and (len(counts) != stages or sum(counts) != layers or 0 in counts[1:-1]):
+        example = " ".join(str(layers // stages + (stage < layers % stages)) for stage in range(stages))
+        raise UserError(
+            f"--pipeline-layers needs {stages} numbers ({words}) that add up to --num-layers {layers}, and only the "
+            f"first and last may be 0. Use {example}, say."
+        )
+    return chunks
+
+
+def _micro_batch_size(run: RunFlags, dp: int, pp: int, seq_length: int) -> int:
+    sizes = [("--global-batch-size", run.global_batch_size)]
+    if run.rampup_batch_size:
+        if len(run.rampup_batch_size) != 3:
+            raise UserError("--rampup-batch-size takes three numbers: START INCREMENT SAMPLES.")
+        start, increment, _ = run.rampup_batch_size
+        rises, rest = divmod(run.global_batch_size - start, increment)
+        if rises < 0 or rest:
+            raise UserError(
+                f"--rampup-batch-size from {start} in steps of {increment} never meets --global-batch-size "
+                f"{run.global_batch_size}. Use a global batch of {start + max(1, rises) * increment}."
+            )
+        sizes += [("--rampup-batch-size's start", start), ("--rampup-batch-size's increment", increment)]
+    unit = (run.micro_batch_size or 1) * dp
+    for name, size in sizes:
+        if size % unit:
+            replicas = f"{dp} replica{'s' * (dp > 1)}"
+            words = f"--micro-batch-size {run.micro_batch_size} x {replicas}" if run.micro_batch_size else replicas
+            raise UserError(f"{name} {size} is not a multiple of {words}. Use {_nearest_multiples(size, unit)}.")
+    each = math.gcd(*(size for _, size in sizes)) // dp
+    # A pipeline idles less the more micro-batches it has.
+    most = min(MICRO_BATCH_TOKENS // seq_length, each // (1 if pp == 1 else 2 * pp))
+    return run.micro_batch_size or max((n for n in range(1, most + 1) if each % n == 0), default=1)
+
+
+def _check_run(settings: Settings) -> None:
+    run, start = settings.run, settings.start
+    precisions = [spelled(name) for name in ("bf16", "fp16", "fp32") if getattr(run, name)]
+    if len(precisions) > 1:
+        raise UserError(f"{' and '.join(precisions)} exclude each other. Give one.")
+    scaling = given(settings.scaling)
+    if scaling and not run.fp16:
+        raise UserError(f"{spelled(scaling[0])} has no effect without --fp16. Drop it, or add --fp16.")
+    if settings.scaling.loss_scale and len(scaling) > 1:
+        raise UserError(f"--loss-scale is constant, so {spelled(scaling[1])} has no effect. Drop one of them.")
+    if run.train_iters and run.train_samples:
+        raise UserError("--train-iters and --train-samples both set the run's length. Give one.")
+    first = (run.rampup_batch_size or (run.global_batch_size,))[0]
+    if run.train_samples and run.train_samples < first:
+        raise UserError(f"--train-samples {run.train_samples} is less than one batch. Use {first} or more.")
+    if run.skip_train and not run.eval_iters:
+        raise UserError("--skip-train with --eval-iters 0 leaves nothing to do. Use --eval-iters 100, say.")
+    if start.init_from and start.model_config:
+        raise UserError("--init-from and --model-config both give the architecture. Give one.")
+    if start.init_optimizer and not start.init_from:
+        raise UserError("--init-optimizer needs --init-from, to take the moments from.")
+
+
+def _check_speed(speed: SpeedFlags, layout: LayoutFlags) -> None:
+    if speed.checkpoint_activations and speed.recompute_granularity == "selective":
+        raise UserError("--checkpoint-activations is --recompute-granularity full, not selective. Give one.")
+    if speed.offload_activations and speed.recompute != "full":
+        raise UserError("--offload-activations moves what recomputation keeps. Add --checkpoint-activations.")
+    if speed.compile and speed.recompute == "selective":
+        raise UserError("--compile makes its own choice of what to keep. Drop --recompute-granularity selective.")
+    if speed.compile and layout.pipeline_schedule == "zero-bubble":
+        raise UserError("--compile cannot put off weight gradients, as zero-bubble must. Use --pipeline-schedule 1f1b.")
+    details = [name for name in given(speed) if name.startswith("profile_")]
+    if details and not speed.profile:
+        raise UserError(f"{spelled(details[0])} needs --profile.")
+    if speed.profile_step_end < speed.profile_step_start:
+        raise UserError(f"--profile-step-end is before the start. Use {speed.profile_step_start} or more.")
+
+
+def _check_saving(settings: Settings) -> None:
+    saving = settings.saving
+    for name in ("save_interval", "keep_last", "keep_every"):
+        if getattr(saving, name) and not saving.save:
+            raise UserError(f"{spelled(name)} needs --save, the folder to save in.")

@@ -1,0 +1,120 @@
+"""Everything that is settled before the ranks start. It reads metadata only, and needs no torch."""
+
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from megalm.config.architecture import differences, resolve_model
+from megalm.config.flags import changed
+from megalm.config.model import ModelConfig
+from megalm.config.schedules import RateSchedule, rate_schedule, run_end
+from megalm.config.settings import Settings
+from megalm.config.validation import settle
+from megalm.engine.origin import Origin, Start
+from megalm.engine.vocabulary import Vocabulary
+from megalm.errors import UserError
+from megalm.layout.ranks import Layout
+from megalm.layout.shards import whole_shapes
+from megalm.layout.stages import balanced_layers
+from megalm.outputs import written_aside
+from megalm.report.reporter import check_outputs
+
+NOTE = "run.json"
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Any  # A Settings, or the subclass that the task reads.
+    config: ModelConfig
+    seq_length: int
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    resume: str | None = None
+    run: str = ""
+    origin: Origin = None
+    notices: tuple[str, ...] = ()
+
+    @property
+    def layout(self) -> Layout:
+        flags = self.settings.layout
+        return Layout(flags.tp, flags.cp, flags.dp, flags.pp, flags.sequence_parallel and flags.tp > 1)
+
+    def course(self, step: int, samples: int) -> tuple[int, int, RateSchedule]:
+        """The last step, the samples by then and the rates, for a run that has come so far."""
+        last_step, last_sample = run_end(self.settings.run, step, samples)
+        return last_step, last_sample, rate_schedule(self.settings.optimizer, self.settings.run, last_step, last_sample)
+
+
+def make_job(settings: Settings, start: Start, vocabulary: Vocabulary, seq_length: int, world: int | None) -> Job:
+    """`world` is the number of ranks that a launcher gave, if one did."""
+    config = resolve_model(settings.model, start.architecture, vocabulary.size, seq_length)
+    if start.source is None and vocabulary.eod is not None:
+        config = replace(config, bos_token_id=None, eos_token_ids=(vocabulary.eod,), pad_token_id=None)
+    _check_start(settings, start, config)
+    needed = max(vocabulary.size or 0, (vocabulary.eod or 0) + 1)
+    if needed > config.vocab_size:
+        raise UserError(
+            f"the tokenizer's ids go up to {needed - 1}, but the model's vocabulary has {config.vocab_size}. "
+            + ("Use the model's own tokenizer." if start.source else f"Use --vocab-size {needed}.")
+        )
+    settings = settle(settings, config, seq_length, world)
+    layout = settings.layout
+    layers = layout.pipeline_layers or balanced_layers(config, seq_length, layout.pp * (layout.pipeline_chunks or 1))
+    job = Job(
+        changed(settings, pipeline_layers=layers), config, seq_length, vocabulary, start.resume, start.run, start.origin
+    )
+    job.course(*((start.state["progress"][name] for name in ("step", "samples")) if start.state else (0, 0)))
+    return job
+
+
+def check_runnable(job: Job) -> Job:
+    """What matters only to a job that will really start."""
+    settings, run = job.settings, job.settings.run
+    if not (run.train_iters or run.train_samples or run.skip_train):
+        raise UserError("the run has no length. Give --train-iters, such as 1000, or --train-samples.")
+    if _interrupted(settings):
+        job = replace(job, settings=changed(settings, overwrite=True))
+    check_outputs(settings.reports, fresh=job.resume is None, overwrite=job.settings.run.overwrite)
+    return job
+
+
+def leave_note(settings: Settings) -> None:
+    """Lets a run that is killed before its first save start again over its own reports."""
+    with written_aside(Path(settings.saving.save or "") / NOTE) as aside:
+        aside.write_text(json.dumps(_note(settings), indent=2) + "\n")
+
+
+def _note(settings: Settings) -> dict[str, Any]:
+    paths = (settings.reports.metrics_file, settings.reports.tensorboard_dir)
+    return {"version": 1, "reports": [path and str(Path(path).resolve()) for path in paths]}
+
+
+def _interrupted(settings: Settings) -> bool:
+    try:
+        return bool(settings.saving.save) and json.loads(Path(settings.saving.save or "", NOTE).read_bytes()) == _note(
+            settings
+        )
+    except (OSError, ValueError):
+        return False
+
+
+def _check_start(settings: Settings, start: Start, config: ModelConfig) -> None:
+    if start.source is None:
+        return
+    changes = differences(start.source.config, config)
+    if start.resume and changes:
+        raise UserError(
+            f"{start.resume} holds a run of another model ({', '.join(changes)}). Go back to its settings, or start "
+            "a new run in another --save folder; --init-from takes a checkpoint's weights."
+        )
+    # The number of heads changes no shape when their size makes up for it, but it does change what the weights mean.
+    reshaped = ("num_attention_heads", "num_query_groups", "kv_channels", "activation")
+    if whole_shapes(config) != whole_shapes(start.source.config) or any(
+        change.startswith(reshaped) for change in changes
+    ):
+        raise UserError(
+            f"the flags change the shape of the model in --init-from ({', '.join(changes)}). Drop them, or use "
+            "--model-config for fresh weights."
+        )
+    if settings.start.init_optimizer and not start.resume:
+        _ = start.source.optimizer_step  # Refuses moments that are absent or cannot be matched.

@@ -1,0 +1,131 @@
+"""The training loop: steps, with reports, evaluations and saves between them."""
+
+import time
+from contextlib import closing
+from dataclasses import dataclass
+
+from megalm.checkpoint.store import Store
+from megalm.config.schedules import batch_size
+from megalm.engine.evaluation import evaluate
+from megalm.engine.job import Job
+from megalm.engine.loader import Loader
+from megalm.engine.model import Model
+from megalm.engine.monitor import Monitor
+from megalm.engine.profiling import profiling
+from megalm.engine.progress import Progress
+from megalm.engine.saving import save
+from megalm.engine.step import train_step
+from megalm.engine.stopping import Stopper
+from megalm.engine.task import Task
+from megalm.errors import UserError
+from megalm.report.reporter import Reporter
+
+
+@dataclass
+class Loop:
+    job: Job
+    model: Model
+    task: Task
+    progress: Progress
+    stopper: Stopper
+    store: Store | None
+    reporter: Reporter | None  # On the first rank.
+
+    def __post_init__(self) -> None:
+        self.settings, self.mesh = self.job.settings, self.model.mesh
+        self.last_step, _, self.rates = self.job.course(self.progress.step, self.progress.samples)
+
+    def run(self) -> None:
+        first_step = self.progress.step
+        reason = self._train() if first_step < self.last_step else None
+        if reason is None:
+            for split in ("valid", "test"):
+                self._evaluate(split)
+        if self.store and self.progress.step > first_step:
+            self.store.wait()
+            self.say(f"saved step {self.progress.step} in {self.store.folder}")
+        if reason:
+            self.say(f"stopped at step {self.progress.step} of {self.last_step} by {reason}")
+
+    def say(self, line: str) -> None:
+        if self.reporter:
+            self.reporter.say(line)
+
+    def _train(self) -> str | None:
+        """Why it stopped, if before the end."""
+        settings, progress = self.settings, self.progress
+        monitor = Monitor(self.model, self.task, progress)
+        with (
+            closing(Loader(self.model, self.task, self.task.step)) as loader,
+            profiling(settings.speed, self.mesh, progress.step, self.say) as profiled,
+        ):
+            while True:
+                last = progress.step + 1 == self.last_step
+                logged = last or (progress.step + 1) % settings.reports.log_interval == 0
+                if self._step(loader, monitor, logged) and logged:
+                    self._report(monitor)
+                profiled()
+                reason = self.stopper.reason(progress.step, bool(self.store and self.store.poll()), self.mesh.host)
+                if self.reporter:
+                    self.reporter.tick(progress.step)
+                self._between_steps(monitor, last, leaving=last or reason is not None)
+                if last or reason:
+                    return None if last else reason
+
+    def _step(self, loader: Loader, monitor: Monitor, timed: bool) -> bool:
+        """False if the step's data is passed over."""
+        run, progress, stopwatch = self.settings.run, self.progress, self.mesh.stopwatch
+        size = batch_size(run, progress.samples)
+        progress.step, progress.samples = progress.step + 1, progress.samples + size
+        if progress.step in run.iterations_to_skip:
+            self.say(f"passing over step {progress.step}")
+            return False
+        following = batch_size(run, progress.samples) if progress.step < self.last_step else 0
+        lr = self.rates.at(progress.scheduled_steps, progress.scheduled_samples)
+        stopwatch.running = timed
+        with stopwatch.timing("step"):
+            start, end = time.perf_counter(), progress.samples
+            load = loader.load(range(end - size, end), range(end, end + following))
+            waited = time.perf_counter() - start
+            scale = progress.scale.value if progress.scale else 1.0
+            outcome = train_step(self.model, self.task, load.batches, load.totals, progress.step, lr, scale)
+        stopwatch.running = False
+        progress.tokens += load.tokens
+        monitor.add(outcome, load, lr, size, waited)
+        if progress.scale:
+            monitor.check()  # The next step's scale and rate depend on this one's gradients.
+        if not (progress.scale and monitor.overflowed):
+            progress.scheduled_steps += 1
+            progress.scheduled_samples += size
+        return True
+
+    def _report(self, monitor: Monitor) -> None:
+        record = monitor.record()
+        if self.reporter:
+            self.reporter.step(record)
+
+    def _between_steps(self, monitor: Monitor, last: bool, leaving: bool) -> None:
+        step, interval = self.progress.step, self.settings.saving.save_interval
+        evaluating, saving = (
+            step % self.settings.run.eval_interval == 0 and not last,
+            bool(interval and step % interval == 0),
+        )
+        if not (evaluating or saving or leaving):
+            return
+        monitor.check()  # A run that has gone wrong ends here, before it can save over good state.
+        if last and self.progress.skipped == step:
+            raise UserError(
+                f"all {step} steps were skipped, since no gradient was finite. Lower --initial-loss-scale or --lr."
+            )
+        if evaluating and not leaving:  # First, since a resume starts after this step and would not make up for it.
+            self._evaluate("valid")
+        if self.store and (saving or leaving):
+            save(self.store, self.job, self.model, self.task, self.progress)
+        if evaluating and leaving:  # The save comes first here: time may be short.
+            self._evaluate("valid")
+        monitor.start_clock()
+
+    def _evaluate(self, split: str) -> None:
+        metrics = evaluate(self.model, self.task, split)
+        if metrics and self.reporter:
+            self.reporter.evaluation({"step": self.progress.step, **metrics})

@@ -1,0 +1,78 @@
+"""What a run puts in a checkpoint, and how it finds and reads one again."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from megalm.checkpoint.source import Source, open_source
+from megalm.checkpoint.store import Store, newest_whole, verify
+from megalm.config.flags import spelled, values_of
+from megalm.engine.job import Job, leave_note
+from megalm.engine.model import Model
+from megalm.engine.progress import Progress
+from megalm.engine.task import Task
+from megalm.errors import UserError
+from megalm.parallel.mesh import Group
+
+# The settings whose change on a resume is worth a line. The model cannot change, and the data reports its own.
+WATCHED = ("run", "optimizer", "scaling", "layout", "masks")
+
+
+def open_store(job: Job, host: Group) -> Store | None:
+    saving = job.settings.saving
+    if not saving.save or job.settings.run.skip_train:
+        return None
+    protect = [Path(job.origin["folder"])] if job.origin else []
+    store = Store(Path(saving.save), host, keep_last=saving.keep_last, keep_every=saving.keep_every, protect=protect)
+    if host.rank == 0:
+        leave_note(job.settings)
+    return store
+
+
+def find_source(job: Job, store: Store | None, host: Group) -> tuple[Source | None, list[str]]:
+    """The weights to start from, with their checksums verified, and what was found on the way."""
+    own, notices = newest_whole(store.folder, host, repair=True) if store else (None, [])
+    notices = [*(store.notices if store else []), *notices]
+    if own and own.state:
+        if own.state["run"] != job.run:
+            raise UserError(
+                f"another run saved in {own.folder.parent} while this one was starting. Use another --save."
+            )
+        return own, notices
+    if job.resume:
+        source, more = newest_whole(Path(job.resume), host, repair=False)
+        if source is None:
+            raise UserError(f"the checkpoint in {job.resume} disappeared while the run was starting.")
+        return source, notices + more
+    if job.settings.start.init_from:
+        source = open_source(job.settings.start.init_from)
+        verify(source, host)
+        return source, notices + source.notices
+    return None, notices
+
+
+def save(store: Store, job: Job, model: Model, task: Task, progress: Progress) -> None:
+    state = {
+        "run": job.run,
+        "origin": job.origin,
+        "progress": asdict(progress),
+        "optimizer_step": model.backend.optimizer_step(),
+        "data": task.position(progress.samples),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "vocabulary": {name: getattr(job.vocabulary, name) for name in ("size", "eod", "fingerprint")},
+        "settings": values_of(job.settings),
+    }
+    store.save(progress.step, model.backend.pieces(), job.config, state, job.vocabulary.files)
+
+
+def changed_settings(job: Job, state: dict[str, Any]) -> list[str]:
+    groups = (getattr(job.settings, group) for group in WATCHED if hasattr(job.settings, group))
+    now = {name: value for group in groups for name, value in values_of(group).items() if name != "overwrite"}
+    pairs = {name: (_shown(state["settings"].get(name, value)), _shown(value)) for name, value in now.items()}
+    return [f"{spelled(name)} {old} -> {new}" for name, (old, new) in pairs.items() if old != new]
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return " ".join(map(str, value)) or "unset"
+    return "unset" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,63 @@
+"""What an objective gives the engine: examples and a loss."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from megalm.data.batch import Batch
+from megalm.data.example import Example
+
+Sums = Mapping[str, np.ndarray]
+
+
+class Loss(NamedTuple):
+    value: Tensor  # Already scaled: summed over all micro-batches, replicas and CP ranks, it is the step's loss.
+    sums: Mapping[str, Tensor]  # For metrics; added up in the same way.
+
+
+class Objective(Protocol):
+    terms: int  # Of the loss: each is a weighted mean over the global batch.
+
+    @property
+    def sums(self) -> Mapping[str, int]:
+        """The length of each sum that `loss` gives, for the pipeline ranks that never call it."""
+
+    def weights(self, example: Example) -> Sequence[float]:
+        """The example's weight in each term of the loss."""
+
+    def loss(self, head: Any, hidden: Tensor, batch: Batch, scales: Sequence[float]) -> Loss:
+        """Each term's scale holds the loss scale, and one over the term's weight in the whole global batch."""
+
+    def metrics(self, sums: Sums, evaluating: bool = False) -> dict[str, Any]:
+        """At least `loss`."""
+
+
+class EvaluationSet(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def weight(self) -> float: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def examples(self, indices: Sequence[int]) -> list[Example]: ...
+
+
+class Task(Objective, Protocol):
+    packed: bool  # Whether attention sees anything but whole causal rows of one length.
+
+    def step(self, indices: Sequence[int]) -> list[Example]:
+        """A pure function of the seed and these sample numbers."""
+
+    def evaluation(self, split: str) -> Sequence[EvaluationSet]:
+        """For `valid` or `test`."""
+
+    def position(self, samples: int) -> dict[str, Any]:
+        """What a checkpoint must hold for the data to go on after so many samples."""
+
+    def describe(self, samples: int) -> list[str]:
+        """Lines for the log, about a run of so many samples."""

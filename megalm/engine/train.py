@@ -1,0 +1,62 @@
+"""What each rank does with a job: build, load, and run the loop."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from megalm.engine.job import Job
+from megalm.engine.loop import Loop
+from megalm.engine.model import Model
+from megalm.engine.progress import progress_from
+from megalm.engine.saving import changed_settings, find_source, open_store
+from megalm.engine.stopping import Stopper
+from megalm.engine.summary import opening_lines
+from megalm.engine.task import Task
+from megalm.parallel.mesh import Mesh, build_mesh
+from megalm.report.reporter import Reporter
+
+MakeTask = Callable[[Job, dict[str, Any] | None], Task]  # The second argument is the checkpoint's state, on a resume.
+
+
+def mesh_for(job: Job, device: torch.device) -> Mesh:
+    timeout = timedelta(minutes=job.settings.layout.distributed_timeout_minutes)
+    return build_mesh(job.layout, device, job.config.num_query_groups, timeout)
+
+
+def train(device: torch.device, job: Job, make_task: MakeTask) -> None:
+    settings, stopper = job.settings, Stopper(job.settings.saving)
+    with ExitStack() as stack:
+        stack.enter_context(stopper.listening())
+        mesh = mesh_for(job, device)
+        store = open_store(job, mesh.host)
+        if store:
+            stack.enter_context(closing(store))
+        source, notices = find_source(job, store, mesh.host)
+        state = source.state if source and job.resume else None
+        progress, task = progress_from(state and state["progress"], settings), make_task(job, state)
+
+        model = Model(job.config, settings, mesh)
+        if source:
+            model.load(source, moments=state is not None or settings.start.init_optimizer)
+            notices.append(f"resuming from {source.folder}" if state else f"weights from {settings.start.init_from}")
+        else:
+            model.initialise()
+        if state and (changes := changed_settings(job, state)):
+            notices.append(f"changed since then: {', '.join(changes)}")
+        if store:
+            store.prepare(model.backend.pieces())
+
+        last_step, last_sample, _ = job.course(progress.step, progress.samples)
+        reporter = None
+        if mesh.world.rank == 0:
+            reporter = Reporter(settings.reports, progress.step, last_step, settings.run.overwrite)
+            stack.enter_context(closing(reporter))
+            if progress.step >= last_step and not settings.run.skip_train:
+                notices.append(f"the run is finished at step {progress.step}; to go on, make it longer")
+            lines = opening_lines(job, model, last_step, task.packed)
+            for line in (*job.notices, *lines, *task.describe(last_sample), *notices):
+                reporter.say(line)
+        Loop(job, model, task, progress, stopper, store, reporter).run()

@@ -1,0 +1,106 @@
+"""The part of the decoder that one pipeline rank holds."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megalm.config.model import ModelConfig
+from megalm.config.settings import SpeedFlags
+from megalm.layout.stages import Stage
+from megalm.model.head import LMHead
+from megalm.model.layer import Context, Layer, Norm
+from megalm.model.memory import on_host, recomputed
+from megalm.model.rotary import Rotary
+from megalm.model.scalar_head import ScalarHead
+from megalm.parallel.layers import Site, VocabEmbedding
+from megalm.parallel.regions import stream_part
+from megalm.parallel.seeds import seed_of
+from megalm_kernels import Segments
+
+
+class Positions(nn.Module):
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        self.weight = site.parameter("weight")
+
+    def forward(self, positions: Tensor) -> Tensor:
+        return F.embedding(positions, self.weight)
+
+
+def _head(config: ModelConfig, site: Site, speed: SpeedFlags) -> nn.Module:
+    if config.num_labels:
+        return ScalarHead(site / "score")
+    owner = "embedding" if config.tied and site.mesh.pp.size == 1 else "head"
+    return LMHead(config, site / owner, speed.logit_block_size)
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: ModelConfig, site: Site, stages: Iterable[Stage], speed: SpeedFlags) -> None:
+        super().__init__()
+        self.config, self.mesh, self.weights, self.speed = config, site.mesh, site.weights, speed
+        self.rotary = Rotary(config, site.mesh.device) if config.rotary_percent else None
+        self.layers = nn.ModuleDict()
+        for stage in stages:
+            if stage.first:
+                self.embedding = VocabEmbedding(site / "embedding")
+                self.positions = None if self.rotary else Positions(site / "positions")
+            for number in stage.layers:
+                self.layers[str(number)] = Layer(config, site / f"layers.{number}", speed)
+            if stage.last:
+                self.norm = Norm(config, site / "norm")
+                self.head = _head(config, site, speed)
+        for layer in self.layers.values() if speed.compile else ():
+            layer.compile(fullgraph=True)
+
+    def forward(
+        self, stage: Stage, inputs: Tensor, positions: Tensor, segments: Segments, seed: int, finish: Callable[..., Any]
+    ) -> Any:
+        """From tokens, or the previous stage's output, to this stage's; at the end, to `finish(head, hidden)`."""
+        hidden = self._embed(inputs, positions, seed) if stage.first else inputs
+        context = Context(segments, self.rotary(positions) if self.rotary and stage.layers else None)
+        for number in stage.layers:
+            unit = f"layers.{number}"
+            self._enter(unit, hidden)
+            if self.speed.recompute == "full":
+                with on_host(self.speed.offload_activations):
+                    hidden = recomputed(self._layer, hidden, context, number, seed)
+            else:
+                hidden = self._layer(hidden, context, number, seed)
+        if not stage.last:
+            return hidden
+        self._enter("head", hidden)
+        return finish(self.head, self.norm(hidden)[0])
+
+    def _enter(self, unit: str, hidden: Tensor) -> None:
+        self.weights.before_forward(unit)
+        # The unit's gradients are whole once its input has one. A stage's own input is left to the back end.
+        if hidden.grad_fn is not None:
+            hidden.register_hook(lambda _: self.weights.after_backward(unit))
+
+    def _embed(self, tokens: Tensor, positions: Tensor, seed: int) -> Tensor:
+        self.weights.before_forward("embedding")
+        hidden = self.embedding(tokens)
+        if self.positions:
+            hidden = hidden + self.positions(stream_part(positions, self.mesh))
+        self._reseed(self.config.embedding_dropout, seed, "embedding")
+        return F.dropout(hidden, self.config.embedding_dropout, self.training)
+
+    def _layer(self, hidden: Tensor, context: Context, number: int, seed: int) -> Tensor:
+        self._reseed(self.config.hidden_dropout, seed, number)
+        if self.config.attention_dropout and self.training:  # Each TP rank has heads of its own.
+            context = context._replace(
+                seed=torch.tensor(seed_of(seed, number, "heads", self.mesh.tp.rank), device="cpu")
+            )
+        return self.layers[str(number)](hidden, context)
+
+    def _reseed(self, dropout: float, *names: int | str) -> None:
+        """TP ranks that hold the same stream must drop the same entries; ranks that split it must not."""
+        if dropout and self.training:
+            device, part = self.mesh.device, self.mesh.tp.rank if self.mesh.layout.sequence_parallel else 0
+            generator = (
+                torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+            )
+            generator.manual_seed(seed_of(*names, part))

@@ -1,0 +1,104 @@
+"""One transformer layer, for every family."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megalm.config.model import ModelConfig
+from megalm.config.settings import SpeedFlags
+from megalm.model.memory import in_tiles, rebuilt
+from megalm.parallel.layers import ColumnLinear, ColumnLinearBeforeBias, RowLinear, Site
+from megalm.parallel.regions import heads_to_tokens, tokens_to_heads
+from megalm_kernels import Segments, attention
+
+
+class Context(NamedTuple):
+    """What attention needs to know about a micro-batch."""
+
+    segments: Segments
+    angles: tuple[Tensor, Tensor] | None
+    seed: Tensor | None = None  # For attention's dropout.
+
+
+class Norm(nn.Module):
+    def __init__(self, config: ModelConfig, site: Site) -> None:
+        super().__init__()
+        self.weight, self.bias = site.parameter("weight"), site.parameter("bias")
+        self.kernels, self.epsilon = site.kernels, config.norm_epsilon
+
+    def forward(self, hidden: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The norm of hidden + residual, and that sum."""
+        if self.bias is None:
+            return self.kernels.rms_norm(hidden, self.weight, self.epsilon, residual)
+        return self.kernels.layer_norm(hidden, self.weight, self.bias, self.epsilon, residual)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig, site: Site) -> None:
+        super().__init__()
+        self.config, self.mesh, self.kernels = config, site.mesh, site.kernels
+        self.heads, self.kv_heads = site.mesh.share.width(config.num_attention_heads), site.mesh.share.kv_heads(config)
+        self.qkv = ColumnLinear(site / "qkv")
+        if config.qk_norm:
+            self.q_norm, self.k_norm = Norm(config, site / "q_norm"), Norm(config, site / "k_norm")
+        self.out = RowLinear(site / "out")
+
+    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+        qkv = self.qkv(hidden).unflatten(1, (-1, self.config.kv_channels))
+        q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 1)
+        if self.config.qk_norm:
+            q, k = self.q_norm(q)[0], self.k_norm(k)[0]
+            qkv = torch.cat([q, k, v], 1)
+        if context.angles:
+            q, k, v = self.kernels.rotary(qkv, *context.angles, self.heads, self.kv_heads)
+        q, k, v = tokens_to_heads(q, k, v, self.mesh)
+        dropout = self.config.attention_dropout if self.training else 0.0
+        return self.out(heads_to_tokens(attention(q, k, v, context.segments, dropout, context.seed), self.mesh))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: ModelConfig, site: Site, selective: bool) -> None:
+        super().__init__()
+        self.activation, self.kernels, self.selective = config.activation, site.kernels, selective
+        self.up = ColumnLinearBeforeBias(site / "up")
+        self.down = RowLinear(site / "down")
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        up, bias = self.up(hidden)
+        inner = self._activate(up, bias)
+        with rebuilt(inner, lambda: self._activate(up, bias), self.selective):
+            return self.down(inner)
+
+    def _activate(self, up: Tensor, bias: Tensor | None) -> Tensor:
+        if self.activation == "swiglu":
+            return self.kernels.swiglu(up if bias is None else up + bias)
+        return self.kernels.bias_gelu(up, bias, self.activation == "gelu_tanh")
+
+
+class Layer(nn.Module):
+    def __init__(self, config: ModelConfig, site: Site, speed: SpeedFlags) -> None:
+        super().__init__()
+        self.config, self.tiles = config, speed.mlp_tiles
+        self.selective = speed.recompute == "selective"
+        self.attention_norm, self.attention = (
+            Norm(config, site / "attention_norm"),
+            Attention(config, site / "attention"),
+        )
+        self.mlp_norm, self.mlp = Norm(config, site / "mlp_norm"), MLP(config, site / "mlp", self.selective)
+
+    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+        normed, _ = self.attention_norm(hidden)
+        with rebuilt(normed, lambda: self.attention_norm(hidden)[0], self.selective):
+            attended = self._drop(self.attention(normed, context))
+        if self.config.parallel_residual:
+            (normed, mlp_input), stream = self.mlp_norm(hidden), hidden + attended
+        else:
+            normed, stream = self.mlp_norm(attended, hidden)
+            mlp_input = stream
+        with rebuilt(normed, lambda: self.mlp_norm(mlp_input)[0], self.selective):
+            return stream + self._drop(in_tiles(self.mlp, normed, self.tiles))
+
+    def _drop(self, branch: Tensor) -> Tensor:
+        return F.dropout(branch, self.config.hidden_dropout, self.training)

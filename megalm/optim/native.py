@@ -1,0 +1,158 @@
+"""Fused AdamW on flat fp32 buffers, optionally sharded over the replicas (ZeRO-1). It never waits for the device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from megalm.layout.buckets import buckets_of
+from megalm.layout.shards import unit_of
+from megalm.optim.backend import Blueprint
+from megalm.optim.flat import FlatBucket
+from megalm.optim.gradients import SharedSum, global_norm
+from megalm.parallel.collectives import all_reduce
+from megalm.parallel.pieces import FIRST_MOMENT, SECOND_MOMENT, WEIGHT, Piece, pieces_of, rectangles
+from megalm.parallel.sinks import Backlog, Sink, Work
+
+
+class NativeBackend:
+    def __init__(self, plan: Blueprint) -> None:
+        mesh = self.mesh = plan.mesh
+        self.flags, self.compiled = plan.settings.optimizer, plan.settings.speed.compile
+        sharded = bool(plan.settings.layout.zero_stage)
+        self.speaks_for_replicas = sharded or mesh.replicas.rank == 0
+        self.buckets = [
+            FlatBucket(bucket, plan.specs, mesh.replicas, sharded, plan.dtype, mesh.device)
+            for bucket in buckets_of(plan.specs, mesh.replicas.size)
+        ]
+        self.backlog = Backlog()
+        self.parameters: dict[str, nn.Parameter] = {}
+        self.gradients: dict[str, Tensor] = {}
+        for bucket in self.buckets:
+            for name in bucket.layout.starts:
+                self.parameters[name] = nn.Parameter(bucket.view(bucket.weights, name))
+                self.gradients[name] = bucket.view(bucket.gradients, name)
+                self.parameters[name].register_post_accumulate_grad_hook(partial(_collect, self.gradients[name]))
+        self._sort_gradients()
+        self.unreduced = list(self.buckets)
+        self.finishing: list[str] = []
+        self.finished: set[str] = set()
+        self.module = plan.build(self)
+
+    def _sort_gradients(self) -> None:
+        """Which stretches of this rank's gradients other ranks add to, and which count in the norm."""
+        mesh, self.counted, self.tied = self.mesh, [], []
+        partial_views: dict[int, list[Tensor]] = {}
+        for bucket in self.buckets:
+            for spec, start, flat in bucket.fragments(bucket.gradient):
+                self.tied += [flat] * spec.tied
+                for part, _, view in rectangles(spec, start, flat):
+                    if part.partial:
+                        partial_views.setdefault(part.copies, []).append(view)
+                    if self.speaks_for_replicas and spec.owns(part, mesh.tp.rank):
+                        self.counted.append(view)
+        self.shared = [SharedSum(views, mesh.copies[copies]) for copies, views in sorted(partial_views.items())]
+
+    def parameter(self, name: str) -> nn.Parameter | None:
+        return self.parameters.get(name)
+
+    def sink(self, name: str) -> Sink | None:
+        # A compiled layer cannot write to a buffer in its backward pass, so its gradients come through `_collect`.
+        return (
+            None if self.compiled and unit_of(name).startswith("layers") else Sink(self.gradients[name], self.backlog)
+        )
+
+    def before_forward(self, unit: str) -> None:
+        for bucket in self.buckets:
+            if bucket.pending and unit in bucket.units and bucket in self.unreduced:
+                bucket.wait()
+
+    def after_backward(self, unit: str) -> None:
+        if unit in self.finishing:
+            self.backlog.run(partial(self._finish, unit))
+
+    def _finish(self, unit: str) -> None:
+        """Starts the reductions that can start, last bucket first: every replica must keep the same order."""
+        self.finished.add(unit)
+        while self.unreduced and self.unreduced[-1].units <= self.finished:
+            self.unreduced.pop().start_reduction()
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.module(*inputs)
+
+    def backward(self, output: Tensor, grad: Tensor | None, finished: list[str], defer: bool) -> list[Work]:
+        work: list[Work] = []
+        self.finishing, self.backlog.deferred = finished, work if defer else None
+        output.backward(grad)
+        for unit in finished:
+            self.after_backward(unit)
+        self.finishing, self.backlog.deferred = [], None
+        return work
+
+    @torch.no_grad()
+    def step(self, lr: float, loss_scale: float) -> Tensor:
+        assert not self.unreduced, "a stage had no last backward pass"
+        for bucket in self.buckets:
+            bucket.wait()
+        for shared in self.shared:
+            shared.run()
+        for flat in self.tied:
+            all_reduce(flat, self.mesh.ends).wait()
+        norm = global_norm(self.counted, self.mesh) / loss_scale
+        excess = ((norm + 1e-6) / self.flags.clip_grad).clamp(min=1) if self.flags.clip_grad else torch.ones_like(norm)
+        divisor, overflow = excess * loss_scale, (~norm.isfinite()).float()
+        for bucket in self.buckets:
+            adamw(
+                [bucket.master],
+                [bucket.gradient],
+                [bucket.first_moment],
+                [bucket.second_moment],
+                [],
+                [bucket.updates],
+                fused=True,
+                grad_scale=divisor,
+                found_inf=overflow,
+                amsgrad=False,
+                beta1=self.flags.adam_beta1,
+                beta2=self.flags.adam_beta2,
+                lr=lr,
+                weight_decay=self.flags.weight_decay if bucket.layout.decays else 0.0,
+                eps=self.flags.adam_eps,
+                maximize=False,
+            )
+            bucket.publish()  # The next forward pass waits for each bucket only when it gets there.
+            bucket.gradients.zero_()
+        self.unreduced, self.finished = list(self.buckets), set()
+        return norm
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        for bucket in self.buckets:
+            bucket.wait()
+        yield
+
+    def pieces(self) -> Iterator[Piece]:
+        for bucket in self.buckets:
+            bucket.wait()
+            shards = {WEIGHT: bucket.master, FIRST_MOMENT: bucket.first_moment, SECOND_MOMENT: bucket.second_moment}
+            for kind, shard in shards.items():
+                for spec, start, flat in bucket.fragments(shard):
+                    yield from pieces_of(kind, spec, start, flat, self.mesh.tp.rank, self.speaks_for_replicas)
+
+    def optimizer_step(self) -> int:
+        return int(self.buckets[0].updates)
+
+    def after_load(self, optimizer_step: int) -> None:
+        for bucket in self.buckets:
+            bucket.updates.fill_(optimizer_step)
+            bucket.publish()
+
+
+def _collect(buffer: Tensor, parameter: nn.Parameter) -> None:
+    if parameter.grad is not None:
+        buffer.add_(parameter.grad)
+        parameter.grad = None

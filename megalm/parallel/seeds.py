@@ -1,0 +1,7 @@
+"""Every random stream is named by what it is for, so no generator state is ever carried or saved."""
+
+import hashlib
+
+
+def seed_of(*names: int | str) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(names).encode(), digest_size=8).digest(), "little") >> 1

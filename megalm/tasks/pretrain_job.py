@@ -1,0 +1,82 @@
+"""From pretraining's flags to a job, before any rank starts. Needs no torch."""
+
+from dataclasses import replace
+from typing import Any
+
+from megalm.config.data import check_data, split_shares
+from megalm.config.flags import changed
+from megalm.config.settings import PretrainSettings
+from megalm.data.corpus import Corpus, open_sources
+from megalm.engine.job import Job, check_runnable, make_job
+from megalm.engine.origin import Start, find_start
+from megalm.engine.vocabulary import Vocabulary, settle_vocabulary
+from megalm.errors import UserError
+
+DEFAULT_SEQ_LENGTH = 1024
+
+
+def outline(settings: PretrainSettings, start: Start, world: int | None) -> Job:
+    """The job as far as it can be told without the data. A vocabulary that only a tokenizer could size has 1 token."""
+    check_data(settings.data, settings.masks)
+    stored = start.state["settings"].get("seq_length") if start.state else None
+    usual = (
+        min(start.architecture.max_position_embeddings, DEFAULT_SEQ_LENGTH)
+        if start.architecture
+        else DEFAULT_SEQ_LENGTH
+    )
+    seq_length = settings.data.seq_length or stored or settings.model.max_position_embeddings or usual
+    return make_job(changed(settings, seq_length=seq_length), start, Vocabulary(size=1), seq_length, world)
+
+
+def prepare(settings: PretrainSettings, world: int | None) -> Job:
+    start = find_start(settings)
+    seq_length = outline(
+        settings, start, world
+    ).seq_length  # A layout that cannot work is refused before any data is opened.
+    if not (settings.data.data_path or settings.data.train_data_path):
+        raise UserError("there is no data. Give --data-path; `megalm preprocess` makes it from text.")
+    vocabulary = settle_vocabulary(settings.tokenizer, open_sources(settings.data).record, start.source)
+    job = check_runnable(make_job(changed(settings, seq_length=seq_length), start, vocabulary, seq_length, world))
+    return replace(job, notices=tuple(_check_splits(job.settings, open_corpus(job, start.state))))
+
+
+def open_corpus(job: Job, state: dict[str, Any] | None) -> Corpus:
+    settings = job.settings
+    # Evaluating a checkpoint on other data continues nothing.
+    resumed = (
+        {"position": state["data"], "consumed": state["progress"]["samples"]}
+        if state and not settings.run.skip_train
+        else {}
+    )
+    return Corpus(
+        open_sources(settings.data),
+        settings.data,
+        settings.masks,
+        seq_length=job.seq_length,
+        seed=settings.run.seed,
+        vocab_size=job.config.vocab_size,
+        eod=job.vocabulary.eod,
+        **resumed,
+    )
+
+
+def _check_splits(settings: PretrainSettings, corpus: Corpus) -> list[str]:
+    data, run = settings.data, settings.run
+    valid, test = bool(corpus.evaluation("valid")), bool(corpus.evaluation("test"))
+    _, valid_share, test_share = split_shares(data)
+    cure = "Give it a larger share in --split" if data.data_path else "Give more in --valid-data-path"
+    if not run.eval_iters:
+        if settings.evaluation.loss_by_position:
+            raise UserError(
+                "--loss-by-position is part of evaluation, which --eval-iters 0 turns off. Drop one of them."
+            )
+        return []
+    asked = data.valid_data_path or (data.split is not None and valid_share) or settings.evaluation.loss_by_position
+    if not valid and (asked or (run.skip_train and not test)):
+        raise UserError(
+            f"the validation data has no whole sample of {data.seq_length} tokens. {cure}, or use --eval-iters 0."
+        )
+    notices = [] if valid else ["note: there is no validation sample, so there will be no validation loss."]
+    if not test and (data.test_data_path or (data.split is not None and test_share)):
+        notices.append("note: the test data has no whole sample, so there will be no test loss.")
+    return notices

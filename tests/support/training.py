@@ -1,0 +1,152 @@
+"""Runs the engine on real ranks, and puts the ranks' pieces back together as whole tensors."""
+
+import json
+import shlex
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from megalm.cli.arguments import parse
+from megalm.config.settings import PretrainSettings
+from megalm.data.example import Example
+from megalm.engine.loader import Loader
+from megalm.engine.model import Model
+from megalm.engine.origin import find_start
+from megalm.engine.saving import find_source
+from megalm.engine.step import read_sums, train_step
+from megalm.engine.train import mesh_for, train
+from megalm.parallel.pieces import FIRST_MOMENT, WEIGHT
+from megalm.tasks.language import NextToken
+from megalm.tasks.pretrain import Pretrain
+from megalm.tasks.pretrain_job import outline, prepare
+from support.ranks import run_ranks
+
+# A large epsilon keeps Adam from blowing rounding noise in tiny gradients up to whole steps.
+COMMON = "--seq-length 32 --global-batch-size 8 --train-iters 10 --lr 1e-2 --adam-eps 1e-3 --weight-decay 0.1 "
+
+
+def settings_of(flags):
+    return parse(PretrainSettings, shlex.split(flags), "pretrain", "")
+
+
+def job_of(flags):
+    """A job that needs no data."""
+    settings = settings_of(COMMON + flags)
+    return outline(settings, find_start(settings), None)
+
+
+def this_device():
+    return torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else torch.device("cpu")
+
+
+def on_ranks(job, function, *args, device="cpu", **options):
+    preload = (
+        ("deepspeed",) if job.settings.layout.zero_stage > 1 or getattr(job.settings.layout, "deepspeed", 0) else ()
+    )
+    return run_ranks(job.layout.world, function, job, *args, device=device, preload=preload, **options)
+
+
+def build_model(job):
+    """On a rank: with the weights of --init-from, or fresh ones."""
+    model = Model(job.config, job.settings, mesh_for(job, this_device()))
+    source, _ = find_source(job, None, model.mesh.host)
+    if source:
+        model.load(source, moments=False)
+    else:
+        model.initialise()
+    return model
+
+
+def random_examples(count, vocab=211, seed=0, longest=32, masks=False):
+    """Uneven lengths and weights; the second has nothing to score. `masks` adds documents and prefixes."""
+    rng, examples = np.random.default_rng(seed), []
+    for number in range(count):
+        length = int(rng.integers(longest // 2, longest + 1))
+        tokens = rng.integers(0, vocab, length + 1)
+        weights = (rng.choice([0, 0.5, 1, 2], length) * (number != 1)).astype(np.float32)
+        offsets = np.unique([0, length, *rng.integers(1, length, 3 * masks)])
+        prefixes = rng.integers(0, np.diff(offsets) + 1) * masks
+        positions = np.arange(length) - np.repeat(offsets[:-1], np.diff(offsets))
+        examples.append(Example(tokens[:-1], tokens[1:], weights, positions, offsets, prefixes))
+    return examples
+
+
+def pieces_here(model):
+    return [(p.kind, p.name, p.whole, p.corner, p.view.detach().cpu().clone(), p.owned) for p in model.backend.pieces()]
+
+
+def assemble(pieces_by_rank):
+    """{kind: {name: whole tensor}}. Owned pieces must cover each tensor once, and every other copy equal them bitwise."""
+    wholes, pieces = {}, [piece for pieces in pieces_by_rank for piece in pieces]
+    for kind, name, whole, corner, view, owned in sorted(pieces, key=lambda piece: not piece[-1]):
+        tensor = wholes.setdefault(kind, {}).setdefault(name, torch.full(whole, torch.nan))
+        place = tensor[tuple(slice(start, start + size) for start, size in zip(corner, view.shape, strict=True))]
+        if owned:
+            assert place.isnan().all(), f"{name} is owned twice"
+            place.copy_(view)
+        else:
+            assert torch.equal(place, view), f"copies of {kind} {name} differ"
+    assert not any(tensor.isnan().any() for tensors in wholes.values() for tensor in tensors.values())
+    return wholes
+
+
+@dataclass
+class Result:
+    losses: list
+    norms: list
+    gradients: dict  # Of the first step, after clipping.
+    weights: dict  # After the last step.
+
+
+def _steps(job, examples, loss_scale):
+    model, objective, size = build_model(job), NextToken(job.seq_length), job.settings.run.global_batch_size
+    loader = Loader(model, objective, lambda indices: [examples[index] for index in indices])
+    losses, norms, first = [], [], None
+    for step in range(len(examples) // size):
+        load = loader.load(range(step * size, (step + 1) * size))
+        outcome = train_step(
+            model, objective, load.batches, load.totals, step + 1, job.settings.optimizer.lr, loss_scale
+        )
+        losses.append(objective.metrics(read_sums([outcome.sums], objective, model.mesh)[0])["loss"])
+        norms.append(float(outcome.grad_norm))
+        first = first or pieces_here(model)
+    return losses, norms, first, pieces_here(model)
+
+
+def run_steps(flags, examples, loss_scale=1.0, **options):
+    """One step at a constant rate for each global batch in `examples`."""
+    job = job_of(flags)
+    losses, norms, first, last = zip(*on_ranks(job, _steps, examples, loss_scale, **options), strict=True)
+    assert all(other == losses[0] for other in losses) and all(
+        np.array_equal(o, norms[0], equal_nan=True) for o in norms
+    )
+    # After one step Adam's first moment is (1 - beta1) x the gradient, on every back end.
+    gradients = {
+        name: moment / (1 - job.settings.optimizer.adam_beta1) for name, moment in assemble(first)[FIRST_MOMENT].items()
+    }
+    return Result(losses[0], norms[0], gradients, assemble(last)[WEIGHT])
+
+
+def assert_same(result, reference, tolerance=1e-5):
+    torch.testing.assert_close(result.losses, reference.losses, atol=tolerance, rtol=0)
+    torch.testing.assert_close(result.norms, reference.norms, atol=0, rtol=tolerance)
+    torch.testing.assert_close(result.gradients, reference.gradients, atol=tolerance, rtol=0)
+    torch.testing.assert_close(result.weights, reference.weights, atol=tolerance, rtol=0)
+
+
+def _train(job, task):
+    train(this_device(), job, task)
+
+
+def pretrain(flags, task=Pretrain, **options):
+    """The whole command, on ranks that start at once. Returns the lines of --metrics-file, if there is one."""
+    job = prepare(settings_of(flags), None)
+    on_ranks(job, _train, task, **options)
+    return job.settings.reports.metrics_file and metrics_in(job.settings.reports.metrics_file)
+
+
+def metrics_in(path):
+    with open(path) as file:
+        return [json.loads(line) for line in file]
