@@ -138,7 +138,8 @@ def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> dict[str, An
     sums: list[int] = []
     size = 0
     with path.open("xb") as stream:
-        for chunk in map(memoryview, chunks):
+        for data in chunks:
+            chunk = memoryview(data)
             while chunk:
                 room = BLOCK - size % BLOCK
                 part, chunk = chunk[:room], chunk[room:]

@@ -22,7 +22,8 @@ Json = dict[str, Any]
 
 def build_index(step: int, config: ModelConfig, state: Json, shards: Iterable[Json], attachments: Json) -> bytes:
     """Each of `shards` has a rank's file `name`, its `file` entry, and its `pieces` with their tensors' names."""
-    files, tensors = {}, {}
+    files: Json = {}
+    tensors: Json = {}
     for shard in shards:
         files[shard["name"]] = shard["file"]
         for name, whole, *piece in shard["pieces"]:

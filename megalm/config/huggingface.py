@@ -101,7 +101,7 @@ FAMILIES = {
     "qwen2": Family("qwen2", "Qwen2ForCausalLM", _QWEN2, _GATED, {"use_mrope": False}),
     "qwen3": Family("qwen3", "Qwen3ForCausalLM", _QWEN3, _GATED),
 }
-FIXED = {
+FIXED: dict[str, Any] = {
     "quantization_config": None,
     "add_cross_attention": False,
     "is_encoder_decoder": False,
