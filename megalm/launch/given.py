@@ -12,7 +12,7 @@ import threading
 import time
 from contextlib import suppress
 from datetime import timedelta
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
@@ -26,7 +26,7 @@ LOCAL_ADDRESSES = ("127.0.0.1", "localhost")
 
 
 def run(job: Job, ranks: Ranks) -> int:
-    store = _connect(ranks, job.timeout)
+    store: Any = _connect(ranks, job.timeout)  # torch's type stubs lack `clone`.
     # Each use has its own connection, since one that is waiting for a key blocks its other users.
     done = threading.Event()
     watcher = threading.Thread(target=_leave_on_failure, args=(store.clone(), ranks, done), daemon=True)

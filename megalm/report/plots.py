@@ -18,7 +18,7 @@ STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-CURVES = {
+CURVES: dict[str, tuple[str, dict[str, Any]]] = {
     "loss": ("training", {"linewidth": 1.2}),
     "eval_loss": ("validation", {"marker": "o", "linestyle": "--", "markersize": 5}),
     "test_loss": ("test", {"marker": "*", "linestyle": "", "markersize": 11}),
