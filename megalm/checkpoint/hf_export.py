@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from megalm.checkpoint.hf_names import Fused, their_tensors
 from megalm.checkpoint.slices import some_of
 from megalm.checkpoint.steps import is_step
 from megalm.config.huggingface import to_hf
+from megalm.config.model import ModelConfig
 from megalm.errors import UserError
 from megalm.outputs import written_aside
 from megalm.parallel.pieces import WEIGHT, Piece
@@ -31,8 +33,11 @@ def export(
     """`out` appears whole or not at all."""
     out, dtype = out.resolve(), dtype or source.dtype
     check_destination(out, source.folder, overwrite)
-    files = source.files() | {CONFIG: _json(to_hf(source.config, dtype))}
-    tensors = their_tensors(source.config)
+    config = _without_score_bias(source)
+    files = source.files() | {CONFIG: _json(to_hf(config, dtype))}
+    if config.num_labels:
+        files.pop("generation_config.json", None)
+    tensors = their_tensors(config)
     sizes = {name: math.prod(fused.shape) * DTYPES[dtype][1] for name, fused in tensors.items()}
     shards = _shards(sizes, shard_bytes)
     if len(shards) > 1:
@@ -83,6 +88,18 @@ def check_destination(out: Path, source: Path, overwrite: bool) -> None:
         )
     if exported and not overwrite:
         raise UserError(f"--to-hf {out} already holds an export. Add --overwrite to replace it.")
+
+
+def _without_score_bias(source: Source) -> ModelConfig:
+    """transformers' heads have no bias, so it becomes part of the offset."""
+    config = source.config
+    if not config.score_bias:
+        return config
+    if config.num_labels > 1:
+        raise UserError(f"transformers cannot express the bias of each of the {config.num_labels} outputs.")
+    bias = torch.empty(1, dtype=torch.float64, device="cpu")
+    source.read_into([Piece(WEIGHT, "score.bias", (1,), (0,), bias, True)])
+    return replace(config, score_bias=False, score_offset=config.score_offset - bias.item())
 
 
 def _shards(sizes: dict[str, int], limit: int) -> dict[str, list[str]]:

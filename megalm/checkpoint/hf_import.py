@@ -107,7 +107,7 @@ def _find_moments(name: str, config: ModelConfig) -> Moments:
 
 
 def _by_their_names(found: Mapping[str, Stored], config: ModelConfig, where: str) -> dict[str, Stored]:
-    """Under the names of a plain `...ForCausalLM`, without buffers, and with a tied tensor once."""
+    """Under the names of transformers' own model, without buffers, and with a tied tensor once."""
     naming, expected = NAMINGS[config.arch], their_tensors(config)
     head, embedding = f"{naming.head}.weight", next(iter(expected))
     tensors = {}

@@ -104,6 +104,8 @@ def their_tensors(config: ModelConfig) -> dict[str, Fused]:
 
 def _their_name(naming: Naming, name: str) -> str:
     module, _, kind = name.rpartition(".")
+    if module == "score":
+        return name
     if module == "head":
         return f"{naming.head}.{kind}"
     if module.startswith("layers."):

@@ -58,7 +58,8 @@ def resolve_model(flags: ModelFlags, base: ModelConfig | None, vocab_size: int |
 
 def differences(old: ModelConfig, new: ModelConfig) -> list[str]:
     """What makes `new` another model. A rotary model's length is only a note for its export."""
-    same = {"bos_token_id", "eos_token_ids", "pad_token_id", *["max_position_embeddings"] * bool(old.rotary_percent)}
+    same = {"bos_token_id", "eos_token_ids", "pad_token_id", "score_offset", "score_std"}
+    same |= {"max_position_embeddings"} if old.rotary_percent else set()
     before, after = asdict(old), asdict(new)
     return [
         f"{name} {before[name]} -> {after[name]}" for name in before if before[name] != after[name] and name not in same

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from megalm.config.hf_heads import head_from_hf, head_to_hf
 from megalm.config.model import PRESETS, ModelConfig, RotaryScaling
 from megalm.errors import UserError
 
@@ -156,7 +157,7 @@ def from_hf(config_json: dict[str, Any]) -> ModelConfig:
         values |= _rotary(config_json, family, values)
     if "sliding_window" in family.keys:
         values["sliding_window"] = _window(config_json, arch, values["sliding_window"], values["num_layers"])
-    return ModelConfig(**values)
+    return ModelConfig(**values | head_from_hf(config_json))
 
 
 def to_hf(config: ModelConfig, dtype: Any) -> dict[str, Any]:
@@ -175,12 +176,14 @@ def to_hf(config: ModelConfig, dtype: Any) -> dict[str, Any]:
         entries |= {"use_sliding_window": config.sliding_window is not None, "max_window_layers": 0}
     if config.arch in ("gpt2", "neox", "llama") and config.hidden_size % config.num_attention_heads:
         raise UserError(f"transformers' {family.model_type} needs a hidden size that is a multiple of the heads.")
+    entries |= head_to_hf(config, family.architecture)
     _check_nothing_lost(config, from_hf(entries))
     return entries | {"torch_dtype": precision, "dtype": precision}
 
 
 def _check_nothing_lost(config: ModelConfig, theirs: ModelConfig) -> None:
-    harmless = {*DROPOUTS, "rotary_scaling"} | (set() if config.rotary_percent else {"rotary_base"})
+    harmless = {*DROPOUTS, "rotary_scaling", "score_std", "score_bias"}  # An export folds the bias into the offset.
+    harmless |= set() if config.rotary_percent else {"rotary_base"}
     lost = [name for name in _TYPES if name not in harmless and getattr(config, name) != getattr(theirs, name)]
     if lost:
         settings = ", ".join(f"{name} {getattr(config, name)} (it has {getattr(theirs, name)})" for name in lost)

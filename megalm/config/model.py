@@ -43,8 +43,10 @@ class ModelConfig:
     qk_norm: bool = False
     tied: bool = False
     num_labels: int = 0  # The outputs of a scalar head; 0 is a language model.
+    label_names: tuple[str, ...] = ()  # One for each output, if they have names.
     score_bias: bool = False
     score_offset: float = 0.0  # Subtracted from a reward model's scores.
+    score_std: float | None = None  # Of a fresh scalar head; None is init_method_std.
     sliding_window: int | None = None  # Never applied: longer rows are refused.
     embedding_dropout: float = 0.0
     hidden_dropout: float = 0.0
@@ -62,7 +64,8 @@ class ModelConfig:
     def from_json(cls, entries: dict[str, Any]) -> "ModelConfig":
         """The inverse of `dataclasses.asdict`, after a trip through JSON."""
         scaling = entries["rotary_scaling"] and RotaryScaling(**entries["rotary_scaling"])
-        return cls(**entries | {"rotary_scaling": scaling, "eos_token_ids": tuple(entries["eos_token_ids"])})
+        tuples = {name: tuple(value) for name, value in entries.items() if isinstance(value, list)}
+        return cls(**entries | tuples | {"rotary_scaling": scaling})
 
 
 _BIASED = {"normalization": "LayerNorm", "qkv_bias": True, "attention_output_bias": True, "mlp_bias": True}

@@ -89,7 +89,7 @@ def stage_specs(config: ModelConfig, share: Share, layers: list[int], first: boo
         specs |= _norm(config, share, "norm")
         if config.num_labels:
             shape = (config.num_labels, config.hidden_size)
-            specs |= _replicated("score.weight", shape, share, std=config.init_method_std)
+            specs |= _replicated("score.weight", shape, share, std=config.score_std or config.init_method_std)
             specs |= _replicated("score.bias", shape[:1], share) if config.score_bias else {}
         elif not (config.tied and first):
             name = "embedding.weight" if config.tied else "head.weight"
