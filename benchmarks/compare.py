@@ -1,0 +1,120 @@
+"""Races implementations of the same work: each in processes of its own, taking turns, after a check that they agree."""
+
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from megalm.launch.environment import ON_LOOPBACK, Ranks, variables_of
+
+
+@dataclass
+class Side:
+    """`work(*args)` is a top-level generator that runs on each rank. Each `next` does the work once.
+
+    Its first value is compared between the sides, and is not timed. A process group has been made.
+    """
+
+    name: str
+    work: Callable[..., Iterator[float]]
+    args: tuple[Any, ...] = ()
+    ranks: int = 1
+    first: float = 0.0
+    seconds: list[float] = field(default_factory=list)
+    peak_bytes: int = 0  # Of the largest rank: resident size on a CPU.
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+
+def race(sides: Sequence[Side], repeats: int = 3, tolerance: float | None = 1e-4, warm_ups: int = 0) -> Sequence[Side]:
+    """Fills in the sides' results. `tolerance` is relative; None is for sides that do different work."""
+    with ExitStack() as stack:
+        pipes = []
+        for side in sides:
+            pipes.append(_start(side, stack))
+            side.first = _turn(side, pipes[-1])[0]
+            for _ in range(warm_ups):
+                _turn(side, pipes[-1])
+            if tolerance is not None and not abs(side.first - sides[0].first) <= tolerance * abs(sides[0].first):
+                raise RuntimeError(f"{side.name} computes {side.first}, but {sides[0].name} {sides[0].first}")
+        for _ in range(repeats):
+            for side, ranks in zip(sides, pipes, strict=True):
+                side.seconds.append(_turn(side, ranks)[1])
+    return sides
+
+
+def speedup(ours: Side, theirs: Side) -> str:
+    """The median of the ratios within a round, and their range."""
+    ratios = [slow / fast for slow, fast in zip(theirs.seconds, ours.seconds, strict=True)]
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
+
+
+def this_device() -> Any:
+    import torch
+
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def _start(side: Side, stack: ExitStack) -> list[Connection]:
+    context, folder = multiprocessing.get_context("spawn"), stack.enter_context(tempfile.TemporaryDirectory())
+    pipes = []
+    for rank in range(side.ranks):
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_rank, args=(side, rank, folder, theirs))
+        process.start()
+        theirs.close()
+        stack.callback(process.join)
+        stack.callback(process.kill)
+        pipes.append(ours)
+    return pipes
+
+
+def _turn(side: Side, pipes: list[Connection]) -> tuple[float, float]:
+    for pipe in pipes:
+        pipe.send(None)
+    answers: dict[Any, tuple[float, float, int]] = {}
+    while len(answers) < len(pipes):
+        for pipe in wait([pipe for pipe in pipes if pipe not in answers]):
+            try:
+                answers[pipe] = pipe.recv()
+            except EOFError:
+                raise ChildProcessError(f"a rank of {side.name} failed") from None
+    values, seconds, peaks = zip(*(answers[pipe] for pipe in pipes), strict=True)
+    side.peak_bytes = max(peaks)
+    return values[-1], max(seconds)
+
+
+def _rank(side: Side, rank: int, folder: str, pipe: Connection) -> None:
+    ranks = Ranks(rank, side.ranks, rank, side.ranks)
+    os.environ.update(ON_LOOPBACK | variables_of(ranks), HF_HUB_DISABLE_PROGRESS_BARS="1")
+    import torch
+    import torch.distributed as dist
+
+    from megalm.launch.cpu import threads_for
+    from megalm.report.memory import peak_memory_bytes
+
+    torch.set_num_threads(threads_for(ranks))
+    on_gpu = torch.cuda.is_available()
+    if on_gpu:
+        torch.cuda.set_device(rank)
+    store = dist.FileStore(f"{folder}/store", side.ranks)
+    dist.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=side.ranks)
+    work = side.work(*side.args)
+    while pipe.recv() is None:
+        start = time.perf_counter()
+        value = float(next(work))
+        if on_gpu:
+            torch.cuda.synchronize()
+        pipe.send((value, time.perf_counter() - start, peak_memory_bytes(this_device())))

@@ -1,0 +1,58 @@
+"""Whole training steps in one process, beside transformers."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from benchmarks.compare import Side, race, speedup, table, this_device
+from benchmarks.workloads import GPT2, LLAMA, LLAMA_1B, Workload, job_for, megalm_steps, saved, transformers_steps
+from megalm.layout.flops import model_flops
+from megalm.report.peak import peak_flops
+
+SIDE = 2048
+
+
+def matmuls() -> Iterator[float]:
+    matrix, product = torch.randn(SIDE, SIDE), torch.empty(SIDE, SIDE)
+    for _ in itertools.count():
+        for _ in range(4):
+            torch.mm(matrix, matrix, out=product)
+        yield 0.0
+
+
+def rows_for(workload: Workload, repeats: int) -> Iterator[Sequence[object]]:
+    with saved(workload) as folder:
+        config = job_for(f"--model-config {folder}").config
+        peers = [
+            Side(f"transformers {how}", transformers_steps, (workload, folder, how)) for how in ("eager", "compiled")
+        ]
+        ours, *_ = sides = [Side("megalm", megalm_steps, (workload, folder)), *peers]
+        race(sides, repeats, 1e-2 if torch.cuda.is_available() else 1e-5, warm_ups=1)
+    if torch.cuda.is_available():
+        ceiling = peak_flops(this_device(), torch.bfloat16)
+    else:
+        ceiling = 4 * 2 * SIDE**3 / race([Side("matmul", matmuls)], 5)[0].median
+    tokens = workload.batch * workload.length
+    flops = model_flops(config, tokens, tokens * workload.length, tokens)
+    for side in sides:
+        against = ["", ""] if side is ours else [speedup(ours, side), f"{ours.peak_bytes / side.peak_bytes:.0%}"]
+        share = f"{flops / side.median / ceiling:.0%} of {ceiling / 1e9:,.0f} GFLOP/s"
+        yield [
+            workload.name,
+            side.name,
+            f"{tokens / side.median:,.0f}",
+            share,
+            f"{side.peak_bytes / 1e6:,.0f}",
+            *against,
+        ]
+
+
+def run(repeats: int = 5) -> str:
+    workloads = [LLAMA_1B] if torch.cuda.is_available() else [GPT2, LLAMA]
+    header = ["Model", "Trainer", "Tokens/s", "Share of the ceiling", "Peak MB", "megalm's speed", "megalm's memory"]
+    return table(header, (row for workload in workloads for row in rows_for(workload, repeats)))
+
+
+if __name__ == "__main__":
+    print(run())
