@@ -1,7 +1,7 @@
 """Preprocessing beside the bare tokenizers library on the same cores, and its memory at ten times the input."""
 
-import itertools
 import json
+import random
 import statistics
 import subprocess
 import sys
@@ -37,19 +37,22 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platfor
 
 
 def documents() -> Iterator[str]:
-    library = Path(sysconfig.get_path("stdlib"))
-    for path in sorted([*library.glob("*.py"), *library.glob("pydoc_data/*.py")]):
+    """Files in a fixed shuffle. There are enough not to repeat, which would flatter a cache of words."""
+    folders = {Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib")}
+    paths = sorted({path for folder in folders for path in folder.rglob("*.py")})
+    random.Random(0).shuffle(paths)
+    for path in paths:
         text = path.read_text("utf-8", errors="replace")
         yield from (text[start : start + DOCUMENT_CHARACTERS] for start in range(0, len(text), DOCUMENT_CHARACTERS))
 
 
 def write_corpus(path: Path, megabytes: float) -> Path:
     with path.open("w", encoding="utf-8") as file:
-        for text in itertools.cycle(documents()):
+        for text in documents():
             file.write(json.dumps({"text": text}) + "\n")
             if file.tell() >= megabytes * 1e6:
-                break
-    return path
+                return path
+    raise RuntimeError(f"the installed Python sources come to less than {megabytes} MB")
 
 
 def output_of(*command: object) -> str:

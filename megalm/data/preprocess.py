@@ -1,9 +1,9 @@
 """Text to .bin/.idx: this process reads and writes in order, and workers tokenize."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import chain
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from megalm.config.preprocess import PreprocessConfig
 from megalm.data.indexed import token_dtype
 from megalm.data.preprocess_draft import LENGTH, Draft, Totals
 from megalm.data.preprocess_progress import Progress
+from megalm.data.preprocess_words import WordCache
 from megalm.data.preprocess_workers import Workers, usable_cores
 from megalm.data.record import Record, folder_name, keep_tokenizer, record_path
 from megalm.data.text.inputs import Input, list_inputs
@@ -53,24 +54,24 @@ class Job:
         self.texts.append([])
 
 
-@dataclass(frozen=True)
 class Encoder:
-    """What a worker does with a job's texts."""
+    """What a worker does with a job's texts. `before` and `after` go around each document."""
 
-    tokenizer: Tokenizer
-    keys: int
-    before: list[int]
-    after: list[int]
+    def __init__(self, tokenizer: Tokenizer, keys: int, before: list[int], after: list[int]) -> None:
+        self.tokenizer, self.keys, self.before, self.after = tokenizer, keys, before, after
+        self.dtype = token_dtype(tokenizer.vocab_size)
+        self.words = WordCache(tokenizer, self.dtype.char)
 
     def __call__(self, parts: Sequence[Sequence[Sequence[str]]]) -> list[Encoded]:
-        return [[self._encode([row[key] for row in rows]) for key in range(self.keys)] for rows in parts]
+        texts = [row[key] for rows in parts for key in range(self.keys) for row in rows]
+        encoded = iter(self.words.encode(texts))
+        return [[self._joined(islice(encoded, len(rows))) for _ in range(self.keys)] for rows in parts]
 
-    def _encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        encoded = self.tokenizer.encode_batch([text for text in texts if text])
-        documents = [self.before + ids + self.after for ids in encoded if ids]
-        lengths = np.array([len(ids) for ids in documents], LENGTH)
-        dtype = token_dtype(self.tokenizer.vocab_size)
-        return np.fromiter(chain.from_iterable(documents), dtype, int(lengths.sum())), lengths
+    def _joined(self, encoded: Iterable[bytes]) -> tuple[np.ndarray, np.ndarray]:
+        before, after = (np.array(ids, self.dtype).tobytes() for ids in (self.before, self.after))
+        documents = [before + tokens + after for tokens in encoded if tokens]
+        lengths = np.array([len(tokens) // self.dtype.itemsize for tokens in documents], LENGTH)
+        return np.frombuffer(b"".join(documents), self.dtype), lengths
 
 
 def preprocess(config: PreprocessConfig) -> Summary:
@@ -87,7 +88,7 @@ def preprocess(config: PreprocessConfig) -> Summary:
     reader = Reader(config.reading, config.json_keys)
     with (
         Workers(encoder, config.workers or usable_cores()) as workers,
-        Draft(stem, len(prefixes), token_dtype(tokenizer.vocab_size), settings, skipping) as draft,
+        Draft(stem, len(prefixes), encoder.dtype, settings, skipping) as draft,
     ):
         draft.resume(identities)
         kept = draft.finished

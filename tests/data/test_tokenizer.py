@@ -186,13 +186,15 @@ def test_the_sample_is_shared_among_inputs(tmp_path, capsys):
     ],
 )
 def test_real_tokenizers(name, model_type, tmp_path):
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     try:
         ours = load(name)
     except UserError as error:
         pytest.skip(str(error))
     theirs = AutoTokenizer.from_pretrained(name)
-    assert ours.encode_batch(TEXTS) == theirs(TEXTS, add_special_tokens=False).input_ids
+    # The generic class: transformers 5's GPT2Tokenizer drops the digit splitting in SmolLM2's tokenizer.json.
+    as_saved = PreTrainedTokenizerFast.from_pretrained(name)
+    assert ours.encode_batch(TEXTS) == as_saved(TEXTS, add_special_tokens=False).input_ids
     assert ours.eod == theirs.eos_token_id
     assert check_files(ours, tmp_path, model_type).chat_template == theirs.chat_template

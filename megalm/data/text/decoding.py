@@ -18,7 +18,7 @@ BYTE_ORDER_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's.
 MARK_BAD_BYTES = "megalm.mark"
 BAD_ENCODING = "bytes that are not valid in the file's encoding. If it is not UTF-8, give --encoding, such as cp1252"
 
-codecs.register_error(MARK_BAD_BYTES, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(MARK_BAD_BYTES, lambda error: ("\udcff", error.end))
 
 
 def encoding_of(head: bytes, given: str | None) -> str:
