@@ -12,8 +12,10 @@ from typing import Any
 
 from megalm.data.tokenizer_kinds import JsonTokenizer, Tokenizer
 
-LLAMA_3 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+LLAMA_3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 QWEN_2 = LLAMA_3.replace("{1,3}", "")
 # For each known pre-tokenizer, the characters that no match of its pattern runs on to from a visible character.
 # None of these patterns looks behind, and each looks ahead only from white space, so a cut there changes no match.
