@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from megalm_kernels.loss_tiled import tiled_loss
+from megalm_kernels.loss_tiled import Reweigh, tiled_loss
 from megalm_kernels.matmul import add_product, matmul
 from megalm_kernels.vocab import VocabShard
 
@@ -50,12 +50,14 @@ def blocked_loss(
     grad_weight: Tensor | None = None,
     block_rows: int | None = None,
     temperature: float = 1.0,
+    reweigh: Reweigh | None = None,
     block: LossBlock = loss_block,
 ) -> tuple[Tensor, Tensor | None]:
     """Each row's fp32 cross entropy of softmax(hidden @ weight.T / temperature), outside autograd.
 
     With `scales` it also differentiates sum(scales * losses): it returns this shard's part of the gradient of
     `hidden`, and adds the gradient of `weight` into the fp32 `grad_weight`, if that is given.
+    `reweigh` multiplies the scales by what it makes of each block's losses, to differentiate a function of them.
     """
     if block_rows is None:
         block_rows = CPU_BLOCK_ROWS if hidden.is_cpu else GPU_BLOCK_ROWS
@@ -63,14 +65,16 @@ def blocked_loss(
         raise ValueError(f"block_rows and temperature must be positive, not {block_rows} and {temperature}")
     if scales is None and grad_weight is not None:
         raise ValueError("grad_weight needs scales: without them no gradient is computed")
+    if reweigh and (scales is None or hidden.dtype == torch.float16):
+        raise ValueError("reweigh needs scales, and not fp16, whose range is chosen before the first block")
     if not 0 <= vocab.size <= len(weight):
         raise ValueError(f"a shard of {vocab.size} ids needs that many rows of weight, not {len(weight)}")
     with torch.no_grad():
         factors = None if scales is None else scales.float() / temperature
         arguments = (hidden, weight, vocab.columns(targets), vocab, factors, grad_weight, block_rows, temperature)
         if block is loss_block and hidden.is_cpu and hidden.dtype == torch.float32:
-            return tiled_loss(*arguments)
-        return _whole_rows(block, *arguments)
+            return tiled_loss(*arguments, reweigh)
+        return _whole_rows(block, *arguments, reweigh)
 
 
 def _whole_rows(
@@ -83,6 +87,7 @@ def _whole_rows(
     grad_weight: Tensor | None,
     block_rows: int,
     temperature: float,
+    reweigh: Reweigh | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     count = len(hidden)
     losses = hidden.new_empty(count, dtype=torch.float32)
@@ -101,6 +106,8 @@ def _whole_rows(
         losses[rows] = block(logits, columns[rows], vocab, None if factors is None else factors[rows], temperature)
         if grad_hidden is None:
             continue
+        if reweigh:
+            logits.mul_(reweigh(rows, losses[rows]).unsqueeze(1))
         if lift is None:
             matmul(logits, weight, out=grad_hidden[rows])
         else:

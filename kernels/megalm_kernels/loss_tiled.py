@@ -5,6 +5,7 @@ It is never normalised: each row's normaliser and scale go into the small operan
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from megalm_kernels.vocab import VocabShard
 
 TILE = 2048
 LN2 = math.log(2)
+
+Reweigh = Callable[[slice, Tensor], Tensor]  # From a block's rows and their losses to a further factor for each.
 
 
 def tiled_loss(
@@ -24,6 +27,7 @@ def tiled_loss(
     grad_weight: Tensor | None,
     block_rows: int,
     temperature: float,
+    reweigh: Reweigh | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     spans = [slice(start, min(start + TILE, vocab.size)) for start in range(0, vocab.size, TILE)]
     weights = [weight[span] for span in spans]
@@ -42,13 +46,14 @@ def tiled_loss(
         losses[rows] = log_total - target
         if factors is None or grad_hidden is None or not spans:
             continue
-        shares = ((peaks - log_total).exp_() * factors[rows]).unsqueeze(2)
+        factor = factors[rows] * reweigh(rows, losses[rows]) if reweigh else factors[rows]
+        shares = ((peaks - log_total).exp_() * factor).unsqueeze(2)
         grad_x, small = grad_hidden[rows], x.new_empty(x.shape)
         for span, tile, share in zip(spans, tiles, shares, strict=True):
             grad_x.addcmul_(torch.mm(tile, weight[span], out=small), share)
             if grad_weight is not None:
                 grad_weight[span].addmm_(tile.T, torch.mul(x, share, out=small))
-        index, hits = picks.clamp(min=0), (-factors[rows] * (picks >= 0)).unsqueeze(1)
+        index, hits = picks.clamp(min=0), (-factor * (picks >= 0)).unsqueeze(1)
         grad_x.addcmul_(weight[index], hits)
         if grad_weight is not None:
             grad_weight.index_add_(0, index, x * hits)

@@ -25,6 +25,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+def thin_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T for a few rows, in whichever memory order is faster. A CPU's BLAS repacks a right operand."""
+    return torch.mm(weight, x.T).T if x.is_cpu else F.linear(x, weight)
+
+
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """a @ b, written to `out` if that is given."""
     return torch.matmul(a, b) if out is None else torch.matmul(a, b, out=out)

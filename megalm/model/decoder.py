@@ -1,6 +1,7 @@
 """The part of the decoder that one pipeline rank holds."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from megalm.config.model import ModelConfig
 from megalm.config.settings import SpeedFlags
 from megalm.layout.stages import Stage
 from megalm.model.head import LMHead
-from megalm.model.layer import Context, Layer, Norm
+from megalm.model.layer import Attend, Context, Layer, Norm
 from megalm.model.memory import on_host, recomputed
 from megalm.model.rotary import Rotary
 from megalm.model.scalar_head import ScalarHead
@@ -73,6 +74,14 @@ class Decoder(nn.Module):
             return hidden
         self._enter("head", hidden)
         return finish(self.head, self.norm(hidden)[0])
+
+    def advance(self, stage: Stage, inputs: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """The stage's layers on tokens that are being generated from. The last norm and the head are the caller's."""
+        hidden = self._embed(inputs, positions, 0) if stage.first else inputs
+        angles = self.rotary(positions) if self.rotary and stage.layers else None
+        for number in stage.layers:
+            hidden = self.layers[str(number)](hidden, Context(None, angles, cached=partial(attend, number)))
+        return hidden
 
     def _enter(self, unit: str, hidden: Tensor) -> None:
         self.weights.before_forward(unit)

@@ -14,6 +14,10 @@ from megalm.parallel.layers import Site
 from megalm.parallel.regions import enter_tp
 from megalm.parallel.sinks import Sink
 from megalm_kernels import VocabShard
+from megalm_kernels.matmul import thin_linear
+
+# From some scored tokens' log-probabilities, and which of the scored tokens they are, to each one's scaled loss.
+TokenLoss = Callable[[Tensor, slice], Tensor]
 
 
 class _BlockedLoss(torch.autograd.Function):
@@ -35,25 +39,90 @@ class _BlockedLoss(torch.autograd.Function):
         return grad_hidden * grad, None if grad_weight is None else grad_weight * grad, None, None, None
 
 
+class _LogProbs(torch.autograd.Function):
+    """Keeps no logits: the backward pass makes each block again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, kernel: Callable[..., Any], sink: Sink | None) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        ctx.kernel, ctx.sink = kernel, sink
+        return -kernel(hidden, weight)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, weight), sink = ctx.saved_tensors, ctx.sink
+        grad_weight = sink.buffer if sink else torch.zeros_like(weight, dtype=torch.float32)
+        _, grad_hidden = ctx.kernel(hidden, weight, scales=-grad, grad_weight=grad_weight)
+        return grad_hidden, None if sink else grad_weight.to(weight.dtype), None, None
+
+
+def _slopes(token_loss: TokenLoss, rows: slice, entropies: Tensor) -> Tensor:
+    """The derivative of each token's loss by its cross entropy."""
+    with torch.enable_grad():
+        entropies = entropies.detach().clone().requires_grad_()
+        return torch.autograd.grad(token_loss(-entropies, rows).sum(), entropies)[0]
+
+
 class LMHead(nn.Module):
     def __init__(self, config: ModelConfig, site: Site, block_rows: int | None) -> None:
         super().__init__()
         self.weight, self.sink, self.mesh = site.parameter("weight"), site.sink(), site.mesh
         tp = site.mesh.tp
         gather = (lambda stats: all_gather(stats.unsqueeze(0), tp).wait()) if tp.size > 1 else None
-        vocab = VocabShard(*site.mesh.share.span(config.vocab_size, VOCABULARY_MULTIPLE), gather)
-        self.kernel = partial(site.kernels.blocked_loss, vocab=vocab, block_rows=block_rows)
+        self.vocab = VocabShard(*site.mesh.share.span(config.vocab_size, VOCABULARY_MULTIPLE), gather)
+        self.kernel = partial(site.kernels.blocked_loss, vocab=self.vocab, block_rows=block_rows)
 
-    def forward(self, hidden: Tensor, scored: Tensor, targets: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self,
+        hidden: Tensor,
+        scored: Tensor,
+        targets: Tensor,
+        scales: Tensor | TokenLoss | None,
+        temperature: float = 1.0,
+    ) -> Any:
         """The sum of scales x cross entropy, and each cross entropy, at the `scored` positions.
 
         The weight's gradient may have gone to its sink already, so scale the sum through `scales` and in no other way.
+        `log_probs` and `token_loss` come through here too, since under ZeRO-3 the weight exists only in this call.
         """
         hidden = enter_tp(hidden, self.mesh)
         if len(scored) < len(hidden):
-            hidden, targets, scales = (tensor.index_select(0, scored) for tensor in (hidden, targets, scales))
-        kernel = partial(self.kernel, targets=targets)
+            hidden, targets = hidden.index_select(0, scored), targets.index_select(0, scored)
+            scales = scales.index_select(0, scored) if isinstance(scales, Tensor) else scales
+        kernel = partial(self.kernel, targets=targets, temperature=temperature)
+        if scales is None:
+            return _LogProbs.apply(hidden, self.weight, kernel, self.sink)
+        if not isinstance(scales, Tensor):
+            return self._token_loss(hidden, kernel, scales)
         if torch.is_grad_enabled():
             return _BlockedLoss.apply(hidden, self.weight, scales, kernel, self.sink)
         losses, _ = kernel(hidden, self.weight, scales=None, grad_weight=None)
         return (losses * scales).sum(), losses
+
+    def log_probs(self, hidden: Tensor, scored: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+        """fp32, of the target at each `scored` position, and differentiable. It takes four matmuls in all."""
+        return self(hidden, scored, targets, None, temperature)
+
+    def token_loss(
+        self, hidden: Tensor, scored: Tensor, targets: Tensor, loss: TokenLoss, temperature: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """The sum of `loss` over the scored tokens, and their log-probabilities, detached. It takes three matmuls.
+
+        `loss` is called for each block and then for the whole, and must hold every scale that the sum is to have.
+        """
+        return self(hidden, scored, targets, loss, temperature)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """This rank's columns, filler included, for the few rows of one step of generation."""
+        return thin_linear(hidden, self.weight)
+
+    def _token_loss(self, hidden: Tensor, kernel: Callable[..., Any], loss: TokenLoss) -> tuple[Tensor, Tensor]:
+        # fp16 must know the largest slope before the first block, so it makes the blocks twice.
+        if not torch.is_grad_enabled() or hidden.dtype == torch.float16:
+            log_probs = _LogProbs.apply(hidden, self.weight, kernel, self.sink)
+            return loss(log_probs, slice(None)).sum(), log_probs.detach()
+        ones = hidden.new_ones(len(hidden), dtype=torch.float32)
+        kernel = partial(kernel, reweigh=partial(_slopes, loss))
+        carrier, entropies = _BlockedLoss.apply(hidden, self.weight, ones, kernel, self.sink)
+        # The carrier has the loss's gradient, but not its value.
+        return loss(-entropies, slice(None)).sum() + (carrier - carrier.detach()), -entropies

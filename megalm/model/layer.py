@@ -1,5 +1,6 @@
 """One transformer layer, for every family."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,13 +14,16 @@ from megalm.parallel.layers import ColumnLinear, ColumnLinearBeforeBias, RowLine
 from megalm.parallel.regions import heads_to_tokens, tokens_to_heads
 from megalm_kernels import Segments, attention
 
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # Attention through a cache: of a layer's number, q, k and v.
+
 
 class Context(NamedTuple):
     """What attention needs to know about a micro-batch."""
 
-    segments: Segments
+    segments: Segments | None
     angles: tuple[Tensor, Tensor] | None
     seed: Tensor | None = None  # For attention's dropout.
+    cached: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # While generating, in place of the segments.
 
 
 class Norm(nn.Module):
@@ -53,6 +57,9 @@ class Attention(nn.Module):
             qkv = torch.cat([q, k, v], 1)
         if context.angles:
             q, k, v = self.kernels.rotary(qkv, *context.angles, self.heads, self.kv_heads)
+        if context.cached:
+            return self.out(context.cached(q, k, v).flatten(1))
+        assert context.segments is not None
         q, k, v = tokens_to_heads(q, k, v, self.mesh)
         dropout = self.config.attention_dropout if self.training else 0.0
         return self.out(heads_to_tokens(attention(q, k, v, context.segments, dropout, context.seed), self.mesh))

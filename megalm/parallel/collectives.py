@@ -57,6 +57,13 @@ def all_to_all(tensor: Tensor, group: Group) -> Pending:
     return _start(dist.all_to_all_single, group, torch.empty_like(tensor), tensor)
 
 
+def broadcast(tensor: Tensor, group: Group, source: int) -> Pending:
+    if group.size == 1:
+        return Pending(tensor, group)
+    tensor = tensor.contiguous()
+    return Pending(tensor, group, dist.broadcast(tensor, group.ranks[source], group.handle, async_op=True))
+
+
 def send(tensor: Tensor, group: Group, peer: int) -> Pending:
     tensor = tensor.contiguous()
     return Pending(tensor, group, dist.isend(tensor, group.ranks[peer], group.handle))

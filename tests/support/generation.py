@@ -1,0 +1,45 @@
+"""Runs `generate` on real ranks, and transformers' beside it."""
+
+import numpy as np
+import torch
+
+from megalm.engine.generation import generate
+from support.training import build_model, job_of, on_ranks
+
+
+def random_prompts(lengths=(5, 1, 17, 9, 3, 12, 9), vocab=211):
+    rng = np.random.default_rng(0)
+    return [rng.integers(0, vocab, length) for length in lengths]
+
+
+def _generated(job, prompts, samplings):
+    model = build_model(job)
+    dp = model.mesh.dp
+    # The first of several replicas gets nothing at all.
+    rows = [row for row in range(len(prompts)) if dp.rank == dp.size - 1 - row % max(1, dp.size - 1)]
+    return rows, [generate(model, [prompts[row] for row in rows], rows, sampling) for sampling in samplings]
+
+
+def generated(flags, prompts, *samplings, **options):
+    """For each way of sampling, every prompt's completion. The ranks of a replica must agree on it."""
+    found = [{} for _ in samplings]
+    for rows, results in on_ranks(job_of(flags), _generated, prompts, samplings, **options):
+        for by_row, completions in zip(found, results, strict=True):
+            for row, completion in zip(rows, completions, strict=True):
+                np.testing.assert_equal(tuple(by_row.setdefault(row, completion)), tuple(completion))
+    return [[by_row[row] for row in range(len(prompts))] for by_row in found]
+
+
+def their_greedy(model, prompt, count, stops=None):
+    tokens = torch.as_tensor(prompt)[None]
+    model.generation_config.eos_token_id = stops and list(stops)
+    whole = model.generate(
+        tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, do_sample=False, pad_token_id=0
+    )
+    return whole[0, len(prompt) :].tolist()
+
+
+@torch.no_grad()
+def their_log_probs(model, prompt, tokens, temperature):
+    logits = model(torch.from_numpy(np.concatenate([prompt, tokens]))[None]).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(1)[range(len(tokens)), tokens.tolist()].numpy()
