@@ -1,21 +1,22 @@
-# Every target sets up .venv first. `make PYTHON=/path/to/python ...` picks the Python that it is made from.
+# Every target but gpu-check sets up .venv first. `make PYTHON=/path/to/python ...` picks the Python that it is made from.
 RUN := .venv/bin/python -m
 CANDIDATES := python3 python python3.11 python3.12 python3.13 python3.14 .venv/bin/python
 
-.PHONY: help demo test test-all lint bench
+.PHONY: help demo test test-all lint bench gpu-check
 
 help:
 	@echo "make demo      train a tokenizer and a small Llama on the text that ships with Python"
 	@echo "make test      run the tests that need no network"
 	@echo "make test-all  run every test that this machine can"
 	@echo "make lint      check style, types and imports"
-	@echo "make bench     measure megalm beside its peers"
+	@echo "make bench     measure megalm beside its peers; BENCH=\"loss masks\" picks some"
+	@echo "make gpu-check check the GPU path, with whichever Python has torch"
 
 demo: .venv/installed-dev
 	$(RUN) megalm demo
 
 test: .venv/installed-dev
-	$(RUN) pytest -m "not shared and not hub and not peers and not gpu and not slow"
+	$(RUN) pytest -m "not shared and not hub and not peers and not gpu and not slurm and not slow"
 
 test-all: .venv/installed-peers
 	$(RUN) pytest
@@ -27,7 +28,18 @@ lint: .venv/installed-dev
 	.venv/bin/lint-imports
 
 bench: .venv/installed-peers
-	$(RUN) benchmarks
+	$(RUN) benchmarks $(BENCH)
+
+# Installs nothing: a GPU machine often has its own torch and no way to get another.
+gpu-check:
+	@set -- $(if $(PYTHON),"$(PYTHON)",.venv/bin/python $(CANDIDATES)); \
+	for python; do \
+		if "$$python" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))' 2>/dev/null; then \
+			PYTHONPATH=kernels$${PYTHONPATH:+:$$PYTHONPATH} exec "$$python" -m benchmarks.gpu_check; \
+		fi; \
+	done; \
+	echo "error: found no Python with torch among: $$*. Name one: make PYTHON=/path/to/python gpu-check" >&2; \
+	exit 2
 
 .venv/installed-peers: .venv/installed-dev
 

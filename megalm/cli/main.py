@@ -31,6 +31,7 @@ COMMANDS = {
     "plot": ("plot", "plot a metrics file"),
     "demo": ("demo", "train a tokenizer and a small Llama on the text that ships with Python"),
 }
+TRAINING = ("pretrain", "sft", "reward", "rater", "ppo")
 
 
 def main(words: Sequence[str]) -> int:
@@ -51,7 +52,13 @@ def main(words: Sequence[str]) -> int:
 
 
 def run(*command: str) -> NoReturn:
-    sys.exit(main([*command, *sys.argv[1:]]))
+    words = [*command, *sys.argv[1:]]
+    asks = {word.replace("_", "-") for word in words} & {"-h", "--help", "--print-config"}
+    if words and words[0] in TRAINING and not asks:
+        from megalm.launch.malloc import restart_if_on_cpu
+
+        restart_if_on_cpu()
+    sys.exit(main(words))
 
 
 def _dispatch(words: list[str]) -> int:
