@@ -1,0 +1,140 @@
+"""Draws documents without replacement, with odds of exp(score / temperature), until a token budget is met.
+
+That is the same as adding Gumbel noise to each score and taking the highest. Scores and lengths wait in a temporary
+file, and the lowest key that is taken is found 16 bits at a time, so memory does not grow with the corpus.
+"""
+
+import math
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import partial
+from itertools import zip_longest
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from megalm.config.selection import SelectConfig
+from megalm.data.select_files import checked_inputs, line_of
+from megalm.data.text.inputs import Input
+from megalm.data.text.rows import BadRow, Reader, Row
+from megalm.errors import UserError
+from megalm.outputs import written_aside
+
+CHUNK = 1 << 16  # Documents held at once.
+ENTRY = np.dtype([("score", "f8"), ("tokens", "i8")])
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
+Keys = Iterator[tuple[np.ndarray, np.ndarray]]  # Chunks of keys, and of their documents' lengths.
+
+
+@dataclass
+class Tally:
+    documents: int = 0
+    tokens: int = 0
+    mean: float = 0.0
+    squares: float = 0.0  # Of the scores' distances from their mean.
+
+    def add(self, score: float, tokens: int) -> None:
+        self.documents, self.tokens, distance = self.documents + 1, self.tokens + tokens, score - self.mean
+        self.mean += distance / self.documents
+        self.squares += distance * (score - self.mean)
+
+
+@dataclass
+class Candidates:
+    """One pass over the rows that have a score."""
+
+    config: SelectConfig
+    inputs: list[Input]
+
+    def __post_init__(self) -> None:
+        self.reader, self.unscored = Reader(self.config.read, (self.config.score_field, self.config.tokens_field)), 0
+
+    def __iter__(self) -> Iterator[tuple[Row, float, int]]:
+        for row in (row for source in self.inputs for row in self.reader.rows(source)):
+            try:
+                score = _number(row, self.config.score_field)
+                tokens = 0 if score is None else _length(row, self.config.tokens_field)
+            except ValueError as error:
+                self.reader.reject(BadRow(row.where, str(error)))
+                continue
+            self.unscored += score is None
+            if score is not None:
+                yield row, score, tokens
+
+
+def select(config: SelectConfig) -> tuple[Tally, Tally, Candidates]:
+    """What was chosen, what there was to choose from, and what was left out."""
+    output = Path(config.output).expanduser()
+    inputs = checked_inputs(config.input, config.read, output, config.overwrite)
+    corpus, chosen, candidates = Tally(), Tally(), Candidates(config, inputs)
+    with written_aside(output) as aside, tempfile.TemporaryFile(dir=aside.parent) as entries, aside.open("wb") as out:
+        for _, score, tokens in candidates:
+            corpus.add(score, tokens)
+            entries.write(np.array((score, tokens), ENTRY).tobytes())
+        if not corpus.documents:
+            raise UserError(f"no row has a score in {config.score_field!r}. `megalm score` writes one.")
+        if corpus.tokens < config.token_budget:
+            raise UserError(f"the documents hold only {corpus.tokens:,} tokens. Use a lower --token-budget.")
+        keys = partial(_keys, entries, config.temperature * math.sqrt(corpus.squares / corpus.documents), config)
+        lowest, room = _threshold(keys, config.token_budget)
+        drawn = (pair for chunk, lengths in keys() for pair in zip(chunk.tolist(), lengths.tolist(), strict=True))
+        for candidate, pair in zip_longest(Candidates(config, inputs), drawn):
+            if candidate is None or pair is None or candidate[2] != pair[1]:
+                raise UserError("the input changed while it was being read. Run the command again.")
+            (row, score, tokens), key = candidate, pair[0]
+            if key > lowest or (key == lowest and room > 0):
+                room -= tokens * (key == lowest)
+                chosen.add(score, tokens)
+                out.write(line_of(row.fields))
+    return chosen, corpus, candidates
+
+
+def _keys(entries: IO[bytes], spread: float, config: SelectConfig) -> Keys:
+    """The noisy scores, as unsigned integers in the same order. Each call gives the same."""
+    noise = np.random.default_rng(config.seed)
+    entries.seek(0)
+    while len(chunk := np.frombuffer(entries.read(CHUNK * ENTRY.itemsize), ENTRY)):
+        # Scores that are all the same have no spread, and are drawn evenly.
+        noisy = chunk["score"] + (spread or config.temperature) * noise.gumbel(size=len(chunk))
+        bits = (noisy + 0.0).view(np.uint64)  # -0 becomes 0.
+        yield np.where(noisy < 0, ~bits, bits | np.uint64(1 << 63)), chunk["tokens"]
+
+
+def _threshold(keys: Callable[[], Keys], budget: int) -> tuple[int, int]:
+    """The key at which the budget is met, and what is left of the budget for the documents with just that key."""
+    prefix = 0
+    for shift in (48, 32, 16, 0):
+        weights = np.zeros(1 << 16, np.int64)
+        for chunk, lengths in keys():
+            leading = chunk >> np.uint64(shift)
+            inside = leading >> np.uint64(16) == prefix
+            np.add.at(weights, leading[inside].astype(np.uint16), lengths[inside])
+        from_top = np.cumsum(weights[::-1])
+        place = int(np.searchsorted(from_top, budget))
+        budget -= int(from_top[place - 1]) if place else 0
+        prefix = prefix << 16 | 0xFFFF - place
+    return prefix, budget
+
+
+def _number(row: Row, key: str) -> float | None:
+    value: Any = row.fields[key]
+    if isinstance(value, str):  # As in CSV.
+        text = value.strip().replace("\N{MINUS SIGN}", "-")
+        value = None if text.lower() in ("", "nan", "null") else float(text) if NUMBER.fullmatch(text) else value
+    if value is None or value != value:
+        return None
+    if type(value) not in (int, float, Decimal) or not abs(value) < 1e100:
+        raise ValueError(f"{key!r} is {str(value)[:40]!r}, not a plain number such as 1234 or -0.5")
+    return float(value)
+
+
+def _length(row: Row, key: str) -> int:
+    number, given = _number(row, key), row.fields[key]
+    grouped = isinstance(given, str) and re.search(r"\.\d{3}\s*$", given)  # 2.000 may be two, or two thousand.
+    if number is None or grouped or not (0 <= number < 2**40 and number.is_integer()):
+        raise ValueError(f"{key!r} is {str(given)[:40]!r}, not a count of tokens such as 1234")
+    return int(number)

@@ -1,0 +1,43 @@
+"""Reads a scalar head at the last token of each text."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megalm.data.batch import Batch, pack
+from megalm.data.example import texts_apart
+from megalm.engine.model import Model
+from megalm.engine.runner import run_schedule
+from megalm.model.scalar_head import ScalarHead
+from megalm.parallel.collectives import host_reduce
+
+
+def score_texts(model: Model, texts: Sequence[np.ndarray], tokens: int) -> np.ndarray:
+    """float64 [texts, outputs] less the model's offset, from micro-batches of up to `tokens`, or one longer text.
+
+    All ranks call this together, each with its replica's texts, which may be none. Only the first TP and CP rank
+    of the last stage gets the scores. The others get zeros, so that a sum over the ranks counts each once.
+    """
+    mesh, groups, room = model.mesh, list[list[np.ndarray]](), 0
+    for text in texts:
+        if len(text) > room:
+            groups.append([])
+            room = tokens
+        groups[-1].append(text)
+        room -= len(text)
+    # Every replica makes as many passes, since sharded weights are gathered in each.
+    groups += [[]] * (int(host_reduce([len(groups)], mesh.host, largest=True)[0]) - len(groups))
+    batches = [pack([texts_apart(group)] if group else [], mesh) for group in groups]
+    found: dict[int, Tensor] = {}
+
+    def finish(head: ScalarHead, hidden: Tensor, batch: Batch) -> Tensor:
+        found[id(batch)] = head.at_ends(hidden, batch.extras)
+        return found[id(batch)].sum()
+
+    if batches:
+        run_schedule(model, "forward", batches, finish)
+    if not found or mesh.tp.rank or mesh.cp.rank:
+        return np.zeros((len(texts), model.config.num_labels))
+    return torch.cat([found[id(batch)] for batch in batches]).cpu().double().numpy() - model.config.score_offset

@@ -1,0 +1,61 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from support.models import FAMILIES, tiny_model
+from support.training import build_model, job_of, on_ranks
+
+from megalm.checkpoint.files import header, read_header
+from megalm.checkpoint.hf_export import export
+from megalm.checkpoint.slices import Part, Whole
+from megalm.checkpoint.source import open_source
+from megalm.config.huggingface import from_hf
+from megalm.errors import UserError
+from megalm.tasks.scores import score_texts
+
+CLASSIFIER = "AutoModelForSequenceClassification"
+TEXTS = [np.arange(5, 5 + length) for length in (9, 1, 20)]
+
+
+def scores_in(job):
+    return score_texts(build_model(job), TEXTS, 16)
+
+
+def ours(folder):
+    job = job_of(f"--init-from {folder}")
+    return on_ranks(job, scores_in)[0]
+
+
+@pytest.mark.parametrize(("family", "labels"), list(zip(FAMILIES, (1, 2, 3, 1, 2, 3), strict=True)))
+def test_scores_survive_both_directions(tmp_path, family, labels):
+    model = tiny_model(family, tmp_path / "in", CLASSIFIER, num_labels=labels, pad_token_id=3)
+    expected = torch.cat([model(torch.from_numpy(text)[None]).logits for text in TEXTS]).detach()
+    source = open_source(str(tmp_path / "in"))
+    source.config = replace(source.config, score_offset=0.25, label_names=("a", "b", "c")[:labels])
+    export(source, tmp_path / "out")
+
+    again, found = getattr(transformers, CLASSIFIER).from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(found.values()) and type(again).__name__ == again.config.architectures[0]
+    padded = torch.nn.utils.rnn.pad_sequence(list(map(torch.from_numpy, TEXTS)), True, again.config.pad_token_id)
+    torch.testing.assert_close(again(padded, attention_mask=padded != 3).logits, expected)
+    assert open_source(str(tmp_path / "out")).config == source.config
+    np.testing.assert_allclose(ours(tmp_path / "out"), expected - 0.25, atol=1e-5)
+
+
+def test_a_bias_is_folded_into_the_offset(tmp_path):
+    tiny_model("llama", tmp_path / "in", CLASSIFIER, num_labels=1)
+    (tmp_path / "bias").write_bytes(header({"bias": ("float32", (1,))})[0] + np.float32(2).tobytes())
+    source, bias = open_source(str(tmp_path / "in")), read_header(tmp_path / "bias")["bias"]
+    source.config = replace(source.config, score_bias=True, score_offset=0.5)
+    source.weights = {**source.weights, "score.bias": Whole((1,), [Part(bias, (0,), (1,))])}
+    export(source, tmp_path / "out")
+    np.testing.assert_allclose(ours(tmp_path / "out"), ours(tmp_path / "in") + 2 - 0.5, atol=1e-6)
+
+
+@pytest.mark.parametrize("entry", [{"score_offset": "1"}, {"id2label": {"1": "a"}}, {"num_labels": -1}])
+def test_a_bad_head_is_named(entry):
+    with pytest.raises(UserError, match=json.dumps(*entry)):
+        from_hf({"model_type": "llama", "architectures": ["LlamaForSequenceClassification"], **entry})
