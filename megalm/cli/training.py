@@ -5,12 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 from megalm.cli.arguments import as_yaml
+from megalm.config.finetune import FinetuneSettings
 from megalm.config.flags import changed, values_of
+from megalm.engine.finished import is_finished
 from megalm.engine.job import Job
+from megalm.engine.origin import find_start
 from megalm.errors import UserError
 from megalm.launch.devices import Devices, choose_device
 from megalm.launch.environment import given_ranks
 from megalm.launch.start import launch, once
+from megalm.tasks.finetune_job import Recipe, outline, prepare
 
 
 def launcher_world() -> int | None:
@@ -19,7 +23,7 @@ def launcher_world() -> int | None:
 
 
 def print_config(job: Job) -> int:
-    """Defaults that follow from the layout are left out where they say nothing, so the file also suits other layouts."""
+    """Defaults that follow from the layout are left out where they say nothing, so the file suits other layouts."""
     config, layout = job.config, job.settings.layout
     model = {
         name: getattr(config, name, None) if value is None else value
@@ -41,12 +45,23 @@ def print_config(job: Job) -> int:
     return 0
 
 
+def finetune(recipe: Recipe, settings: FinetuneSettings) -> int:
+    """The whole of a command that trains on rows, once its flags are parsed."""
+    if settings.run.print_config:
+        return print_config(once(lambda: outline(recipe, settings, find_start(settings), launcher_world())))
+    return start(once(prepare, recipe, settings, launcher_world()), recipe.task)
+
+
 def start(job: Job, task: str, demo: bool = False) -> int:
     """`task` is `module:class`, and is imported on the ranks: the launcher never loads torch."""
     devices = once(_devices, job, demo)
     run = job.settings.run
     bf16 = devices.bf16 and not (run.fp16 or run.fp32) if run.bf16 is None else run.bf16
     job = replace(job, settings=changed(job.settings, bf16=bf16), notices=(*devices.notices, *job.notices))
+    if is_finished(job):
+        if (ranks := given_ranks()) is None or ranks.rank == 0:
+            print(f"the run is finished at step {job.step}; to go on, make it longer")
+        return 0
     return launch(job.layout.world, devices, job.settings.layout.distributed_timeout_minutes, _train, job, task)
 
 

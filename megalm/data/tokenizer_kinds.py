@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from megalm.errors import UserError
 
 # What is passed on from a tokenizer_config.json. The rest names classes, code or paths, or repeats tokenizer.json.
@@ -85,6 +87,14 @@ class Tokenizer(ABC):
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]: ...
 
     @abstractmethod
+    def encode_with_places(self, text: str) -> tuple[list[int], np.ndarray]:
+        """The ids, and [tokens, 2]: the characters at which each starts and ends."""
+
+    @abstractmethod
+    def with_special_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
+        """A copy that never splits these. Those that it lacks get the next ids."""
+
+    @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
         """The text, with special tokens shown. Ids outside the vocabulary are left out."""
 
@@ -122,6 +132,15 @@ class JsonTokenizer(Tokenizer):
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
 
+    def encode_with_places(self, text: str) -> tuple[list[int], np.ndarray]:
+        encoding = self.backend.encode_batch([text], add_special_tokens=False)[0]
+        return encoding.ids, np.array(encoding.offsets, np.int64).reshape(-1, 2)
+
+    def with_special_tokens(self, tokens: Sequence[str]) -> Tokenizer:
+        backend, known = type(self.backend).from_str(self.backend.to_str()), self.special_tokens()
+        backend.add_special_tokens([token for token in tokens if token not in known])
+        return JsonTokenizer(backend, self.config | {"split_special_tokens": None})
+
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode([int(i) for i in ids if 0 <= i < self.vocab_size], skip_special_tokens=False)
 
@@ -158,16 +177,41 @@ class PieceTokenizer(Tokenizer):
         return [*(piece for number, piece in enumerate(self.pieces) if self.backend.IsControl(number)), *self.added]
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        if not self.added:
-            return [self.backend.EncodeAsIds(text) for text in texts]
+        return [
+            [
+                number
+                for part, whole in self._parts(text)
+                for number in ([self.vocabulary[part]] if whole else self.backend.EncodeAsIds(part))
+            ]
+            for text in texts
+        ]
+
+    def encode_with_places(self, text: str) -> tuple[list[int], np.ndarray]:
+        found, at = [], 0
+        for part, whole in self._parts(text):
+            if whole:
+                found.append((self.vocabulary[part], at, at + len(part)))
+            else:
+                pieces = self.backend.EncodeAsImmutableProto(part).pieces
+                found += [(piece.id, at + piece.begin, at + piece.end) for piece in pieces]
+            at += len(part)
+        table = np.array(found, np.int64).reshape(-1, 3)
+        return table[:, 0].tolist(), table[:, 1:]
+
+    def with_special_tokens(self, tokens: Sequence[str]) -> Tokenizer:
+        new = [token for token in dict.fromkeys(tokens) if token not in self.vocabulary]
+        added = {number: {"content": token} for number, token in enumerate(new, self.vocab_size)}
+        entries = self.config.get("added_tokens_decoder", {}) | added
+        return PieceTokenizer(self.model, self.config | {"added_tokens_decoder": entries})
+
+    def _parts(self, text: str) -> list[tuple[str, bool]]:
+        """The text's stretches, and whether each is one whole token."""
+        if not (self.added or self.config.get("chat_template")):
+            return [(text, False)]
         # Added tokens come from transformers, which finds them and the named ones in text before the model runs.
         whole = {*self.added, *(self.config[name] for name in NAMED_TOKENS if self.config.get(name) in self.vocabulary)}
         pattern = re.compile(f"({'|'.join(map(re.escape, sorted(whole, key=len, reverse=True)))})")
-
-        def encode(part: str) -> list[int]:
-            return [self.vocabulary[part]] if part in whole else self.backend.EncodeAsIds(part)
-
-        return [[number for part in pattern.split(text) for number in encode(part)] for text in texts]
+        return [(part, part in whole) for part in pattern.split(text) if part]
 
     def decode(self, ids: Sequence[int]) -> str:
         added = {number: token for token, number in self.added.items()}
@@ -184,6 +228,8 @@ class PieceTokenizer(Tokenizer):
     def files(self) -> dict[str, bytes]:
         added = {str(number): {"content": token, "special": False} for token, number in self.added.items()}
         config = self._config_file(
-            tokenizer_class="SentencePieceBackend", added_tokens_decoder=added, split_special_tokens=not added
+            tokenizer_class="SentencePieceBackend",
+            added_tokens_decoder=added,
+            split_special_tokens=not (added or self.config.get("chat_template")),
         )
         return {"tokenizer.model": self.model, "tokenizer_config.json": config}

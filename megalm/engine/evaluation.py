@@ -1,6 +1,7 @@
 """Evaluation: always the same samples, each counted once, whatever the layout."""
 
 import math
+from collections.abc import Sequence
 from contextlib import closing
 from itertools import pairwise
 from typing import Any
@@ -18,20 +19,27 @@ PREFIXES = {"valid": "eval", "test": "test"}
 def evaluate(model: Model, task: Task, split: str) -> dict[str, Any]:
     """Empty if there is nothing to evaluate. Several sets are pooled by their weights, and also reported apart."""
     run, sets = model.settings.run, task.evaluation(split)
-    if not (sets and run.eval_iters):
+    if not sets or run.eval_iters == 0:
         return {}
-    pooled: dict[str, Any] = dict.fromkeys(task.sums, 0.0)
-    apart = {}
-    for part in sets:
-        count = min(part.size, max(1, math.ceil(run.eval_iters * part.weight)) * run.global_batch_size)
-        sums = _sums(model, task, part, count)
-        pooled = {name: pooled[name] + sums[name] * (part.weight / count) for name in pooled}
-        apart[f"loss/{part.name}"] = task.metrics(sums)["loss"]
-    metrics = task.metrics(pooled, evaluating=True) | (apart if len(sets) > 1 else {})
-    return {f"{PREFIXES[split]}_{name}": value for name, value in metrics.items()}
+    results = []
+    if run.eval_iters is None:
+        results = [(part.name, 1.0, sums_over(model, task, part, part.size)) for part in sets]
+    else:
+        counts = [min(p.size, max(1, math.ceil(run.eval_iters * p.weight)) * run.global_batch_size) for p in sets]
+        for part, count in zip(sets, counts, strict=True):
+            results.append((part.name, part.weight * sum(counts) / count, sums_over(model, task, part, count)))
+    return {f"{PREFIXES[split]}_{name}": value for name, value in pooled_metrics(task, results).items()}
 
 
-def _sums(model: Model, objective: Objective, part: EvaluationSet, count: int) -> Sums:
+def pooled_metrics(task: Task, results: Sequence[tuple[str, float, Sums]]) -> dict[str, Any]:
+    """`results` has each set's name, its weight in the pool and its sums."""
+    pooled: dict[str, Any] = {name: sum(weight * sums[name] for _, weight, sums in results) for name in task.sums}
+    apart = {f"{name}/{part}": value for part, _, sums in results for name, value in task.set_metrics(sums).items()}
+    return task.metrics(pooled, evaluating=True) | (apart if len(results) > 1 else {})
+
+
+def sums_over(model: Model, objective: Objective, part: EvaluationSet, count: int) -> Sums:
+    """Of a set's first examples, without gradients. All ranks must call this together, and get the same sums."""
     edges = [*range(0, count, model.settings.run.global_batch_size), count]
     spans = [range(start, end) for start, end in pairwise(edges)]
     with closing(Loader(model, objective, part.examples)) as loader:

@@ -1,11 +1,13 @@
 """Everything that is settled before the ranks start. It reads metadata only, and needs no torch."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from megalm.config.architecture import differences, resolve_model
+from megalm.config.export import export_folder
 from megalm.config.flags import changed
 from megalm.config.model import ModelConfig
 from megalm.config.schedules import RateSchedule, rate_schedule, run_end
@@ -33,6 +35,8 @@ class Job:
     run: str = ""
     origin: Origin = None
     notices: tuple[str, ...] = ()
+    step: int = 0  # Of the checkpoint that it resumes from.
+    data: Any = None  # What the task made ready, for its ranks.
 
     @property
     def layout(self) -> Layout:
@@ -45,12 +49,24 @@ class Job:
         return last_step, last_sample, rate_schedule(self.settings.optimizer, self.settings.run, last_step, last_sample)
 
 
-def make_job(settings: Settings, start: Start, vocabulary: Vocabulary, seq_length: int, world: int | None) -> Job:
-    """`world` is the number of ranks that a launcher gave, if one did."""
+def make_job(
+    settings: Settings,
+    start: Start,
+    vocabulary: Vocabulary,
+    seq_length: int,
+    world: int | None,
+    configure: Callable[[ModelConfig], ModelConfig] = lambda config: config,
+) -> Job:
+    """`world` is the number of ranks that a launcher gave, if one did.
+
+    `configure` is the task's own change to the model that the flags describe: another head, or more tokens.
+    """
     config = resolve_model(settings.model, start.architecture, vocabulary.size, seq_length)
     if start.source is None and vocabulary.eod is not None:
         config = replace(config, bos_token_id=None, eos_token_ids=(vocabulary.eod,), pad_token_id=None)
-    _check_start(settings, start, config)
+    flagged, config = config, configure(config)
+    _check_start(settings, start, config if start.resume else flagged, config)
+    _check_export(settings)
     needed = max(vocabulary.size or 0, (vocabulary.eod or 0) + 1)
     if needed > config.vocab_size:
         raise UserError(
@@ -63,8 +79,10 @@ def make_job(settings: Settings, start: Start, vocabulary: Vocabulary, seq_lengt
     job = Job(
         changed(settings, pipeline_layers=layers), config, seq_length, vocabulary, start.resume, start.run, start.origin
     )
-    job.course(*((start.state["progress"][name] for name in ("step", "samples")) if start.state else (0, 0)))
-    return job
+    step, samples = (start.state["progress"][name] for name in ("step", "samples")) if start.state else (0, 0)
+    if settings.run.train_iters or settings.run.train_samples or not hasattr(settings.run, "epochs"):
+        job.course(step, samples)  # Refuses a rate schedule that cannot work. Epochs wait for the data.
+    return replace(job, step=step)
 
 
 def check_runnable(job: Job) -> Job:
@@ -98,10 +116,22 @@ def _interrupted(settings: Settings) -> bool:
         return False
 
 
-def _check_start(settings: Settings, start: Start, config: ModelConfig) -> None:
+def _check_export(settings: Settings) -> None:
+    out = export_folder(settings)
+    if out is None:
+        return
+    if not settings.saving.save or settings.run.skip_train:
+        raise UserError("--export-to publishes what a run saves. It needs --save, and no --skip-train.")
+    written = {"--save": settings.saving.save, "--metrics-file": settings.reports.metrics_file}
+    for name, path in (written | {"--tensorboard-dir": settings.reports.tensorboard_dir}).items():
+        if path and Path(path).resolve().is_relative_to(out.resolve()):
+            raise UserError(f"--export-to {out} is written whole, so {name} cannot be in it. Use {out / 'model'}, say.")
+
+
+def _check_start(settings: Settings, start: Start, config: ModelConfig, trained: ModelConfig) -> None:
     if start.source is None:
         return
-    changes = differences(start.source.config, config)
+    changes = differences(replace(start.source.config, score_offset=config.score_offset), config)
     if start.resume and changes:
         raise UserError(
             f"{start.resume} holds a run of another model ({', '.join(changes)}). Go back to its settings, or start "
@@ -117,4 +147,6 @@ def _check_start(settings: Settings, start: Start, config: ModelConfig) -> None:
             "--model-config for fresh weights."
         )
     if settings.start.init_optimizer and not start.resume:
+        if whole_shapes(trained) != whole_shapes(config):
+            raise UserError("--init-optimizer has no moments for this run's new head or tokens. Drop it.")
         _ = start.source.optimizer_step  # Refuses moments that are absent or cannot be matched.

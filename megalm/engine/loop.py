@@ -3,10 +3,16 @@
 import time
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+from megalm.checkpoint.agreement import on_first
+from megalm.checkpoint.steps import saves_in
 from megalm.checkpoint.store import Store
 from megalm.config.schedules import batch_size
+from megalm.engine.best import Best
 from megalm.engine.evaluation import evaluate
+from megalm.engine.finish import finish
 from megalm.engine.job import Job
 from megalm.engine.loader import Loader
 from megalm.engine.model import Model
@@ -30,6 +36,7 @@ class Loop:
     stopper: Stopper
     store: Store | None
     reporter: Reporter | None  # On the first rank.
+    best: Best | None = None
 
     def __post_init__(self) -> None:
         self.settings, self.mesh = self.job.settings, self.model.mesh
@@ -39,13 +46,23 @@ class Loop:
         first_step = self.progress.step
         reason = self._train() if first_step < self.last_step else None
         if reason is None:
-            for split in ("valid", "test"):
-                self._evaluate(split)
+            if not (self.best and self.progress.step > first_step):  # Otherwise it came before the last save.
+                self._evaluate("valid")
+            self._evaluate("test")
+        if self.store and self.progress.step == first_step and self._from_elsewhere():
+            save(self.store, self.job, self.model, self.task, self.progress)
+            self.store.wait()
         if self.store and self.progress.step > first_step:
             self.store.wait()
             self.say(f"saved step {self.progress.step} in {self.store.folder}")
         if reason:
             self.say(f"stopped at step {self.progress.step} of {self.last_step} by {reason}")
+        elif not self.settings.run.skip_train:
+            finish(self.job, self.model, self.task, self.progress, self.store, self.say)
+
+    def _from_elsewhere(self) -> bool:
+        """Whether --save has no checkpoint yet, as when --load names another folder's finished run."""
+        return bool(on_first(self.mesh.host, lambda: not saves_in(Path(self.settings.saving.save))))
 
     def say(self, line: str) -> None:
         if self.reporter:
@@ -117,6 +134,8 @@ class Loop:
             raise UserError(
                 f"all {step} steps were skipped, since no gradient was finite. Lower --initial-loss-scale or --lr."
             )
+        if self.best and (evaluating or last):  # The save must know whether it is the best.
+            saving, evaluating = self.best.consider(self._evaluate("valid")) or saving, False
         if evaluating and not leaving:  # First, since a resume starts after this step and would not make up for it.
             self._evaluate("valid")
         if self.store and (saving or leaving):
@@ -125,7 +144,8 @@ class Loop:
             self._evaluate("valid")
         monitor.start_clock()
 
-    def _evaluate(self, split: str) -> None:
+    def _evaluate(self, split: str) -> dict[str, Any]:
         metrics = evaluate(self.model, self.task, split)
         if metrics and self.reporter:
             self.reporter.evaluation({"step": self.progress.step, **metrics})
+        return metrics

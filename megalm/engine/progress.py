@@ -18,6 +18,7 @@ class Progress:
     skipped: int = 0
     skipped_in_a_row: int = 0  # Not counting skips that a lower loss scale may cure.
     scale: LossScale | None = None
+    best: dict[str, Any] | None = None  # For --keep-best: the metric, its best value, that step and its folder.
 
 
 def progress_from(stored: dict[str, Any] | None, settings: Settings) -> Progress:

@@ -32,13 +32,14 @@ def opening_lines(job: Job, model: Model, last_step: int, packed: bool) -> list[
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     accumulation = run.global_batch_size // (run.micro_batch_size * layout.dp)
     attention = describe(device, model.dtype, config.attention_dropout, packed, config.kv_channels)
+    unit = "examples, of texts up to" if job.data else "samples of"
     lines = [
         f"model: {config.arch}, {parameter_count(config):,} parameters: {config.num_layers} layers, width "
         f"{config.hidden_size}, MLP {config.ffn_hidden_size}, {heads}, vocabulary {config.vocab_size:,}",
         f"layout: {' x '.join(f'{axis} {size}' for axis, size in axes.items())} = {layout.world} "
         f"rank{'s' * (layout.world > 1)} on {hardware}, "
         + ", ".join([DTYPES[model.dtype], *(words for words, applies in details.items() if applies)]),
-        f"batch: {run.global_batch_size} samples of {job.seq_length:,} tokens = micro-batch {run.micro_batch_size} x "
+        f"batch: {run.global_batch_size} {unit} {job.seq_length:,} tokens = micro-batch {run.micro_batch_size} x "
         f"{accumulation} x DP {layout.dp}" + f", for {last_step:,} steps" * (not run.skip_train),
         f"kernels: {model.kernels.summary}; attention: {attention}",
         *model.kernels.notices,

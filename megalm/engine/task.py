@@ -1,13 +1,15 @@
 """What an objective gives the engine: examples and a loss."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from torch import Tensor
 
+from megalm.config.model import ModelConfig
 from megalm.data.batch import Batch
 from megalm.data.example import Example
+from megalm.engine.model import Model
 
 Sums = Mapping[str, np.ndarray]
 
@@ -56,8 +58,22 @@ class Task(Objective, Protocol):
     def evaluation(self, split: str) -> Sequence[EvaluationSet]:
         """For `valid` or `test`."""
 
+    def set_metrics(self, sums: Sums) -> dict[str, Any]:
+        """What is reported for each evaluation set apart, when there are several."""
+
     def position(self, samples: int) -> dict[str, Any]:
         """What a checkpoint must hold for the data to go on after so many samples."""
 
     def describe(self, samples: int) -> list[str]:
         """Lines for the log, about a run of so many samples."""
+
+
+@runtime_checkable
+class Finishing(Protocol):
+    """A task with work to do after the last step."""
+
+    def finish(self, model: Model, say: Callable[[str], None]) -> ModelConfig:
+        """The model's settings as they are to be saved and exported. All ranks call it together.
+
+        It runs again on a rerun, when `model.config` may already hold its result, and on the best step's weights.
+        """

@@ -3,10 +3,14 @@
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from megalm.checkpoint.agreement import on_first
+from megalm.engine.best import Best, kept_metric
+from megalm.engine.finish import check_export
 from megalm.engine.job import Job
 from megalm.engine.loop import Loop
 from megalm.engine.model import Model
@@ -15,6 +19,7 @@ from megalm.engine.saving import changed_settings, find_source, open_store
 from megalm.engine.stopping import Stopper
 from megalm.engine.summary import opening_lines
 from megalm.engine.task import Task
+from megalm.engine.weights import warm_start
 from megalm.parallel.mesh import Mesh, build_mesh
 from megalm.report.reporter import Reporter
 
@@ -31,16 +36,27 @@ def train(device: torch.device, job: Job, make_task: MakeTask) -> None:
     with ExitStack() as stack:
         stack.enter_context(stopper.listening())
         mesh = mesh_for(job, device)
+        on_first(mesh.host, lambda: check_export(job))
         store = open_store(job, mesh.host)
         if store:
             stack.enter_context(closing(store))
         source, notices = find_source(job, store, mesh.host)
         state = source.state if source and job.resume else None
         progress, task = progress_from(state and state["progress"], settings), make_task(job, state)
+        metric = kept_metric(job, task)
+        best = Best(metric, progress, store, mesh.host) if metric and store else None
+        if best:
+            notices += best.notices
+        elif store and progress.best:
+            store.protect.add(Path(progress.best["folder"]))  # It no longer counts, but is not ours to delete.
+            progress.best = None
 
         model = Model(job.config, settings, mesh)
         if source:
-            model.load(source, moments=state is not None or settings.start.init_optimizer)
+            if state or settings.start.init_optimizer:
+                model.load(source, moments=True)
+            else:
+                warm_start(model, source, job.vocabulary.added)
             notices.append(f"resuming from {source.folder}" if state else f"weights from {settings.start.init_from}")
         else:
             model.initialise()
@@ -59,4 +75,4 @@ def train(device: torch.device, job: Job, make_task: MakeTask) -> None:
             lines = opening_lines(job, model, last_step, task.packed)
             for line in (*job.notices, *lines, *task.describe(last_sample), *notices):
                 reporter.say(line)
-        Loop(job, model, task, progress, stopper, store, reporter).run()
+        Loop(job, model, task, progress, stopper, store, reporter, best).run()

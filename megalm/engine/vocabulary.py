@@ -12,12 +12,14 @@ from megalm.errors import UserError
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """All but the files are stored in a checkpoint's state. Anything may be unknown."""
+    """The first three are stored in a checkpoint's state. Anything may be unknown."""
 
     size: int | None = None
     eod: int | None = None
     fingerprint: str | None = None
     files: dict[str, bytes] = field(default_factory=dict, repr=False)
+    added: tuple[int, ...] = ()  # Ids that the starting point's tokenizer did not have.
+    stops: tuple[int, ...] = ()  # Ids that end an answer.
 
 
 def settle_vocabulary(flags: TokenizerFlags, record: Record | None, source: Source | None) -> Vocabulary:

@@ -5,7 +5,7 @@ from typing import Any
 
 from megalm.data.example import Example
 from megalm.engine.job import Job
-from megalm.engine.task import EvaluationSet
+from megalm.engine.task import EvaluationSet, Sums
 from megalm.tasks.language import NextToken
 from megalm.tasks.pretrain_job import open_corpus
 
@@ -21,6 +21,9 @@ class Pretrain(NextToken):
 
     def evaluation(self, split: Any) -> Sequence[EvaluationSet]:
         return self.corpus.evaluation(split)
+
+    def set_metrics(self, sums: Sums) -> dict[str, Any]:
+        return self.metrics(sums)
 
     def position(self, samples: int) -> dict[str, Any]:
         return self.corpus.position(samples)

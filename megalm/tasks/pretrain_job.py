@@ -18,6 +18,10 @@ DEFAULT_SEQ_LENGTH = 1024
 def outline(settings: PretrainSettings, start: Start, world: int | None) -> Job:
     """The job as far as it can be told without the data. A vocabulary that only a tokenizer could size has 1 token."""
     check_data(settings.data, settings.masks)
+    if start.architecture and start.architecture.num_labels:
+        raise UserError("the starting point is a reward model or rater, with no LM head. Start from a language model.")
+    if start.state and "examples" in start.state["data"] and not settings.run.skip_train:
+        raise UserError("that checkpoint is of a fine-tuning run. Give it as --init-from, with a new --save folder.")
     stored = start.state["settings"].get("seq_length") if start.state else None
     usual = (
         min(start.architecture.max_position_embeddings, DEFAULT_SEQ_LENGTH)

@@ -1,0 +1,113 @@
+"""The flags of the commands that train on rows: SFT, reward models, raters and PPO."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from megalm.config.export import ExportFlags
+from megalm.config.flags import flag
+from megalm.config.preprocess import ReadFlags
+from megalm.config.schedules import batch_size, run_end
+from megalm.config.settings import RunFlags, Settings
+from megalm.errors import UserError
+
+HELD_OUT = "validation"  # The name of the set that --eval-share makes.
+
+
+@dataclass(frozen=True)
+class FinetuneRunFlags(RunFlags):
+    """Run."""
+
+    train_iters: int | None = flag(None, "the run's length in steps", least=1, rivals=("train_samples", "epochs"))
+    train_samples: int | None = flag(None, "the run's length in examples", least=1, rivals=("train_iters", "epochs"))
+    eval_iters: int | None = flag(  # type: ignore[assignment]
+        None, "global batches in an evaluation; 0 turns it off (default: every example, once)", least=0
+    )
+    epochs: float | None = flag(
+        None, "the run's length in passes over the data (default: 1)", above=0, rivals=("train_iters", "train_samples")
+    )
+    keep_best: str | None = flag(
+        None, "a metric such as loss or accuracy/NAME: its best evaluated step is saved, kept and exported"
+    )
+
+
+@dataclass(frozen=True)
+class RowFlags:
+    """Data."""
+
+    train_data: tuple[str, ...] = flag((), "PATH[@SPLIT] ...: files, folders, quoted globs or Hugging Face data sets")
+    eval_data: tuple[str, ...] = flag((), "[NAME=]PATH[@SPLIT] ...: each set is reported apart, and all are pooled")
+    eval_share: float | None = flag(None, f"hold this share of --train-data out, as `{HELD_OUT}`", above=0, below=1)
+    columns: tuple[str, ...] = flag((), "OURS=THEIRS ...: read the column THEIRS as OURS, such as prompt=question")
+    seq_length: int | None = flag(None, "longer texts are cut (default: the model's length, at most 2048)", least=1)
+    data_cache_path: str | None = flag(None, "folder for the encoded rows (default: ~/.cache/megalm/data)")
+    allow_data_change: bool = flag(False, "resume with other data, held-out share, seed or sequence length")
+
+
+@dataclass(frozen=True)
+class ChatFlags:
+    """Chats."""
+
+    chat_template: str | None = flag(None, "a Jinja file, or chatml (default: the tokenizer's own)")
+    add_special_tokens: tuple[str, ...] = flag((), "tokens to add to the tokenizer; the embedding grows if it must")
+
+
+@dataclass(frozen=True)
+class FinetuneSettings(Settings):
+    run: FinetuneRunFlags = field(default_factory=FinetuneRunFlags)
+    data: RowFlags = field(default_factory=RowFlags)
+    reading: ReadFlags = field(default_factory=ReadFlags)
+    chat: ChatFlags = field(default_factory=ChatFlags)
+    export: ExportFlags = field(default_factory=ExportFlags)
+
+
+@dataclass(frozen=True)
+class SftFlags:
+    """Supervised fine-tuning."""
+
+    loss_on: Literal["assistant", "last", "all"] = flag(
+        "assistant", "what is scored: assistant turns and completions, only the last of them, or every token"
+    )
+    token_column: str | None = flag(None, "the column of ready token ids (default: input_ids, in rows that have it)")
+    pad_token_id: int | None = flag(None, "ready token columns are padded with this id, on either side", least=0)
+
+
+@dataclass(frozen=True)
+class SftSettings(FinetuneSettings):
+    sft: SftFlags = field(default_factory=SftFlags)
+
+
+def check_finetune(settings: FinetuneSettings) -> None:
+    """Refuses flags that cannot work or would have no effect. Reads nothing."""
+    run, data = settings.run, settings.data
+    renamed_columns(data.columns)
+    if run.epochs and (run.train_iters or run.train_samples):
+        other = "--train-iters" if run.train_iters else "--train-samples"
+        raise UserError(f"--epochs and {other} both set the run's length. Give one.")
+    evaluates = (data.eval_data or data.eval_share) and run.eval_iters != 0
+    for name, given in (("--keep-best", run.keep_best), ("--skip-train", run.skip_train)):
+        if given and not evaluates:
+            raise UserError(f"{name} needs an evaluation. Give --eval-data or --eval-share, and no --eval-iters 0.")
+    if run.keep_best and not settings.saving.save:
+        raise UserError("--keep-best needs --save, the folder to keep it in.")
+
+
+def renamed_columns(words: tuple[str, ...]) -> dict[str, str]:
+    pairs = [word.partition("=")[::2] for word in words]
+    if not all(ours and theirs for ours, theirs in pairs):
+        raise UserError(f"--columns takes pairs such as prompt=question, not {' '.join(words)!r}.")
+    return dict(pairs)
+
+
+def last_step(run: FinetuneRunFlags, examples: int, step: int = 0, samples: int = 0, first: int = 0) -> int:
+    """Where --epochs end, for a run that has come so far and began this data at sample `first`.
+
+    Batches run on from one epoch into the next, so only the run's last one can be incomplete. It is left out.
+    """
+    wanted = int(round((run.epochs or 1) * examples, 6))
+    last, _ = run_end(replace(run, train_iters=None, train_samples=first + wanted), step, samples)
+    if wanted < batch_size(run, first):
+        raise UserError(
+            f"{examples:,} training examples for --epochs {run.epochs or 1:g} do not fill one batch of "
+            f"{batch_size(run, first)}. Use --global-batch-size {max(1, wanted)} or less, or more epochs."
+        )
+    return last

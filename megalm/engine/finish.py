@@ -1,0 +1,73 @@
+"""What follows a run's last step. Each part may be done again, so a run that is killed here only needs a rerun."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from megalm.checkpoint.agreement import on_first
+from megalm.checkpoint.amend import amend
+from megalm.checkpoint.base import Source
+from megalm.checkpoint.hf_export import check_destination, export
+from megalm.checkpoint.source import open_source
+from megalm.checkpoint.steps import step_folder
+from megalm.checkpoint.store import Store, verify
+from megalm.config.export import export_folder
+from megalm.engine.finished import exported_from, mark_finished
+from megalm.engine.job import Job
+from megalm.engine.model import Model
+from megalm.engine.progress import Progress
+from megalm.engine.task import Finishing, Task
+from megalm.errors import UserError
+
+
+def check_export(job: Job) -> None:
+    """Before the first step, so that a run does not end on a folder that it cannot use."""
+    out = export_folder(job.settings)
+    if out is None:
+        return
+    try:
+        for source in (job.settings.saving.save, *([job.origin["folder"]] if job.origin else [])):
+            check_destination(out, Path(source), _may_replace(job, out))
+    except UserError as error:
+        raise _ours(error) from None
+
+
+def finish(
+    job: Job, model: Model, task: Task, progress: Progress, store: Store | None, say: Callable[[str], None]
+) -> None:
+    """All ranks must call this together. `model` may be left with the best step's weights."""
+    host, best = model.mesh.host, progress.best
+    config = task.finish(model, say) if isinstance(task, Finishing) else None
+    if store is None:
+        return
+    last = step_folder(store.folder, progress.step)
+    result = Path(best["folder"]) if best else last
+    if config:
+        on_first(host, lambda: amend(last, config))
+    if best:
+        say(f"best: step {best['step']}, with {best['metric']} {best['value']:.4f}, in {result}")
+    if best and best["step"] != progress.step:
+        verify(source := open_source(str(result)), host)
+        if isinstance(task, Finishing):
+            model.load(source, moments=False)
+            of_best = task.finish(model, say)
+            on_first(host, lambda: amend(result, of_best))
+    on_first(host, lambda: _publish(job, open_source(str(result)), progress.step, say))
+
+
+def _publish(job: Job, source: Source, last_step: int, say: Callable[[str], None]) -> None:
+    out = export_folder(job.settings)
+    if out and exported_from(out).get("identity") != source.identity:
+        try:
+            export(source, out, overwrite=_may_replace(job, out))
+        except UserError as error:
+            raise UserError(f"{_ours(error)} The model is safe in {source.folder}.") from None
+        say(f"exported step {source.step} to {out}")
+    mark_finished(job, last_step, source)
+
+
+def _may_replace(job: Job, out: Path) -> bool:
+    return job.settings.run.overwrite or exported_from(out).get("run") == job.run
+
+
+def _ours(error: UserError) -> UserError:
+    return UserError(str(error).replace("--to-hf", "--export-to"))

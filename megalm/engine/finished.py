@@ -1,0 +1,53 @@
+"""The note that a run leaves when nothing is left to do, so that a rerun need not start its ranks. Needs no torch."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from megalm.checkpoint.base import Source
+from megalm.checkpoint.files import Damaged, read_json
+from megalm.config.export import export_folder
+from megalm.config.flags import values_of
+from megalm.engine.job import Job
+from megalm.errors import UserError
+from megalm.outputs import written_aside
+
+NOTE, VERSION = "finished.json", 1
+MANIFEST = "megalm_export.json"
+
+
+def mark_finished(job: Job, step: int, result: Source) -> None:
+    note = _request(job, step) | {"result": {"step": result.step, "identity": result.identity}}
+    path = Path(job.settings.saving.save, NOTE)
+    try:
+        with written_aside(path) as aside:
+            aside.write_text(json.dumps(note, indent=2) + "\n")
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}. The run's checkpoints are whole.") from None
+
+
+def is_finished(job: Job) -> bool:
+    """Whether this very command has already run to its end, and its export is still there."""
+    save, out = job.settings.saving.save, export_folder(job.settings)
+    if not save or job.resume != save:
+        return False
+    note = _read(Path(save, NOTE))
+    result = note.pop("result", {})
+    return note == _request(job, job.step) and (out is None or exported_from(out).get("identity") == result["identity"])
+
+
+def exported_from(folder: Path) -> dict[str, Any]:
+    """The `run`, `step` and `identity` of the save that an export was made from; empty for any other folder."""
+    return dict(_read(folder / MANIFEST).get("source", {}))
+
+
+def _request(job: Job, step: int) -> dict[str, Any]:
+    settings = {name: value for name, value in values_of(job.settings).items() if name != "overwrite"}
+    return {"version": VERSION, "run": job.run, "step": step, "settings": json.loads(json.dumps(settings))}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return read_json(path)
+    except Damaged:
+        return {}

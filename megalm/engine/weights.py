@@ -1,0 +1,51 @@
+"""Fills a model from its starting point, which may lack a head or some tokens' rows."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from megalm.checkpoint.base import Source
+from megalm.checkpoint.slices import BAND
+from megalm.engine.model import Model
+from megalm.model.initial import initialise
+from megalm.parallel.pieces import WEIGHT, Piece
+
+BY_TOKEN = ("embedding.weight", "head.weight")
+
+
+def warm_start(model: Model, source: Source, new_tokens: tuple[int, ...] = ()) -> None:
+    """A head that `source` lacks is fresh, and so is a scalar one of another size. Moments start at zero."""
+    config, old = model.config, source.config
+    same_head = (old.num_labels, old.score_bias) == (config.num_labels, config.score_bias)
+    pieces = [piece for piece in model.backend.pieces() if piece.kind == WEIGHT]
+    absent = {p.name for p in pieces if p.name not in source.weights or (p.name.startswith("score.") and not same_head)}
+    initialise((piece for piece in pieces if piece.name in absent), model.specs, model.settings.run.seed)
+    kept = [piece for piece in pieces if piece.name not in absent]
+    source.read_into([part for piece in kept if (part := _old_rows(piece, old.vocab_size))])
+    for name in BY_TOKEN if new_tokens else ():
+        places = [(p, token - p.corner[0]) for p in kept if p.name == name for token in new_tokens]
+        places = [(piece, row) for piece, row in places if 0 <= row < len(piece.view)]
+        if places:
+            mean = _mean_row(source, name, min(*new_tokens, old.vocab_size))
+            for piece, row in places:
+                piece.view.detach()[row].copy_(mean.narrow(0, piece.corner[1], piece.view.shape[1]))
+    model.backend.after_load(0)
+
+
+def _old_rows(piece: Piece, vocab_size: int) -> Piece | None:
+    if piece.name not in BY_TOKEN:
+        return piece
+    rows = vocab_size - piece.corner[0]
+    return replace(piece, whole=(vocab_size, piece.whole[1]), view=piece.view[:rows]) if rows > 0 else None
+
+
+def _mean_row(source: Source, name: str, rows: int) -> Tensor:
+    """A new token's logit is then the mean of the old ones, so the model's predictions barely move."""
+    whole = source.weights[name].shape
+    total, step = torch.zeros(whole[1], dtype=torch.float64, device="cpu"), max(1, BAND // whole[1])
+    for start in range(0, rows, step):
+        band = torch.empty(min(step, rows - start), whole[1], dtype=torch.float64, device="cpu")
+        source.read_into([Piece(WEIGHT, name, whole, (start, 0), band, False)])
+        total += band.sum(0)
+    return (total / rows).float()

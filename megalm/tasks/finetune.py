@@ -1,0 +1,69 @@
+"""What every task on rows shares: epochs, evaluation sets, and its place in the data."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from megalm.data.example import Example
+from megalm.data.rows_cache import Arrays
+from megalm.data.rows_order import Part, in_epochs
+from megalm.engine.job import Job
+from megalm.engine.task import EvaluationSet, Sums
+from megalm.tasks.finetune_data import Splits, place_in, position_of
+
+
+@dataclass(frozen=True)
+class RowSet:
+    name: str
+    weight: float
+    part: Part
+    example: Callable[[Arrays], Example]
+
+    @property
+    def size(self) -> int:
+        return len(self.part)
+
+    def examples(self, indices: Sequence[int]) -> list[Example]:
+        return [self.example(arrays) for arrays in self.part.read(indices)]
+
+
+class Finetune(ABC):
+    """A subclass adds `example` and an Objective's members, and may add Finishing's."""
+
+    packed = True
+
+    def __init__(self, job: Job, state: dict[str, Any] | None) -> None:
+        self.settings, self.seed = job.settings, job.settings.run.seed
+        self.splits: Splits = job.data
+        self.first, self.changes = place_in(self.splits, job.settings, state)
+
+    @abstractmethod
+    def example(self, arrays: Arrays) -> Example:
+        """From what the encoder made of a row. The arrays are flat and read-only."""
+
+    @abstractmethod
+    def metrics(self, sums: Sums, evaluating: bool = False) -> dict[str, Any]: ...
+
+    def set_metrics(self, sums: Sums) -> dict[str, Any]:
+        return self.metrics(sums, evaluating=True)
+
+    def step(self, indices: Sequence[int]) -> list[Example]:
+        assert self.splits.train
+        chosen = in_epochs([index - self.first for index in indices], len(self.splits.train), self.seed)
+        return [self.example(arrays) for arrays in self.splits.train.read(chosen)]
+
+    def evaluation(self, split: str) -> Sequence[EvaluationSet]:
+        parts = self.splits.evaluation if split == "valid" else {}
+        total = sum(map(len, parts.values()))
+        return [RowSet(name, len(part) / total, part, self.example) for name, part in parts.items()]
+
+    def position(self, samples: int) -> dict[str, Any]:
+        return position_of(self.splits, self.settings, self.first)
+
+    def describe(self, samples: int) -> list[str]:
+        lines = [*self.splits.lines, *(f"data changed: {change}" for change in self.changes)]
+        if self.splits.train and not self.settings.run.skip_train:
+            used = samples - self.first
+            lines.append(f"data: the run reads {used:,} examples, or {used / len(self.splits.train):.2f} epochs")
+        return lines

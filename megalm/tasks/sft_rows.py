@@ -1,0 +1,125 @@
+"""What `megalm sft` makes of a row: its tokens, and which of them are scored. Needs no torch."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from megalm.data.chat import Chat
+from megalm.data.rows import Dropped, Encoded, Malformed
+from megalm.data.rows_cache import Arrays
+from megalm.data.rows_fields import (
+    check_ids,
+    field_of,
+    integers_of,
+    list_of,
+    messages_of,
+    real_span,
+    shortened,
+    text_of,
+)
+from megalm.data.text.row import missing_keys
+from megalm.data.tokenizer import Tokenizer
+from megalm.engine.job import Job
+from megalm.errors import UserError
+from megalm.tasks.finetune_job import Recipe
+
+VERSION = 1
+IGNORED = -100  # In a `labels` column.
+SHOWN_STRETCHES = 8
+Fields = Mapping[str, Any]
+Turns = tuple[Any, np.ndarray]  # Tokens, and for each the number from 1 of the answer that it is in, or 0.
+
+
+class SftEncoder:
+    dtypes: Mapping[str, str] = {"tokens": "<i4", "scored": "?"}
+
+    def __init__(self, job: Job, tokenizer: Tokenizer | None) -> None:
+        self.flags, self.seq_length, self.vocab_size = job.settings.sft, job.seq_length, job.config.vocab_size
+        self.chat = Chat(tokenizer) if tokenizer else None
+        self.eod = next((token for token in (job.vocabulary.eod, *job.config.eos_token_ids) if token is not None), None)
+        self.key = ["sft", VERSION, asdict(self.flags), self.seq_length, self.vocab_size, self.eod]
+
+    def encode(self, fields: Fields) -> Encoded | Dropped:
+        tokens, turns = self._form(fields)
+        scored = {"assistant": turns > 0, "last": turns == turns.max(initial=1), "all": turns >= 0}[self.flags.loss_on]
+        scored[:1] = False  # Nothing comes before the first token to predict it.
+        if not scored.any():
+            return Dropped("no token is scored")
+        if not scored[: self.seq_length].any():
+            return Dropped(f"the answer starts after --seq-length {self.seq_length}")
+        end = np.flatnonzero(scored[: self.seq_length])[-1] + 1  # What follows the last scored token changes no loss.
+        return Encoded({"tokens": tokens[:end], "scored": scored[:end]}, truncated=bool(scored[end:].any()))
+
+    def show(self, arrays: Arrays) -> list[str]:
+        stretches = []
+        for scored, pairs in groupby(
+            zip(arrays["scored"], arrays["tokens"].tolist(), strict=True), lambda pair: pair[0]
+        ):
+            ids = [token for _, token in pairs]
+            text = shortened(self.chat.tokenizer.decode(ids) if self.chat else json.dumps(ids)[1:-1])
+            stretches.append(f"[[{text}]]" if scored else text)
+        more = " ..." * (len(stretches) > SHOWN_STRETCHES)
+        return [f"first example, with the scored part in [[ ]]: {''.join(stretches[:SHOWN_STRETCHES])}{more}"]
+
+    def _form(self, fields: Fields) -> Turns:
+        has = {name for name, value in fields.items() if value is not None}
+        if self.flags.token_column or "input_ids" in has:
+            return self._ready(fields, self.flags.token_column or "input_ids")
+        if self.flags.pad_token_id is not None:
+            raise UserError("--pad-token-id is for rows of token ids. Name their column with --token-column.")
+        if "messages" not in has and not fields.keys() >= {"prompt", "completion"}:
+            raise Malformed(
+                "a row needs 'messages', 'prompt' and 'completion', or 'input_ids', but has "
+                f"{missing_keys(['messages', 'prompt', 'completion'], has)}. --columns OURS=THEIRS renames them"
+            )
+        if self.chat is None:
+            raise UserError("the rows are text, but the model comes with no tokenizer. Give --tokenizer-model.")
+        tools = list_of(fields["tools"], "tools") if fields.get("tools") else None
+        if "messages" in has:
+            return self.chat.turns(messages_of(fields["messages"], "messages"), tools)
+        prompt, completion = fields["prompt"], fields["completion"]
+        if isinstance(prompt, list) or isinstance(completion, list):
+            asked, answered = (
+                messages_of([{"role": role, "content": value}] if isinstance(value, str) else value, name)
+                for name, role, value in (("prompt", "user", prompt), ("completion", "assistant", completion))
+            )
+            tokens, turns = self.chat.turns(asked + answered, tools)
+            return tokens, np.maximum(0, turns - sum(message["role"] == "assistant" for message in asked))
+        if self.eod is None:
+            raise UserError(f"the tokenizer has no end token for completions. {self.chat.tokenizer.eod_advice()}")
+        first, second = self.chat.tokenizer.encode_batch([text_of(prompt, "prompt"), text_of(completion, "completion")])
+        return [*first, *second, self.eod], np.repeat([0, 1], [len(first), len(second) + 1])
+
+    def _ready(self, fields: Fields, name: str) -> Turns:
+        """Padding is known by its place: an `attention_mask`, or the runs of --pad-token-id at the two ends."""
+        tokens = integers_of(field_of(fields, name), name)
+        beside = {
+            other: integers_of(fields[other], other)
+            for other in ("attention_mask", "labels", "assistant_masks", "completion_mask")
+            if fields.get(other) is not None
+        }
+        for other, values in beside.items():
+            if len(values) != len(tokens):
+                raise Malformed(f"{other!r} has {len(values)} entries for the {len(tokens)} of {name!r}")
+        real: Any = real_span(tokens, self.flags.pad_token_id, self.eod)
+        real = beside.pop("attention_mask") != 0 if "attention_mask" in beside else real
+        try:
+            check_ids(tokens[real], name, self.vocab_size)
+        except Malformed as error:
+            raise Malformed(f"{error}. If that is padding, give --pad-token-id") from None
+        scored = np.ones(len(tokens), bool)
+        if "labels" in beside:
+            scored = (labels := beside.pop("labels")) != IGNORED
+            if (labels != tokens)[real][scored[real]].any():
+                raise Malformed(f"each of 'labels' must be {IGNORED} or the token of {name!r} in the same place")
+        for mask in beside.values():
+            scored &= mask != 0
+        starts = np.diff(scored[real].astype(np.int64), prepend=0) > 0
+        return tokens[real], np.cumsum(starts) * scored[real]
+
+
+RECIPE = Recipe("megalm.tasks.sft:Sft", SftEncoder)

@@ -1,0 +1,55 @@
+"""A tiny model with a tokenizer, and the commands that train on rows, on ranks that start at once."""
+
+import importlib
+import json
+import shlex
+
+import tokenizers
+
+from megalm.cli.arguments import parse
+from megalm.config.finetune import SftSettings
+from megalm.data.tokenizer_kinds import JsonTokenizer
+from megalm.engine.train import train
+from megalm.tasks.finetune_job import prepare
+from megalm.tasks.sft_rows import RECIPE
+from support.training import metrics_in, on_ranks, this_device
+
+END = "<|endoftext|>"
+WORDS = ["the", "of", "and", "to", "that", "for", "with", "was", "this", "have", "from", "one", "not", "but", "what"]
+
+
+def byte_tokenizer(folder=None, special=(END,), **config):
+    """The special tokens, then 256 bytes, then a few merges. Saved in `folder` if one is given."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=300, special_tokens=list(special), initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator([" ".join(WORDS)], trainer)
+    tokenizer = JsonTokenizer(backend, {"eos_token": END, **config})
+    for name, content in tokenizer.files().items() if folder else ():
+        (folder / name).write_bytes(content)
+    return tokenizer
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def finetune_job(flags, recipe=RECIPE, settings=SftSettings):
+    return prepare(recipe, parse(settings, shlex.split(flags), "finetune", ""), None)
+
+
+def _train(job, task):
+    module, name = task.split(":")
+    train(this_device(), job, getattr(importlib.import_module(module), name))
+
+
+def finetune(flags, recipe=RECIPE, settings=SftSettings, **options):
+    """The whole command. Returns the lines of --metrics-file, if there is one."""
+    job = finetune_job(flags, recipe, settings)
+    on_ranks(job, _train, recipe.task, **options)
+    return job.settings.reports.metrics_file and metrics_in(job.settings.reports.metrics_file)
