@@ -25,6 +25,9 @@ CUTS = {
     (LLAMA_3, "bytes"): " ",
     (QWEN_2, "bytes"): " ",
 }
+# Nor does any match run on from a letter or digit to a punctuation mark.
+LETTER, MARK = "[0-9A-Za-z]", r"[!-/:-@\[-`{-~]"
+CUT_INSIDE = re.compile(rf"\S\s|{LETTER}{MARK}")
 MOST_WORDS, LONGEST_WORD = 1 << 16, 64
 WORTHWHILE = 0.6  # With a larger share of the text in new words, whole documents are as quick.
 
@@ -36,12 +39,15 @@ class WordCache:
         self.tokenizer, self.typecode = tokenizer, typecode
         self.word = word_pattern(tokenizer)
         self.known: dict[str, bytes] = {}
+        # A text is left whole if it holds an added token that would be cut, such as <|endoftext|>.
+        uncut = [re.escape(token.content) for token in _added(tokenizer) if CUT_INSIDE.search(token.content)]
+        self.uncut = re.compile("|".join(uncut) or r"\A(?!)")
 
     def encode(self, texts: Sequence[str]) -> list[bytes]:
         """Each text's tokens, exactly as `encode_batch` gives them."""
         if self.word is None:
             return self._direct(texts)
-        documents = [self._look_up(self.word.findall(text)) for text in texts]
+        documents = [self._look_up([text] if self.uncut.search(text) else self.word.findall(text)) for text in texts]
         new = list({word for _, gaps in documents for word in gaps.values()})
         if sum(map(len, new)) > WORTHWHILE * sum(map(len, texts)):
             return self._direct(texts)
@@ -72,13 +78,19 @@ def word_pattern(tokenizer: Tokenizer) -> re.Pattern[str] | None:
     backend = tokenizer.backend
     if backend.normalizer is not None and _settings(backend.normalizer)["type"] != "NFC":
         return None
-    added = backend.get_added_tokens_decoder().values()
-    if any(token.rstrip or token.single_word or re.search(r"\S\s", token.content) for token in added):
-        return None
+    for token in _added(tokenizer):
+        # Normalising can turn other text into the token, and a search of the text would miss that.
+        hidden = token.normalized and backend.normalizer is not None and CUT_INSIDE.search(token.content)
+        if hidden or token.rstrip or token.single_word:
+            return None
     steps = _settings(backend.pre_tokenizer)
     cuts = CUTS.get(tuple(map(_step_name, steps.get("pretokenizers", [steps]))))
     # Python's white space is a superset of the library's, so \S is visible to both.
-    return re.compile(rf"\s*\S+(?:[^\S{cuts}]\s*\S*)*+|\s+") if cuts else None
+    return re.compile(rf"\s*+(?:{MARK}*+{LETTER}++(?={MARK})|\S+(?:[^\S{cuts}]\s*\S*)*+)|\s+") if cuts else None
+
+
+def _added(tokenizer: Tokenizer) -> list[Any]:
+    return list(tokenizer.backend.get_added_tokens_decoder().values()) if isinstance(tokenizer, JsonTokenizer) else []
 
 
 def _settings(component: Any) -> dict[str, Any]:

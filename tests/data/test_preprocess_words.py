@@ -21,7 +21,7 @@ STEPS = {
     "llama3": Sequence([Split(tokenizers.Regex(LLAMA_3), "isolated"), BYTES]),
     "qwen2": Sequence([Split(tokenizers.Regex(QWEN_2), "isolated"), BYTES]),
 }
-PARTS = [*" " * 6, *"\n\n\r\t\x1c\x85\xa0\u2000\u2028\u180e\u200b\u0301", *"ae's1.!日", "'ll", "<s>", "<l>"]
+PARTS = [*" " * 6, *"\n\n\r\t\x1c\x85\xa0\u2000\u2028\u180e\u200b\u0301\u0338", *"ae's1._<日", "'ll", "<s>", "<l>"]
 texts = st.lists(st.lists(st.sampled_from(PARTS), max_size=40).map("".join), min_size=1, max_size=8)
 
 
@@ -49,7 +49,7 @@ def made(name, *added, **components):
 def test_words_tokenize_alone_as_they_do_together(name, extras, monkeypatch):
     monkeypatch.setattr(preprocess_words, "WORTHWHILE", 2)
     monkeypatch.setattr(preprocess_words, "MOST_WORDS", 100)
-    added = ("<s>", "   ", AddedToken("<l>", lstrip=True))
+    added = ("   ", "1a", *(AddedToken(text, lstrip=text == "<l>", normalized=False) for text in ("<s>", "<l>", "e e")))
     tokenizer = made(name, *added, normalizer=normalizers.NFC()) if extras else made(name)
     words = WordCache(tokenizer, "H")
     assert words.word is not None
@@ -70,7 +70,7 @@ def test_words_tokenize_alone_as_they_do_together(name, extras, monkeypatch):
 @pytest.mark.parametrize(
     ("added", "components"),
     [
-        (["New York"], {}),
+        (["New York"], {"normalizer": normalizers.NFC()}),
         ([AddedToken("<r>", rstrip=True)], {}),
         ([AddedToken(" w", single_word=True)], {}),
         ([], {"normalizer": normalizers.Strip()}),
