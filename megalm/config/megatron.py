@@ -32,6 +32,10 @@ REPLACED = {
     **dict.fromkeys(
         ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"), "use --pipeline-layers."
     ),
+    **dict.fromkeys(("cpu_optimizer", "optimizer_cpu_offload"), "use --offload-optimizer."),
+    "deepspeed_activation_checkpointing": "use --checkpoint-activations.",
+    "partition_activations": "--sequence-parallel splits the activations that are kept.",
+    "checkpoint_in_cpu": "use --offload-activations.",
     "group_query_attention": "--num-query-groups is enough.",
     "use_distributed_optimizer": "use --zero-stage 1, which is the default with several replicas.",
     "recompute_activations": "use --recompute-granularity selective.",

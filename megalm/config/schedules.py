@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megalm.config.flags import spelled
 from megalm.config.settings import OptimizerFlags, RunFlags
@@ -38,7 +38,7 @@ def run_end(run: RunFlags, step: int = 0, samples: int = 0) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class RateSchedule:
-    """Rises from 0 until `warmup`, holds until `hold`, and decays until `end`: all in steps, or all in samples."""
+    """Rises from `start` until `warmup`, holds until `hold`, and decays until `end`: all in steps, or all in samples."""
 
     peak: float
     floor: float
@@ -47,12 +47,21 @@ class RateSchedule:
     end: float
     shape: str
     in_samples: bool
+    start: float = 0.0
+    logarithmic: bool = False
+    lags: bool = False  # As DeepSpeed's schedulers do, since they are first stepped after the first update.
 
     def at(self, steps: int, samples: int) -> float:
         """After so many updates, and the samples in them."""
         done = samples if self.in_samples else steps
-        if done < self.warmup:
-            return self.peak * done / self.warmup
+        behind = done - self.lags
+        if behind < 0:
+            return 0.0 if self.shape == "cosine" else self.start
+        if behind < self.warmup:
+            if self.logarithmic:
+                return self.start + (self.peak - self.start) * math.log(behind + 1, max(2, math.ceil(self.warmup)))
+            return self.start + (self.peak - self.start) * behind / self.warmup
+        done = done if self.shape == "cosine" else behind  # DeepSpeed's cosine makes up for its lag.
         share = 1.0 if done >= self.end else max(0.0, done - self.hold) / (self.end - self.hold)
         return self.floor + (self.peak - self.floor) * SHAPES[self.shape](share)
 
@@ -65,7 +74,12 @@ def rate_schedule(flags: OptimizerFlags, run: RunFlags, last_step: int, last_sam
     )
     if steps and samples:
         raise UserError(f"{spelled(steps[0])} counts steps but {spelled(samples[0])} counts samples. Use one unit.")
-    in_samples = bool(samples) or (not steps and run.train_samples is not None)
+    if flags.lr_lag and samples:
+        raise UserError(
+            f"a DeepSpeed scheduler (--lr-lag) counts steps, but {spelled(samples[0])} counts samples. "
+            f"Use {spelled(samples[0].replace('samples', 'iters'))}."
+        )
+    in_samples = bool(samples) or (not steps and not flags.lr_lag and run.train_samples is not None)
     unit = "samples" if in_samples else "iters"
     warmup, end, anneal = (getattr(flags, f"{part}_{unit}") for part in parts)
     if end and flags.lr_decay_style == "constant":
@@ -77,15 +91,20 @@ def rate_schedule(flags: OptimizerFlags, run: RunFlags, last_step: int, last_sam
         if warmup is not None:
             raise UserError(f"--lr-warmup-fraction and --lr-warmup-{unit} both set the warm-up. Give one.")
         warmup = flags.lr_warmup_fraction * end
-    warmup = warmup or 0
-    if flags.min_lr > flags.lr:
-        raise UserError(f"--min-lr {flags.min_lr} is above --lr {flags.lr}. Use {flags.lr / 10:g}, say.")
+    warmup = max(2, math.ceil(warmup or 0)) if flags.lr_lag else warmup or 0
+    for name in ("min_lr", "lr_warmup_init"):
+        if (rate := getattr(flags, name)) > flags.lr:
+            raise UserError(f"{spelled(name)} {rate} is above --lr {flags.lr}. Use {flags.lr / 10:g}, say.")
+    if not warmup and (flags.lr_warmup_init or flags.lr_warmup_style != "linear"):
+        raise UserError(f"--lr-warmup-init and --lr-warmup-style shape a warm-up. Give --lr-warmup-{unit}.")
+    plain = RateSchedule(flags.lr, flags.min_lr, warmup, warmup, end, flags.lr_decay_style, in_samples)
+    plain = replace(plain, start=flags.lr_warmup_init, logarithmic=flags.lr_warmup_style == "log", lags=flags.lr_lag)
     if (flags.lr_decay_style == "WSD") != (anneal is not None):
         raise UserError(f"--lr-decay-style WSD and --lr-wsd-decay-{unit} go together. Give both or neither.")
     if anneal is None:
         if flags.lr_wsd_decay_style != OptimizerFlags.lr_wsd_decay_style:
             raise UserError("--lr-wsd-decay-style needs --lr-decay-style WSD.")
-        return RateSchedule(flags.lr, flags.min_lr, warmup, warmup, end, flags.lr_decay_style, in_samples)
+        return plain
     if anneal > end - warmup and not run.skip_train:
         raise UserError(f"--lr-wsd-decay-{unit} {anneal} reaches into the warm-up. Use at most {int(end - warmup)}.")
-    return RateSchedule(flags.lr, flags.min_lr, warmup, end - anneal, end, flags.lr_wsd_decay_style, in_samples)
+    return replace(plain, hold=end - anneal, shape=flags.lr_wsd_decay_style)

@@ -55,6 +55,9 @@ class OptimizerFlags:
     lr_warmup_fraction: float | None = flag(
         None, "of the decay's length", least=0, below=1, rivals=("lr_warmup_iters", "lr_warmup_samples")
     )
+    lr_warmup_init: float = flag(0.0, "the rate that the warm-up starts from", least=0)
+    lr_warmup_style: Literal["linear", "log"] = flag("linear", "the shape of the warm-up")
+    lr_lag: bool = flag(False, "count steps as DeepSpeed's schedulers do: one behind, and a warm-up of at least 2")
     lr_decay_iters: int | None = flag(None, "(default: the run's length)", least=1, rivals=("lr_decay_samples",))
     lr_decay_samples: int | None = flag(None, "", least=1, rivals=("lr_decay_iters",))
     lr_wsd_decay_iters: int | None = flag(None, "WSD decays over so many last steps", least=1)
@@ -93,6 +96,10 @@ class LayoutFlags:
     )
     pipeline_layers: tuple[int, ...] = flag((), "the layers of each stage (default: balanced by cost)", least=0)
     zero_stage: Literal[0, 1, 2, 3] | None = flag(None, "(default: 1 with several replicas); 2 and 3 use DeepSpeed")
+    deepspeed: bool = flag(False, "let DeepSpeed hold the weights and optimizer; the next three flags imply it")
+    deepspeed_config: str | None = flag(None, 'a DeepSpeed JSON file; its values, unless "auto", overrule the flags')
+    offload_optimizer: bool = flag(False, "keep master weights and moments in host memory, and update them there")
+    offload_parameters: bool = flag(False, "with --zero-stage 3, keep the weights in host memory between uses")
     distributed_backend: Literal["nccl", "gloo"] | None = flag(None, "(default: nccl on GPUs, gloo on CPUs)")
     distributed_timeout_minutes: float = flag(30.0, "how long a rank waits for the others", above=0)
 

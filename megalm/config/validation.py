@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import TypeVar
 
+from megalm.config.deepspeed import check_installed, with_file
 from megalm.config.flags import changed, given, spelled
 from megalm.config.model import ModelConfig
 from megalm.config.settings import LayoutFlags, RunFlags, Settings, SpeedFlags
@@ -15,18 +16,23 @@ MICRO_BATCH_TOKENS = 4096
 
 def settle(settings: S, model: ModelConfig, seq_length: int, world: int | None) -> S:
     """`world` is the number of ranks that a launcher gave, if one did."""
+    dp = _replicas(settings.layout, world)
+    settings = with_file(settings, dp)
     layout = settings.layout
-    dp = _replicas(layout, world)
+    stage, deepspeed = _zero(layout, dp)
     _check_heads(layout, model)
     chunks = _chunks(layout, model)
     _check_run(settings)
     _check_speed(settings.speed, layout)
     _check_saving(settings)
+    if deepspeed and not settings.run.print_config:
+        check_installed()
     return changed(
         settings,
         dp=dp,
         pipeline_chunks=chunks,
-        zero_stage=int(dp * layout.cp > 1) if layout.zero_stage is None else layout.zero_stage,
+        zero_stage=stage,
+        deepspeed=deepspeed,
         micro_batch_size=_micro_batch_size(settings.run, dp, layout.pp, seq_length),
     )
 
@@ -50,6 +56,22 @@ def _replicas(layout: LayoutFlags, world: int | None) -> int:
     if layout.dp not in (None, world // replica):
         raise UserError(f"{words} x --dp {layout.dp} is not the {world} ranks started. Use --dp {world // replica}.")
     return world // replica
+
+
+def _zero(layout: LayoutFlags, dp: int) -> tuple[int, bool]:
+    """The ZeRO stage, and whether DeepSpeed is the back end."""
+    least = 3 if layout.offload_parameters else int(layout.offload_optimizer)
+    stage = max(least, int(dp * layout.cp > 1)) if layout.zero_stage is None else layout.zero_stage
+    if stage < least:
+        offload = spelled("offload_parameters" if layout.offload_parameters else "offload_optimizer")
+        raise UserError(f"{offload} cannot work at ZeRO stage {stage}. Use --zero-stage {least}, or no offload.")
+    deepspeed = bool(layout.deepspeed or layout.deepspeed_config or least or stage > 1)
+    if deepspeed and layout.pipeline_schedule == "zero-bubble":
+        raise UserError(
+            "DeepSpeed (--deepspeed, --zero-stage 2 and 3, offload) cannot put off weight gradients, as zero-bubble "
+            "must. Use --pipeline-schedule 1f1b or interleaved."
+        )
+    return stage, deepspeed
 
 
 def splits_heads(model: ModelConfig, ranks: int) -> bool:

@@ -11,6 +11,9 @@ from megalm.layout.stages import stages_of
 from megalm.model.decoder import Decoder
 from megalm.model.initial import initialise
 from megalm.optim.backend import Backend, Blueprint
+from megalm.optim.deepspeed.backend import ZeroBackend
+from megalm.optim.deepspeed.weights import ZeroWeights
+from megalm.optim.frozen import FrozenBackend
 from megalm.optim.native import NativeBackend
 from megalm.parallel.layers import Site
 from megalm.parallel.mesh import Mesh
@@ -20,9 +23,19 @@ from megalm_kernels import Kernels, select
 from megalm_kernels.choice import KernelError
 
 
+def _backend(plan: Blueprint) -> Backend:
+    layout = plan.settings.layout
+    if plan.frozen:
+        return ZeroWeights(plan) if layout.zero_stage == 3 else FrozenBackend(plan)
+    return ZeroBackend(plan) if layout.deepspeed else NativeBackend(plan)
+
+
 class Model:
-    def __init__(self, config: ModelConfig, settings: Settings, mesh: Mesh) -> None:
-        """`settings` are settled ones. The weights are zeros until `initialise` or `load`."""
+    def __init__(self, config: ModelConfig, settings: Settings, mesh: Mesh, frozen: bool = False) -> None:
+        """`settings` are settled ones. The weights are zeros until `initialise` or `load`.
+
+        A `frozen` model has weights alone, in the compute dtype, and cannot be trained.
+        """
         self.config, self.settings, self.mesh = config, settings, mesh
         run, pp = settings.run, mesh.pp
         self.dtype = torch.bfloat16 if run.bf16 else torch.float16 if run.fp16 else torch.float32
@@ -30,7 +43,7 @@ class Model:
         layers = [number for stage in self.stages.values() for number in stage.layers]
         self.specs = stage_specs(config, mesh.share, layers, pp.rank == 0, pp.rank == pp.size - 1)
         self.kernels = self._kernels()
-        self.backend: Backend = NativeBackend(Blueprint(self.specs, self._decoder, mesh, self.dtype, settings))
+        self.backend = _backend(Blueprint(self.specs, self._decoder, mesh, self.dtype, settings, frozen))
 
     def initialise(self) -> None:
         weights = (piece for piece in self.backend.pieces() if piece.kind == WEIGHT)

@@ -48,7 +48,7 @@ class Backend(Protocol):
         """Inside, `module` holds this rank's whole weights, and may be called directly, without gradients."""
 
     def pieces(self) -> Iterator[Piece]:
-        """This rank's fp32 weights and moments."""
+        """This rank's fp32 weights and moments; of a frozen model, its weights in the compute dtype."""
 
     def optimizer_step(self) -> int:
         """The number of updates in Adam's moments."""
