@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megalm_kernels import gelu, loss, norms, rotary, swiglu
+from megalm_kernels import gelu, loss, matmul, norms, rotary, swiglu
 from megalm_kernels.probes import run_probe
 
 MODES = ("auto", "triton", "torch")
@@ -42,6 +42,7 @@ class Kernels:
     swiglu: Callable[..., Tensor] = swiglu.swiglu
     rotary: Callable[..., tuple[Tensor, Tensor, Tensor]] = rotary.rotary
     blocked_loss: Callable[..., tuple[Tensor, Tensor | None]] = loss.blocked_loss
+    linear: Callable[..., Tensor] = matmul.linear
     summary: str = "torch"
     notices: tuple[str, ...] = ()
 

@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+THIN_ROWS = 128
+ONEDNN_ROWS = 8  # With fewer, BLAS is faster.
+_onednn_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if torch.backends.mkldnn.is_available() else None
+
 
 @functools.cache
 def _widens(dtype: torch.dtype, device: torch.device) -> bool:
@@ -25,9 +29,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def thin_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T for a few rows, in whichever memory order is faster. A CPU's BLAS repacks a right operand."""
-    return torch.mm(weight, x.T).T if x.is_cpu else F.linear(x, weight)
+def thin_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear` without gradients, for as few rows as generation has.
+
+    A CPU's libraries repack the right operand at every call, so the rows go there and the weight is read in place.
+    """
+    if not x.is_cpu or x.dtype != torch.float32 or len(x) > THIN_ROWS:
+        return F.linear(x, weight, bias)
+    if len(x) >= ONEDNN_ROWS and _onednn_linear and torch.backends.mkldnn.enabled:
+        product = _onednn_linear(weight, x.contiguous(), None, "none", [], "")
+    else:
+        product = torch.mm(weight, x.T)
+    product = product.T.contiguous()
+    return product if bias is None else product.add_(bias)
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:

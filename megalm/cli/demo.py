@@ -25,6 +25,8 @@ TRAINING = """
     --train-iters 300 --lr 3e-3 --min-lr 3e-4 --lr-decay-style cosine --lr-warmup-iters 20
     --split 98,2,0 --eval-interval 50 --eval-iters 4 --log-interval 5
 """
+PROMPT = "def main("
+SAMPLING = "--max-new-tokens 100 --temperature 0.8 --top-k 40"
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,9 @@ def main(words: Sequence[str]) -> int:
     if cpu and not flags.cpu:
         print(f"This machine has fewer than {RANKS} GPUs, so the demo's {RANKS} ranks train on the CPU (--cpu).")
     _write_text(folder / "text.jsonl")
-    for command in commands(folder, cpu):
-        print(f"\n$ {shown(command)}", flush=True)
-        if status := run_command(command):
+    *training, generation = commands(folder, cpu)
+    for command in training:
+        if status := _run(command):
             return status
     print(f"\nThe model is in {folder / 'checkpoints'} and its loss curve in {folder / 'loss.png'}.")
     print(
@@ -52,7 +54,12 @@ def main(words: Sequence[str]) -> int:
     )
     if not shutil.which("megalm"):
         print(f"`megalm` is {shlex.quote(sys.executable)} -m megalm.")
-    return 0
+    return _run(generation)
+
+
+def _run(command: list[str]) -> int:
+    print(f"\n$ {shown(command)}", flush=True)
+    return run_command(command)
 
 
 def commands(folder: Path, cpu: bool) -> list[list[str]]:
@@ -65,6 +72,7 @@ def commands(folder: Path, cpu: bool) -> list[list[str]]:
         ["preprocess", "--input", text, "--output-prefix", data, "--tokenizer-model", tokenizer, "--append-eod"],
         ["pretrain", *inputs, *TRAINING.split(), "--save", saved, "--metrics-file", metrics, *["--cpu"] * cpu],
         ["plot", metrics, "--output", plot],
+        ["generate", "--init-from", saved, "--prompt", PROMPT, *SAMPLING.split(), *["--cpu"] * cpu],
     ]
 
 

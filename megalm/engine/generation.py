@@ -25,6 +25,7 @@ from megalm.parallel.layers import Site
 from megalm.parallel.mesh import Group
 from megalm.parallel.seeds import seed_of
 from megalm_kernels import Segments
+from megalm_kernels.matmul import thin_linear
 
 __all__ = ["Completion", "Sampling", "generate"]
 
@@ -102,7 +103,7 @@ class _Lent:
 def _decoder(model: Model) -> Decoder:
     """New modules around the same parameters: free of SP, CP, dropout, compiled graphs and ZeRO-3's hooks."""
     mesh = replace(model.mesh, layout=replace(model.mesh.layout, sequence_parallel=False), cp=Group())
-    site = Site(mesh, model.kernels, _Lent(model.backend.module.weights))
+    site = Site(mesh, replace(model.kernels, linear=thin_linear), _Lent(model.backend.module.weights))
     return Decoder(model.config, site, model.stages.values(), SpeedFlags()).eval()
 
 

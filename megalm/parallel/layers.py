@@ -11,7 +11,7 @@ from megalm.parallel.mesh import Mesh
 from megalm.parallel.regions import gather_stream, leave_tp, sum_to_stream
 from megalm.parallel.sinks import Sink, Weights
 from megalm_kernels import Kernels
-from megalm_kernels.matmul import add_product, linear, matmul
+from megalm_kernels.matmul import add_product, matmul
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,15 @@ def _weight_gradient(grad: Tensor, inputs: Callable[[], Tensor], sink: Sink | No
 
 class _Column(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stream: Tensor, weight: Tensor, bias: Tensor | None, mesh: Mesh, sink: Sink | None) -> Tensor:
+    def forward(
+        ctx: Any,
+        stream: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        mesh: Mesh,
+        sink: Sink | None,
+        linear: Callable[..., Tensor],
+    ) -> Tensor:
         ctx.save_for_backward(stream, weight)  # Only this rank's tokens are kept; the rest are gathered again.
         ctx.mesh, ctx.sink = mesh, sink
         return linear(gather_stream(stream, mesh).wait(), weight, bias)
@@ -56,12 +64,20 @@ class _Column(torch.autograd.Function):
         grad_stream = sum_to_stream(matmul(grad, weight), mesh)
         grad_weight = _weight_gradient(grad, lambda: (early or gather_stream(stream, mesh)).wait(), sink)
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
-        return grad_stream.wait(), grad_weight, grad_bias, None, None
+        return grad_stream.wait(), grad_weight, grad_bias, None, None, None
 
 
 class _Row(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, mesh: Mesh, sink: Sink | None) -> Tensor:
+    def forward(
+        ctx: Any,
+        inputs: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        mesh: Mesh,
+        sink: Sink | None,
+        linear: Callable[..., Tensor],
+    ) -> Tensor:
         ctx.save_for_backward(inputs, weight)
         ctx.mesh, ctx.sink = mesh, sink
         if mesh.tp.size == 1:
@@ -75,21 +91,21 @@ class _Row(torch.autograd.Function):
         gathering = gather_stream(grad_stream, ctx.mesh)
         grad_bias = grad_stream.sum(0) if ctx.needs_input_grad[2] else None
         grad = gathering.wait()
-        return matmul(grad, weight), _weight_gradient(grad, lambda: inputs, ctx.sink), grad_bias, None, None
+        return matmul(grad, weight), _weight_gradient(grad, lambda: inputs, ctx.sink), grad_bias, None, None, None
 
 
 class _Linear(nn.Module):
     def __init__(self, site: Site) -> None:
         super().__init__()
         self.weight, self.bias = site.parameter("weight"), site.parameter("bias")
-        self.mesh, self.sink = site.mesh, site.sink()
+        self.mesh, self.sink, self.linear = site.mesh, site.sink(), site.kernels.linear
 
 
 class ColumnLinear(_Linear):
     """From the stream to this rank's share of the outputs, for every token."""
 
     def forward(self, stream: Tensor) -> Tensor:
-        return _Column.apply(stream, self.weight, self.bias, self.mesh, self.sink)
+        return _Column.apply(stream, self.weight, self.bias, self.mesh, self.sink, self.linear)
 
 
 class ColumnLinearBeforeBias(_Linear):
@@ -98,14 +114,14 @@ class ColumnLinearBeforeBias(_Linear):
     def forward(self, stream: Tensor) -> tuple[Tensor, Tensor | None]:
         # A copy, since under ZeRO-3 a parameter exists only while its own module runs.
         bias = None if self.bias is None else self.bias.clone()
-        return _Column.apply(stream, self.weight, None, self.mesh, self.sink), bias
+        return _Column.apply(stream, self.weight, None, self.mesh, self.sink, self.linear), bias
 
 
 class RowLinear(_Linear):
     """From each rank's share of the inputs back to the stream."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return _Row.apply(inputs, self.weight, self.bias, self.mesh, self.sink)
+        return _Row.apply(inputs, self.weight, self.bias, self.mesh, self.sink, self.linear)
 
 
 class _Lookup(torch.autograd.Function):

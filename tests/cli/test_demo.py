@@ -26,8 +26,10 @@ def test_a_second_demo_keeps_the_first_and_a_failure_stops_it(tmp_path, monkeypa
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_the_demo_learns(tmp_path):
+def test_the_demo_learns(tmp_path, capfd):
     assert main(["demo", "--output", str(tmp_path)]) == 0
+    written = capfd.readouterr().out.rpartition(f"\n{demo.PROMPT}")
+    assert "$ megalm generate" in written[0] and written[2].strip()
     records = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     losses = [record["eval_loss"] for record in records if "eval_loss" in record]
     assert losses[-1] < losses[0] - 0.5

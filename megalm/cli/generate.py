@@ -1,0 +1,35 @@
+"""`megalm generate`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from megalm.cli.arguments import parse
+from megalm.config.flags import changed
+from megalm.config.generation import GenerateSettings
+from megalm.launch.start import launch, once
+
+ABOUT = "Continues a prompt, a chat, or each row of a file."
+REPLACED = {
+    "load": "use --init-from.",
+    "max_length": "use --max-new-tokens.",
+    "do_sample": "it samples unless --greedy.",
+}
+
+
+def main(words: Sequence[str]) -> int:
+    settings = once(parse, GenerateSettings, words, "generate", ABOUT, REPLACED)
+    from megalm.cli.training import _devices, launcher_world  # After parsing, so that --help is quick.
+    from megalm.tasks.generation_job import prepare
+
+    job, request = once(prepare, settings, launcher_world())
+    devices, run = once(_devices, job, False), job.settings.run
+    bf16 = devices.bf16 and not (run.fp16 or run.fp32) if run.bf16 is None else run.bf16
+    job = replace(job, settings=changed(job.settings, bf16=bf16), notices=(*devices.notices, *job.notices))
+    return launch(job.layout.world, devices, settings.placement.distributed_timeout_minutes, _run, job, request)
+
+
+def _run(*arguments: Any) -> None:
+    from megalm.tasks.generation import run
+
+    run(*arguments)
