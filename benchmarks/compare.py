@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from megalm.launch.environment import ON_LOOPBACK, Ranks, variables_of
+from megalm.launch.environment import ON_LOOPBACK, Ranks, exported, variables_of
+from megalm.launch.malloc import start_up_variables
 
 
 @dataclass
@@ -19,6 +20,7 @@ class Side:
     """`work(*args)` is a top-level generator that runs on each rank. Each `next` does the work once.
 
     Its first value is compared between the sides, and is not timed. A process group has been made.
+    The names of our own sides start with `megalm`.
     """
 
     name: str
@@ -73,7 +75,9 @@ def _start(side: Side, stack: ExitStack) -> list[Connection]:
     for rank in range(side.ranks):
         ours, theirs = context.Pipe()
         process = context.Process(target=_rank, args=(side, rank, folder, theirs))
-        process.start()
+        # megalm starts its ranks with these variables; the peers run as their users would start them.
+        with exported(start_up_variables() if side.name.startswith("megalm") else {}):
+            process.start()
         theirs.close()
         stack.callback(process.join)
         stack.callback(process.kill)

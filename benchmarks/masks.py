@@ -16,9 +16,11 @@ def run(repeats: int = 3) -> str:
         with saved(workload) as folder:
             packed = replace(workload, document=300)
             causal, *masked = race(
-                [Side(m, megalm_steps, (packed, folder, f"{flags} {m}")) for m in ("", *MASKS)], repeats, None
+                [Side(f"megalm `{m}`", megalm_steps, (packed, folder, f"{flags} {m}")) for m in ("", *MASKS)],
+                repeats,
+                None,
             )
-        rows += [[workload.name, f"`{side.name}`", speedup(causal, side)] for side in masked]
+        rows += [[workload.name, side.name, speedup(causal, side)] for side in masked]
     return table(["Model", "Mask", "Step time over causal"], rows)
 
 

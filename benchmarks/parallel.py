@@ -140,11 +140,11 @@ def run(workload: Workload = WORKLOAD, repeats: int = 3) -> str:
     with saved(workload) as folder:
         for engines, layouts in RACES:
             peers = [Side(name, work, (workload, folder), 2) for name, work in engines.items()]
-            ours = [Side(flags, megalm_steps, (workload, folder, flags), 2) for flags in layouts]
+            ours = [Side(f"megalm `{flags}`", megalm_steps, (workload, folder, flags), 2) for flags in layouts]
             race([*ours, *peers], repeats, 1e-2 if torch.cuda.is_available() else 1e-5)
             rows += [
                 [
-                    f"`{side.name}`",
+                    side.name,
                     f"{tokens / side.median:,.0f}",
                     peer.name,
                     f"{tokens / peer.median:,.0f}",

@@ -23,7 +23,7 @@ from megalm.engine.model import Model
 from megalm.engine.origin import find_start
 from megalm.engine.step import read_sums, train_step
 from megalm.engine.train import mesh_for
-from megalm.launch import cpu
+from megalm.launch import malloc
 from megalm.tasks.language import NextToken
 from megalm.tasks.pretrain_job import outline
 
@@ -83,7 +83,7 @@ def megalm_model(flags: str) -> tuple[Job, Model]:
     """As `megalm pretrain FLAGS` builds it, in a process that is set up as that command's ranks are."""
     device = this_device()
     if device.type == "cpu":
-        cpu.keep_freed_memory()
+        malloc.keep_freed_memory()
         torch.set_flush_denormal(True)
     job = job_for(flags + " --bf16" * (device.type == "cuda"))
     model, source = Model(job.config, job.settings, mesh_for(job, device)), find_start(job.settings).source

@@ -13,6 +13,7 @@ from megalm.errors import UserError
 
 T = TypeVar("T")
 NEGATIVE_NUMBER = re.compile(r"^-\.?\d[\d_.]*([eE][-+]?\d+)?$")
+NUMBER_FIRST = re.compile(r"[\d_.]+\s")
 
 
 class Parser(argparse.ArgumentParser):
@@ -102,25 +103,28 @@ def _read_file(path: Path, names: Mapping[str, Flag], replaced: Mapping[str, str
     import yaml
 
     try:
-        # BaseLoader keeps every scalar as typed: YAML 1.1 would read 1e-4 as text and 010 as eight.
-        entries = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
+        # Nodes keep every scalar as it was typed: YAML 1.1 would read 1e-4 as text and 010 as eight.
+        document = yaml.compose(path.read_bytes(), yaml.SafeLoader)
     except OSError as error:
         raise UserError(f"cannot read --config {path}: {error.strerror}.") from None
     except yaml.YAMLError as error:
         raise UserError(f"--config {path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(entries, dict):
+    if not isinstance(document, yaml.MappingNode | None):
         raise UserError(f"--config {path} must hold lines of the form `flag-name: value`.")
     values = {}
-    for key, entry in entries.items():
-        name = key.lstrip("-").replace("-", "_")
+    for key, node in document.value if document else ():
+        name = str(key.value).lstrip("-").replace("-", "_")
         try:
             if name not in names:
                 raise UserError(_unknown(name, set(names), replaced))
-            flag = names[name]
-            if flag.many and isinstance(entry, str) and flag.kind is not str:
-                entry = entry.split()
-            if entry not in ("", "null", "~"):
+            flag, items = names[name], node.value if isinstance(node, yaml.SequenceNode) else [node]
+            if not all(isinstance(item, yaml.ScalarNode) for item in items):
+                raise UserError(f"{spelled(name)} takes {'a list of values' if flag.many else 'one value'}.")
+            entry = [item.value for item in items] if isinstance(node, yaml.SequenceNode) else node.value
+            if flag.many and isinstance(entry, str) and NUMBER_FIRST.match(entry):
+                entry = entry.split()  # As on a command line: `32 32 1000`, or `0.7 web 0.3 code`.
+            if not node.tag.endswith(":null"):
                 values[flag.name] = flag.read(entry)
         except UserError as error:
-            raise UserError(f"{path}: {error}") from None
+            raise UserError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
     return values

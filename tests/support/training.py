@@ -8,16 +8,20 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from megalm.checkpoint.source import open_source
 from megalm.cli.arguments import parse
 from megalm.config.settings import PretrainSettings
+from megalm.data.batch import pack
 from megalm.data.example import Example
 from megalm.engine.loader import Loader
 from megalm.engine.model import Model
 from megalm.engine.origin import find_start
+from megalm.engine.runner import run_schedule
 from megalm.engine.saving import find_source
 from megalm.engine.step import read_sums, train_step
 from megalm.engine.train import mesh_for, train
-from megalm.parallel.pieces import FIRST_MOMENT, WEIGHT
+from megalm.layout.shards import whole_shapes
+from megalm.parallel.pieces import FIRST_MOMENT, SECOND_MOMENT, WEIGHT, Piece
 from megalm.tasks.language import NextToken
 from megalm.tasks.pretrain import Pretrain
 from megalm.tasks.pretrain_job import outline, prepare
@@ -73,12 +77,19 @@ def random_examples(count, vocab=211, seed=0, longest=32, masks=False):
     return examples
 
 
+def token_logits(job, examples):
+    """On a single rank."""
+    model, found = build_model(job), []
+    run_schedule(model, "forward", [pack(examples, model.mesh)], lambda head, x, _: found.append(x @ head.weight.T))
+    return found[0][:, : job.config.vocab_size]
+
+
 def pieces_here(model):
     return [(p.kind, p.name, p.whole, p.corner, p.view.detach().cpu().clone(), p.owned) for p in model.backend.pieces()]
 
 
 def assemble(pieces_by_rank):
-    """{kind: {name: whole tensor}}. Owned pieces must cover each tensor once, and every other copy equal them bitwise."""
+    """{kind: {name: whole tensor}}. Owned pieces must cover each once, and every other copy equal them bitwise."""
     wholes, pieces = {}, [piece for pieces in pieces_by_rank for piece in pieces]
     for kind, name, whole, corner, view, owned in sorted(pieces, key=lambda piece: not piece[-1]):
         tensor = wholes.setdefault(kind, {}).setdefault(name, torch.full(whole, torch.nan))
@@ -150,3 +161,16 @@ def pretrain(flags, task=Pretrain, **options):
 def metrics_in(path):
     with open(path) as file:
         return [json.loads(line) for line in file]
+
+
+def stored(folder, kinds=(WEIGHT, FIRST_MOMENT, SECOND_MOMENT)):
+    """A checkpoint's whole tensors, by kind and name."""
+    source = open_source(str(folder))
+    shapes = whole_shapes(source.config)
+    tensors = {kind: {name: torch.empty(shape) for name, shape in shapes.items()} for kind in kinds}
+    source.read_into(
+        Piece(kind, name, shape, (0,) * len(shape), tensors[kind][name], True)
+        for kind in kinds
+        for name, shape in shapes.items()
+    )
+    return tensors

@@ -1,0 +1,67 @@
+"""One rank of a large job, on the meta device: it has no numbers to read, so a wait for the device is an error."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from megalm.data.batch import pack
+from megalm.engine.model import Model
+from megalm.engine.step import train_step
+from megalm.engine.train import mesh_for
+from megalm.tasks.language import NextToken
+from support.fake import LLAMA_8B, row_of
+from support.ranks import run_ranks
+from support.training import job_of
+
+
+class Audit(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.mixed, self.products, self.reduced, self.largest = set(), set(), set(), 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result, name = operation(*args, **kwargs or {}), str(operation)
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and leaf.dim()]
+        if len({tensor.device for tensor in tensors}) > 1 and not name.startswith("megalm"):
+            self.mixed.add(name)
+        if name.startswith(("aten.mm", "aten.addmm.")):
+            self.products.add(tensors[-1].dtype)
+        if "reduce_scatter" in name and tensors[0].dim() == 1:
+            self.reduced.add(tensors[0].dtype)
+        if isinstance(result, torch.Tensor) and not any(
+            result.untyped_storage() is t.untyped_storage() for t in tensors
+        ):
+            self.largest = max(self.largest, result.numel())
+        return result
+
+
+def two_steps(job, rank):
+    dist.destroy_process_group()
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=job.layout.world)
+    new_group = dist.new_group
+    dist.new_group = lambda ranks, **_: new_group(ranks)  # The host's group must be fake too.
+    model = Model(job.config, job.settings, mesh_for(job, torch.device("meta")))
+    batches = [pack([row_of(job.seq_length, 3000)], model.mesh)] * 2
+    with Audit() as audit:
+        for step in (1, 2):
+            outcome = train_step(model, NextToken(job.seq_length), batches, [1e6], step, 1e-4)
+    assert outcome.grad_norm.is_meta and outcome.sums.is_meta
+    return audit.mixed, audit.products, audit.reduced, audit.largest
+
+
+@pytest.mark.parametrize(
+    ("rank", "flags"),
+    [
+        (0, ""),
+        (511, "--pipeline-schedule zero-bubble"),
+        (130, "--pipeline-schedule interleaved --checkpoint-activations"),
+    ],
+)
+def test_an_8b_step_on_512_ranks_never_waits_for_the_device(rank, flags):
+    layout = "--tp 4 --cp 2 --pp 4 --dp 16 --sequence-parallel --global-batch-size 32 --seq-length 8192 --bf16"
+    ((mixed, products, reduced, largest),) = run_ranks(1, two_steps, job_of(f"{LLAMA_8B} {layout} {flags}"), rank)
+    assert (mixed, products, reduced) == (set(), {torch.bfloat16}, {torch.float32})
+    assert largest <= 4096 * (128256 // 4)  # One block of logits.
