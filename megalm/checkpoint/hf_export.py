@@ -5,7 +5,6 @@ import math
 import os
 import shutil
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,12 @@ import torch
 
 from megalm.checkpoint.base import Source
 from megalm.checkpoint.files import DTYPES, Damaged, bytes_of, header, read_json, write_file
+from megalm.checkpoint.hf_classifier import as_classifier
 from megalm.checkpoint.hf_import import CONFIG
 from megalm.checkpoint.hf_names import Fused, their_tensors
 from megalm.checkpoint.slices import some_of
 from megalm.checkpoint.steps import is_step
 from megalm.config.huggingface import to_hf
-from megalm.config.model import ModelConfig
 from megalm.errors import UserError
 from megalm.outputs import written_aside
 from megalm.parallel.pieces import WEIGHT, Piece
@@ -33,10 +32,8 @@ def export(
     """`out` appears whole or not at all."""
     out, dtype = out.resolve(), dtype or source.dtype
     check_destination(out, source.folder, overwrite)
-    config = _without_score_bias(source)
-    files = source.files() | {CONFIG: _json(to_hf(config, dtype))}
-    if config.num_labels:
-        files.pop("generation_config.json", None)
+    config, files = as_classifier(source) if source.config.num_labels else (source.config, source.files())
+    files |= {CONFIG: _json(to_hf(config, dtype))}
     tensors = their_tensors(config)
     sizes = {name: math.prod(fused.shape) * DTYPES[dtype][1] for name, fused in tensors.items()}
     shards = _shards(sizes, shard_bytes)
@@ -88,18 +85,6 @@ def check_destination(out: Path, source: Path, overwrite: bool) -> None:
         )
     if exported and not overwrite:
         raise UserError(f"--to-hf {out} already holds an export. Add --overwrite to replace it.")
-
-
-def _without_score_bias(source: Source) -> ModelConfig:
-    """transformers' heads have no bias, so it becomes part of the offset."""
-    config = source.config
-    if not config.score_bias:
-        return config
-    if config.num_labels > 1:
-        raise UserError(f"transformers cannot express the bias of each of the {config.num_labels} outputs.")
-    bias = torch.empty(1, dtype=torch.float64, device="cpu")
-    source.read_into([Piece(WEIGHT, "score.bias", (1,), (0,), bias, True)])
-    return replace(config, score_bias=False, score_offset=config.score_offset - bias.item())
 
 
 def _shards(sizes: dict[str, int], limit: int) -> dict[str, list[str]]:

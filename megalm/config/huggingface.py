@@ -182,7 +182,7 @@ def to_hf(config: ModelConfig, dtype: Any) -> dict[str, Any]:
 
 
 def _check_nothing_lost(config: ModelConfig, theirs: ModelConfig) -> None:
-    harmless = {*DROPOUTS, "rotary_scaling", "score_std", "score_bias"}  # An export folds the bias into the offset.
+    harmless = {*DROPOUTS, "rotary_scaling", "label_names", "score_std", "score_bias"}  # The bias joins the offset.
     harmless |= set() if config.rotary_percent else {"rotary_base"}
     lost = [name for name in _TYPES if name not in harmless and getattr(config, name) != getattr(theirs, name)]
     if lost:

@@ -60,6 +60,11 @@ class ModelConfig:
     def rotary_channels(self) -> int:
         return int(self.kv_channels * self.rotary_percent)
 
+    @property
+    def is_reward_model(self) -> bool:
+        """A rater has several outputs, or one that is named after its criterion."""
+        return self.num_labels == 1 and not self.label_names
+
     @classmethod
     def from_json(cls, entries: dict[str, Any]) -> "ModelConfig":
         """The inverse of `dataclasses.asdict`, after a trip through JSON."""

@@ -1,6 +1,6 @@
 """Reads a scalar head at the last token of each text."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -13,9 +13,11 @@ from megalm.engine.runner import run_schedule
 from megalm.model.scalar_head import ScalarHead
 from megalm.parallel.collectives import host_reduce
 
+BLOCK = 256  # Texts that a replica holds at once.
 
-def score_texts(model: Model, texts: Sequence[np.ndarray], tokens: int) -> np.ndarray:
-    """float64 [texts, outputs] less the model's offset, from micro-batches of up to `tokens`, or one longer text.
+
+def score_texts(model: Model, texts: Sequence[np.ndarray], tokens: int, raw: bool = False) -> np.ndarray:
+    """float64 [texts, outputs], less the offset unless `raw`, from passes of up to `tokens`, or of one longer text.
 
     All ranks call this together, each with its replica's texts, which may be none. Only the first TP and CP rank
     of the last stage gets the scores. The others get zeros, so that a sum over the ranks counts each once.
@@ -40,4 +42,14 @@ def score_texts(model: Model, texts: Sequence[np.ndarray], tokens: int) -> np.nd
         run_schedule(model, "forward", batches, finish)
     if not found or mesh.tp.rank or mesh.cp.rank:
         return np.zeros((len(texts), model.config.num_labels))
-    return torch.cat([found[id(batch)] for batch in batches]).cpu().double().numpy() - model.config.score_offset
+    offset = 0.0 if raw else model.config.score_offset
+    return torch.cat([found[id(batch)] for batch in batches]).cpu().double().numpy() - offset
+
+
+def mean_output(model: Model, count: int, read: Callable[[range], Sequence[np.ndarray]], tokens: int) -> float:
+    """Of a reward model's head, over so many texts. All ranks call this together, and get the same."""
+    dp, total = model.mesh.dp, 0.0
+    for start in range(0, count, BLOCK * dp.size):
+        mine = range(count)[start + dp.rank : start + BLOCK * dp.size : dp.size]
+        total += float(score_texts(model, read(mine) if mine else [], tokens, raw=True).sum())
+    return float(host_reduce([total], model.mesh.host)[0]) / count

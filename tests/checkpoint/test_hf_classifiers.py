@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support.models import FAMILIES, tiny_model
-from support.training import build_model, job_of, on_ranks
 
 from megalm.checkpoint.files import header, read_header
 from megalm.checkpoint.hf_export import export
@@ -15,6 +13,8 @@ from megalm.checkpoint.source import open_source
 from megalm.config.huggingface import from_hf
 from megalm.errors import UserError
 from megalm.tasks.scores import score_texts
+from support.models import FAMILIES, tiny_model
+from support.training import build_model, job_of, on_ranks
 
 CLASSIFIER = "AutoModelForSequenceClassification"
 TEXTS = [np.arange(5, 5 + length) for length in (9, 1, 20)]

@@ -1,0 +1,87 @@
+"""From the flags of `megalm score` to a job, before any rank starts. Needs no torch."""
+
+import hashlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from megalm.checkpoint.source import Source
+from megalm.config.flags import assemble, values_of
+from megalm.config.model import ModelConfig
+from megalm.config.selection import ScoreConfig
+from megalm.config.settings import Settings
+from megalm.data.select_files import checked_inputs
+from megalm.data.text.inputs import Input
+from megalm.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_in
+from megalm.engine.job import Job, make_job
+from megalm.engine.origin import find_start
+from megalm.engine.vocabulary import Vocabulary
+from megalm.errors import UserError
+
+RATER_WINDOW = 512
+
+
+@dataclass(frozen=True)
+class ScoreJob:
+    job: Job
+    config: ScoreConfig
+    inputs: list[Input]
+    tokenizer: Tokenizer
+    end: tuple[int, ...]  # What follows each plain text.
+    columns: tuple[str, ...]
+    recipe: dict[str, Any]  # What a resumed run must have in common with the first.
+
+
+def prepare(config: ScoreConfig, world: int | None) -> ScoreJob:
+    layout = config.layout
+    if layout.offload_optimizer or layout.zero_stage in (1, 2):
+        raise UserError("scoring has no optimizer to offload or shard. Only --zero-stage 3 shards the weights.")
+    inputs = checked_inputs(config.input, config.read, Path(config.output).expanduser(), config.overwrite)
+    # No step is taken, so the batch is just one that the number of replicas divides.
+    unused = {"global_batch_size": world or layout.dp or 1, "train_iters": 1, "save_interval": None}
+    settings = assemble(Settings, values_of(config) | unused)
+    start = find_start(settings)
+    source = start.source
+    if source is None or not source.config.num_labels:
+        raise UserError(f"{config.init_from} is a language model. `megalm reward` and `rater` train ones that score.")
+    model, tokenizer = source.config, _tokenizer(config, source)
+    limits = (model.max_position_embeddings, model.sliding_window, None if model.is_reward_model else RATER_WINDOW)
+    window = config.seq_length or min(filter(None, limits))
+    job = make_job(settings, start, Vocabulary(tokenizer.vocab_size, tokenizer.eod), window, world)
+    end, columns = _end(config, model, tokenizer), _columns(config, model)
+    recipe = {
+        "model": [source.identity, asdict(model)],
+        "tokenizer": hashlib.sha256(b"".join(tokenizer.files().values())).hexdigest(),
+        "window": [window, end],
+        "choice of columns": [config.text_field, columns, config.tokens_field],
+    }
+    return ScoreJob(job, config, inputs, tokenizer, end, columns, recipe)
+
+
+def _tokenizer(config: ScoreConfig, source: Source) -> Tokenizer:
+    tokenizer = load_tokenizer(config.tokenizer) or tokenizer_in(source.folder)
+    if tokenizer is None:
+        raise UserError(f"{config.init_from} has no tokenizer. Give the model's with --tokenizer-model.")
+    if source.state and source.state["vocabulary"]["fingerprint"] not in (None, tokenizer.fingerprint):
+        raise UserError(f"{config.init_from} was trained with another tokenizer than the one named. Give its own.")
+    if config.tokenizer.eod_token is not None:
+        tokenizer.end_documents_with(config.tokenizer.eod_token)
+    return tokenizer
+
+
+def _end(config: ScoreConfig, model: ModelConfig, tokenizer: Tokenizer) -> tuple[int, ...]:
+    if not (model.is_reward_model if config.append_eod is None else config.append_eod):
+        return ()
+    ends = tuple(token for token in (tokenizer.eod, *model.eos_token_ids) if token is not None)
+    if not ends:
+        raise UserError(f"the tokenizer has no end token. {tokenizer.eod_advice()} Or give --no-append-eod.")
+    return ends[:1]
+
+
+def _columns(config: ScoreConfig, model: ModelConfig) -> tuple[str, ...]:
+    count = model.num_labels
+    numbered = ("score",) if count == 1 else tuple(f"score_{number}" for number in range(count))
+    columns = config.score_field or model.label_names or numbered
+    if len(columns) != count or len({*columns, config.tokens_field}) != count + 1:
+        raise UserError(f"--score-field needs {count} different names, none of which is --tokens-field's.")
+    return columns

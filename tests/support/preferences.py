@@ -1,0 +1,46 @@
+"""A tiny model with a tokenizer, the commands for reward models and raters, and transformers' scores."""
+
+import json
+import shlex
+
+import torch
+import transformers
+
+from megalm.cli.arguments import parse
+from megalm.config.preferences import RaterSettings, RewardSettings
+from megalm.config.selection import ScoreConfig
+from megalm.tasks import rater_rows, reward_rows
+from megalm.tasks.score import score
+from megalm.tasks.score_job import prepare
+from support.finetuning import byte_tokenizer
+from support.models import tiny_model
+from support.training import on_ranks, this_device
+
+CLASSIFIER = "AutoModelForSequenceClassification"
+REWARD, RATER = (reward_rows.RECIPE, RewardSettings), (rater_rows.RECIPE, RaterSettings)
+
+
+def tiny_folder(folder, labels=0, **tokenizer):
+    """A Llama whose end token, 0, is also its padding. With `labels` it has a scalar head."""
+    head = {"auto": CLASSIFIER, "num_labels": labels} if labels else {}
+    tiny_model("llama", folder, vocab_size=320, eos_token_id=0, **head)
+    return byte_tokenizer(folder, pad_token="<|endoftext|>", **tokenizer)
+
+
+def their_scores(folder, texts):
+    """Of token lists, one at a time, at the very last token, and with no offset."""
+    model = getattr(transformers, CLASSIFIER).from_pretrained(folder, pad_token_id=None)
+    with torch.no_grad():
+        return torch.cat([model(torch.tensor([text])).logits for text in texts]).double().numpy()
+
+
+def _score(job, work):
+    score(this_device(), work)
+
+
+def run_score(flags):
+    """The rows that were written."""
+    work = prepare(parse(ScoreConfig, shlex.split(flags), "score", ""), None)
+    on_ranks(work.job, _score, work)
+    with open(work.config.output) as file:
+        return [json.loads(line) for line in file]
