@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-THIN_ROWS = 128
+THIN_ROWS = 48
 ONEDNN_ROWS = 8  # With fewer, BLAS is faster.
 _onednn_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if torch.backends.mkldnn.is_available() else None
 

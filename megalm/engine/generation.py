@@ -165,8 +165,8 @@ class _Rollout:
             rows = np.repeat(group, lengths[group])
             positions = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths[group])
             tokens = np.concatenate([prompts[row] for row in group]).astype(np.int64)
-            where = map(self.to_device, (rows, positions + cache.filled - lengths[rows]))
-            attend = partial(cache.prefill, Segments.build(offsets).to(self.mesh.device), *where)
+            slots = self.to_device(positions + cache.filled - lengths[rows])
+            attend = partial(cache.prefill, Segments.build(offsets).to(self.mesh.device), self.to_device(rows), slots)
             hidden = self._forward(self.to_device(tokens), self.to_device(positions), attend)
             if hidden is not None:
                 lasts.append(hidden[self.to_device(offsets[1:] - 1)])

@@ -57,10 +57,12 @@ def prepare(flags: GenerateSettings, world: int | None) -> tuple[Job, Request]:
         raise UserError(f"{flags.init_from} gives scores, not text. Use `megalm score`, or a language model.")
     job = make_job(settings, start, Vocabulary(), SEQ_LENGTH, world)
     tokenizer = _tokenizer(flags, start.source)
-    stops, prompter = _stop_tokens(flags, start.source, tokenizer), _Prompter(flags, job, tokenizer)
+    bos = start.source.state is None and _starts_with_bos(tokenizer)  # megalm's training adds none unasked.
+    stops, prompter = _stop_tokens(flags, start.source, tokenizer), _Prompter(flags, job, tokenizer, bos)
     prompts = prompter.prompts(inputs)
     stops |= {prompter.chat.stop_token() if prompter.chat else None}
-    chosen = values_of(flags.sampling) | {"stop_tokens": tuple(sorted(stop for stop in stops if stop is not None))}
+    chosen: dict[str, Any] = values_of(flags.sampling)
+    chosen["stop_tokens"] = tuple(sorted(stop for stop in stops if stop is not None))
     return job, Request(prompts, Sampling(**chosen), tokenizer, output)
 
 
@@ -121,12 +123,12 @@ def _starts_with_bos(tokenizer: Tokenizer) -> bool:
 
 
 class _Prompter:
-    def __init__(self, flags: GenerateSettings, job: Job, tokenizer: Tokenizer) -> None:
+    def __init__(self, flags: GenerateSettings, job: Job, tokenizer: Tokenizer, usual_bos: bool) -> None:
         self.flags, self.config, self.tokenizer = flags.prompts, job.config, tokenizer
         self.reader = Reader(flags.reading, [self.flags.prompt_key] if self.flags.prompt_key else [])
         if self.flags.prepend_bos and tokenizer.bos is None:
             raise UserError("--prepend-bos needs a BOS token, and the tokenizer has none. Drop the flag.")
-        bos = _starts_with_bos(tokenizer) if self.flags.prepend_bos is None else self.flags.prepend_bos
+        bos = usual_bos if self.flags.prepend_bos is None else self.flags.prepend_bos
         self.lead = [tokenizer.bos] if bos and tokenizer.bos is not None else []
         self.chat: Chat | None = None  # Made for the first chat.
 
