@@ -38,7 +38,7 @@ def run_end(run: RunFlags, step: int = 0, samples: int = 0) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class RateSchedule:
-    """Rises from `start` until `warmup`, holds until `hold`, and decays until `end`: all in steps, or all in samples."""
+    """Rises from `start` until `warmup`, holds until `hold`, and decays until `end`: in steps, or in samples."""
 
     peak: float
     floor: float

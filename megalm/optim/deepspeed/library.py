@@ -1,7 +1,9 @@
 """Starts DeepSpeed on a rank: on our process groups, quietly, and without compiling anything."""
 
+import importlib
 import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -66,6 +68,10 @@ def _prepare(device: torch.device, backend: str) -> None:
     from deepspeed.runtime.zero import partitioned_param_coordinator
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
+    # ZeRO always imports Muon, which we never use, and whose decorators would spend seconds on loading the compiler.
+    with patch("torch.compile", lambda function, **_: function):
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
     # Else it compiles a shared-memory operator for minutes, under a lock that outlives a killed build.
     deepspeed.ops.__compatible_ops__ = {}
     # This check spans all ranks, but pipeline stages hold different modules and reach it at different times.
