@@ -67,6 +67,7 @@ class SftFlags:
     loss_on: Literal["assistant", "last", "all"] = flag(
         "assistant", "what is scored: assistant turns and completions, only the last of them, or every token"
     )
+    prepend_bos: bool = flag(False, "start each text prompt with the tokenizer's BOS token")
     token_column: str | None = flag(None, "the column of ready token ids (default: input_ids, in rows that have it)")
     pad_token_id: int | None = flag(None, "ready token columns are padded with this id, on either side", least=0)
 

@@ -63,7 +63,7 @@ class Chat:
         tokens, places = self.tokenizer.encode_with_places(text)
         numbers = np.zeros(len(tokens), np.int64)
         for number, (start, end) in enumerate(spans, 1):
-            numbers[(places[:, 0] < end) & (np.maximum(places[:, 1], places[:, 0] + 1) > start)] = number
+            numbers[(places[:, 0] < end) & (places[:, 1] > start)] = number
         return tokens, numbers
 
     def stop_token(self) -> int | None:
@@ -117,11 +117,15 @@ class Chat:
         """None for templates that render a turn otherwise once another follows it, or have no generation prompt."""
         if not number:
             return None
-        before, through = self.render(messages[:number], True, tools), self.render(messages[: number + 1], tools=tools)
+        try:
+            bare, before = (self.render(messages[:number], prompt, tools) for prompt in (False, True))
+            through = self.render(messages[: number + 1], tools=tools)
+        except Malformed:
+            return None
         if not (text.startswith(through) and through.startswith(before)):
             return None
         header = through[len(before) :].partition(messages[number]["content"].strip() or OPEN)[0]
-        if header.strip() and before == self.render(messages[:number], tools=tools):
+        if header.strip() and before == bare:
             return None
         return len(before), len(through)
 

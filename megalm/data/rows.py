@@ -175,7 +175,7 @@ def _outcomes(
     waiting: deque[Future[list[Any]]] = deque()
     with ThreadPoolExecutor(threads, "megalm-encoder") as pool:
         while block := list(islice(rows, BLOCK_ROWS)):
-            waiting.append(pool.submit(list, map(encode, block)))
+            waiting.append(pool.submit(lambda rows: [encode(row) for row in rows], block))
             if len(waiting) > threads:
                 yield from waiting.popleft().result()
         for future in waiting:

@@ -134,7 +134,9 @@ class JsonTokenizer(Tokenizer):
 
     def encode_with_places(self, text: str) -> tuple[list[int], np.ndarray]:
         encoding = self.backend.encode_batch([text], add_special_tokens=False)[0]
-        return encoding.ids, np.array(encoding.offsets, np.int64).reshape(-1, 2)
+        starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+        # A token of spaces alone may have been trimmed down to its end.
+        return encoding.ids, np.stack([np.minimum(starts, ends - 1), ends], 1)
 
     def with_special_tokens(self, tokens: Sequence[str]) -> Tokenizer:
         backend, known = type(self.backend).from_str(self.backend.to_str()), self.special_tokens()
@@ -192,8 +194,8 @@ class PieceTokenizer(Tokenizer):
             if whole:
                 found.append((self.vocabulary[part], at, at + len(part)))
             else:
-                pieces = self.backend.EncodeAsImmutableProto(part).pieces
-                found += [(piece.id, at + piece.begin, at + piece.end) for piece in pieces]
+                # A leading space that the model adds, and all but the last byte of a character, have no width.
+                found += [(number, at + start, at + max(end, start + 1)) for number, start, end in self._placed(part)]
             at += len(part)
         table = np.array(found, np.int64).reshape(-1, 3)
         return table[:, 0].tolist(), table[:, 1:]
@@ -203,6 +205,12 @@ class PieceTokenizer(Tokenizer):
         added = {number: {"content": token} for number, token in enumerate(new, self.vocab_size)}
         entries = self.config.get("added_tokens_decoder", {}) | added
         return PieceTokenizer(self.model, self.config | {"added_tokens_decoder": entries})
+
+    def _placed(self, text: str) -> list[tuple[int, int, int]]:
+        if hasattr(self.backend, "EncodeAsImmutableProto"):  # Older releases of sentencepiece.
+            return [(piece.id, piece.begin, piece.end) for piece in self.backend.EncodeAsImmutableProto(text).pieces]
+        encoding = self.backend.EncodeAsOffsetMapping(text)
+        return [(number, *span) for number, span in zip(encoding["ids"], encoding["offsets"], strict=True)]
 
     def _parts(self, text: str) -> list[tuple[str, bool]]:
         """The text's stretches, and whether each is one whole token."""

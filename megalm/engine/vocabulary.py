@@ -45,7 +45,9 @@ def settle_vocabulary(flags: TokenizerFlags, record: Record | None, source: Sour
 
 
 def _of(tokenizer: Tokenizer | None) -> Vocabulary | None:
-    return tokenizer and Vocabulary(tokenizer.vocab_size, tokenizer.eod, tokenizer.fingerprint, tokenizer.files())
+    if tokenizer is None:
+        return None
+    return Vocabulary(tokenizer.vocab_size, tokenizer.eod, tokenizer.fingerprint, tokenizer.files())
 
 
 def _inherited(source: Source | None) -> Vocabulary | None:

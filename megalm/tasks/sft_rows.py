@@ -41,6 +41,10 @@ class SftEncoder:
         self.flags, self.seq_length, self.vocab_size = job.settings.sft, job.seq_length, job.config.vocab_size
         self.chat = Chat(tokenizer) if tokenizer else None
         self.eod = next((token for token in (job.vocabulary.eod, *job.config.eos_token_ids) if token is not None), None)
+        bos = tokenizer.bos if tokenizer else None
+        if self.flags.prepend_bos and bos is None:
+            raise UserError("--prepend-bos needs a tokenizer that has a BOS token. Drop it.")
+        self.opening = [bos] if self.flags.prepend_bos else []
         self.key = ["sft", VERSION, asdict(self.flags), self.seq_length, self.vocab_size, self.eod]
 
     def encode(self, fields: Fields) -> Encoded | Dropped:
@@ -67,7 +71,10 @@ class SftEncoder:
 
     def _form(self, fields: Fields) -> Turns:
         has = {name for name, value in fields.items() if value is not None}
-        if self.flags.token_column or "input_ids" in has:
+        ready = self.flags.token_column or "input_ids" in has
+        if self.flags.prepend_bos and (ready or "messages" in has or isinstance(fields.get("prompt"), list)):
+            raise UserError("--prepend-bos is for prompts that are text: templates and token ids bring their own.")
+        if ready:
             return self._ready(fields, self.flags.token_column or "input_ids")
         if self.flags.pad_token_id is not None:
             raise UserError("--pad-token-id is for rows of token ids. Name their column with --token-column.")
@@ -92,7 +99,8 @@ class SftEncoder:
         if self.eod is None:
             raise UserError(f"the tokenizer has no end token for completions. {self.chat.tokenizer.eod_advice()}")
         first, second = self.chat.tokenizer.encode_batch([text_of(prompt, "prompt"), text_of(completion, "completion")])
-        return [*first, *second, self.eod], np.repeat([0, 1], [len(first), len(second) + 1])
+        asking = [*self.opening, *first]
+        return [*asking, *second, self.eod], np.repeat([0, 1], [len(asking), len(second) + 1])
 
     def _ready(self, fields: Fields, name: str) -> Turns:
         """Padding is known by its place: an `attention_mask`, or the runs of --pad-token-id at the two ends."""

@@ -2,7 +2,10 @@
 
 import importlib
 import json
+import os
 import shlex
+import signal
+from dataclasses import replace
 
 import tokenizers
 
@@ -11,11 +14,22 @@ from megalm.config.finetune import SftSettings
 from megalm.data.tokenizer_kinds import JsonTokenizer
 from megalm.engine.train import train
 from megalm.tasks.finetune_job import prepare
+from megalm.tasks.sft import Sft
 from megalm.tasks.sft_rows import RECIPE
 from support.training import metrics_in, on_ranks, this_device
 
 END = "<|endoftext|>"
 WORDS = ["the", "of", "and", "to", "that", "for", "with", "was", "this", "have", "from", "one", "not", "but", "what"]
+
+
+class Stamped(Sft):
+    """Finishes by noting a number that depends on the weights, unless a file `die` has it killed first."""
+
+    def finish(self, model, say):
+        if os.path.exists("die"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        size = sum(piece.view.abs().sum() for piece in model.backend.pieces() if piece.kind == "weight")
+        return replace(model.config, pad_token_id=int(size) % model.config.vocab_size)
 
 
 def byte_tokenizer(folder=None, special=(END,), **config):
@@ -48,8 +62,12 @@ def _train(job, task):
     train(this_device(), job, getattr(importlib.import_module(module), name))
 
 
+def run_job(job, task, **options):
+    on_ranks(job, _train, task, **options)
+
+
 def finetune(flags, recipe=RECIPE, settings=SftSettings, **options):
     """The whole command. Returns the lines of --metrics-file, if there is one."""
     job = finetune_job(flags, recipe, settings)
-    on_ranks(job, _train, recipe.task, **options)
+    run_job(job, recipe.task, **options)
     return job.settings.reports.metrics_file and metrics_in(job.settings.reports.metrics_file)
