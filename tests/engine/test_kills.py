@@ -42,7 +42,8 @@ def newest(folder):
 )
 def test_kills_lose_no_finished_save(tmp_path, monkeypatch, capfd, layout, ranks, kills):
     data, rng = write_pair(tmp_path / "data", np.random.default_rng(0).integers(0, 50, (50, 30))), random.Random(0)
-    flags = f"--num-layers 1 --hidden-size 16 --num-attention-heads 2 --vocab-size 50 --data-path {data} --split 1 --seq-length 16 "
+    flags = f"--num-layers 1 --hidden-size 16 --num-attention-heads 2 --vocab-size 50 --data-path {data} "
+    flags += "--split 1 --seq-length 16 "
     flags += f"--global-batch-size 4 --lr-decay-iters 200 --train-iters 200 --log-interval 1 {layout}"
     killed = f"{flags} --save {tmp_path}/b --save-interval 1 --keep-last 1 --metrics-file {tmp_path}/b.jsonl"
     for _ in range(kills):

@@ -127,16 +127,17 @@ def test_warm_starts(flags, tmp_path, precision):
         lines = pretrain(
             flags(
                 name,
-                f"--train-iters 1 --lr 0 --adam-beta2 0.999999 --dp 2 {precision} {extra}",
+                f"--train-iters 1 --lr 0 --dp 2 {precision} {extra}",
                 f"--init-from {tmp_path}/a",
             )
         )
         after = stored(tmp_path / name)
         torch.testing.assert_close(after["weight"], before["weight"], atol=0, rtol=0)
         assert lines[0]["step"] == 1 and open_source(str(tmp_path / name)).optimizer_step == (4 if extra else 1)
-        assert torch.allclose(
-            after["exp_avg_sq"]["norm.weight"], before["exp_avg_sq"]["norm.weight"], rtol=0.1, atol=0
-        ) == bool(extra)
+    # Both took the same gradient, so their moments differ by just what one of them inherited.
+    fresh, warm = (stored(tmp_path / name)["exp_avg"] for name in "bc")
+    for name, moment in before["exp_avg"].items():
+        torch.testing.assert_close(warm[name] - fresh[name], 0.9 * moment, atol=1e-8, rtol=1e-4)
 
 
 def test_another_run_is_refused_and_left_untouched(flags, tmp_path):

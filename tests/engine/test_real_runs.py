@@ -92,7 +92,8 @@ def test_an_export_trained_under_tp_and_pp_gives_the_same_logits_in_transformers
 def test_prefix_lm_on_random_tokens_stays_at_chance(tmp_path, masks):
     rng = np.random.default_rng(0)
     data = write_pair(tmp_path / "data", [[*rng.integers(1, 9, 40), 0] for _ in range(4000)])
-    flags = f"{TINY} --arch gpt2 --vocab-size 9 --eod-token 0 --data-path {data} --seq-length 16 --train-iters 250 --lr 1e-2 --prefix-lm {masks}"
+    flags = f"{TINY} --arch gpt2 --vocab-size 9 --eod-token 0 --data-path {data} --seq-length 16 "
+    flags += f"--train-iters 250 --lr 1e-2 --prefix-lm {masks}"
     honest = pretrain(f"{flags} --loss-on-targets-only --pp 2 --micro-batch-size 32 --metrics-file {tmp_path}/a.jsonl")
     peeking = pretrain(f"{flags} --metrics-file {tmp_path}/b.jsonl")
     honest, peeking = (next(line["eval_loss"] for line in lines if "eval_loss" in line) for lines in (honest, peeking))
@@ -108,7 +109,8 @@ def test_a_key_on_another_cp_rank_is_retrieved_unless_a_document_ends_between(tm
     rng = np.random.default_rng(0)
     rows = [[key, *rng.integers(10, 14, 6), 0, *rng.integers(10, 14, 6), 9, key] for key in rng.integers(1, 9, 3000)]
     data, losses = write_pair(tmp_path / "data", rows), []
-    flags = f"{TINY} --num-layers 1 --vocab-size 14 --eod-token 0 --data-path {data} --seq-length 16 --train-iters 150 --lr 1e-2 --cp 2"
+    flags = f"{TINY} --num-layers 1 --vocab-size 14 --eod-token 0 --data-path {data} --seq-length 16 "
+    flags += "--train-iters 150 --lr 1e-2 --cp 2"
     for number, masks in enumerate(("", "--reset-attention-mask")):
         pretrain(f"{flags} {masks} --save {tmp_path}/{number}")
         examples = validation_examples(f"{flags} {masks}")
@@ -124,8 +126,10 @@ def test_a_key_on_another_cp_rank_is_retrieved_unless_a_document_ends_between(tm
 
 @pytest.mark.shared
 def test_a_blend_of_mds_folders_trains_under_cp(shared, tmp_path):
-    flags = f"{TINY} --vocab-size 5000 --data-path 1 {shared}/data/mds/web-2048 2 {shared}/data/mds/web-512 --split 9,1 --seq-length 2048 "
-    flags += "--reset-attention-mask --eod-mask-loss --global-batch-size 4 --train-iters 4 --lr 1e-2 --adam-eps 1e-3 --eval-iters 1 --log-interval 1"
+    flags = f"{TINY} --vocab-size 5000 "
+    flags += f"--data-path 1 {shared}/data/mds/web-2048 2 {shared}/data/mds/web-512 --split 9,1 --seq-length 2048 "
+    flags += "--reset-attention-mask --eod-mask-loss --global-batch-size 4 --train-iters 4 --lr 1e-2 "
+    flags += "--adam-eps 1e-3 --eval-iters 1 --log-interval 1"
     one, split = (
         [
             line.get("loss") or line["eval_loss"]
@@ -145,7 +149,8 @@ def test_openwebtext_reaches_the_loss_of_a_plain_transformers_loop(shared, tmp_p
         vocab_size=5000, n_embd=64, n_layer=2, n_head=4, n_positions=length, bos_token_id=0, eos_token_id=0
     )
     config.save_pretrained(tmp_path)
-    flags = f"--model-config {tmp_path} --data-path {prefix} --split 95,5 --global-batch-size {size} --train-iters {steps} --lr 3e-3 "
+    flags = f"--model-config {tmp_path} --data-path {prefix} --split 95,5 --global-batch-size {size} "
+    flags += f"--train-iters {steps} --lr 3e-3 "
     flags += (
         "--lr-warmup-iters 20 --lr-decay-style cosine --eval-iters 24 --overwrite --metrics-file "
         + f"{tmp_path}/m.jsonl"

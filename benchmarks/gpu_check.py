@@ -1,0 +1,67 @@
+"""`make gpu-check`: the first ten minutes on a GPU machine. It installs nothing, and writes one report."""
+
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from megalm.outputs import written_aside
+
+REPORT = Path("runs/gpu-check.md")
+PYTEST = ("pytest", "-q", "-m", "gpu", "--tb=short", "--continue-on-collection-errors")
+# Title, what to run, the packages that it needs, and its seconds. They add up to under ten minutes.
+PARTS = (
+    ("Kernel tests", (*PYTEST, "tests/kernels"), ("pytest", "pytest_timeout", "hypothesis", "triton"), 110),
+    ("Parity with transformers", (*PYTEST, "tests/engine/test_parity.py"), ("pytest", "pytest_timeout", "transformers"), 170),
+    ("Kernels beside eager, torch.compile and Liger", ("benchmarks.kernels",), ("triton",), 70),
+    ("The blocked loss", ("benchmarks.loss",), (), 50),
+    ("Whole steps of a 1B Llama", ("benchmarks.steps",), (), 180),
+)
+
+
+def run_part(words: tuple[str, ...], needs: tuple[str, ...], limit: float) -> tuple[str, str]:
+    """The verdict and the output."""
+    if missing := [name for name in needs if importlib.util.find_spec(name) is None]:
+        return f"not run: {', '.join(missing)} not installed", ""
+    start = time.monotonic()
+    process = subprocess.Popen(
+        [sys.executable, "-u", "-m", *words], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
+    )
+    try:
+        output = process.communicate(timeout=limit)[0]
+    except (subprocess.TimeoutExpired, KeyboardInterrupt) as error:
+        os.killpg(process.pid, signal.SIGKILL)
+        if isinstance(error, KeyboardInterrupt):
+            raise
+        return f"FAILED: stopped after {limit:g} s", process.communicate()[0]
+    return f"{'FAILED' if process.returncode else 'passed'} in {time.monotonic() - start:.0f} s", output
+
+
+def main() -> int:
+    if not torch.cuda.is_available():
+        print("error: torch sees no GPU here. `make test` checks what can be checked without one.", file=sys.stderr)
+        return 2
+    lines = [
+        "# GPU check\n",
+        f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, torch {torch.__version__}, Python {sys.version.split()[0]}.",
+        "The aims: each kernel at least level with the best of its peers, and 50% MFU on an H100.",
+    ]
+    verdicts = []
+    for title, *part in PARTS:
+        verdict, output = run_part(*part)
+        verdicts.append(verdict)
+        print(f"{title}: {verdict}", flush=True)
+        lines += [f"\n## {title}: {verdict}\n", *(line if line.startswith("|") else f"    {line}" for line in output.splitlines())]
+        with written_aside(REPORT) as aside:
+            aside.write_text("\n".join(lines) + "\n")
+    print(f"The report is {REPORT}.")
+    return int(any(verdict.startswith("FAILED") for verdict in verdicts))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

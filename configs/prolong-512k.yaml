@@ -1,0 +1,32 @@
+# ProLong's second stage: 21B tokens of 524,288-token rows, from the first stage's weights and Adam moments.
+# Add --data-path WEIGHT MDS_FOLDER ... and a layout of at least 8 GPUs.
+init-from: runs/prolong-64k
+init-optimizer: true
+rotary-base: 128000000
+save: runs/prolong-512k
+save-interval: 125
+keep-last: 2
+
+seq-length: 524288
+reset-attention-mask: true
+eod-mask-loss: true
+split: 1
+
+global-batch-size: 16
+micro-batch-size: 1
+train-iters: 2500
+eval-iters: 0
+lr: 5e-6
+min-lr: 5e-7
+lr-decay-style: cosine
+lr-warmup-iters: 250
+adam-beta2: 0.95
+weight-decay: 0.1
+weight-decay-on: all
+seed: 42
+
+cp: 8
+zero-stage: 3
+checkpoint-activations: true
+mlp-tiles: 8
+logit-block-size: 2048
