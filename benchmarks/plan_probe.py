@@ -1,0 +1,102 @@
+"""Runs a layout's steps on real ranks, for their peak tensor memory or their time."""
+
+import json
+import statistics
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from megalm.cli.arguments import parse
+from megalm.config.settings import PretrainSettings
+from megalm.data.masks import Row, make_example
+from megalm.engine.job import Job
+from megalm.engine.loader import Loader
+from megalm.engine.model import Model
+from megalm.engine.origin import find_start
+from megalm.engine.step import train_step
+from megalm.engine.train import mesh_for
+from megalm.parallel.collectives import host_reduce
+from megalm.tasks.language import NextToken
+from megalm.tasks.pretrain_job import outline
+
+
+class LiveTensors(TorchDispatchMode):
+    """Counts each storage from the operation that makes it until it is freed. Scratch inside one operation is unseen."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sizes: dict[int, int] = {}
+        self.held = self.peak = 0
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
+                storage = tensor.untyped_storage()
+                if id(storage) not in self.sizes:
+                    self.sizes[id(storage)] = storage.nbytes()
+                    self.held += storage.nbytes()
+                    weakref.finalize(storage, self._free, id(storage))
+        self.peak = max(self.peak, self.held)
+        return result
+
+    def _free(self, key: int) -> None:
+        self.held -= self.sizes.pop(key)
+
+
+def job_of(words: Sequence[str]) -> Job:
+    settings = parse(PretrainSettings, words, "pretrain", "")
+    return outline(settings, find_start(settings), None)
+
+
+def peak_bytes(job: Job) -> int:
+    """The fullest rank's, in the second step, when all state exists."""
+    with LiveTensors() as live:
+        model = _model(job)
+        _step(job, model)
+        live.peak = live.held
+        _step(job, model)
+    return int(host_reduce([live.peak], model.mesh.host, largest=True)[0])
+
+
+def probe(_: torch.device, jobs: Sequence[Job], rounds: int, path: Path) -> None:
+    """The layouts take turns, so that a busy spell does not fall on one of them."""
+    peaks, models = [peak_bytes(job) for job in jobs], [_model(job) for job in jobs]
+    times = [[_step(job, model) for job, model in zip(jobs, models, strict=True)] for _ in range(rounds + 1)]
+    if dist.get_rank() == 0:
+        path.write_text(json.dumps([peaks, [statistics.median(each) for each in zip(*times[1:], strict=True)]]))
+
+
+def _model(job: Job) -> Model:
+    model = Model(job.config, job.settings, mesh_for(job, torch.device("cpu")))
+    model.initialise()
+    return model
+
+
+def _step(job: Job, model: Model) -> float:
+    """Its seconds, until the weights are ready for the next."""
+
+    def read(indices: Sequence[int]) -> list[Any]:
+        rows = (
+            np.random.default_rng(index).integers(0, job.config.vocab_size, job.seq_length + 1) for index in indices
+        )
+        return [make_example(Row(row), job.seq_length, job.settings.masks, None, (0,)) for row in rows]
+
+    objective, host = NextToken(job.seq_length), model.mesh.host
+    host_reduce([0], host)
+    start = time.perf_counter()
+    with closing(Loader(model, objective, read)) as loader:
+        load = loader.load(range(job.settings.run.global_batch_size))
+        train_step(model, objective, load.batches, load.totals, 1, 1e-4)
+    for _ in model.backend.pieces():  # The native back end waits here for its last all-gathers.
+        pass
+    return float(host_reduce([time.perf_counter() - start], host, largest=True)[0])

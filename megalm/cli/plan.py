@@ -1,0 +1,60 @@
+"""`megalm plan`."""
+
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import field, fields, is_dataclass, make_dataclass
+from typing import Any
+
+from megalm.cli.arguments import parse
+from megalm.cli.pretrain import DEMO, _is_demo
+from megalm.config.flags import assemble, values_of
+from megalm.config.megatron import REPLACED
+from megalm.config.plan import PlanSettings
+from megalm.config.settings import PretrainSettings
+
+ABOUT = (
+    "Estimates the memory and step time of every layout, and prints the fastest that fit and the command to run. "
+    "It takes pretrain's flags, and those that you give stay fixed. It reads no weights and needs no data."
+)
+
+
+def main(words: Sequence[str]) -> int:
+    everything = parse(PlanSettings, words, "plan", ABOUT, REPLACED)
+    from megalm.plan.advice import no_plan, record_of, table_of  # After parsing, so that --help is quick.
+    from megalm.plan.candidate import Problem
+    from megalm.plan.problem import find_machine, find_model, with_deepspeed_file
+    from megalm.plan.search import best_plans
+
+    flags, given = everything.plan, given_values(words)
+    if flags.device.lower() == "cpu":
+        given["cpu"] = True
+    demo = _is_demo(everything, words)
+    settings = assemble(PretrainSettings, (given_values(DEMO.split()) if demo else {}) | given)
+    settings, from_file = with_deepspeed_file(settings)
+    config, seq_length, notices = find_model(settings)
+    machine, gpus = find_machine(flags, settings.run)
+    problem = Problem(settings, frozenset({*given, *from_file}), config, seq_length, machine)
+    plans = best_plans(problem, gpus, flags.top)
+    for notice in [*["note: no model was given, so this plans for the demo's."] * demo, *notices]:
+        print(notice, file=sys.stderr)
+    if not plans:
+        raise no_plan(problem, gpus)
+    print(json.dumps([record_of(plan, given) for plan in plans], indent=2) if flags.json else table_of(plans, given))
+    return 0
+
+
+def given_values(words: Sequence[str]) -> dict[str, Any]:
+    """Pretraining's flags in these words and their --config file, even those that only repeat a default."""
+    values, theirs = values_of(parse(_undefaulted(PlanSettings), words, "plan", ABOUT)), values_of(PretrainSettings())
+    return {name: value for name, value in values.items() if value is not None and name in theirs}
+
+
+def _undefaulted(group: Any) -> type:
+    entries = [
+        (each.name, _undefaulted(each.type), field(default=None))
+        if is_dataclass(each.type)
+        else (each.name, each.type, field(default=None, metadata=each.metadata))
+        for each in fields(group)
+    ]
+    return make_dataclass(group.__name__, entries)

@@ -1,0 +1,52 @@
+"""`megalm verify`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from megalm.cli.arguments import parse
+from megalm.cli.pretrain import DEMO, _is_demo
+from megalm.config.flags import changed
+from megalm.config.megatron import REPLACED
+from megalm.config.verify import VerifySettings
+from megalm.launch.start import launch, once
+
+if TYPE_CHECKING:
+    from megalm.verify.trial import Trial
+
+ABOUT = (
+    "Runs a few steps on a layout and in one process with plain torch operations, and compares the loss, the gradient "
+    "norm and every gradient and update. It takes pretrain's flags, needs no data, and exits with 0 only if they agree."
+)
+
+
+def main(words: Sequence[str]) -> int:
+    settings = once(_parse, words)
+    from megalm.cli.training import _devices, launcher_world, print_config  # After parsing, so that --help is quick.
+    from megalm.verify.trial import prepare_trial
+
+    demo = _is_demo(settings, words)
+    if demo:
+        settings = once(_parse, [*DEMO.split(), *words])
+    trial = once(prepare_trial, settings, launcher_world())
+    job, run = trial.job, settings.run
+    if run.print_config:
+        from megalm.engine.origin import find_start
+        from megalm.tasks.pretrain_job import outline
+
+        return print_config(once(lambda: outline(settings, find_start(settings), launcher_world())))
+    devices = once(_devices, job, demo)
+    bf16 = devices.bf16 and not (run.fp16 or run.fp32) if run.bf16 is None else run.bf16
+    notices = (*devices.notices, *["note: no model was given, so this checks the demo's."] * demo, *job.notices)
+    job = replace(job, settings=changed(job.settings, bf16=bf16), notices=notices)
+    return launch(job.layout.world, devices, settings.layout.distributed_timeout_minutes, _run, replace(trial, job=job))
+
+
+def _parse(words: Sequence[str]) -> VerifySettings:
+    return parse(VerifySettings, words, "verify", ABOUT, REPLACED)
+
+
+def _run(device: Any, trial: "Trial") -> None:
+    from megalm.verify.compare import compare
+
+    compare(device, trial)

@@ -1,0 +1,101 @@
+"""What the planner says: the plans as a table or as records, or why there is none."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from megalm.config.flags import spelled
+from megalm.config.schedules import run_end
+from megalm.errors import UserError
+from megalm.layout.shards import parameter_count
+from megalm.plan.candidate import Problem
+from megalm.plan.machine import GIB
+from megalm.plan.search import Plan, first_refusal, smallest
+from megalm.plan.timing import utilisation
+
+MOST_GPUS = 1 << 17
+PARTS = ("weights", "gradients", "optimizer", "activations")
+
+
+def words_of(values: Mapping[str, Any]) -> list[str]:
+    words = []
+    for name, value in values.items():
+        if isinstance(value, bool):
+            words.append(spelled(name if value else f"no_{name}"))
+        elif isinstance(value, tuple):
+            words += [spelled(name), *map(str, value)] * bool(value)
+        else:
+            words += [f"{spelled(name)}={value}"] if str(value).startswith("-") else [spelled(name), str(value)]
+    return words
+
+
+def record_of(plan: Plan, given: Mapping[str, Any]) -> dict[str, Any]:
+    run = plan.candidate.problem.settings.run
+    steps = run_end(run)[1] / run.global_batch_size
+    return {
+        "version": 1,
+        "flags": words_of({**given, **plan.candidate.choices()}),
+        "peak_memory_bytes": round(plan.memory.total),
+        "memory_bytes": {part: round(size) for part, size in zip(PARTS, plan.memory, strict=True)},
+        "step_time": plan.step_time,
+        "mfu": utilisation(plan.candidate, plan.step_time),
+        "days": steps * plan.step_time / 86400 if steps else None,
+    }
+
+
+def table_of(plans: list[Plan], given: Mapping[str, Any]) -> str:
+    problem, world = plans[0].candidate.problem, plans[0].candidate.layout.world
+    machine, records = problem.machine, [record_of(plan, given) for plan in plans]
+    unit, scale = ("GiB", GIB) if plans[0].memory.total >= GIB else ("MiB", 1 << 20)
+    rows = [["TP", "PP", "CP", "DP", "ZeRO", "micro", "recompute", "schedule", *PARTS, unit, "step s", "MFU", "days"]]
+    for plan, record in zip(plans, records, strict=True):
+        candidate, layout = plan.candidate, plan.candidate.layout
+        schedule = candidate.schedule + f" x{candidate.chunks}" * (candidate.chunks > 1) if layout.pp > 1 else "-"
+        rows.append(
+            [
+                f"{layout.tp}{'+SP' * layout.sequence_parallel}",
+                *map(str, (layout.pp, layout.cp, layout.dp, candidate.zero, candidate.micro_batch_size)),
+                candidate.recompute or "-",
+                schedule,
+                *(f"{size / scale:.1f}" for size in (*plan.memory, plan.memory.total)),
+                f"{plan.step_time:.3g}",
+                f"{record['mfu']:.0%}",
+                f"{record['days']:.3g}" if record["days"] else "-",
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        f"{parameter_count(problem.config):,} parameters, {problem.settings.run.global_batch_size} x "
+        f"{problem.seq_length} tokens a step, in {8 * machine.itemsize} bits on {world} x {machine.name}.",
+        f"These are estimates. Memory is the fullest rank's tensors; {machine.room / GIB:.1f} of its "
+        f"{machine.memory / GIB:.1f} GiB are taken to be free for them.",
+        "",
+        *("  ".join(map(str.rjust, row, widths)) for row in rows),
+        "",
+        *["Give --train-iters or --train-samples, which the run needs, to see the days."] * (not records[0]["days"]),
+        shlex.join(["megalm", "pretrain", *records[0]["flags"]]),
+    ]
+    return "\n".join(lines)
+
+
+def no_plan(problem: Problem, gpus: int) -> UserError:
+    least, machine = smallest(problem, gpus), problem.machine
+    if least is None:
+        reason = first_refusal(problem, gpus) or "the layout flags given leave no way to divide them."
+        return UserError(f"no layout of {gpus} ranks is valid: {reason}")
+    memory = least[1]
+    parts = ", ".join(
+        f"{part} {size / GIB:.1f}" for size, part in sorted(zip(memory, PARTS, strict=True), reverse=True)
+    )
+    finding = (
+        f"nothing fits on {gpus} x {machine.name}: the smallest layout needs about {memory.total / GIB:.1f} GiB "
+        f"({parts}), and {max(machine.room, 0) / GIB:.1f} are free for tensors."
+    )
+    more = 1 << gpus.bit_length()
+    while machine.gpu and more <= MOST_GPUS:
+        least = smallest(problem, more)
+        if least and least[1].total <= machine.room:
+            return UserError(f"{finding} --gpus {more} would do.")
+        more *= 2
+    cures = "a smaller model or --seq-length, or fewer fixed layout flags"
+    return UserError(f"{finding} {'More GPUs alone would not do. ' * machine.gpu}Use {cures}.")

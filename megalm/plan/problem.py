@@ -1,0 +1,87 @@
+"""From the flags to a problem: the model from its config alone, and the machine."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from megalm.checkpoint.source import open_source, peek
+from megalm.config.deepspeed import with_file
+from megalm.config.deepspeed_file import read_entries
+from megalm.config.flags import changed, values_of
+from megalm.config.model import ModelConfig
+from megalm.config.plan import PlanFlags
+from megalm.config.settings import LayoutFlags, PretrainSettings, RunFlags, SpeedFlags
+from megalm.data.corpus import open_sources
+from megalm.data.tokenizer import load_tokenizer
+from megalm.engine.origin import Start
+from megalm.errors import UserError
+from megalm.launch.cpu import usable_cores
+from megalm.launch.devices import choose_device, find_gpus
+from megalm.plan.local import local_machine
+from megalm.plan.machine import Machine, find_gpu, machine_of
+from megalm.tasks.pretrain_job import outline
+
+USUAL_VOCABULARY = 50257
+LOCAL = ("local", "cpu")
+
+
+def with_deepspeed_file(settings: PretrainSettings) -> tuple[PretrainSettings, set[str]]:
+    """And the flags that the file sets, which stay fixed as those on the command line do."""
+    path, dp = settings.layout.deepspeed_config, settings.layout.dp
+    if path and dp is None and "gradient_accumulation_steps" in read_entries(path):
+        raise UserError(
+            f'gradient_accumulation_steps in {path} ties the batch to the number of replicas. Use "auto", or give --dp.'
+        )
+    filled, before = with_file(settings, dp or 1), values_of(settings)
+    return filled, {name for name, value in values_of(filled).items() if value != before[name]}
+
+
+def find_model(settings: PretrainSettings) -> tuple[ModelConfig, int, list[str]]:
+    """The model, the sequence length, and what had to be assumed."""
+    saving, start, notices = settings.saving, settings.start, []
+    saved = next((source for folder in (saving.save, saving.load) if folder and (source := peek(Path(folder)))), None)
+    name = start.model_config or start.init_from
+    source = saved or (open_source(name, weights=False) if name else None)
+    # The layout is still open, so it cannot be judged yet.
+    neutral = changed(replace(settings, layout=LayoutFlags(), speed=SpeedFlags()), micro_batch_size=None)
+    if source is None and settings.model.vocab_size is None:
+        size = _vocabulary_size(settings)
+        if size is None:
+            notices.append(f"note: nothing gives the vocabulary's size, so this assumes {USUAL_VOCABULARY}.")
+        neutral = changed(neutral, vocab_size=size or USUAL_VOCABULARY)
+    resume = str(saved.folder) if saved else None
+    job = outline(neutral, Start(saved, source.config if source else None, resume, "", None), None)
+    return job.config, job.seq_length, notices
+
+
+def find_machine(flags: PlanFlags, run: RunFlags) -> tuple[Machine, int]:
+    """And how many ranks it has."""
+    if flags.device.lower() in LOCAL:
+        cpu = run.cpu or flags.device.lower() == "cpu"
+        ranks = flags.gpus or (not cpu and len(find_gpus())) or usable_cores()
+        devices = choose_device(cpu, ranks, False, None)
+        return local_machine(devices, ranks, _precision(run, devices.bf16, devices.kind == "cuda")), ranks
+    gpu = find_gpu(flags.device)
+    if run.cpu:
+        raise UserError(f"--cpu would leave the {gpu.name}s idle. Drop it, or use --device cpu.")
+    if flags.gpus is None:
+        raise UserError(f"--device {flags.device} needs --gpus, such as 8.")
+    return machine_of(gpu, 4 if _precision(run, gpu.bf16, True) == "float32" else 2, flags.gpus_per_node), flags.gpus
+
+
+def _precision(run: RunFlags, has_bf16: bool, gpu: bool) -> str:
+    if run.bf16 and gpu and not has_bf16:
+        raise UserError("this GPU has no bf16. Use --fp16 or --fp32.")
+    bf16 = has_bf16 and not (run.fp16 or run.fp32) if run.bf16 is None else run.bf16
+    return "bfloat16" if bf16 else "float16" if run.fp16 else "float32"
+
+
+def _vocabulary_size(settings: PretrainSettings) -> int | None:
+    if tokenizer := load_tokenizer(settings.tokenizer):
+        return tokenizer.vocab_size
+    try:
+        record = (
+            open_sources(settings.data).record if settings.data.data_path or settings.data.train_data_path else None
+        )
+    except (UserError, OSError):  # The data may well be on the cluster only.
+        return None
+    return record.vocab_size if record else None

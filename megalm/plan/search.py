@@ -1,0 +1,156 @@
+"""Goes through the layouts from the fastest down, and stops when it has enough that fit."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from megalm.config.flags import changed, values_of
+from megalm.config.validation import settle, splits_heads
+from megalm.errors import UserError
+from megalm.layout.ranks import Layout
+from megalm.layout.stages import balanced_layers
+from megalm.plan.candidate import Candidate, Problem
+from megalm.plan.memory import Memory, peak_memory, state_bytes
+from megalm.plan.timing import least_step_time, step_time
+
+MOST_CHUNKS = 4
+MOST_TOKENS = 1 << 15  # In a micro-batch of several rows; no larger one is faster.
+
+
+@dataclass(frozen=True)
+class Plan:
+    candidate: Candidate
+    memory: Memory
+    step_time: float
+
+
+def best_plans(problem: Problem, gpus: int, count: int) -> list[Plan]:
+    """The best of each division of the ranks; only if there are too few, their runners-up too."""
+    shapes = list(_shapes(problem, gpus))
+    plans = _fastest(shapes, count, lambda c: (replace(c.layout, sequence_parallel=False), c.schedule))
+    if 0 < len(plans) < count:
+        taken = [plan.candidate for plan in plans]
+        others = [plan for plan in _fastest(shapes, count + len(plans), id) if plan.candidate not in taken]
+        plans += others[: count - len(plans)]
+    return sorted(plans, key=lambda plan: plan.step_time)
+
+
+def every_candidate(problem: Problem, gpus: int) -> Iterator[Candidate]:
+    """Valid, but perhaps too large."""
+    return (each for shape in _shapes(problem, gpus) for each in _variants(shape) if refusal(each) is None)
+
+
+def plan_of(candidate: Candidate) -> Plan:
+    return Plan(candidate, peak_memory(candidate), step_time(candidate))
+
+
+def smallest(problem: Problem, gpus: int) -> tuple[Candidate, Memory] | None:
+    """The valid layout that needs the least memory, whether or not it fits."""
+    best = None
+    # Last comes the smallest micro-batch; and a schedule other than the first only ever holds more.
+    shapes = {shape.layout: shape for shape in reversed(list(_shapes(problem, gpus)))}
+    for candidate in (variant for shape in shapes.values() for variant in _variants(shape)):
+        if best is None or sum(state_bytes(candidate, 0)) < best[1].total:
+            memory = peak_memory(candidate)
+            if (best is None or memory.total < best[1].total) and refusal(candidate) is None:
+                best = candidate, memory
+    return best
+
+
+def refusal(candidate: Candidate) -> UserError | None:
+    """The trainer's own verdict."""
+    problem = candidate.problem
+    try:
+        # As with --print-config, a plan for GPUs elsewhere does not need DeepSpeed to be installed here.
+        settings = changed(problem.settings, **candidate.choices(), print_config=problem.machine.gpu)
+        settle(settings, problem.config, problem.seq_length, candidate.layout.world)
+    except UserError as error:
+        return error
+    return None
+
+
+def first_refusal(problem: Problem, gpus: int) -> UserError | None:
+    """Why there is no valid layout."""
+    if shape := next(_shapes(problem, gpus), None):
+        return refusal(next(_variants(shape)))
+    try:
+        settle(problem.settings, problem.config, problem.seq_length, gpus)
+    except UserError as error:
+        return error
+    return None
+
+
+def _fastest(shapes: list[Candidate], count: int, kind: Callable[[Candidate], Hashable]) -> list[Plan]:
+    """One plan of each kind. An entry's time is a lower bound, and is refined each time that it comes to the top."""
+    order = itertools.count()
+    queue = [(min(map(least_step_time, _variants(s, quickest=True))), next(order), "shape", s) for s in shapes]
+    heapq.heapify(queue)
+    plans: dict[Hashable, Plan] = {}
+    while queue and len(plans) < count:
+        seconds, _, state, candidate = heapq.heappop(queue)
+        if state != "shape" and kind(candidate) in plans:
+            continue
+        if state == "shape":
+            room = candidate.problem.machine.room
+            for variant in _variants(candidate):
+                if sum(state_bytes(variant, 0)) <= room:
+                    heapq.heappush(queue, (least_step_time(variant), next(order), "bounded", variant))
+        elif state == "timed":
+            plans[kind(candidate)] = Plan(candidate, peak_memory(candidate), seconds)
+        elif peak_memory(candidate).total <= candidate.problem.machine.room and refusal(candidate) is None:
+            heapq.heappush(queue, (step_time(candidate), next(order), "timed", candidate))
+    return list(plans.values())
+
+
+def _variants(shape: Candidate, quickest: bool = False) -> Iterator[Candidate]:
+    """With each ZeRO stage and recomputation: the two choices that only trade time for memory."""
+    problem = shape.problem
+    speed, layout, given = problem.settings.speed, problem.settings.layout, problem.given
+    least = 3 if layout.offload_parameters else int(layout.offload_optimizer)
+    sharded = shape.replicas > 1 or layout.offload_optimizer
+    zeros = [layout.zero_stage] if layout.zero_stage is not None else range(least, 4 if sharded else least + 1)
+    if shape.schedule == "zero-bubble" or ("deepspeed" in given and not layout.deepspeed):
+        zeros = [zero for zero in zeros if zero < 2] or zeros
+    recomputes: list[str | None] = [None, "selective", "full"]
+    if speed.recompute or speed.offload_activations or "checkpoint_activations" in given:
+        recomputes = [speed.recompute or ("full" if speed.offload_activations else None)]
+    if quickest:
+        zeros, recomputes = zeros[:2], recomputes[:1]
+    return (replace(shape, zero=zero, recompute=recompute) for zero in zeros for recompute in recomputes)
+
+
+def _shapes(problem: Problem, gpus: int) -> Iterator[Candidate]:
+    """Every division of the ranks, with each schedule and micro-batch size."""
+    config, run, machine, values = problem.config, problem.settings.run, problem.machine, values_of(problem.settings)
+    batch = math.gcd(run.global_batch_size, *run.rampup_batch_size[:2])
+
+    def options(name: str, free: Iterable[Any]) -> Iterable[Any]:
+        return [values[name]] if name in problem.given else free
+
+    @cache
+    def layers(stages: int) -> tuple[int, ...]:
+        return values["pipeline_layers"] or balanced_layers(config, problem.seq_length, stages)
+
+    divisors = [n for n in range(1, min(gpus, max(config.num_attention_heads, config.num_layers)) + 1) if gpus % n == 0]
+    for tp, cp, pp in itertools.product(*(options(axis, divisors) for axis in ("tp", "cp", "pp"))):
+        dp, rest = divmod(gpus, tp * cp * pp)
+        if rest or batch % dp or values["dp"] not in (None, dp):
+            continue
+        if not (splits_heads(config, tp) and splits_heads(config, tp * cp)):
+            continue
+        # NCCL's all-reduce is an all-gather and a reduce-scatter, so there sequence parallelism is free.
+        splits = options("sequence_parallel", [False] if tp == 1 else [True] if machine.gpu else [False, True])
+        most = min(batch // dp, max(1, MOST_TOKENS * cp // problem.seq_length))
+        sizes = [n for n in options("micro_batch_size", range(1, most + 1)) if batch // dp % n == 0]
+        for schedule in options("pipeline_schedule", ["1f1b", "zero-bubble", "interleaved"]):
+            interleaved = schedule == "interleaved"
+            for chunks in options("pipeline_chunks", range(2, MOST_CHUNKS + 1) if interleaved else [1]):
+                if (pp == 1 and schedule != "1f1b") or interleaved != (chunks > 1) or pp * chunks > config.num_layers:
+                    continue
+                for split, size in itertools.product(splits, sizes if len(layers(pp * chunks)) == pp * chunks else []):
+                    layout = Layout(tp, cp, dp, pp, split and tp > 1)
+                    yield Candidate(problem, layout, schedule, layers(pp * chunks), size, 0, None)

@@ -1,0 +1,65 @@
+"""The memory model against the tensors that real ranks hold."""
+
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.plan_probe import job_of, peak_bytes
+from megalm.plan.candidate import Candidate, Problem
+from megalm.plan.machine import find_gpu, machine_of
+from megalm.plan.memory import peak_memory
+from support.ranks import run_ranks
+
+SIZES = "--num-layers 4 --hidden-size 128 --num-attention-heads 8 --vocab-size 1000 --seq-length 128 "
+LLAMA = f"{SIZES} --arch llama --num-query-groups 4 --global-batch-size 8 --micro-batch-size 2 "
+GPT2 = f"{SIZES} --attention-dropout 0 --global-batch-size 8 --micro-batch-size 2 "
+QUICK = [
+    LLAMA + "--tp 2 --sequence-parallel",
+    LLAMA + "--pp 2 --pipeline-schedule zero-bubble",
+    GPT2 + "--dp 2 --checkpoint-activations",
+]
+OTHERS = [
+    LLAMA,
+    LLAMA + "--tp 2",
+    LLAMA + "--pp 2",
+    LLAMA + "--pp 4 --micro-batch-size 1",
+    LLAMA + "--pp 2 --pipeline-schedule interleaved",
+    LLAMA + "--pp 2 --pipeline-schedule zero-bubble --checkpoint-activations",
+    LLAMA + "--cp 2",
+    LLAMA + "--tp 2 --cp 2 --sequence-parallel --num-query-groups 1",
+    LLAMA + "--dp 2 --zero-stage 0",
+    LLAMA + "--dp 2 --zero-stage 1",
+    LLAMA + "--dp 2 --zero-stage 1 --deepspeed",
+    LLAMA + "--dp 2 --zero-stage 2",
+    LLAMA + "--dp 2 --zero-stage 3",
+    LLAMA + "--dp 2 --zero-stage 2 --hidden-size 384 --seq-length 32",
+    LLAMA + "--dp 4 --zero-stage 3 --hidden-size 384 --seq-length 32",
+    LLAMA + "--recompute-granularity selective",
+    LLAMA + "--checkpoint-activations",
+    LLAMA + "--checkpoint-activations --mlp-tiles 4",
+    LLAMA + "--tp 2 --bf16 --global-batch-size 2",
+    LLAMA + "--arch qwen3 --vocab-size 16000",
+    GPT2 + "--tp 2 --pp 2 --sequence-parallel",
+    GPT2 + "--arch neox --recompute-granularity selective",
+]
+
+
+def predicted(job):
+    settings, layout = job.settings, job.settings.layout
+    cpu = replace(machine_of(find_gpu("A100"), 2 if settings.run.bf16 else 4, 8), gpu=False)
+    problem = Problem(settings, frozenset(), job.config, job.seq_length, cpu)
+    choices = (layout.pipeline_schedule, layout.pipeline_layers, settings.run.micro_batch_size, layout.zero_stage)
+    return peak_memory(Candidate(problem, job.layout, *choices, settings.speed.recompute)).total
+
+
+def measured(flags):
+    job = job_of(flags.split())
+    deepspeed = job.settings.layout.zero_stage > 1 or "--deepspeed" in flags
+    if deepspeed:
+        pytest.importorskip("deepspeed")
+    return run_ranks(job.layout.world, peak_bytes, job, preload=("deepspeed",) * deepspeed)[0]
+
+
+@pytest.mark.parametrize("flags", [*QUICK, *(pytest.param(flags, marks=pytest.mark.slow) for flags in OTHERS)])
+def test_within_a_tenth_of_the_measured_peak(flags):
+    assert predicted(job_of(flags.split())) == pytest.approx(measured(flags), rel=0.1)

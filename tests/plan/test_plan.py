@@ -1,0 +1,151 @@
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from megalm.cli.arguments import parse
+from megalm.cli.main import main
+from megalm.cli.plan import given_values
+from megalm.config.plan import PlanSettings
+from megalm.config.settings import PretrainSettings
+from megalm.engine.origin import find_start
+from megalm.layout.schedules import schedule
+from megalm.layout.simulator import simulate
+from megalm.plan.candidate import Problem
+from megalm.plan.memory import _moments
+from megalm.plan.problem import find_machine, find_model
+from megalm.plan.search import best_plans, every_candidate, plan_of
+from megalm.plan.timing import least_step_time
+from megalm.report.devices import recognise
+from megalm.tasks.pretrain_job import outline
+
+LLAMA_405B = (
+    "--arch llama --num-layers 126 --hidden-size 16384 --ffn-hidden-size 53248 --num-attention-heads 128 "
+    "--num-query-groups 8 --vocab-size 128256 --seq-length 8192 --global-batch-size 2048 --train-iters 1000 "
+)
+LLAMA_7B = "--arch llama --num-layers 32 --hidden-size 4096 --vocab-size 32000 --seq-length 4096 "
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(flags, status=0):
+        assert main(["plan", *shlex.split(flags)]) == status
+        out, err = capsys.readouterr()
+        return err if status else json.loads(out) if "--json" in flags else out
+
+    return run
+
+
+def job_for(record, world):
+    settings = parse(PretrainSettings, [*record["flags"], "--print-config"], "pretrain", "")
+    return outline(settings, find_start(settings), world)
+
+
+def test_every_plan_for_405b_is_valid_and_keeps_the_batch(plan):
+    records = plan(LLAMA_405B + "--gpus 16384 --device H100 --json")
+    assert len(records) == 5 and records == sorted(records, key=lambda record: record["step_time"])
+    for record in records:
+        job = job_for(record, 16384)
+        assert (job.layout.world, job.settings.run.global_batch_size, job.config.num_layers) == (16384, 2048, 126)
+        assert 0 < record["peak_memory_bytes"] < 75 * 2**30 and 0.2 < record["mfu"] < 0.7
+        assert record["days"] == pytest.approx(record["step_time"] * 1000 / 86400)
+
+
+@pytest.mark.parametrize(
+    "fixed",
+    [
+        "--tp 1",
+        "--tensor_model_parallel_size=2 --no-sequence-parallel",
+        "--pipeline-schedule zero-bubble --micro-batch-size 1",
+        "--pipeline-layers 10 8 8 6",
+        "--zero-stage 3 --no-checkpoint-activations",
+        "--offload-optimizer --offload-activations",
+        "--rampup-batch-size 2 2 100 --compile --fp16",
+    ],
+)
+def test_given_flags_stay(plan, fixed):
+    given = given_values(fixed.split())
+    for record in plan(f"{LLAMA_7B} {fixed} --gpus 8 --device a100 --json"):
+        assert given_values(record["flags"]).items() >= given.items() and job_for(record, 8).layout.world == 8
+
+
+def test_the_command_is_quoted_and_only_a_config_is_read(plan, tmp_path):
+    folder = tmp_path / "my model"
+    folder.mkdir()
+    sizes = dict(hidden_size=64, num_hidden_layers=2, num_attention_heads=4, intermediate_size=96, vocab_size=99)
+    (folder / "config.json").write_text(json.dumps(dict(model_type="llama", **sizes)))
+    (tmp_path / "run.yaml").write_text("tp: 1\ngpus: 2\ndevice: H200\n")
+    text = plan(f"--config {tmp_path}/run.yaml --init-from '{folder}' --data-path 'no such; $data' --save=-out")
+    given = given_values(shlex.split(text.splitlines()[-1])[2:])
+    assert given.items() >= dict(init_from=str(folder), data_path=("no such; $data",), save="-out", tp=1).items()
+    assert "estimates" in text and "--gpus" not in text
+
+
+def test_a_deepspeed_file_fixes_its_values(plan, tmp_path):
+    path = tmp_path / "ds.json"
+    path.write_text('{"zero_optimization": {"stage": 2}, "train_micro_batch_size_per_gpu": 1, "train_batch_size": 64}')
+    for record in plan(f"{LLAMA_7B} --deepspeed_config {path} --gpus 8 --device H100 --json"):
+        assert not {"--zero-stage", "--micro-batch-size"} & {*record["flags"]}
+        assert job_for(record, 8).settings.layout.zero_stage == 2
+
+
+def test_when_nothing_fits_it_names_a_number_of_gpus_that_does(plan):
+    error = plan(LLAMA_7B + "--gpus 1 --device V100 --fp16", 2)
+    assert "nothing fits" in error and "(optimizer " in error
+    enough = int(re.search(r"--gpus (\d+) would do", error)[1])
+    assert plan(f"{LLAMA_7B} --gpus {enough} --device V100 --fp16 --json")
+    assert "nothing fits" in plan(f"{LLAMA_7B} --gpus {enough // 2} --device V100 --fp16", 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--gpus 8 --device H900", "Use V100, A100"),
+        ("--device H100", "needs --gpus"),
+        ("--gpus 8 --device V100 --bf16", "no bf16"),
+        ("--gpus 6 --device H100 --tp 3", "--tp 3 does not divide"),
+        ("--gpus 37 --device H100", "not a multiple of 37 replicas"),
+        ("--gpus 8 --device H100 --zero-stage 2 --pipeline-schedule zero-bubble", "cannot put off"),
+    ],
+)
+def test_refusals(plan, flags, message):
+    assert message in plan(LLAMA_7B + flags, 2)
+
+
+def test_the_search_finds_what_trying_everything_does():
+    words = f"{LLAMA_7B} --num-layers 9 --global-batch-size 12 --gpus 4 --device V100 --fp16".split()
+    settings = parse(PlanSettings, words, "plan", "")
+    machine, _ = find_machine(settings.plan, settings.run)
+    problem = Problem(settings, frozenset(given_values(words)), *find_model(settings)[:2], machine)
+    everything = list(map(plan_of, every_candidate(problem, 4)))
+    fitting = [plan.step_time for plan in everything if plan.memory.total <= machine.room]
+    assert 0 < len(fitting) < len(everything) and best_plans(problem, 4, 1)[0].step_time == min(fitting)
+    assert all(least_step_time(plan.candidate) <= plan.step_time * (1 + 1e-9) for plan in everything)
+
+
+@pytest.mark.parametrize(("name", "chunks"), [("1f1b", 1), ("zero-bubble", 1), ("interleaved", 3)])
+@pytest.mark.parametrize("count", [2, 7, 30])
+def test_three_rounds_hold_as_much_as_the_whole_schedule(name, chunks, count):
+    held = [max(sum(counts) for _, counts in _moments(name, 4, min(count, 12), chunks, rank)) for rank in range(4)]
+    assert held == simulate(schedule(name, 4, count, chunks)).peaks
+
+
+def test_driver_names():
+    names = ["NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "Tesla V100-SXM2-32GB", "AMD Instinct MI300X"]
+    assert [recognise(name).tflops for name in names] == [989, 756, 125, 1307] and recognise("GeForce") is None
+
+
+def test_planning_loads_no_torch():
+    words = f"plan {LLAMA_7B} --gpus 8 --device H100".split()
+    code = f"import sys; from megalm.cli.main import main; sys.exit(main({words}) or 'torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+@pytest.mark.slow
+def test_this_machine_is_measured(plan):
+    records = plan("--num-layers 2 --hidden-size 128 --vocab-size 512 --seq-length 64 --gpus 2 --device cpu --json")
+    assert len(records) == 5 and all(job_for(record, 2).settings.run.cpu for record in records)
+    assert all(0 < record["mfu"] < 1 for record in records)

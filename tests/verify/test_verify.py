@@ -1,0 +1,189 @@
+import shlex
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from megalm.cli import verify
+from megalm.cli.arguments import parse
+from megalm.config.verify import VerifySettings
+from megalm.engine import loader
+from megalm.errors import UserError
+from megalm.layout.shards import ShardSpec, parameter_count
+from megalm.model.initial import initialise
+from megalm.optim import flat, gradients, native
+from megalm.parallel import layers
+from megalm.verify.plain import PlainDecoder
+from megalm.verify.trial import prepare_trial
+from megalm_kernels import Segments
+from support.models import tiny_model
+from support.oracle import canonical, loss_of
+from support.ranks import run_ranks
+from support.training import job_of, random_examples
+
+SMALL = (
+    "--num-layers 3 --hidden-size 32 --num-attention-heads 4 --ffn-hidden-size 53 --vocab-size 211 --seq-length 15 "
+    "--global-batch-size 4 --micro-batch-size 1 --verify-steps 2 --cpu "
+)
+LLAMA_405B = (
+    "--arch llama --num-layers 126 --hidden-size 16384 --ffn-hidden-size 53248 --num-attention-heads 128 "
+    "--num-query-groups 8 --vocab-size 128256 --seq-length 8192 --global-batch-size 2048 "
+)
+
+
+def trial_of(flags):
+    return prepare_trial(parse(VerifySettings, shlex.split(flags), "verify", ""), None)
+
+
+def _verdict(flags, fault):
+    if fault:
+        fault()
+    try:
+        return verify.main(shlex.split(flags))
+    except UserError as error:
+        return str(error)
+
+
+def verdict(flags, fault=None):
+    """The command's exit status, or its error. The ranks are forked, so a fault dies with them."""
+    preload = ("deepspeed",) if "--deepspeed" in flags else ()
+    first, *others = run_ranks(trial_of(flags).job.layout.world, _verdict, flags, fault, preload=preload)
+    assert all(other == first for other in others)
+    return first
+
+
+YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=16, rope_theta=100.0)
+LLAMA3 = YARN | dict(rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4.0)
+
+
+@pytest.mark.parametrize(
+    ("family", "rope"), [("gpt2", None), ("neox", None), ("qwen2", YARN), ("qwen3", None), ("llama", LLAMA3)]
+)
+def test_the_plain_model_is_transformers(family, rope, tmp_path):
+    model = tiny_model(family, tmp_path, **({"rope_parameters": dict(rope)} if rope else {}))
+    plain = PlainDecoder(job_of(f"--init-from {tmp_path}").config, canonical(model))
+    examples = random_examples(1, masks=True)
+    torch.testing.assert_close(plain.loss(examples[0]) / examples[0].weights.sum(), loss_of(model, examples))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--tp 2 --pp 2 --sequence-parallel --pipeline-schedule zero-bubble --clip-grad 0.01",
+        "--arch qwen3 --num-query-groups 1 --cp 2 --dp 2 --prefix-lm --reset-attention-mask --checkpoint-activations",
+        "--arch neox --tp 2 --bf16",
+        "--pp 2 --fp16 --initial-loss-scale 1e7",
+        "--arch llama --dp 2 --deepspeed --zero-stage 3",
+    ],
+)
+def test_sound_layouts_agree(flags):
+    if "--deepspeed" in flags:
+        pytest.importorskip("deepspeed")
+    assert verdict(SMALL + flags) == 0
+
+
+def replicas_drift():
+    gradients.SharedSum.run = lambda self: None
+
+
+def tied_embeddings_part():
+    native.all_reduce = lambda tensor, group: flat.Pending(tensor, group)
+
+
+def norm_counts_copies():
+    whole = native.global_norm
+    native.global_norm = lambda counted, mesh: whole(counted + [view for view in counted if view.dim() == 1], mesh)
+
+
+def gradients_not_cleared():
+    step = native.NativeBackend.step
+
+    def keeping(self, lr, scale):
+        kept = self.gradients["layers.1.mlp.down.weight"].clone()
+        norm = step(self, lr, scale)
+        self.gradients["layers.1.mlp.down.weight"].copy_(kept)
+        return norm
+
+    native.NativeBackend.step = keeping
+
+
+def mean_of_means():
+    load = loader.Loader.load
+
+    def by_replica(self, *arguments):
+        result = load(self, *arguments)
+        return replace(result, totals=[2 * sum(float(batch.weights.sum()) for batch in result.batches)])
+
+    loader.Loader.load = by_replica
+
+
+def mask_dropped():
+    build = Segments.build
+    Segments.build = lambda offsets, prefixes: build(np.array([0, offsets[-1]]))
+
+
+def bias_added_on_every_rank():
+    forward = layers.RowLinear.forward
+    layers.RowLinear.forward = lambda self, inputs: forward(self, inputs) + self.bias.detach()
+
+
+def everything_decays():
+    ShardSpec.decays = True
+
+
+def streams_depend_on_the_rank():
+    from megalm.engine.model import Model
+
+    def by_rank(self):
+        initialise((p for p in self.backend.pieces() if p.kind == "weight"), self.specs, 1234 + self.mesh.pp.rank)
+
+    Model.initialise = by_rank
+
+
+@pytest.mark.parametrize(
+    ("fault", "flags", "named"),
+    [
+        (replicas_drift, "--tp 2 --sequence-parallel", "step 1. First, the gradient of norm.bias "),
+        (replicas_drift, "--tp 2 --sequence-parallel --bf16", "step 1. First, the gradient of norm.bias "),
+        (tied_embeddings_part, "--pp 2", "step 1. First, the gradient of embedding.weight "),
+        (norm_counts_copies, "--tp 2", "step 1. First, the gradient norm "),
+        (gradients_not_cleared, "", "step 2. First, the gradient of layers.1.mlp.down.weight "),
+        (mean_of_means, "--dp 2", "step 1. First, the gradient of norm.bias "),
+        (mask_dropped, "--reset-attention-mask", "step 1. First, the gradient of norm.bias "),
+        (bias_added_on_every_rank, "--tp 2", "step 1. First, the gradient of norm.bias "),
+        (everything_decays, "", "step 1. First, the update of layers.0.attention_norm.weight "),
+        (streams_depend_on_the_rank, "--pp 2", "before the first step. First, the ranks' copies of embedding.weight "),
+    ],
+)
+def test_faults_are_named(fault, flags, named):
+    assert named in str(verdict(SMALL + flags, fault))
+
+
+def test_a_start_and_data_are_used_and_nothing_is_written(tmp_path, capfd):
+    from megalm.data.embedded import write_bytes
+
+    tiny_model("gpt2", tmp_path / "model", vocab_size=257, resid_pdrop=0.1)
+    data = write_bytes(tmp_path / "text")
+    flags = f"--init-from {tmp_path}/model --data-path {data} --data-cache-path {tmp_path}/cache --seq-length 16 "
+    flags += f"--global-batch-size 2 --tp 2 --cpu --save {tmp_path}/out/run --metrics-file {tmp_path}/out/metrics"
+    assert verdict(flags) == 0
+    out = capfd.readouterr().out
+    assert "dropout is turned off" in out and "--save, --metrics-file" in out and "agrees" in out
+    assert "random tokens" not in out and "shrunk" not in out and not (tmp_path / "out").exists()
+
+
+def test_shrinking_keeps_the_layout_and_what_is_awkward():
+    flags = LLAMA_405B + "--tp 16 --pp 4 --cp 2 --dp 2 --ffn-hidden-size 53251 --seq-length 8191"
+    real, small = trial_of(flags + " --no-shrink").job, trial_of(flags).job
+    assert parameter_count(real.config) > 4e11 and "shrunk" in small.notices[-1]
+    assert small.layout == real.layout and small.config.num_layers < 9 and small.config.hidden_size <= 2048
+    assert (small.config.num_attention_heads, small.config.num_query_groups) == (128, 8)
+    assert (small.config.ffn_hidden_size % 16, small.config.vocab_size % 1024, small.seq_length % 32) == (3, 256, 31)
+    assert len(set(small.settings.layout.pipeline_layers)) > 1
+
+
+def test_a_shrunk_model_runs():
+    assert (
+        verdict("--arch neox --hidden-size 4096 --num-layers 33 --vocab-size 50277 --pp 2 --verify-steps 1 --cpu") == 0
+    )
