@@ -58,6 +58,7 @@ GresTypes=gpu
 NodeName={nodes[0]} NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} {resources}
 NodeName={nodes[1]} NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} {resources}
 PartitionName=main Nodes=ALL Default=YES
+PartitionName=grace Nodes=ALL GraceTime=120
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from megalm.config.submit import TASKS
 from megalm.errors import UserError
 
 # Each module has `main(words)`, and is imported only when its command runs.
@@ -21,6 +22,7 @@ COMMANDS = {
     "plan": ("plan", "find the layouts that fit, fastest first"),
     "verify": ("verify", "check a layout against one process"),
     "submit": ("submit", "write and submit a Slurm job"),
+    "requeue": ("requeue", "in an sbatch file: run a command, and requeue it near the time limit"),
     "preprocess": ("preprocess", "tokenize text into .bin/.idx"),
     "train-tokenizer": ("train_tokenizer", "train a tokenizer on text"),
     "data inspect": ("data_inspect", "count a data set and show a sample"),
@@ -31,7 +33,6 @@ COMMANDS = {
     "plot": ("plot", "plot a metrics file"),
     "demo": ("demo", "train a tokenizer and a small Llama on the text that ships with Python"),
 }
-TRAINING = ("pretrain", "sft", "reward", "rater", "ppo")
 
 
 def main(words: Sequence[str]) -> int:
@@ -54,10 +55,10 @@ def main(words: Sequence[str]) -> int:
 def run(*command: str) -> NoReturn:
     words = [*command, *sys.argv[1:]]
     asks = {word.replace("_", "-") for word in words} & {"-h", "--help", "--print-config"}
-    if words and words[0] in TRAINING and not asks:
-        from megalm.launch.malloc import restart_if_on_cpu
+    if words and words[0] in TASKS and not asks:
+        from megalm.launch.start import begin
 
-        restart_if_on_cpu()
+        begin()
     sys.exit(main(words))
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from megalm.cli.arguments import as_yaml
+from megalm.cli.publishing import check_push, push_if_finished
 from megalm.config.finetune import FinetuneSettings
 from megalm.config.flags import changed, values_of
 from megalm.engine.finished import is_finished
@@ -54,6 +55,7 @@ def finetune(recipe: Recipe, settings: FinetuneSettings) -> int:
 
 def start(job: Job, task: str, demo: bool = False) -> int:
     """`task` is `module:class`, and is imported on the ranks: the launcher never loads torch."""
+    once(check_push, job)
     devices = once(_devices, job, demo)
     run = job.settings.run
     bf16 = devices.bf16 and not (run.fp16 or run.fp32) if run.bf16 is None else run.bf16
@@ -61,8 +63,12 @@ def start(job: Job, task: str, demo: bool = False) -> int:
     if is_finished(job):
         if (ranks := given_ranks()) is None or ranks.rank == 0:
             print(f"the run is finished at step {job.step}; to go on, make it longer")
-        return 0
-    return launch(job.layout.world, devices, job.settings.layout.distributed_timeout_minutes, _train, job, task)
+    else:
+        minutes = job.settings.layout.distributed_timeout_minutes
+        if status := launch(job.layout.world, devices, minutes, _train, job, task, tp=job.layout.tp):
+            return status
+    push_if_finished(job)
+    return 0
 
 
 def _devices(job: Job, demo: bool) -> Devices:

@@ -57,6 +57,7 @@ class Loop:
             self.say(f"saved step {self.progress.step} in {self.store.folder}")
         if reason:
             self.say(f"stopped at step {self.progress.step} of {self.last_step} by {reason}")
+            self.stopper.announce(reason, self.progress.step, self.mesh.host)
         elif not self.settings.run.skip_train:
             finish(self.job, self.model, self.task, self.progress, self.store, self.say)
 

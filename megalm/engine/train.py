@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from megalm.checkpoint.agreement import on_first
+from megalm.config.flags import values_of
 from megalm.engine.best import Best, kept_metric
 from megalm.engine.finish import check_export
 from megalm.engine.job import Job
@@ -16,7 +17,7 @@ from megalm.engine.loop import Loop
 from megalm.engine.model import Model
 from megalm.engine.progress import progress_from
 from megalm.engine.saving import changed_settings, find_source, open_store
-from megalm.engine.stopping import Stopper
+from megalm.engine.stopping import GRACE, Stopper
 from megalm.engine.summary import opening_lines
 from megalm.engine.task import Task
 from megalm.engine.weights import warm_start
@@ -27,7 +28,7 @@ MakeTask = Callable[[Job, dict[str, Any] | None], Task]  # The second argument i
 
 
 def mesh_for(job: Job, device: torch.device) -> Mesh:
-    timeout = timedelta(minutes=job.settings.layout.distributed_timeout_minutes)
+    timeout = timedelta(minutes=job.settings.layout.distributed_timeout_minutes) + GRACE
     return build_mesh(job.layout, device, job.config.num_query_groups, timeout)
 
 
@@ -68,7 +69,9 @@ def train(device: torch.device, job: Job, make_task: MakeTask) -> None:
         last_step, last_sample, _ = job.course(progress.step, progress.samples)
         reporter = None
         if mesh.world.rank == 0:
-            reporter = Reporter(settings.reports, progress.step, last_step, settings.run.overwrite)
+            reporter = Reporter(
+                settings.reports, progress.step, last_step, settings.run.overwrite, job.run, values_of(settings)
+            )
             stack.enter_context(closing(reporter))
             if progress.step >= last_step and not settings.run.skip_train:
                 notices.append(f"the run is finished at step {progress.step}; to go on, make it longer")

@@ -4,73 +4,134 @@ They agree through their rendezvous store on who failed first. That rank shows t
 silence, even from inside a collective: not every launcher ends them.
 """
 
+import atexit
 import os
+import re
 import signal
-import socket
 import sys
 import threading
 import time
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+from megalm.engine.stopping import GRACE
 from megalm.errors import UserError
-from megalm.launch import rank
+from megalm.launch import meeting, rank
 from megalm.launch.environment import ON_LOOPBACK, Ranks, exported, meeting_point
 from megalm.launch.job import STOP_SIGNALS, Job
+from megalm.launch.stalls import POLL_SECONDS, Watch, named, roll_call
 
-POLL_SECONDS = 1.0
-LOCAL_ADDRESSES = ("127.0.0.1", "localhost")
+LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited")
+
+
+class Companion:
+    """A thread that connects to the store, shows that this rank is alive, and ends it when the job has failed."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        meeting_point()  # Its refusal belongs to the main thread.
+        self.ranks = ranks
+        self.store: Any = None  # torch's type stubs lack `clone`.
+        self.problem: object = "no answer"
+        self.watch: Watch | None = None  # Set once the ranks have met.
+        self.done = threading.Event()
+        self.thread = threading.Thread(target=self._run, name="megalm-companion", daemon=True)
+        self.thread.start()
+        atexit.register(self.close)  # A thread that is inside torch when the interpreter ends aborts the process.
+
+    def connection(self, timeout: timedelta) -> Any:
+        """Each use has its own, since one that is waiting for a key blocks its other users."""
+        deadline = time.monotonic() + timeout.total_seconds()
+        while self.store is None and self.thread.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        if self.store is None or not self.thread.is_alive():
+            raise meeting.unreachable(self.ranks, self.problem)
+        return self.store.clone()
+
+    def close(self) -> None:
+        self.done.set()
+        self.thread.join()
+
+    def _run(self) -> None:
+        while self.store is None:
+            try:
+                self.store = meeting.connect(self.ranks)
+            except (OSError, dist.DistError) as error:
+                self.problem = error
+                if meeting.hosts_store(self.ranks) or self.done.wait(0.2):
+                    return
+        try:
+            while not self.done.wait(POLL_SECONDS):
+                self._look()
+        except dist.DistError:
+            self.problem = "rank 0 has ended"
+            # torchrun's store can go first, with torchrun, while the ranks are still saving.
+            if self.watch and not (self.done.is_set() or meeting.store_is_torchruns()):
+                print(f"error: rank {self.ranks.rank} lost rank 0, which has died or is frozen.", file=sys.stderr)
+                _leave(self.ranks, 1)
+        finally:
+            if self.watch:
+                self.watch.close()
+
+    def _look(self) -> None:
+        if self.store.check(["status"]):
+            _leave(self.ranks, int(self.store.get("status")))
+        if self.watch is None:
+            meeting.show_life(self.store, self.ranks)
+            return
+        self.watch.answer()
+        if self.watch.stalled():
+            _fail(self.store, self.ranks, 1, self.watch.report())
+
+
+@cache
+def check_in(ranks: Ranks) -> Companion:
+    """From the first call on, the other ranks know that this one is alive, however long it prepares."""
+    return Companion(ranks)
 
 
 def run(job: Job, ranks: Ranks) -> int:
-    store: Any = _connect(ranks, job.timeout)  # torch's type stubs lack `clone`.
-    # Each use has its own connection, since one that is waiting for a key blocks its other users.
-    done = threading.Event()
-    watcher = threading.Thread(target=_leave_on_failure, args=(store.clone(), ranks, done), daemon=True)
-    watcher.start()
-    local = ON_LOOPBACK if meeting_point()[0] in LOCAL_ADDRESSES else {}
+    companion = check_in(ranks)
+    store = companion.connection(job.timeout)
+    local = ON_LOOPBACK if meeting_point()[0] in meeting.LOCAL_ADDRESSES else {}
     try:
+        meeting.meet(store, ranks, job.timeout, job.tp)
+        companion.watch = Watch(companion.store, ranks.rank, ranks.world, job.timeout)
+        for_groups = store.clone()
+        for_groups.set_timeout(job.timeout + GRACE)
         with exported({name: os.environ.get(name, value) for name, value in local.items()}):
-            rank.run(job, ranks, store.clone())
+            rank.run(job, ranks, for_groups)
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-        done.set()
-        rank.finish(job)
+        rank.wait_for_all(job)
+        companion.close()
+        rank.finish(job)  # Waits once more, so that the store outlives every companion.
     except KeyboardInterrupt:
         _fail(store, ranks, 130, "interrupted")
     except Exception as error:
-        _fail(store, ranks, *rank.explain(error, ranks.rank))
-    watcher.join()
+        _fail(store, ranks, *_cause(error, store, ranks))
     return 0
 
 
-def refuse(error: UserError, ranks: Ranks) -> None:
+def refuse(error: Exception, ranks: Ranks) -> None:
     """Ends all ranks over an error from before they met. Returns if they cannot be reached."""
     with suppress(UserError):
-        _fail(_connect(ranks, timedelta(minutes=1)), ranks, *rank.explain(error, ranks.rank))
+        _fail(check_in(ranks).connection(timedelta(minutes=1)), ranks, *rank.explain(error, ranks.rank))
 
 
-def _connect(ranks: Ranks, timeout: timedelta) -> dist.Store:
-    address, port = meeting_point()
-    try:
-        # Left to itself the store listens on every interface, whatever address it is given.
-        private = _hosts_store(ranks) and address in LOCAL_ADDRESSES
-        listener = socket.create_server((address, port)).detach() if private else None
-        store = dist.TCPStore(address, port, ranks.world, _hosts_store(ranks), timeout, master_listen_fd=listener)
-    except (OSError, dist.DistError) as error:
-        raise UserError(
-            f"rank {ranks.rank} could not meet the others at {address}:{port} ({str(error).splitlines()[0]}). "
-            "Check that every rank started, and that MASTER_ADDR is rank 0's machine and MASTER_PORT is free."
-        ) from None
-    # torchrun's store outlives a restart of its workers.
-    return dist.PrefixStore(f"megalm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-
-
-def _hosts_store(ranks: Ranks) -> bool:
-    return ranks.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+def _cause(error: Exception, store: dist.Store, ranks: Ranks) -> tuple[int, str]:
+    """A lost connection is only the sign of another rank's death."""
+    if isinstance(error, RuntimeError) and LOST_PEER.search(str(error)):
+        try:
+            dead = sorted(set(range(ranks.world)) - set(roll_call(store, ranks.world)))
+        except dist.DistError:
+            dead = [] if meeting.store_is_torchruns() else [0]
+        if dead:
+            return 1, f"error: {named(dead)} died. If the launcher says it was killed, memory may have run out."
+    return rank.explain(error, ranks.rank)
 
 
 def _fail(store: dist.Store, ranks: Ranks, status: int, message: str) -> NoReturn:
@@ -85,17 +146,10 @@ def _fail(store: dist.Store, ranks: Ranks, status: int, message: str) -> NoRetur
     _leave(ranks, status)
 
 
-def _leave_on_failure(store: dist.Store, ranks: Ranks, done: threading.Event) -> None:
-    with suppress(dist.DistError):  # The store can go first, with torchrun, while the ranks are still saving.
-        while not done.wait(POLL_SECONDS):
-            if store.check(["status"]):
-                _leave(ranks, int(store.get("status")))
-
-
 def _leave(ranks: Ranks, status: int) -> NoReturn:
     """Skips the interpreter's clean-up, which would wait for collectives that can never finish."""
     with suppress(OSError):
         sys.stdout.flush()
-    if _hosts_store(ranks):
+    if meeting.hosts_store(ranks):
         time.sleep(2 * POLL_SECONDS)  # The others have yet to read why.
     os._exit(status)

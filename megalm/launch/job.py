@@ -17,3 +17,4 @@ class Job:
     timeout: timedelta
     entry: Callable[..., None]
     args: tuple[Any, ...]
+    tp: int = 1

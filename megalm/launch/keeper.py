@@ -98,7 +98,7 @@ def _death(rank: int, code: int) -> tuple[int, str]:
 def _rank(work: bytes, ranks: Ranks, store: Path, report: Connection) -> None:
     import torch.distributed as dist
 
-    from megalm.launch import rank
+    from megalm.launch import rank, stalls
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED_SIGNALS)
@@ -109,6 +109,9 @@ def _rank(work: bytes, ranks: Ranks, store: Path, report: Connection) -> None:
         job = pickle.loads(work)
         file_store = dist.FileStore(str(store), ranks.world)
         file_store.set_timeout(job.timeout)
+        # A file of its own, since a store that is waiting for a key blocks its other users.
+        watch = stalls.Watch(dist.FileStore(f"{store}-stalls", -1), ranks.rank, ranks.world, job.timeout)
+        threading.Thread(target=watch.keep, args=(lambda message: report.send((1, message)),), daemon=True).start()
         rank.run(job, ranks, file_store)
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)

@@ -5,6 +5,7 @@ import traceback
 import torch
 import torch.distributed as dist
 
+from megalm.engine.stopping import GRACE
 from megalm.errors import UserError
 from megalm.launch import cpu, malloc
 from megalm.launch.environment import Ranks, exported, gpus_bound_to_tasks, variables_of
@@ -22,14 +23,19 @@ def run(job: Job, ranks: Ranks, store: dist.Store) -> None:
     with exported(variables_of(ranks)), cpu.tuned(ranks, flush_denormals=job.kind == "cpu"):
         # No device_id: it would make NCCL serialise all of a group's sends and receives on one communicator.
         backend = "nccl" if job.kind == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=ranks.rank, world_size=ranks.world, timeout=job.timeout)
+        timeout = job.timeout + GRACE
+        dist.init_process_group(backend, store=store, rank=ranks.rank, world_size=ranks.world, timeout=timeout)
         job.entry(device, *job.args)
+
+
+def wait_for_all(job: Job) -> None:
+    if dist.get_world_size() > 1:
+        dist.barrier(device_ids=[torch.cuda.current_device()] if job.kind == "cuda" else None)
 
 
 def finish(job: Job) -> None:
     """Waits for all ranks, since one that closes its connections early can cut off another's last message."""
-    if dist.get_world_size() > 1:
-        dist.barrier(device_ids=[torch.cuda.current_device()] if job.kind == "cuda" else None)
+    wait_for_all(job)
     dist.destroy_process_group()
 
 

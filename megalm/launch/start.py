@@ -16,7 +16,7 @@ from megalm.errors import UserError
 from megalm.launch.devices import Devices
 from megalm.launch.environment import ON_LOOPBACK, Ranks, exported, given_ranks, under_torchrun, without_torchrun
 from megalm.launch.job import HANDLED_SIGNALS, STOP_SIGNALS, Job
-from megalm.launch.malloc import start_up_variables
+from megalm.launch.malloc import restart_if_on_cpu, start_up_variables
 
 T = TypeVar("T")
 
@@ -24,10 +24,23 @@ T = TypeVar("T")
 KEEPER = "import sys; sys.path[:] = sys.argv[2:]; from megalm.launch.keeper import main; main(int(sys.argv[1]))"
 
 
-def launch(world: int, devices: Devices, timeout_minutes: float, entry: Callable[..., None], *args: Any) -> int:
+def begin() -> None:
+    """For the first line of a training program, before any work that may take one rank much longer than the others."""
+    restart_if_on_cpu()
+    with suppress(UserError):  # `launch` reports it.
+        if ranks := given_ranks():
+            from megalm.launch import given
+
+            given.check_in(ranks)
+
+
+def launch(
+    world: int, devices: Devices, timeout_minutes: float, entry: Callable[..., None], *args: Any, tp: int = 1
+) -> int:
     """Calls `entry(device, *args)` on `world` ranks with the default process group made. Returns the exit status.
 
     The entry is a function at the top level of an importable module, and the arguments can be pickled.
+    Each run of `tp` ranks should be on one node.
     """
     if _group_exists():  # A caller that made the group also ends it, and sees its errors.
         import torch
@@ -36,7 +49,7 @@ def launch(world: int, devices: Devices, timeout_minutes: float, entry: Callable
             torch.device("cuda", torch.cuda.current_device()) if devices.kind == "cuda" else torch.device("cpu"), *args
         )
         return 0
-    job = Job(devices.kind, timedelta(minutes=timeout_minutes), entry, args)
+    job = Job(devices.kind, timedelta(minutes=timeout_minutes), entry, args, tp)
     if under_torchrun():
         threading.Thread(target=_stop_when_orphaned, args=(os.getppid(),), daemon=True).start()
     if ranks := given_ranks():
@@ -50,11 +63,11 @@ def launch(world: int, devices: Devices, timeout_minutes: float, entry: Callable
 def once(function: Callable[..., T], *args: Any) -> T:
     """Calls a function that each of a launcher's ranks calls before `launch`, such as parsing or validation.
 
-    Its UserError is then printed by one rank, and ends them all with status 2. A single process just raises it.
+    Its error is then printed by one rank, and ends them all. A single process just raises it.
     """
     try:
         return function(*args)
-    except UserError as error:
+    except Exception as error:
         if not _group_exists() and (ranks := given_ranks()):
             from megalm.launch import given
 

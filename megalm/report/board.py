@@ -15,7 +15,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from megalm.outputs import written_aside
-from megalm.report.metrics import Record, kind_of
+from megalm.report.metrics import Record, kind_of, scalars_of
 
 HEADER, FOOTER = struct.Struct("<QI"), 4  # A record is its length and that's checksum, the bytes, and their checksum.
 
@@ -31,8 +31,8 @@ class Board:
         if kind != "train" and (record["step"], kind) in self.evaluations:
             self._keep(lambda *old: old != (record["step"], kind))
         event = Event(wall_time=time.time(), step=record["step"])
-        for name, value in _scalars(record):
-            event.summary.value.add(tag=f"{kind}/{name.removeprefix(f'{kind}_')}", simple_value=value)
+        for tag, value in scalars_of(record):
+            event.summary.value.add(tag=tag, simple_value=value)
         with self.path.open("ab") as file:
             RecordWriter(file).write(event.SerializeToString())
         if kind != "train":
@@ -59,14 +59,6 @@ class Board:
 
 def event_files(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"events.out.tfevents.{'[0-9]' * 6}.megalm"))
-
-
-def _scalars(record: Record) -> Iterator[tuple[str, float]]:
-    for name, value in record.items():
-        if isinstance(value, list | tuple):
-            yield from ((f"{name}/{end}", loss) for end, loss in value if loss is not None)
-        elif isinstance(value, int | float) and name != "step":
-            yield name, float(value)
 
 
 def _events(content: bytes) -> Iterator[tuple[Any, bytes]]:

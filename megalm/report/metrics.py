@@ -3,7 +3,7 @@
 import codecs
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,17 @@ Record = dict[str, Any]
 def kind_of(record: Record) -> str:
     """Whether a record is of a training step, of validation or of the test split."""
     return next((kind for kind in ("eval", "test") if any(name.startswith(f"{kind}_") for name in record)), "train")
+
+
+def scalars_of(record: Record) -> Iterator[tuple[str, float]]:
+    """The record's numbers, under names such as `train/loss` and `eval/loss`."""
+    kind = kind_of(record)
+    for name, value in record.items():
+        tag = f"{kind}/{name.removeprefix(f'{kind}_')}"
+        if isinstance(value, list | tuple):
+            yield from ((f"{tag}/{end}", loss) for end, loss in value if loss is not None)
+        elif isinstance(value, int | float) and name != "step":
+            yield tag, float(value)
 
 
 class MetricsFile:

@@ -1,14 +1,16 @@
-"""Sends a run's records to the console, the metrics file and TensorBoard."""
+"""Sends a run's records to the console, the metrics file, TensorBoard and Weights & Biases."""
 
 import importlib.util
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from megalm.config.reports import ReportFlags
 from megalm.errors import UserError
 from megalm.report.console import Console
 from megalm.report.metrics import MetricsFile, Record, read_metrics
+from megalm.report.wandb_log import WandbLog
 
 
 class Log(Protocol):
@@ -18,7 +20,15 @@ class Log(Protocol):
 class Reporter:
     """Made on rank 0 only. `first_step` steps are already done: whatever was reported after them is dropped."""
 
-    def __init__(self, flags: ReportFlags, first_step: int, last_step: int, overwrite: bool = False) -> None:
+    def __init__(
+        self,
+        flags: ReportFlags,
+        first_step: int,
+        last_step: int,
+        overwrite: bool = False,
+        run: str = "",
+        settings: Mapping[str, Any] = {},
+    ) -> None:
         check_outputs(flags, fresh=first_step == 0, overwrite=overwrite)
         self.console = Console(last_step)
         self.logs: dict[str, Log] = {}
@@ -29,6 +39,7 @@ class Reporter:
             from megalm.report.board import Board
 
             self.logs[flags.tensorboard_dir] = Board(Path(flags.tensorboard_dir), first_step)
+        self.wandb = WandbLog(flags, run, settings, self.say) if flags.wandb else None
 
     def say(self, line: str) -> None:
         self.console.say(line)
@@ -46,8 +57,12 @@ class Reporter:
 
     def close(self) -> None:
         self.console.close()
+        if self.wandb:
+            self.wandb.close()
 
     def _write(self, record: Record) -> None:
+        if self.wandb:
+            self.wandb.write(record)
         for name, log in self.logs.items():
             try:
                 log.write(record)
@@ -75,6 +90,13 @@ def check_outputs(flags: ReportFlags, fresh: bool, overwrite: bool) -> None:
         _check_writable("--tensorboard-dir", path, folder=True)
         if event_files(path) and fresh and not overwrite:
             raise UserError(f"--tensorboard-dir {path} holds an earlier run. Name another folder, or add --overwrite.")
+    if flags.wandb:
+        if not (flags.wandb_project or os.environ.get("WANDB_PROJECT")):
+            raise UserError("the other --wandb flags need a project. Give --wandb-project, or set WANDB_PROJECT.")
+        if importlib.util.find_spec("wandb") is None:
+            raise UserError("--wandb-project needs the W&B client. Run `pip install wandb`, or drop the flag.")
+        if flags.wandb_save_dir:
+            _check_writable("--wandb-save-dir", Path(flags.wandb_save_dir), folder=True)
 
 
 def _check_writable(flag: str, path: Path, folder: bool) -> None:

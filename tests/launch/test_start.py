@@ -146,7 +146,15 @@ def test_a_warning_to_the_whole_process_group_ends_nothing_early(start):
     assert (status, out.count("saved"), err) == (0, 2, "")
 
 
-def srun(start, tasks, *words):
+@slow
+@pytest.mark.parametrize("behaviour", ["hang", "freeze"])
+def test_a_hung_rank_is_named_with_its_stack(start, behaviour):
+    status, _, err = ended(start(3, behaviour, MINUTES=0.05))
+    assert status == 1 and "waited 0.05 minutes" in err and "in entry" in err
+    assert ("Hung: rank 1 (" if behaviour == "hang" else "No answer from rank 1:") in err
+
+
+def srun(start, tasks, *words, **variables):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     step = {
@@ -155,7 +163,7 @@ def srun(start, tasks, *words):
         "SLURM_STEP_NODELIST": "here",
         "MASTER_PORT": port,
     }
-    processes = [start(*words, SLURM_PROCID=rank, SLURM_LOCALID=rank, **step) for rank in range(tasks)]
+    processes = [start(*words, SLURM_PROCID=rank, SLURM_LOCALID=rank, **step | variables) for rank in range(tasks)]
     statuses, _, errors = zip(*map(ended, processes), strict=True)
     return set(statuses), "".join(errors)
 
@@ -172,6 +180,18 @@ def srun(start, tasks, *words):
 def test_given_ranks_refuse_with_one_voice(start, words, status, shown):
     statuses, err = srun(start, 2, *words)
     assert statuses == {status} and err.startswith(shown) and err.count("\n") == bool(shown)
+
+
+@slow
+@pytest.mark.parametrize("behaviour", ["slow-0", "slow-1"])
+def test_a_rank_may_prepare_for_longer_than_the_time_out(start, behaviour):
+    assert srun(start, 2, 2, behaviour, MINUTES=0.07) == ({0}, "")
+
+
+@slow
+def test_a_rank_that_dies_while_preparing_is_not_waited_for(start):
+    statuses, err = srun(start, 2, 2, "die-early", MINUTES=0.07)
+    assert statuses == {2, -9} and err.startswith("error: rank 1 did not start, or died")
 
 
 @slow

@@ -1,5 +1,6 @@
 """A small program over `launch`, for tests that need a real launcher: `launched.py WORLD BEHAVIOUR`."""
 
+import ctypes
 import json
 import os
 import signal
@@ -9,7 +10,9 @@ import time
 from megalm.errors import UserError
 from megalm.launch.devices import choose_device
 from megalm.launch.environment import given_ranks
-from megalm.launch.start import launch, once
+from megalm.launch.start import begin, launch, once
+
+MINUTES = float(os.environ.get("MINUTES", 1))
 
 
 def say(**fields):
@@ -44,6 +47,12 @@ def entry(device, behaviour):
         elif behaviour == "die":
             signal.raise_signal(signal.SIGKILL)
         raise ZeroDivisionError("the cause")
+    if behaviour in ("hang", "freeze"):
+        if rank == 1 and behaviour == "freeze":
+            ctypes.PyDLL(None).sleep(600)  # Keeps the interpreter's lock.
+        if rank == 1:
+            time.sleep(600)  # The hung line.
+        dist.all_reduce(total)
     if behaviour == "wait":
         while not stops:
             time.sleep(0.05)
@@ -54,14 +63,20 @@ def entry(device, behaviour):
 def validate(behaviour):
     if behaviour == "invalid" or (behaviour == "invalid-on-one" and given_ranks().rank == 1):
         raise UserError("bad flag")
+    if behaviour == f"slow-{os.environ.get('SLURM_PROCID')}":
+        time.sleep(3 * 60 * MINUTES)
+    if behaviour == "die-early" and given_ranks().rank == 1:
+        signal.raise_signal(signal.SIGKILL)
 
 
 if __name__ == "__main__":
     from support import launched
 
     world, behaviour = int(sys.argv[1]), sys.argv[2]
+    if given_ranks():
+        begin()
     once(validate, behaviour)
     try:
-        sys.exit(launch(world, choose_device(True, world, False, None), 1, launched.entry, behaviour))
+        sys.exit(launch(world, choose_device(True, world, False, None), MINUTES, launched.entry, behaviour))
     except KeyboardInterrupt:
         sys.exit(130)

@@ -1,0 +1,139 @@
+"""The sbatch file, with bash as the judge of its quoting, and the rules for a requeue."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from megalm.cli.main import main
+from megalm.config.submit import Stage, minutes_of, stages_of
+from megalm.engine.mailbox import JOB_WARNING, SIGTERM, STOP_FILE, Stop
+from megalm.launch.meeting import straddling
+from megalm.launch.requeue import why_not
+from megalm.launch.sbatch import script
+
+
+@pytest.fixture
+def dry_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(text):
+        status = main(["submit", "--dry-run", *shlex.split(text)])
+        assert not list(tmp_path.glob("*.sbatch"))
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def training_words(text, task=0):
+    """What bash passes to the training command."""
+    echo = text.replace(f"exec {shlex.quote(sys.executable)}", "printf '%s\\0'")
+    out = subprocess.check_output(["bash", "-c", echo], env=os.environ | {"SLURM_ARRAY_TASK_ID": str(task)})
+    words = out.decode().split("\0")[:-1]
+    return words[words.index(sys.executable) + 3 :]
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(st.lists(st.lists(st.sampled_from([*" '\"\\$`*#;!~\né", "--", "a", "{seed}"])).map("".join), max_size=6))
+def test_any_word_survives_the_shell(words):
+    text = script(Stage("sft", tuple(words), {}), 1, [5, 77], saves=True)
+    assert training_words(text, task=1) == ["sft", *(word.replace("{seed}", "77") for word in words)]
+
+
+def test_options_are_sorted_wherever_they_stand():
+    first, second = stages_of(
+        shlex.split("-J sft --site=x -N2 -d afterok:1 reward --lr -1e-4 --exclusive --then ppo -N 4 --a")
+    )
+    shared = {"job-name": "sft", "site": "x", "exclusive": None}
+    assert first == Stage("reward", ("--lr", "-1e-4"), shared | {"nodes": "2", "dependency": "afterok:1"})
+    assert second == Stage("ppo", ("--a",), shared | {"nodes": "4"})
+
+
+def test_the_file_has_a_task_for_each_gpu_and_a_warning(dry_run):
+    status, out, err = dry_run("--nodes 2 --gpus-per-node a100:4 -t 2:00:00 -c 6 --tp 2 --save run --warn-minutes 10")
+    assert (status, err) == (0, "") and training_words(out) == ["pretrain", "--tp", "2", "--save", "run"]
+    expected = "nodes=2 ntasks-per-node=4 gpus-per-node=a100:4 time=2:00:00 signal=B:USR1@600 requeue open-mode=append"
+    assert {f"#SBATCH --{option}" for option in expected.split()} <= set(out.splitlines())
+    assert "srun --kill-on-bad-exit --cpus-per-task=6" in out
+
+
+def test_each_seed_has_its_own_outputs_and_feeds_its_own_next_stage(dry_run, tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        json.dumps(
+            {"save": "a", "tensorboard_dir": "a/tb", "export-to": "hf", "init-from": "./base", "train-data": "d.jsonl"}
+        )
+    )
+    status, out, err = dry_run(
+        "--seeds 7 8 -d afterok:1 sft --config a.yaml --metrics_file=m.jsonl --push-to-hub me/m "
+        "--then sft --init-from ./hf --train-data d.jsonl --save b-{seed}"
+    )
+    assert status == 0, err
+    first, second = (" ".join(training_words(text, task=1)) for text in out.split("#!/bin/bash")[1:])
+    assert "--array=0-1" in out and "--dependency=aftercorr" in out
+    assert first == (
+        "sft --config a.yaml --seed 8 --save a/seed-8 --tensorboard-dir a/seed-8/tb --export-to hf/seed-8 "
+        "--metrics-file seed-8/m.jsonl --push-to-hub me/m-seed-8"
+    )
+    assert second == "sft --train-data d.jsonl --seed 8 --init-from hf/seed-8 --save b-8"
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--trian-iters 3", "Did you mean --train-iters"),
+        ("--gpus-per-node 3 --tp 3", "does not divide"),
+        ("--nodes 3 --gpus-per-node 1 --tensor-model-parallel-size 2", "not a multiple"),
+        ("--gpus-per-node 4 --dp 2", "4 replicas"),
+        ("--gpus-per-node 3", "--global-batch-size"),
+        ("--data-path ./absent --train-iters 3 --num-layers 2 --hidden-size 8 --num-attention-heads 2", "absent"),
+        ("--save a --then sft --init-from a --lr fast", "takes a number"),
+        ("--save a --then pretrain --init-from ./elsewhere", "elsewhere"),
+        ("--save a --then pretrain --save a", "two stages"),
+        ("--save a --time 5", "no time to train"),
+        ("--array 0-3", "--seeds"),
+        ("--seeds 1 1", "differ"),
+        ("--seeds 1 2 --seed 3", "Drop one"),
+        ("--save a-{seed}", "needs --seeds"),
+        ("--ntasks 4", "cannot take"),
+        ("--job-name 'a\nb'", "line break"),
+        ("--nodes", "needs a value"),
+        ("stf --lr 1", "not a task"),
+        ("--push-to-hub me/m", "--export-to"),
+    ],
+)
+def test_what_cannot_run_is_not_submitted(dry_run, words, cause):
+    status, out, err = dry_run(words)
+    assert (status, out) == (2, "") and cause in err
+
+
+def test_slurms_times():
+    times = {"90": 90, "2:30": 2.5, "1:02:00": 62, "1-2": 1560, "1-0:30": 1470, "0": None, "UNLIMITED": None}
+    assert {text: minutes_of(text) for text in times} == times
+
+
+@pytest.mark.parametrize(
+    ("reason", "saved", "terminated", "job", "requeues"),
+    [
+        (JOB_WARNING, True, False, "RUNNING None", True),
+        ("--exit-interval", True, False, "RUNNING None", True),
+        (SIGTERM, True, False, "RUNNING 2030-01-01T00:00:00", True),
+        (SIGTERM, True, False, "RUNNING None", False),
+        (JOB_WARNING, True, True, "RUNNING None", False),
+        (JOB_WARNING, True, False, "COMPLETING None", False),
+        (JOB_WARNING, False, False, "RUNNING None", False),
+        (STOP_FILE, True, False, "RUNNING None", False),
+    ],
+)
+def test_only_a_saved_run_that_nobody_stopped_requeues(reason, saved, terminated, job, requeues):
+    fields = dict(zip(("JobState", "PreemptTime"), job.split(), strict=True))
+    assert (why_not(Stop(reason, 3, saved), terminated, fields) is None) == requeues
+
+
+def test_tp_groups_that_span_nodes_are_found():
+    assert straddling("aabb", 2) is straddling("abab", 1) is None
+    assert "ranks 2 to 3 spans the nodes a, b" in straddling("aaab", 2) and straddling("abab", 2)
