@@ -69,8 +69,8 @@ class ModelConfig:
     def from_json(cls, entries: dict[str, Any]) -> "ModelConfig":
         """The inverse of `dataclasses.asdict`, after a trip through JSON."""
         scaling = entries["rotary_scaling"] and RotaryScaling(**entries["rotary_scaling"])
-        tuples = {name: tuple(value) for name, value in entries.items() if isinstance(value, list)}
-        return cls(**entries | tuples | {"rotary_scaling": scaling})
+        entries = {name: tuple(value) if isinstance(value, list) else value for name, value in entries.items()}
+        return cls(**entries | {"rotary_scaling": scaling})
 
 
 _BIASED = {"normalization": "LayerNorm", "qkv_bias": True, "attention_output_bias": True, "mlp_bias": True}

@@ -54,9 +54,9 @@ class PairEncoder:
         whole = [self._tokens(fields, name) for name in self._columns(fields)]
         # A text that is cut keeps its last token, where the score is read.
         texts = [np.append(text[:-1][: self.seq_length - 1], text[-1]) for text in whole]
-        if len(texts) == 2 and np.array_equal(*texts):
+        if len(texts) == 2 and np.array_equal(texts[0], texts[1]):
             cut = f"the answers differ only after --seq-length {self.seq_length}"
-            return Dropped("the answers are the same" if np.array_equal(*whole) else cut)
+            return Dropped("the answers are the same" if np.array_equal(whole[0], whole[1]) else cut)
         groups = [f"{column}={value}" for column in self.by if (value := _inside(fields, column)) is not None]
         arrays = {"tokens": np.concatenate(texts), "lengths": np.array([len(text) for text in texts])}
         arrays["groups"] = np.frombuffer(json.dumps(groups).encode(), np.uint8)

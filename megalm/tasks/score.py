@@ -3,7 +3,8 @@
 import hashlib
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,6 +16,8 @@ import torch
 from megalm.checkpoint.agreement import on_first
 from megalm.data.rows import Malformed
 from megalm.data.select_files import line_of
+from megalm.data.text.formats import EXTENSIONS, extension_of
+from megalm.data.text.inputs import Input
 from megalm.data.text.rows import BadRow, Reader, Row
 from megalm.engine.model import Model
 from megalm.engine.saving import find_source
@@ -61,7 +64,7 @@ class _Scorer:
                 said = time.monotonic()
         if not self.done:
             raise UserError(f"there are no rows to score in {' '.join(self.config.input)}.")
-        on_first(self.host, lambda: self.draft and self.draft.publish())
+        on_first(self.host, lambda: self.draft.publish() if self.draft else None)
         counts = {"empty and have no score": empty, "chats or answers that lost their start to --seq-length": cut}
         self._say(
             *(f"skipped {example}" for example in self.reader.examples),
@@ -99,7 +102,7 @@ class _Scorer:
         self.rows = self._rows()
 
     def _rows(self) -> Iterator[tuple[Row, Text]]:
-        for row in (row for source in self.job.inputs for row in self.reader.rows(source)):
+        for row in (row for source in self.job.inputs for row in self._read(source)):
             if taken := [name for name in self.job.columns if name in row.fields]:
                 raise UserError(f"{row.where} already has a column {taken[0]!r}. Name new ones with --score-field.")
             try:
@@ -110,6 +113,16 @@ class _Scorer:
             self.digest.update(line_of(row.fields))
             self.done += 1
             yield row, text
+
+    def _read(self, source: Input) -> Iterator[Row]:
+        """A known key lets the reader find a spreadsheet's header under its title, and in any letter case."""
+        field = self.config.text_field
+        self.reader.keys = (field,) if field else ()
+        if not field and EXTENSIONS.get(extension_of(source.name)) in ("csv", "tsv"):
+            with suppress(UserError):  # Then it has prompts and completions, or the real pass says what is wrong.
+                next(Reader(replace(self.config.read, skip_bad_lines=False), ("text",)).rows(source), None)
+                self.reader.keys = ("text",)
+        return self.reader.rows(source)
 
     def _block(self) -> list[tuple[Row, Text]]:
         replicas, block, size = self.model.mesh.dp.size, [], 0

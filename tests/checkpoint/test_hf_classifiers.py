@@ -14,6 +14,7 @@ from megalm.config.huggingface import from_hf
 from megalm.errors import UserError
 from megalm.tasks.scores import score_texts
 from support.models import FAMILIES, tiny_model
+from support.preferences import tiny_folder
 from support.training import build_model, job_of, on_ranks
 
 CLASSIFIER = "AutoModelForSequenceClassification"
@@ -59,3 +60,10 @@ def test_a_bias_is_folded_into_the_offset(tmp_path):
 def test_a_bad_head_is_named(entry):
     with pytest.raises(UserError, match=json.dumps(*entry)):
         from_hf({"model_type": "llama", "architectures": ["LlamaForSequenceClassification"], **entry})
+
+
+def test_the_end_token_never_pads_a_reward_model(tmp_path):
+    tiny_folder(tmp_path / "in", labels=1)  # Its tokenizer has no other special token.
+    export(open_source(str(tmp_path / "in")), tmp_path / "out")
+    assert open_source(str(tmp_path / "out")).config.pad_token_id == 319
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").pad_token is None

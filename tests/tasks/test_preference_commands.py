@@ -1,6 +1,7 @@
 """`megalm reward` and `megalm rater`, from rows to an export."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -147,3 +148,10 @@ def test_rate_select_preprocess(base, tmp_path):
     best = WORDS[scores[:-1, 1].argmax()]
     assert json.loads((tmp_path / "best.jsonl").read_text())["text"] == best
     assert np.fromfile(tmp_path / "best_text_document.bin", "<u2").tolist() == base[1].encode_batch([best])[0]
+
+
+@pytest.mark.parametrize(("command", "name", "batch"), [("reward", "tldr-reward", 64), ("rater", "qurater", 512)])
+def test_the_recipes_resolve(base, capsys, command, name, batch):
+    config = Path(__file__).parents[2] / "configs" / f"{name}.yaml"
+    assert main([command, "--config", str(config), "--init-from", str(base[0]), "--dp", "8", "--print-config"]) == 0
+    assert f"global-batch-size: {batch}\n" in capsys.readouterr().out
