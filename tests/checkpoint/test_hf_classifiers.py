@@ -14,8 +14,8 @@ from megalm.config.huggingface import from_hf
 from megalm.errors import UserError
 from megalm.tasks.scores import score_texts
 from support.models import FAMILIES, tiny_model
-from support.preferences import tiny_folder
-from support.training import build_model, job_of, on_ranks
+from support.preferences import classifier_job, tiny_folder
+from support.training import build_model, on_ranks
 
 CLASSIFIER = "AutoModelForSequenceClassification"
 TEXTS = [np.arange(5, 5 + length) for length in (9, 1, 20)]
@@ -26,7 +26,7 @@ def scores_in(job):
 
 
 def ours(folder):
-    job = job_of(f"--init-from {folder}")
+    job = classifier_job(f"--init-from {folder}")
     return on_ranks(job, scores_in)[0]
 
 

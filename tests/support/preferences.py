@@ -9,12 +9,15 @@ import transformers
 from megalm.cli.arguments import parse
 from megalm.config.preferences import RaterSettings, RewardSettings
 from megalm.config.selection import ScoreConfig
+from megalm.engine.job import make_job
+from megalm.engine.origin import find_start
+from megalm.engine.vocabulary import Vocabulary
 from megalm.tasks import rater_rows, reward_rows
 from megalm.tasks.score import score
 from megalm.tasks.score_job import prepare
 from support.finetuning import byte_tokenizer
 from support.models import tiny_model
-from support.training import on_ranks, this_device
+from support.training import COMMON, on_ranks, settings_of, this_device
 
 CLASSIFIER = "AutoModelForSequenceClassification"
 REWARD, RATER = (reward_rows.RECIPE, RewardSettings), (rater_rows.RECIPE, RaterSettings)
@@ -25,6 +28,12 @@ def tiny_folder(folder, labels=0, **tokenizer):
     head = {"auto": CLASSIFIER, "num_labels": labels} if labels else {}
     tiny_model("llama", folder, vocab_size=320, eos_token_id=0, **head)
     return byte_tokenizer(folder, pad_token="<|endoftext|>", **tokenizer)
+
+
+def classifier_job(flags):
+    """A job that needs no data, for a model with a scalar head."""
+    settings = settings_of(COMMON + flags)
+    return make_job(settings, find_start(settings), Vocabulary(), 32, None)
 
 
 def their_scores(folder, texts):

@@ -16,7 +16,8 @@ from megalm.tasks.rater import Judgments
 from megalm.tasks.reward import Preference
 from support.models import VOCAB, tiny_model
 from support.oracle import reference_steps
-from support.training import Result, assemble, assert_same, build_model, job_of, on_ranks, pieces_here
+from support.preferences import classifier_job
+from support.training import Result, assemble, assert_same, build_model, on_ranks, pieces_here
 
 ROWS, EVALUATED = 16, 5
 LAYOUTS = [
@@ -122,7 +123,7 @@ def evaluate_and_train(job, objective, examples):
 @pytest.mark.parametrize("case", [reward_case, rater_case])
 def test_every_layout_matches_transformers(cases, case, layout):
     folder, objective, examples, reference, expected = cases(case)
-    results = on_ranks(job_of(f"--init-from {folder} {layout}"), evaluate_and_train, objective, examples)
+    results = on_ranks(classifier_job(f"--init-from {folder} {layout}"), evaluate_and_train, objective, examples)
     metrics, counted, losses, norms, first, last = zip(*results, strict=True)
     gradients = {name: moment / 0.1 for name, moment in assemble(first)[FIRST_MOMENT].items()}
     assert_same(Result(losses[0], norms[0], gradients, assemble(last)[WEIGHT]), reference)
