@@ -8,6 +8,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import Any, Protocol
@@ -15,7 +16,7 @@ from typing import Any, Protocol
 from megalm.config.preprocess import ReadFlags
 from megalm.data.cache import Cache
 from megalm.data.rows_cache import VERSION, Arrays, Rows, cached_rows
-from megalm.data.text.formats import extension_of
+from megalm.data.text.formats import EXTENSIONS, extension_of
 from megalm.data.text.inputs import Input, list_inputs
 from megalm.data.text.row import missing_keys
 from megalm.data.text.rows import BadRow, Reader, Row
@@ -42,6 +43,8 @@ class Dropped:
 
 
 class Encoder(Protocol):
+    """It may also have `forms`: the sets of columns that a row can have, by which a CSV file's header is found."""
+
     @property
     def dtypes(self) -> Mapping[str, str]:
         """Each example's arrays, which are stored flat. One is `tokens`: all that the model will read."""
@@ -138,7 +141,9 @@ def _content(named: Named) -> list[str | None] | None:
 def _examples(inputs: Sequence[Named], encoder: Encoder, reading: Reading, notes: dict[str, Any]) -> Iterator[Arrays]:
     reader, truncated, reported = Reader(reading.flags), 0, time.monotonic()
     dropped: Counter[str] = Counter()
-    for count, (row, outcome) in enumerate(_outcomes(_rows(inputs, reader), encoder, reading.columns), 1):
+    forms = [[reading.columns.get(name, name) for name in form] for form in getattr(encoder, "forms", ())]
+    rows = _rows(inputs, reader, forms)
+    for count, (row, outcome) in enumerate(_outcomes(rows, encoder, reading.columns), 1):
         if isinstance(outcome, Malformed):
             reader.reject(BadRow(row.where, str(outcome)))
         elif isinstance(outcome, Dropped):
@@ -152,10 +157,20 @@ def _examples(inputs: Sequence[Named], encoder: Encoder, reading: Reading, notes
     notes |= {"truncated": truncated, "dropped": dict(dropped), "skipped": reader.skipped, "bad": reader.examples}
 
 
-def _rows(inputs: Sequence[Named], reader: Reader) -> Iterator[Row]:
+def _rows(inputs: Sequence[Named], reader: Reader, forms: Sequence[Sequence[str]]) -> Iterator[Row]:
     for named in inputs:
-        reader.flags = named.flags
+        reader.flags, reader.keys = named.flags, _header(named, forms)
         yield from reader.rows(named.source)
+
+
+def _header(named: Named, forms: Sequence[Sequence[str]]) -> Sequence[str]:
+    """The columns by which a spreadsheet's header is found, though it has a title above it."""
+    if EXTENSIONS.get(extension_of(named.source.name)) in ("csv", "tsv") and named.source.size():
+        for keys in forms:
+            with suppress(UserError):
+                if next(Reader(replace(named.flags, skip_bad_lines=False), keys).rows(named.source), None):
+                    return keys
+    return ()
 
 
 def _outcomes(

@@ -36,6 +36,7 @@ Turns = tuple[Any, np.ndarray]  # Tokens, and for each the number from 1 of the 
 
 class SftEncoder:
     dtypes: Mapping[str, str] = {"tokens": "<i4", "scored": "?"}
+    forms = (("messages",), ("prompt", "completion"), ("input_ids",))
 
     def __init__(self, job: Job, tokenizer: Tokenizer | None) -> None:
         self.flags, self.seq_length, self.vocab_size = job.settings.sft, job.seq_length, job.config.vocab_size

@@ -147,7 +147,7 @@ def test_chats_in_tables_and_splits_of_a_saved_data_set():
     datasets = pytest.importorskip("datasets")
     expected = job_on([{"messages": CHAT}], "--chat-template chatml").data.train.rows.digest
     with open("rows.csv", "w", newline="") as file:
-        csv.writer(file).writerows([["id", "messages"], [1, json.dumps(CHAT)]])
+        csv.writer(file).writerows([["Our chats"], [], ["id", "messages"], [1, json.dumps(CHAT)]])
     splits = {"train": [{"messages": CHAT[:2]}], "test": [{"messages": CHAT}]}
     datasets.DatasetDict({name: datasets.Dataset.from_list(rows) for name, rows in splits.items()}).save_to_disk("set")
     data = finetune_job(f"{MODEL} --chat-template chatml --train-data set --eval-data set@test table=rows.csv set").data
