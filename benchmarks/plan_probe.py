@@ -30,7 +30,7 @@ from megalm.tasks.pretrain_job import outline
 
 
 class LiveTensors(TorchDispatchMode):
-    """Counts each storage from the operation that makes it until it is freed. Scratch inside one operation is unseen."""
+    """Counts each storage from when it is made until it is freed. Scratch inside one operation is not seen."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -24,7 +24,8 @@ def _megatron(name: str, *numbers: int) -> Run:
     layers, hidden, heads, tp, pp, chunks, micro, batch, gpus, tflops = numbers
     flags = (
         f"--num-layers {layers} --hidden-size {hidden} --num-attention-heads {heads} --vocab-size 51200 "
-        f"--seq-length 2048 --tp {tp} --pp {pp} --cp 1 --no-sequence-parallel --pipeline-chunks {chunks} --zero-stage 0 "
+        f"--seq-length 2048 --tp {tp} --pp {pp} --cp 1 --no-sequence-parallel --pipeline-chunks {chunks} "
+        "--zero-stage 0 "
         f"--pipeline-schedule {'interleaved' if chunks > 1 else '1f1b'} --micro-batch-size {micro} --fp16 "
         f"--global-batch-size {batch} --checkpoint-activations --gpus {gpus} --device A100 "
         f"--pipeline-layers {f'{layers // (pp * chunks)} ' * pp * chunks}"

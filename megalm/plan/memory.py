@@ -7,6 +7,7 @@ from megalm.layout.schedules import BACKWARD, FORWARD, ORDERS, WEIGHTS
 from megalm.plan.candidate import Candidate, bucket_numbers
 
 LOGIT_ROWS = {True: 4096, False: 512}  # The blocked loss's default, on a GPU and on a CPU.
+LARGEST_BUCKET, LIVE_PARAMETERS = 2e8, 1e9  # What DeepSpeed reduces at once, and what ZeRO-3 keeps gathered.
 
 
 class Memory(NamedTuple):
@@ -41,8 +42,29 @@ def state_bytes(candidate: Candidate, rank: int) -> tuple[float, float, float]:
     """Weights, gradients and optimizer."""
     size, zero, numbers = candidate.problem.machine.itemsize, candidate.zero, candidate.numbers(rank)
     shard = numbers / candidate.replicas
-    optimizer = (8 + 4 * (size < 4)) * (shard if zero else numbers)
-    return size * (shard if zero > 2 else numbers), 4 * (shard if zero > 1 else numbers), optimizer
+    flags, gpu = candidate.problem.settings.layout, candidate.problem.machine.gpu
+    masters = size < 4 or (candidate.deepspeed and zero < 3)  # Else the weights are their own.
+    weights = size * (shard if zero > 2 else numbers) * (not (gpu and flags.offload_parameters))
+    gradients, optimizer = 4 * (shard if zero > 1 else numbers), (8 + 4 * masters) * (shard if zero else numbers)
+    if gpu and flags.offload_optimizer:
+        return weights, gradients * (zero < 2), 0.0
+    return weights, gradients, optimizer
+
+
+def _zero_buffers(candidate: Candidate, rank: int) -> tuple[float, float, float]:
+    """What DeepSpeed holds beside its state: always, while a backward pass reduces, and during the update."""
+    if not candidate.deepspeed:
+        return 0.0, 0.0, 0.0
+    config, machine, zero = candidate.problem.config, candidate.problem.machine, candidate.zero
+    size, numbers = machine.itemsize, candidate.numbers(rank)
+    layer = bucket_numbers(config, candidate.layout.tp, 1, False, False)
+    table = candidate.widths.vocabulary * config.hidden_size * (rank in (0, candidate.layout.pp - 1))
+    bucket, shard = min(layer, LARGEST_BUCKET), numbers / (candidate.replicas if zero else 1)
+    largest = max(bucket, table, candidate.widths.up * config.hidden_size)  # That is reduced at once, in fp32.
+    if zero == 3:  # Its prefetching runs further and further ahead, up to its limit.
+        return 4 * bucket + size * min(numbers, LIVE_PARAMETERS + max(layer, table)), 8 * largest, 0.0
+    reducing = size * bucket * (1 + machine.gpu) + 4 * largest * (size < 4)
+    return (0.0, reducing + 4 * shard * (size == 4), 0.0) if zero == 2 else (0.0, 0.0, reducing + 4 * shard)
 
 
 def layer_bytes(candidate: Candidate) -> LayerBytes:
@@ -80,17 +102,19 @@ def _activations(candidate: Candidate, rank: int, layer: LayerBytes) -> float:
     # Without sinks a weight's gradient is a tensor of its own; the head's is made in fp32, with the loss.
     loose = candidate.deepspeed or problem.settings.speed.compile
     gradient = size * candidate.widths.up * config.hidden_size * loose
-    head_gradient = table * (4 + size * (size < 4)) * candidate.deepspeed
+    head_gradient = table * (4 + size) * candidate.deepspeed
 
     stages = list(candidate.stages(rank).values())
     kept = [len(stage.layers) * layer.kept + stream + angles + whole * stage.last for stage in stages]
     deferred = [len(stage.layers) * layer.deferred for stage in stages]
-    extra = {}
+    extra, (always, reducing, updating) = {}, _zero_buffers(candidate, rank)
+    embedding_gradient = max(head_gradient, size * table + reducing) * candidate.deepspeed
     for chunk, stage in enumerate(stages):
         backward = (layer.working + gradient - (stream + whole) * stage.last) * bool(stage.layers)
         if candidate.schedule == "zero-bubble":
             backward = max(backward, deferred[chunk] - kept[chunk] + 2 * stream + layer.working / 2)
-        extra[BACKWARD, chunk] = max(backward, (head_gradient + 2 * whole - kept[chunk]) * stage.first)
+        at_end = (embedding_gradient + 2 * whole - kept[chunk]) * stage.first
+        extra[BACKWARD, chunk] = max(backward + max(reducing - layer.kept, 0), at_end)
         gathered = whole * candidate.layout.sequence_parallel
         extra[FORWARD, chunk] = (stream + gathered + _logits(candidate) + head_gradient) * stage.last
 
@@ -98,9 +122,7 @@ def _activations(candidate: Candidate, rank: int, layer: LayerBytes) -> float:
     moments = _moments(candidate.schedule, pp, min(candidate.micro_batches, 3 * pp), len(stages), rank)
     sizes = kept + deferred
     held = max(sum(map(float.__mul__, counts, sizes)) + extra[action] for action, counts in moments)
-    transfers = 2 * stream * (pp > 1)
-    fetched = 2 * size * bucket_numbers(config, candidate.layout.tp, 1, False, False) * (candidate.zero > 2)
-    return held + transfers + fetched
+    return always + max(held + 2 * stream * (pp > 1), updating)
 
 
 def _logits(candidate: Candidate) -> float:
@@ -126,7 +148,7 @@ def _moments(name: str, pp: int, count: int, chunks: int, rank: int) -> list[tup
         moments.add(((action.kind, chunk), tuple(counts)))
         counts[chunk] -= action.kind == BACKWARD
         counts[chunks + chunk] += action.kind == BACKWARD and name == "zero-bubble"
-    most = {action: 0.0 for action, _ in moments}
-    for action, held in moments:
-        most[action] = max(most[action], sum(held))
-    return [(action, held) for action, held in moments if sum(held) == most[action]]
+    most: dict[tuple[str, int], float] = {}
+    for key, held in moments:
+        most[key] = max(most.get(key, 0.0), sum(held))
+    return [(key, held) for key, held in moments if sum(held) == most[key]]

@@ -51,7 +51,7 @@ def plan_of(candidate: Candidate) -> Plan:
 def smallest(problem: Problem, gpus: int) -> tuple[Candidate, Memory] | None:
     """The valid layout that needs the least memory, whether or not it fits."""
     best = None
-    # Last comes the smallest micro-batch; and a schedule other than the first only ever holds more.
+    # Each layout's first shape has the smallest micro-batch, and the schedule that holds least.
     shapes = {shape.layout: shape for shape in reversed(list(_shapes(problem, gpus)))}
     for candidate in (variant for shape in shapes.values() for variant in _variants(shape)):
         if best is None or sum(state_bytes(candidate, 0)) < best[1].total:
@@ -112,7 +112,9 @@ def _variants(shape: Candidate, quickest: bool = False) -> Iterator[Candidate]:
     speed, layout, given = problem.settings.speed, problem.settings.layout, problem.given
     least = 3 if layout.offload_parameters else int(layout.offload_optimizer)
     sharded = shape.replicas > 1 or layout.offload_optimizer
-    zeros = [layout.zero_stage] if layout.zero_stage is not None else range(least, 4 if sharded else least + 1)
+    zeros: list[int] = (
+        [*range(least, 4 if sharded else least + 1)] if layout.zero_stage is None else [layout.zero_stage]
+    )
     if shape.schedule == "zero-bubble" or ("deepspeed" in given and not layout.deepspeed):
         zeros = [zero for zero in zeros if zero < 2] or zeros
     recomputes: list[str | None] = [None, "selective", "full"]

@@ -34,6 +34,8 @@ OTHERS = [
     LLAMA + "--dp 2 --zero-stage 3",
     LLAMA + "--dp 2 --zero-stage 2 --hidden-size 384 --seq-length 32",
     LLAMA + "--dp 4 --zero-stage 3 --hidden-size 384 --seq-length 32",
+    LLAMA + "--dp 2 --zero-stage 3 --hidden-size 256 --seq-length 16 --vocab-size 4096",
+    LLAMA + "--dp 2 --zero-stage 2 --hidden-size 256 --seq-length 16 --bf16",
     LLAMA + "--recompute-granularity selective",
     LLAMA + "--checkpoint-activations",
     LLAMA + "--checkpoint-activations --mlp-tiles 4",
