@@ -70,7 +70,8 @@ class ModelConfig:
         """The inverse of `dataclasses.asdict`, after a trip through JSON."""
         scaling = entries["rotary_scaling"] and RotaryScaling(**entries["rotary_scaling"])
         entries = {name: tuple(value) if isinstance(value, list) else value for name, value in entries.items()}
-        return cls(**entries | {"rotary_scaling": scaling})
+        entries["rotary_scaling"] = scaling
+        return cls(**entries)
 
 
 _BIASED = {"normalization": "LayerNorm", "qkv_bias": True, "attention_output_bias": True, "mlp_bias": True}

@@ -105,10 +105,8 @@ def test_nothing_is_replaced_or_written_twice(rater, tmp_path, capsys):
     draft.close()
 
 
-@pytest.mark.parametrize(
-    "table", ["A title\n\nID;TEXT\n1;the of and to in\n", "prompt,completion\nthe of, and to in\n"]
-)
+@pytest.mark.parametrize("table", ["A title\n\nID;TEXT\n1;{}\n", "prompt,completion\n,{}\n"])
 def test_a_spreadsheet_scores_like_json_lines(rater, tmp_path, table):
-    (tmp_path / "in.csv").write_text(table)
+    (tmp_path / "in.csv").write_text(table.format(ROWS[1]["text"]))
     (row,) = run_score(f"{flags_for(rater[0], tmp_path)} --input {tmp_path}/in.csv")
     np.testing.assert_allclose([row["score_0"], row["score_1"], row["num_tokens"]], rater[1][0], atol=1e-5)
