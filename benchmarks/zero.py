@@ -9,8 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-SHAPE = "--num-layers 24 --hidden-size 256 --num-attention-heads 4 --vocab-size 512"
-COMMON = "--arch llama --bf16 --cpu --seq-length 8 --micro-batch-size 1 --train-iters 2"
+SHAPE = "--num-layers 12 --hidden-size 192 --num-attention-heads 4 --vocab-size 512"
+COMMON = "--arch llama --bf16 --cpu --seq-length 4 --micro-batch-size 1 --train-iters 2"
 # Flags, and the bytes of each parameter that every rank holds whole. The rest of the 18 are shared out.
 ROWS = {
     "native, stage 0": ("--zero-stage 0", 18),
@@ -38,12 +38,13 @@ def run(shape: str = SHAPE, ranks: int = 4) -> str:
 
 def _measure_all(shape: str, ranks: int) -> None:
     """Forks fresh ranks for each row from this process, which has imported everything."""
-    import deepspeed  # noqa: F401
+    import deepspeed.runtime.engine  # noqa: F401
+    import torch._dynamo
     import torch.multiprocessing
 
     for flags, _ in ROWS.values():
         with tempfile.TemporaryDirectory() as folder:
-            words = f"{shape} {COMMON} {flags} --dp {ranks} --global-batch-size {2 * ranks}".split()
+            words = f"{shape} {COMMON} {flags} --dp {ranks} --global-batch-size {ranks}".split()
             torch.multiprocessing.start_processes(_measure, (words, folder), ranks, start_method="fork")
 
 
@@ -85,7 +86,7 @@ def _measure(rank: int, words: list[str], folder: str) -> None:
         return update(lr, loss_scale)
 
     model.backend.step = measured_update
-    load = Loader(model, objective, lambda indices: [example] * len(indices)).load(range(2 * world))
+    load = Loader(model, objective, lambda indices: [example] * len(indices)).load(range(world))
     for step in (1, 2):
         train_step(model, objective, load.batches, load.totals, step, 1e-3)
     peak = _status("VmHWM") - _status("RssFile") - before

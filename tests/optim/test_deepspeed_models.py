@@ -75,7 +75,7 @@ def test_a_frozen_model_beside_one_that_trains_and_is_gathered(tmp_path, flags, 
     first = expected.losses[0]
     wanted = [value for loss in expected.losses for value in (first, alone, loss, loss, first)]
     assert losses[0] == pytest.approx(wanted, abs=1e-5)
-    assert set(sum(shares, [])) == {1} and set(afterwards) == {kept}
+    assert {share for rank in shares for share in rank} == {1} and set(afterwards) == {kept}
     torch.testing.assert_close(assemble(frozen), {WEIGHT: canonical(oracle)}, rtol=0, atol=0)
     torch.testing.assert_close(assemble(policy)[WEIGHT], expected.weights, rtol=0, atol=1e-5)
 

@@ -55,5 +55,7 @@ def _zero(plan: Blueprint) -> dict[str, Any]:
         zero |= {key: {"device": "cpu", "pin_memory": pinned and on_gpu}} if wanted else {}
     zero |= tuning
     zero["reduce_bucket_size"] = min(zero["reduce_bucket_size"], units.total())  # It is allocated whole.
-    zero["overlap_comm"] &= stage > 1  # Stage 1 reduces once, after the last backward pass.
+    # Stage 1 reduces once, at the end. Stage 2's overlap waits for the whole device after each backward pass, and so
+    # for a pipeline's pending transfers, which may themselves be waiting for this rank.
+    zero["overlap_comm"] &= stage == 3 or (stage == 2 and layout.pp == 1)
     return zero
