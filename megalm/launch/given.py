@@ -64,6 +64,7 @@ class Companion:
                 if meeting.hosts_store(self.ranks) or self.done.wait(0.2):
                     return
         try:
+            meeting.show_life(self.store, self.ranks)
             while not self.done.wait(POLL_SECONDS):
                 self._look()
         except dist.DistError:
@@ -71,14 +72,14 @@ class Companion:
             # torchrun's store can go first, with torchrun, while the ranks are still saving.
             if self.watch and not (self.done.is_set() or meeting.store_is_torchruns()):
                 print(f"error: rank {self.ranks.rank} lost rank 0, which has died or is frozen.", file=sys.stderr)
-                _leave(self.ranks, 1)
+                _leave(self.store, self.ranks, 1)
         finally:
             if self.watch:
                 self.watch.close()
 
     def _look(self) -> None:
         if self.store.check(["status"]):
-            _leave(self.ranks, int(self.store.get("status")))
+            _leave(self.store, self.ranks, int(self.store.get("status")))
         if self.watch is None:
             meeting.show_life(self.store, self.ranks)
             return
@@ -143,13 +144,15 @@ def _fail(store: dist.Store, ranks: Ranks, status: int, message: str) -> NoRetur
         status = int(store.get("status"))
     except dist.DistError:
         print(message, file=sys.stderr, flush=True)
-    _leave(ranks, status)
+    _leave(store, ranks, status)
 
 
-def _leave(ranks: Ranks, status: int) -> NoReturn:
+def _leave(store: dist.Store, ranks: Ranks, status: int) -> NoReturn:
     """Skips the interpreter's clean-up, which would wait for collectives that can never finish."""
     with suppress(OSError):
         sys.stdout.flush()
     if meeting.hosts_store(ranks):
+        with suppress(dist.DistError):
+            meeting.wait_for_latecomers(store, ranks)
         time.sleep(2 * POLL_SECONDS)  # The others have yet to read why.
     os._exit(status)

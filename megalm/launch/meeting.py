@@ -14,6 +14,7 @@ from megalm.launch.environment import Ranks, meeting_point
 from megalm.launch.stalls import named, node_name
 
 LOCAL_ADDRESSES = ("127.0.0.1", "localhost")
+CONNECT_TIMEOUT = timedelta(seconds=15)  # For one attempt.
 STORE_TIMEOUT = timedelta(minutes=5)  # For an answer from a store that is known to be there.
 
 
@@ -34,8 +35,9 @@ def connect(ranks: Ranks) -> dist.Store:
     elif address in LOCAL_ADDRESSES:  # Left to itself the store listens on every interface, whatever its address.
         listener = socket.create_server((address, port)).detach()
     store = dist.TCPStore(
-        address, port, ranks.world, hosting, STORE_TIMEOUT, wait_for_workers=False, master_listen_fd=listener
+        address, port, ranks.world, hosting, CONNECT_TIMEOUT, wait_for_workers=False, master_listen_fd=listener
     )
+    store.set_timeout(STORE_TIMEOUT)
     # torchrun's store outlives a restart of its workers.
     return dist.PrefixStore(f"megalm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
@@ -50,6 +52,13 @@ def unreachable(ranks: Ranks, cause: object) -> UserError:
 
 def show_life(store: dist.Store, ranks: Ranks) -> None:
     store.add(f"pulse/{ranks.rank}", 1)
+
+
+def wait_for_latecomers(store: dist.Store, ranks: Ranks) -> None:
+    """Before the store goes: a rank that has not reached it yet would take its absence for a slow start."""
+    keys, deadline = [f"pulse/{rank}" for rank in range(ranks.world)], time.monotonic() + 60
+    while not store.check(keys) and time.monotonic() < deadline:
+        time.sleep(0.2)
 
 
 def meet(store: dist.Store, ranks: Ranks, timeout: timedelta, tp: int) -> None:

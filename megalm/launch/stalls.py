@@ -1,6 +1,7 @@
 """Notices that a rank has waited too long for the others, and finds out which of them is not coming.
 
-NCCL's own time-out aborts the ranks that wait, and names none. So a thread on each rank watches, and answers a roll call.
+NCCL's own time-out aborts the ranks that wait, and names none. So a thread on each rank watches, and takes part in a
+roll call.
 """
 
 import faulthandler
@@ -94,7 +95,8 @@ def roll_call(store: dist.Store, world: int) -> dict[int, dict[str, Any]]:
 
 
 def _collectives_issued() -> int:
-    return sum(group._get_sequence_number_for_group() for group in list(dist.distributed_c10d._world.pg_map))
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)  # torch has no public count.
+    return sum(group._get_sequence_number_for_group() for group in groups)
 
 
 def _whereabouts() -> tuple[bool, str]:

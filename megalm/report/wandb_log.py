@@ -1,5 +1,6 @@
 """Weights & Biases. Whatever goes wrong in its client costs a warning, never the run."""
 
+import importlib
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -49,7 +50,7 @@ class WandbLog:
 
 def _start(flags: ReportFlags, run: str, settings: Mapping[str, Any], mode: str | None) -> Any:
     """The client reads a WANDB_* variable for each argument that is None."""
-    import wandb
+    wandb = importlib.import_module("wandb")
 
     if flags.wandb_save_dir:
         Path(flags.wandb_save_dir).mkdir(parents=True, exist_ok=True)

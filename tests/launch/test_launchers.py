@@ -35,7 +35,7 @@ def alone(tmp_path_factory):
     "launcher",
     [
         "-m torch.distributed.launch --nproc_per_node 2 --master_port {port}",
-        "-m deepspeed.launcher.runner --include localhost:0,1 --master_port {port}",
+        "-m deepspeed.launcher.runner --num_accelerators 2 --master_port {port}",
         pytest.param(
             "-m accelerate.commands.launch --use_deepspeed --num_processes 2 --main_process_port {port}",
             marks=pytest.mark.peers,

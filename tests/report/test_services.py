@@ -63,7 +63,8 @@ def test_a_resumed_run_continues_its_wandb_run(tmp_path, monkeypatch):
     for _ in range(2):
         train(
             "pretrain",
-            "--wandb-project p --wandb-exp-name n --wandb-entity e --wandb-save-dir w --exit-interval 2 --metrics-file m --eval-iters 1",
+            "--wandb-project p --wandb-exp-name n --wandb-entity e --wandb-save-dir w "
+            "--exit-interval 2 --metrics-file m --eval-iters 1",
         )
     records = [record for path in sorted(tmp_path.glob("w/wandb/offline-*/*.wandb")) for record in wandb_records(path)]
     runs = [record.run for record in records if record.HasField("run")]
