@@ -74,7 +74,7 @@ def test_the_plain_model_is_transformers(family, rope, tmp_path):
         "--arch qwen3 --num-query-groups 1 --cp 2 --dp 2 --prefix-lm --reset-attention-mask --checkpoint-activations",
         "--arch neox --tp 2 --bf16",
         "--pp 2 --fp16 --initial-loss-scale 1e7",
-        "--arch llama --dp 2 --deepspeed --zero-stage 3",
+        pytest.param("--arch llama --dp 2 --deepspeed --zero-stage 3", marks=pytest.mark.slow),
     ],
 )
 def test_sound_layouts_agree(flags):
@@ -160,6 +160,7 @@ def test_faults_are_named(fault, flags, named):
     assert named in str(verdict(SMALL + flags, fault))
 
 
+@pytest.mark.slow
 def test_a_start_and_data_are_used_and_nothing_is_written(tmp_path, capfd):
     from megalm.data.embedded import write_bytes
 
