@@ -1,11 +1,9 @@
 """`megalm generate`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from megalm.cli.arguments import parse
-from megalm.config.flags import changed
 from megalm.config.generation import GenerateSettings
 from megalm.launch.start import launch, once
 
@@ -19,13 +17,11 @@ REPLACED = {
 
 def main(words: Sequence[str]) -> int:
     settings = once(parse, GenerateSettings, words, "generate", ABOUT, REPLACED)
-    from megalm.cli.training import _devices, launcher_world  # After parsing, so that --help is quick.
+    from megalm.cli.training import launcher_world, placed  # After parsing, so that --help is quick.
     from megalm.tasks.generation_job import prepare
 
     job, request = once(prepare, settings, launcher_world())
-    devices, run = once(_devices, job, False), job.settings.run
-    bf16 = devices.bf16 and not (run.fp16 or run.fp32) if run.bf16 is None else run.bf16
-    job = replace(job, settings=changed(job.settings, bf16=bf16), notices=(*devices.notices, *job.notices))
+    job, devices = once(placed, job)
     return launch(job.layout.world, devices, settings.placement.distributed_timeout_minutes, _run, job, request)
 
 

@@ -7,7 +7,7 @@ from dataclasses import field, fields, is_dataclass, make_dataclass
 from typing import Any
 
 from megalm.cli.arguments import parse
-from megalm.cli.pretrain import DEMO, _is_demo
+from megalm.cli.pretrain import DEMO, is_demo
 from megalm.config.flags import assemble, values_of
 from megalm.config.megatron import REPLACED
 from megalm.config.plan import PlanSettings
@@ -29,7 +29,7 @@ def main(words: Sequence[str]) -> int:
     flags, given = everything.plan, given_values(words)
     if flags.device.lower() == "cpu":
         given["cpu"] = True
-    demo = _is_demo(everything, words)
+    demo = is_demo(everything, words)
     settings = assemble(PretrainSettings, (given_values(DEMO.split()) if demo else {}) | given)
     settings, from_file = with_deepspeed_file(settings)
     config, seq_length, notices = find_model(settings)

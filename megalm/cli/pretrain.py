@@ -25,7 +25,7 @@ def main(words: Sequence[str]) -> int:
     from megalm.engine.origin import find_start
     from megalm.tasks.pretrain_job import outline, prepare
 
-    demo = _is_demo(settings, words)
+    demo = is_demo(settings, words)
     if demo:
         length = [] if settings.run.train_samples else ["--train-iters", "60"]
         settings = once(_parse, [*DEMO.split(), *length, *words])
@@ -49,7 +49,7 @@ def _parse(words: Sequence[str]) -> PretrainSettings:
     return parse(PretrainSettings, words, "pretrain", ABOUT, REPLACED)
 
 
-def _is_demo(settings: PretrainSettings, words: Sequence[str]) -> bool:
+def is_demo(settings: PretrainSettings, words: Sequence[str]) -> bool:
     data, saving = settings.data, settings.saving
     paths = data.data_path + data.train_data_path + data.valid_data_path + data.test_data_path
     named = given(settings.model) + given(settings.start) + given(settings.tokenizer)

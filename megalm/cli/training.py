@@ -11,7 +11,6 @@ from megalm.config.flags import changed, values_of
 from megalm.engine.finished import is_finished
 from megalm.engine.job import Job
 from megalm.engine.origin import find_start
-from megalm.errors import UserError
 from megalm.launch.devices import Devices, choose_device
 from megalm.launch.environment import given_ranks
 from megalm.launch.start import launch, once
@@ -56,10 +55,7 @@ def finetune(recipe: Recipe, settings: FinetuneSettings) -> int:
 def start(job: Job, task: str, demo: bool = False) -> int:
     """`task` is `module:class`, and is imported on the ranks: the launcher never loads torch."""
     once(check_push, job)
-    devices = once(_devices, job, demo)
-    run = job.settings.run
-    bf16 = devices.bf16 and not (run.fp16 or run.fp32) if run.bf16 is None else run.bf16
-    job = replace(job, settings=changed(job.settings, bf16=bf16), notices=(*devices.notices, *job.notices))
+    job, devices = once(placed, job, demo)
     if is_finished(job):
         if (ranks := given_ranks()) is None or ranks.rank == 0:
             print(f"the run is finished at step {job.step}; to go on, make it longer")
@@ -71,13 +67,13 @@ def start(job: Job, task: str, demo: bool = False) -> int:
     return 0
 
 
-def _devices(job: Job, demo: bool) -> Devices:
+def placed(job: Job, demo: bool = False) -> tuple[Job, Devices]:
+    """Chooses the devices, and with them the default precision."""
     ranks, run = given_ranks(), job.settings.run
     local_ranks = ranks.local_world if ranks else job.layout.world
     devices = choose_device(run.cpu, local_ranks, demo, job.settings.layout.distributed_backend)
-    if run.bf16 and devices.kind == "cuda" and not devices.bf16:
-        raise UserError("this GPU has no bf16. Use --fp16 or --fp32.")
-    return devices
+    settings = changed(job.settings, bf16=run.uses_bf16(devices.kind == "cuda", devices.bf16))
+    return replace(job, settings=settings, notices=(*devices.notices, *job.notices)), devices
 
 
 def _train(device: Any, job: Job, task: str) -> None:

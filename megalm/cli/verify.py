@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from megalm.cli.arguments import parse
-from megalm.cli.pretrain import DEMO, _is_demo
-from megalm.config.flags import changed
+from megalm.cli.pretrain import DEMO, is_demo
 from megalm.config.megatron import REPLACED
 from megalm.config.verify import VerifySettings
 from megalm.launch.start import launch, once
@@ -22,10 +21,10 @@ ABOUT = (
 
 def main(words: Sequence[str]) -> int:
     settings = once(_parse, words)
-    from megalm.cli.training import _devices, launcher_world, print_config  # After parsing, so that --help is quick.
+    from megalm.cli.training import launcher_world, placed, print_config  # After parsing, so that --help is quick.
     from megalm.verify.trial import prepare_trial
 
-    demo = _is_demo(settings, words)
+    demo = is_demo(settings, words)
     if demo:
         settings = once(_parse, [*DEMO.split(), *words])
     trial = once(prepare_trial, settings, launcher_world())
@@ -35,10 +34,8 @@ def main(words: Sequence[str]) -> int:
         from megalm.tasks.pretrain_job import outline
 
         return print_config(once(lambda: outline(settings, find_start(settings), launcher_world())))
-    devices = once(_devices, job, demo)
-    bf16 = devices.bf16 and not (run.fp16 or run.fp32) if run.bf16 is None else run.bf16
-    notices = (*devices.notices, *["note: no model was given, so this checks the demo's."] * demo, *job.notices)
-    job = replace(job, settings=changed(job.settings, bf16=bf16), notices=notices)
+    job = replace(job, notices=(*["note: no model was given, so this checks the demo's."] * demo, *job.notices))
+    job, devices = once(placed, job, demo)
     return launch(job.layout.world, devices, settings.layout.distributed_timeout_minutes, _run, replace(trial, job=job))
 
 

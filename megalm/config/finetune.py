@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from megalm.config.export import ExportFlags
 from megalm.config.flags import flag
 from megalm.config.preprocess import ReadFlags
 from megalm.config.schedules import batch_size, run_end
@@ -57,7 +56,6 @@ class FinetuneSettings(Settings):
     data: RowFlags = field(default_factory=RowFlags)
     reading: ReadFlags = field(default_factory=ReadFlags)
     chat: ChatFlags = field(default_factory=ChatFlags)
-    export: ExportFlags = field(default_factory=ExportFlags)
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,11 @@ from typing import Literal
 
 from megalm.config.architecture import ModelFlags
 from megalm.config.data import DataFlags, MaskFlags
+from megalm.config.export import ExportFlags
 from megalm.config.flags import flag
 from megalm.config.reports import ReportFlags
 from megalm.config.tokenizer import TokenizerFlags
+from megalm.errors import UserError
 
 ScheduleName = Literal["1f1b", "interleaved", "zero-bubble"]
 
@@ -42,6 +44,11 @@ class RunFlags:
     overwrite: bool = flag(False, "let a fresh run replace an earlier run's --metrics-file")
     print_config: bool = flag(False, "print the resolved settings as YAML, and exit")
 
+    def uses_bf16(self, on_gpu: bool, gpu_has_bf16: bool) -> bool:
+        if self.bf16 and on_gpu and not gpu_has_bf16:
+            raise UserError("this GPU has no bf16. Use --fp16 or --fp32.")
+        return gpu_has_bf16 and not (self.fp16 or self.fp32) if self.bf16 is None else self.bf16
+
 
 @dataclass(frozen=True)
 class OptimizerFlags:
@@ -63,11 +70,15 @@ class OptimizerFlags:
     lr_wsd_decay_iters: int | None = flag(None, "WSD decays over so many last steps", least=1)
     lr_wsd_decay_samples: int | None = flag(None, "", least=1)
     lr_wsd_decay_style: Literal["exponential", "linear", "cosine"] = flag("exponential", "the shape of WSD's decay")
-    weight_decay: float = flag(0.01, "decoupled; on matrices and embeddings, not on biases and norms", least=0)
+    weight_decay: float = flag(0.01, "decoupled, as in AdamW", least=0)
+    weight_decay_on: Literal["matrices", "all"] = flag("matrices", "matrices spares biases and norms")
     adam_beta1: float = flag(0.9, least=0, below=1)
     adam_beta2: float = flag(0.999, least=0, below=1)
     adam_eps: float = flag(1e-8, above=0)
     clip_grad: float = flag(1.0, "the limit of the global gradient norm; 0 turns clipping off", least=0)
+
+    def decay_of(self, matrix: bool) -> float:
+        return self.weight_decay if matrix or self.weight_decay_on == "all" else 0.0
 
 
 @dataclass(frozen=True)
@@ -152,6 +163,7 @@ class Settings:
     layout: LayoutFlags = field(default_factory=LayoutFlags)
     speed: SpeedFlags = field(default_factory=SpeedFlags)
     saving: SavingFlags = field(default_factory=SavingFlags)
+    export: ExportFlags = field(default_factory=ExportFlags)
     reports: ReportFlags = field(default_factory=ReportFlags)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from megalm.config import deepspeed
 from megalm.config.architecture import differences, resolve_model
 from megalm.config.export import export_folder
 from megalm.config.flags import changed
@@ -73,7 +74,7 @@ def make_job(
             f"the tokenizer's ids go up to {needed - 1}, but the model's vocabulary has {config.vocab_size}. "
             + ("Use the model's own tokenizer." if start.source else f"Use --vocab-size {needed}.")
         )
-    settings = settle(settings, config, seq_length, world)
+    asked, settings = settings, settle(settings, config, seq_length, world)
     layout = settings.layout
     layers = layout.pipeline_layers or balanced_layers(config, seq_length, layout.pp * (layout.pipeline_chunks or 1))
     job = Job(
@@ -82,7 +83,7 @@ def make_job(
     step, samples = (start.state["progress"][name] for name in ("step", "samples")) if start.state else (0, 0)
     if settings.run.train_iters or settings.run.train_samples or not hasattr(settings.run, "epochs"):
         job.course(step, samples)  # Refuses a rate schedule that cannot work. Epochs wait for the data.
-    return replace(job, step=step)
+    return replace(job, step=step, notices=tuple(deepspeed.notices(asked, job.layout.dp)))
 
 
 def check_runnable(job: Job) -> Job:

@@ -120,7 +120,7 @@ class NativeBackend:
                 beta1=self.flags.adam_beta1,
                 beta2=self.flags.adam_beta2,
                 lr=lr,
-                weight_decay=self.flags.weight_decay if bucket.layout.decays else 0.0,
+                weight_decay=self.flags.decay_of(bucket.layout.decays),
                 eps=self.flags.adam_eps,
                 maximize=False,
             )

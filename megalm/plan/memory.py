@@ -7,7 +7,7 @@ from megalm.layout.schedules import BACKWARD, FORWARD, ORDERS, WEIGHTS
 from megalm.plan.candidate import Candidate, bucket_numbers
 
 LOGIT_ROWS = {True: 4096, False: 512}  # The blocked loss's default, on a GPU and on a CPU.
-LARGEST_BUCKET, LIVE_PARAMETERS = 2e8, 1e9  # What DeepSpeed reduces at once, and what ZeRO-3 keeps gathered.
+LARGEST_BUCKET = 2e8  # What DeepSpeed reduces at once.
 
 
 class Memory(NamedTuple):
@@ -62,7 +62,7 @@ def _zero_buffers(candidate: Candidate, rank: int) -> tuple[float, float, float]
     bucket, shard = min(layer, LARGEST_BUCKET), numbers / (candidate.replicas if zero else 1)
     largest = max(bucket, table, candidate.widths.up * config.hidden_size)  # That is reduced at once, in fp32.
     if zero == 3:  # Its prefetching runs further and further ahead, up to its limit.
-        return 4 * bucket + size * min(numbers, LIVE_PARAMETERS + max(layer, table)), 8 * largest, 0.0
+        return 4 * bucket + size * min(numbers, 3 * max(layer, table)), 8 * largest, 0.0
     reducing = size * bucket * (1 + machine.gpu) + 4 * largest * (size < 4)
     return (0.0, reducing + 4 * shard * (size == 4), 0.0) if zero == 2 else (0.0, 0.0, reducing + 4 * shard)
 

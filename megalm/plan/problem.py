@@ -69,10 +69,7 @@ def find_machine(flags: PlanFlags, run: RunFlags) -> tuple[Machine, int]:
 
 
 def _precision(run: RunFlags, has_bf16: bool, gpu: bool) -> str:
-    if run.bf16 and gpu and not has_bf16:
-        raise UserError("this GPU has no bf16. Use --fp16 or --fp32.")
-    bf16 = has_bf16 and not (run.fp16 or run.fp32) if run.bf16 is None else run.bf16
-    return "bfloat16" if bf16 else "float16" if run.fp16 else "float32"
+    return "bfloat16" if run.uses_bf16(gpu, has_bf16) else "float16" if run.fp16 else "float32"
 
 
 def _vocabulary_size(settings: PretrainSettings) -> int | None:

@@ -41,7 +41,7 @@ def prepare(settings: PretrainSettings, world: int | None) -> Job:
         raise UserError("there is no data. Give --data-path; `megalm preprocess` makes it from text.")
     vocabulary = settle_vocabulary(settings.tokenizer, open_sources(settings.data).record, start.source)
     job = check_runnable(make_job(changed(settings, seq_length=seq_length), start, vocabulary, seq_length, world))
-    return replace(job, notices=tuple(_check_splits(job.settings, open_corpus(job, start.state))))
+    return replace(job, notices=(*job.notices, *_check_splits(job.settings, open_corpus(job, start.state))))
 
 
 def open_corpus(job: Job, state: dict[str, Any] | None) -> Corpus:

@@ -60,7 +60,10 @@ class Reference:
         self.weights = {name: weight.clone() for name, weight in weights.items()}
         self.moments: Tensors = {name: torch.zeros_like(weight) for name, weight in weights.items()}
         groups = [
-            {"params": [weight], "weight_decay": flags.weight_decay * (weight.dim() > 1)}
+            {
+                "params": [weight],
+                "weight_decay": flags.weight_decay * (weight.dim() > 1 or flags.weight_decay_on == "all"),
+            }
             for weight in self.weights.values()
         ]
         betas = (flags.adam_beta1, flags.adam_beta2)

@@ -7,7 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,7 +17,6 @@ import transformers
 from megalm.checkpoint.source import open_source
 from megalm.cli.arguments import parse
 from megalm.cli.main import main
-from megalm.config.export import ExportFlags
 from megalm.config.settings import PretrainSettings
 from megalm.data.embedded import write_bytes
 from megalm.errors import UserError
@@ -129,17 +128,14 @@ def test_a_finished_run_can_be_branched_and_exported():
     assert steps_in("run") == [7] and exported() == 7
 
 
-@dataclass(frozen=True)
-class Exporting(PretrainSettings):
-    export: ExportFlags = field(default_factory=ExportFlags)
-
-
 def test_pretraining_exports_and_is_no_run_for_sft_to_resume():
     flags = (
         f"--num-layers 1 --hidden-size 16 --seq-length 32 --vocab-size 300 --data-path {write_bytes(Path('bytes'))} "
         "--train-iters 1 --eval-iters 0 --data-cache-path cache --save run --export-to out"
     )
-    run_job(pretrain_job.prepare(parse(Exporting, flags.split(), "", ""), None), "megalm.tasks.pretrain:Pretrain")
+    run_job(
+        pretrain_job.prepare(parse(PretrainSettings, flags.split(), "", ""), None), "megalm.tasks.pretrain:Pretrain"
+    )
     assert transformers.AutoModelForCausalLM.from_pretrained("out")(torch.tensor([[1]])).logits.shape == (1, 1, 300)
     with pytest.raises(UserError, match="of a pretraining run"):
         finetune_job("--load run --tokenizer-model tokenizer --train-data train.jsonl --data-cache-path cache")

@@ -52,7 +52,7 @@ class ZeroBackend(ZeroWeights):
         for name, spec in self.plan.specs.items():
             groups.setdefault((spec.decays, spec.tied), []).append(self.parameters[name])
         self.adam: Any = torch.optim.AdamW(
-            [{"params": held, "weight_decay": flags.weight_decay * decays} for (decays, _), held in groups.items()],
+            [{"params": held, "weight_decay": flags.decay_of(decays)} for (decays, _), held in groups.items()],
             betas=(flags.adam_beta1, flags.adam_beta2),
             eps=flags.adam_eps,
             fused=True,

@@ -42,6 +42,7 @@ def _zero(plan: Blueprint) -> dict[str, Any]:
         "overlap_comm": on_gpu,
         "reduce_bucket_size": min(layer, LARGEST_BUCKET),
         "stage3_prefetch_bucket_size": min(layer, LARGEST_BUCKET),
+        "stage3_max_live_parameters": 2 * max(units.values()),  # Or its prefetching runs ever further ahead.
         "stage3_max_reuse_distance": 0,
         "stage3_param_persistence_threshold": max(vectors, default=0),
         "memory_efficient_linear": False,  # It would replace torch's `linear` for the whole process.
