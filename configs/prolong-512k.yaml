@@ -6,6 +6,7 @@ rotary-base: 128000000
 save: runs/prolong-512k
 save-interval: 125
 keep-last: 2
+export-to: models/prolong-512k
 
 seq-length: 524288
 reset-attention-mask: true

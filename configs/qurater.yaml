@@ -24,6 +24,7 @@ lr: 5e-5
 lr-decay-style: linear
 lr-warmup-fraction: 0.1
 weight-decay: 0.1
+weight-decay-on: all
 clip-grad: 1.0
 
 eval-interval: 200

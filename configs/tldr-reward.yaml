@@ -21,6 +21,7 @@ lr: 3e-6
 lr-decay-style: cosine
 adam-eps: 1e-5
 weight-decay: 0.01
+weight-decay-on: all
 clip-grad: 0
 
 save: runs/tldr-reward

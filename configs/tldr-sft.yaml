@@ -10,7 +10,10 @@ eval-data: vwxyzjn/summarize_from_feedback_tldr_3_filtered_oai_preprocessing_170
 token-column: query_reference_response_token
 pad-token-id: 50277
 loss-on: all
-seq-length: 562
+seq-length: 565  # 512 for the prompt, and 53 for a sampled summary.
+prompt-column: query_token
+eval-new-tokens: 53
+eval-temperature: 0.01
 
 epochs: 1
 global-batch-size: 128
@@ -19,6 +22,7 @@ lr: 3e-6
 lr-decay-style: cosine
 adam-eps: 1e-5
 weight-decay: 0.01
+weight-decay-on: all
 clip-grad: 0
 
 save: runs/tldr-sft

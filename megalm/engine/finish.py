@@ -13,9 +13,10 @@ from megalm.checkpoint.store import Store, verify
 from megalm.config.export import export_folder
 from megalm.engine.finished import exported_from, mark_finished
 from megalm.engine.job import Job
+from megalm.engine.links import check_links, link
 from megalm.engine.model import Model
 from megalm.engine.progress import Progress
-from megalm.engine.task import Finishing, Task
+from megalm.engine.task import Course, Finishing
 from megalm.errors import UserError
 
 
@@ -29,10 +30,14 @@ def check_export(job: Job) -> None:
             check_destination(out, Path(source), _may_replace(job, out))
     except UserError as error:
         raise _ours(error) from None
+    if links := export_folder(job.settings, "export_links"):
+        if job.origin and Path(job.origin["folder"]) == links.resolve():
+            raise UserError(f"the model in {links} is this run's input, and would be replaced. Name another folder.")
+        check_links(links, _may_replace(job, links))
 
 
 def finish(
-    job: Job, model: Model, task: Task, progress: Progress, store: Store | None, say: Callable[[str], None]
+    job: Job, model: Model, task: Course, progress: Progress, store: Store | None, say: Callable[[str], None]
 ) -> None:
     """All ranks must call this together. `model` may be left with the best step's weights."""
     host, best = model.mesh.host, progress.best
@@ -62,6 +67,10 @@ def _publish(job: Job, source: Source, last_step: int, say: Callable[[str], None
         except UserError as error:
             raise UserError(f"{_ours(error)} The model is safe in {source.folder}.") from None
         say(f"exported step {source.step} to {out}")
+    if out and (links := export_folder(job.settings, "export_links")):
+        check_links(links, _may_replace(job, links))
+        link(out, links)
+        say(f"the model is in {links}")
     mark_finished(job, last_step, source)
 
 

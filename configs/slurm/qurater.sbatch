@@ -1,0 +1,7 @@
+#!/bin/bash
+# From the checkout: sbatch configs/slurm/qurater.sbatch [FLAGS]
+#SBATCH --job-name=qurater --time=20:00:00
+#SBATCH --nodes=1 --ntasks-per-node=8 --gpus-per-node=8
+#SBATCH --signal=B:USR1@300 --requeue --open-mode=append
+exec megalm requeue srun --kill-on-bad-exit \
+    megalm rater --config configs/qurater.yaml "$@"

@@ -1,0 +1,24 @@
+#!/bin/bash
+# All three stages, for four seeds. From the checkout: [SIZE=1b|2.8b|6.9b] sbatch configs/slurm/tldr.sbatch [FLAGS]
+#SBATCH --job-name=tldr --time=20:00:00
+#SBATCH --nodes=1 --ntasks-per-node=8 --gpus-per-node=8
+#SBATCH --signal=B:USR1@300 --requeue --open-mode=append
+#SBATCH --array=0-3
+set -eu
+seeds=(44413 55513 66613 77713)
+seed=${seeds[SLURM_ARRAY_TASK_ID]}
+size=${SIZE:-6.9b}
+out=runs/tldr-$size/seed-$seed
+
+# After a requeue, the stages that have finished exit at once. One that stops early ends the script.
+stage() {
+    megalm requeue srun --kill-on-bad-exit megalm "$@" --seed "$seed" --save "$out/$1" --export-to "$out/$1-model" &
+    trap "kill -USR1 $!" USR1
+    trap "kill -TERM $!" TERM
+    # A signal cuts the first wait short, while the ranks are still saving.
+    wait $! || wait $!
+}
+stage sft --config configs/tldr-sft.yaml --init-from "EleutherAI/pythia-$size-deduped" --zero-stage 2 "$@"
+stage reward --config configs/tldr-reward.yaml --init-from "$out/sft-model" --zero-stage 2 "$@"
+stage ppo --config "configs/tldr-ppo-$size.yaml" --init-from "$out/sft-model" --reward-model "$out/reward-model" \
+    --samples-dir "$out/ppo/samples" "$@"

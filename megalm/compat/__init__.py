@@ -1,0 +1,1 @@
+"""Other trainers' command lines, each a table onto megalm's flags."""

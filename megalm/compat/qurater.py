@@ -1,0 +1,90 @@
+"""QuRating's training.train_preference_model."""
+
+import os
+import re
+
+from megalm.compat import trainer
+from megalm.compat.datasets import splits_of
+from megalm.compat.run import run
+from megalm.compat.table import Call, Option, Program, Values
+from megalm.config.finetune import HELD_OUT
+from megalm.config.preferences import RaterSettings
+from megalm.errors import UserError
+
+METRICS = {
+    "loss": "loss",
+    "acc": "accuracy",
+    "acc_confidence50.0": "accuracy_confidence50",
+    "acc_confidence80.0": "accuracy_confidence80",
+}
+
+OPTIONS = trainer.OPTIONS | {
+    "train_datasets": Option(str, (), many=True),
+    "eval_datasets": Option(str, (), many=True),
+    "eval_split_size": Option(float, 0.0, least=0),
+    "eval_split_size_train": Option(float, least=0),
+    "text_field": Option(str, "texts"),
+    "label_field": Option(str, ("calibrated_predictions",), "label_field", many=True),
+    "max_length": Option(int, 2048, "seq_length"),
+    "confidence_threshold": Option(float, 0.0, "confidence_threshold"),
+    "label_temperature": Option(float, 1.0, "label_temperature"),
+    "load_best_model_at_end": Option(bool),
+    "metric_for_best_model": Option(str, "loss"),
+    "greater_is_better": Option(bool),
+}
+
+
+def translate(call: Call) -> Values:
+    values, steps = trainer.trainer_values(call), trainer.max_steps(call)
+    share = call.first("eval_split_size_train", "eval_split_size") if call["train_datasets"] else None
+    sets = _sets(call, "eval_datasets") if trainer.evaluates(call) and call["eval_split_size"] else {}
+    if sets and call["eval_split_size"] < 1:
+        call.notes.append("--eval_datasets are evaluated whole, whatever --eval_split_size is")
+    if share and HELD_OUT in sets:
+        sets[f"own_{HELD_OUT}"] = sets.pop(HELD_OUT)
+    if call["do_train"] and call["load_best_model_at_end"]:
+        values["keep_best"] = _metric(call, [*sets, *[HELD_OUT] * bool(share)])
+    values |= trainer.schedule(call, steps)
+    return values | {
+        "epochs": None if steps else call["num_train_epochs"],
+        "train_data": tuple(path for paths in _sets(call, "train_datasets").values() for path in paths),
+        "eval_share": share or None,
+        "eval_data": tuple(f"{name}={path}" for name, paths in sets.items() for path in paths),
+        "columns": () if call["text_field"] == "texts" else (f"texts={call['text_field']}",),
+        "weight_decay_on": "all",  # Its own RMSNorm escapes the Trainer's exemption.
+    }
+
+
+def _sets(call: Call, option: str) -> dict[str, list[str]]:
+    """Every split of each data set. One that has only `train` goes by its own name."""
+    sets: dict[str, list[str]] = {}
+    for name in call[option]:
+        splits = splits_of(call, name)
+        for split, paths in splits.items():
+            title = os.path.basename(os.path.normpath(name)) if list(splits) == ["train"] else split
+            sets.setdefault(re.sub(r"[^\w.+-]", "_", title), []).extend(paths)
+    return sets
+
+
+def _metric(call: Call, sets: list[str]) -> str:
+    """With one set, megalm reports only the pooled figures."""
+    known = dict(METRICS)
+    known |= {f"all_{theirs}": ours for theirs, ours in METRICS.items()}
+    for name in sets:
+        known |= {f"{name}_{theirs}": ours + f"/{name}" * (len(sets) > 1) for theirs, ours in METRICS.items()}
+    metric = known.get((call["metric_for_best_model"] or "loss").removeprefix("eval_"))
+    if metric is None:
+        raise UserError(
+            f"--metric_for_best_model cannot be {call['metric_for_best_model']}. Use eval_SET_METRIC, with a set of "
+            f"{', '.join([*sets, 'all'])} and a metric of {', '.join(METRICS)}."
+        )
+    if call["greater_is_better"] == metric.startswith("loss"):
+        raise UserError(f"--greater_is_better would keep the step with the worst {metric}. Drop it.")
+    return metric
+
+
+ABOUT = "Stands in for QuRating's training.train_preference_model."
+PROGRAM = Program("qurater", ABOUT, "rater", RaterSettings, OPTIONS, translate, abbreviations=True)
+
+if __name__ == "__main__":
+    run(PROGRAM)

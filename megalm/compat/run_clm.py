@@ -1,0 +1,107 @@
+"""Hugging Face's run_clm.py, as BigScience used it."""
+
+import math
+
+from megalm.compat import trainer
+from megalm.compat.datasets import Splits, split_in, splits_of
+from megalm.compat.folder import NEVER, start_afresh
+from megalm.compat.run import run
+from megalm.compat.table import Call, Option, Program, Values
+from megalm.compat.tokenized import tokenized
+from megalm.config.data import DataFlags
+from megalm.config.flags import assemble
+from megalm.config.settings import PretrainSettings
+from megalm.data.samples import samples_of
+from megalm.data.sources import open_sources
+from megalm.errors import UserError
+
+ARCHITECTURES = {"gpt2": "gpt2", "gpt_neox": "neox", "llama": "llama"}
+SIZES = dict(n_layer="num_layers", n_embd="hidden_size", n_inner="ffn_hidden_size", n_head="num_attention_heads")
+GPT2 = {"num_attention_heads": 12, "max_position_embeddings": 1024}  # Where its defaults are not megalm's.
+
+OPTIONS = trainer.OPTIONS | {
+    "model_type": Option(choices=tuple(ARCHITECTURES)),
+    **{name: Option(int, least=1) for name in SIZES},
+    "dataset_name": Option(),
+    "dataset_config_name": Option(),
+    "train_file": Option(),
+    "validation_file": Option(),
+    "validation_split_percentage": Option(float, 5, least=0),
+    "block_size": Option(int, to="seq_length"),
+    "preprocessing_num_workers": Option(int, least=1),
+    "max_train_samples": Option(int, least=1),
+    "max_val_samples": Option(int, least=1),
+    "max_eval_samples": Option(int, least=1),
+}
+
+
+def translate(call: Call) -> Values:
+    values = trainer.trainer_values(call)
+    batch = values["global_batch_size"]
+    if not (call["model_name_or_path"] or values["model_config"]):
+        if not call["model_type"]:
+            raise UserError("there is no model. Give --model_type, --config_name or --model_name_or_path.")
+        values = (GPT2 if call["model_type"] == "gpt2" else {}) | {"arch": ARCHITECTURES[call["model_type"]]} | values
+    values |= {ours: call[name] for name, ours in SIZES.items() if call[name]}
+    if trainer.evaluates(call):
+        values["eval_iters"] = math.ceil((call.first("max_val_samples", "max_eval_samples") or NEVER * batch) / batch)
+    if call["do_train"] and call["overwrite_output_dir"] and "save" in values:
+        start_afresh(
+            call, values | {"init_from": call["model_name_or_path"], "tokenizer_model": call["tokenizer_name"]}
+        )
+    if not {"data_path", "train_data_path"} & call.native.keys():
+        values |= _data(call)
+    steps = trainer.max_steps(call) or (_epochs(call, values) if call["do_train"] else None)
+    if steps and (cap := call.given.get("max_train_samples")) and cap < steps * batch:
+        call.notes.append(f"--max_train_samples does not confine the run to {cap:,} blocks: it goes on to new ones")
+    return values | trainer.schedule(call, steps)
+
+
+def _data(call: Call) -> Values:
+    splits: Splits
+    if name := call["dataset_name"]:
+        splits = splits_of(call, name, call["dataset_config_name"])
+    elif call["train_file"]:
+        files = {"train": call["train_file"], "validation": call["validation_file"]}
+        splits = {split: (file,) for split, file in files.items() if file}
+    else:
+        raise UserError("there is no data. Give --dataset_name or --train_file.")
+    flags = {name: call.native.get(name) for name in ("tokenizer_type", "vocab_file", "merge_file")}
+    flags["tokenizer_model"] = call["tokenizer_name"] or (None if flags["vocab_file"] else call["model_name_or_path"])
+    flags["dataset_config"] = name and call["dataset_config_name"]
+    workers = call["preprocessing_num_workers"]
+    train = tokenized(call, split_in(splits, "train", name), flags, workers)
+    if "validation" not in splits:
+        share = call["validation_split_percentage"]
+        return {"data_path": (train,), "split": f"{100 - share:g},{share:g}"}
+    valid = (tokenized(call, splits["validation"], flags, workers),) if trainer.evaluates(call) else ()
+    return {"train_data_path": (train,), "valid_data_path": valid}
+
+
+def _epochs(call: Call, values: Values) -> int | None:
+    """The steps in --num_train_epochs."""
+    if "train_samples" in call.native:
+        return None
+    try:
+        parts = open_sources(assemble(DataFlags, values | call.native)).parts["train"]
+    except UserError:
+        if not call.printing:
+            raise
+        call.notes.append("the run's length follows from the data: add train-iters, or print this again once tokenized")
+        return None
+    length = call["block_size"] or 1024
+    blocks = sum(samples_of(part.source, part.numbers, length, ()).size for part in parts)
+    wanted = int(min(blocks, call["max_train_samples"] or blocks) * call["num_train_epochs"])
+    if wanted < values["global_batch_size"]:
+        raise UserError(
+            f"--num_train_epochs gives {wanted:,} blocks, less than one batch of {values['global_batch_size']}. "
+            "Use a smaller batch, more epochs or --max_steps."
+        )
+    return int(wanted // values["global_batch_size"])
+
+
+ABOUT = "Stands in for Hugging Face's run_clm.py, with the --n_* flags that BigScience added."
+PROGRAM = Program("run_clm", ABOUT, "pretrain", PretrainSettings, OPTIONS, translate, abbreviations=True)
+
+if __name__ == "__main__":
+    run(PROGRAM)

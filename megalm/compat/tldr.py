@@ -1,0 +1,131 @@
+"""What the three stages of summarize_from_feedback_details share."""
+
+import os
+import re
+
+from megalm.compat.datasets import Splits, split_in, splits_of
+from megalm.compat.folder import NEVER, outputs_in
+from megalm.compat.ranks import accelerate_values, global_batch
+from megalm.compat.table import Call, Option, Values
+from megalm.compat.trainer import SCHEDULES
+from megalm.config.tokenizer import TokenizerFlags
+from megalm.data.tokenizer import load_tokenizer
+from megalm.errors import UserError
+
+MODEL = "EleutherAI/pythia-160m"
+QUERIES = "cleanrl/summarize_from_feedback_tldr_3_filtered_oai_preprocessing_1704563162"
+PYTHIA_PAD = 50277
+QUERY_TOKENS, RESPONSE_LENGTH, EVAL_TEMPERATURE = "query_token", 53, 0.01
+SAVE_INTERVAL = 100
+REPOSITORY_LENGTH = 96
+
+OPTIONS = {
+    "base_model": Option(str, MODEL),
+    "query_dataset": Option(str, QUERIES),
+    "task.query_dataset": Option(),
+    "seed": Option(int, 1, "seed"),
+    "cuda": Option(bool, True),
+    "run_eval": Option(bool),
+    "local_micro_batch_size": Option(int, 1, least=1),
+    "lr": Option(float, 3e-6, "lr"),
+    "eps": Option(float, 1e-5, "adam_eps"),
+    "optimizer": Option(str, "adamw", choices=("adam", "adamw")),
+    "scheduler": Option(str, "cosine", choices=tuple(SCHEDULES)),
+    "warm_up_steps": Option(int, 0, least=0),
+    "num_train_epochs": Option(int, 1, least=1),
+    "track": Option(bool),
+    "wandb_project_name": Option(str, "tldr_summarize"),
+    "wandb_entity": Option(),
+    "push_to_hub": Option(bool),
+    "hf_entity": Option(),
+    "hf_repo_id": Option(),
+    # These change nothing. Whether DeepSpeed is used is up to accelerate's configuration.
+    **dict.fromkeys(("deepspeed", "load_from_cache_file"), Option(bool)),
+    **dict.fromkeys(("local_eval_batch_size", "print_sample_output_freq"), Option(int)),
+}
+
+
+def stage_options(name: str, output_dir: str, accumulation: int) -> dict[str, Option]:
+    """With the defaults in which the stages differ."""
+    return OPTIONS | {
+        "exp_name": Option(str, name),
+        "output_dir": Option(str, output_dir),
+        "gradient_accumulation_steps": Option(int, accumulation, least=1),
+    }
+
+
+def stage_values(call: Call, model: str, batches: int = 1) -> Values:
+    """For a stage that starts from `model`, and whose update has so many accumulated batches."""
+    if not (model and call["output_dir"]):
+        raise UserError("the model's path and --output_dir cannot be empty. Check the script's variables.")
+    micro = call["local_micro_batch_size"]
+    values = {
+        "init_from": model,
+        "hidden_dropout": 0,
+        "attention_dropout": 0,
+        "pad_token_id": call.native.get("pad_token_id") or _pad(call.native.get("init_from", model)),
+        "micro_batch_size": micro,
+        "global_batch_size": global_batch(call, micro * call["gradient_accumulation_steps"] * batches),
+        "weight_decay": 0.01 if call["optimizer"] == "adamw" else 0,
+        "weight_decay_on": "all",
+        "cpu": not call["cuda"],
+        "eval_interval": NEVER,
+        "save_interval": SAVE_INTERVAL,
+        "keep_last": 1,
+        "log_interval": 1,
+        "tensorboard_dir": os.path.join(call["output_dir"], "runs"),
+        "push_to_hub": _repository(call) if call["push_to_hub"] else None,
+    }
+    if call["track"]:
+        values |= {"wandb_project": call["wandb_project_name"], "wandb_entity": call["wandb_entity"]}
+        values["wandb_exp_name"] = f"{call['exp_name']}__{call['seed']}"
+    return values | outputs_in(call, call["output_dir"]) | accelerate_values(call)
+
+
+def schedule(call: Call) -> Values:
+    warmup = None if call["scheduler"] == "constant" else call["warm_up_steps"]
+    return {"lr_decay_style": SCHEDULES[call["scheduler"]], "lr_warmup_iters": warmup}
+
+
+def data_values(call: Call, name: str, evaluated: tuple[str, ...]) -> Values:
+    """Trains on `train`, and with --run_eval measures the first of `evaluated` and those others that it has."""
+    splits: Splits = splits_of(call, name, usual=("train", *evaluated))
+    sets = {}
+    if call["run_eval"]:
+        sets = {evaluated[0]: split_in(splits, evaluated[0], name)} | {s: splits[s] for s in evaluated if s in splits}
+    return {
+        "train_data": split_in(splits, "train", name),
+        "eval_data": tuple(f"{split}={path}" for split, paths in sets.items() for path in paths),
+    }
+
+
+def updates(call: Call, batch: int) -> int:
+    if call["total_episodes"] < batch:
+        raise UserError(f"--total_episodes {call['total_episodes']} is less than one batch. Use {batch} or more.")
+    return int(call["total_episodes"] // batch)
+
+
+def queries(call: Call) -> str:
+    return str(call.first("task.query_dataset", "query_dataset"))
+
+
+def _pad(model: str) -> int:
+    """Upstream adds [PAD] to the tokenizer, after its last token."""
+    try:
+        tokenizer = load_tokenizer(TokenizerFlags(tokenizer_model=model))
+    except UserError:  # Ready tokens need none, and a model that is missing gets its own message later.
+        return PYTHIA_PAD
+    assert tokenizer
+    last = tokenizer.vocab_size - 1
+    return last if tokenizer.token(last) == "[PAD]" else last + 1
+
+
+def _repository(call: Call) -> str:
+    """Upstream gives each run a branch of one repository. Here each seed has a repository."""
+    name = call["hf_repo_id"]
+    if not name:
+        name = re.sub(
+            r"[^A-Za-z0-9_.-]|[.-]{2,}", "_", f"{call['base_model']}__{call['exp_name']}__tldr__{call['seed']}"
+        )
+        name = name[-REPOSITORY_LENGTH:].lstrip("._-")
+    return name if "/" in name or not call["hf_entity"] else f"{call['hf_entity']}/{name}"

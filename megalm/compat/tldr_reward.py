@@ -1,0 +1,50 @@
+"""The reward stage of summarize_from_feedback_details."""
+
+from pathlib import Path
+
+from megalm.checkpoint.source import peek
+from megalm.compat import tldr
+from megalm.compat.datasets import split_in, splits_of
+from megalm.compat.folder import run_in
+from megalm.compat.run import run
+from megalm.compat.table import Call, Option, Program, Values
+from megalm.config.preferences import RewardSettings
+from megalm.tasks.reward_rows import REFERENCE_TOKENS
+
+OPTIONS = tldr.stage_options("reward", "models/reward_model", accumulation=8) | {
+    "label_dataset": Option(str, "cleanrl/summarize_from_feedback_oai_preprocessing_1704563162"),
+    "sft_model_path": Option(),
+    "reward_model_path": Option(),
+    "total_episodes": Option(int, least=1),
+}
+
+
+def translate(call: Call) -> Values:
+    model = call["reward_model_path"] or call["sft_model_path"] or call["base_model"]
+    values = tldr.stage_values(call, model) | tldr.schedule(call)
+    values |= tldr.data_values(call, call["label_dataset"], ("validation", "validation_cnndm"))
+    if call["total_episodes"]:
+        values["train_iters"] = tldr.updates(call, values["global_batch_size"]) * call["num_train_epochs"]
+    else:
+        values["epochs"] = call["num_train_epochs"]
+    if call.native.get("normalize", True):
+        values["reference_data"] = _references(call, model)
+    return values | {"accuracy_by": ("split", "batch", "extra.confidence") if call["run_eval"] else ()}
+
+
+def _references(call: Call, model: str) -> tuple[str, ...]:
+    """Upstream's script names no queries for this stage. Those that the SFT stage trained on are the ones meant."""
+    if not {"task.query_dataset", "query_dataset"} & call.given.keys() and Path(model).is_dir():
+        source = peek(Path(run_in(model)))
+        settings = source.state["settings"] if source and source.state else {}
+        if settings.get("token_column") == REFERENCE_TOKENS:
+            return tuple(settings["train_data"])
+    name = tldr.queries(call)
+    return split_in(splits_of(call, name, usual=("train",)), "train", name)
+
+
+ABOUT = "Stands in for reward.py of summarize_from_feedback_details."
+PROGRAM = Program("tldr_reward", ABOUT, "reward", RewardSettings, OPTIONS, translate)
+
+if __name__ == "__main__":
+    run(PROGRAM)

@@ -1,0 +1,28 @@
+"""The SFT stage of summarize_from_feedback_details."""
+
+from megalm.compat import tldr
+from megalm.compat.run import run
+from megalm.compat.table import Call, Option, Program, Values
+from megalm.config.finetune import SftSettings
+from megalm.tasks.reward_rows import REFERENCE_TOKENS
+
+OPTIONS = tldr.stage_options("sft", "models/sft_model", accumulation=16) | {
+    "response_length": Option(int, tldr.RESPONSE_LENGTH, least=1),
+    "task.response_length": Option(int, least=1),
+}
+
+
+def translate(call: Call) -> Values:
+    values = tldr.stage_values(call, call["base_model"]) | tldr.schedule(call)
+    values |= tldr.data_values(call, tldr.queries(call), ("validation", "test"))
+    if call["run_eval"]:
+        values |= {"prompt_column": tldr.QUERY_TOKENS, "eval_temperature": tldr.EVAL_TEMPERATURE}
+        values["eval_new_tokens"] = call.first("task.response_length", "response_length")
+    return values | {"token_column": REFERENCE_TOKENS, "loss_on": "all", "epochs": call["num_train_epochs"]}
+
+
+ABOUT = "Stands in for sft.py of summarize_from_feedback_details."
+PROGRAM = Program("tldr_sft", ABOUT, "sft", SftSettings, OPTIONS, translate)
+
+if __name__ == "__main__":
+    run(PROGRAM)

@@ -1,0 +1,48 @@
+"""The recipes' own sbatch files, with programs that only take notes."""
+
+import os
+import shlex
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from megalm.cli.arguments import parse
+from megalm.config.finetune import SftSettings
+from megalm.config.ppo import PpoSettings
+from megalm.config.preferences import RaterSettings, RewardSettings
+from megalm.config.settings import PretrainSettings
+
+ROOT = Path(__file__).resolve().parents[2]
+SETTINGS = dict(pretrain=PretrainSettings, sft=SftSettings, reward=RewardSettings, rater=RaterSettings, ppo=PpoSettings)
+
+
+def started(script, folder, body):
+    (folder / "megalm").write_text(f"#!/bin/bash\n{body}\n")
+    (folder / "megalm").chmod(0o755)
+    variables = {"PATH": f"{folder}:{os.defpath}", "SLURM_ARRAY_TASK_ID": "1"}
+    command = ["bash", script, "--wandb-project", "a b"]
+    return subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True)
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("configs/slurm/*.sbatch")), ids=lambda path: path.stem)
+def test_each_command_parses_and_saves(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    lines = started(script, tmp_path, 'printf "%q " "$@"; echo').communicate()[0].splitlines()
+    assert len(lines) == (3 if script.stem == "tldr" else 1)
+    for words in map(shlex.split, lines):
+        task, *flags = words[words.index("megalm") + 1 :]
+        settings = parse(SETTINGS[task], flags, task, "")
+        assert words[0] == "requeue" and settings.reports.wandb_project == "a b"
+        assert settings.saving.save and settings.export.export_to
+
+
+@pytest.mark.parametrize(("status", "stages"), [(75, 1), (0, 3)])
+def test_a_warned_stage_is_waited_for_and_only_a_finished_one_is_followed(tmp_path, status, stages):
+    body = f'[ $5 = sft ] || exec echo; trap "sleep 0.1; exit {status}" USR1; sleep 0.1; echo'
+    body += "; for _ in {1..500}; do sleep 0.02; done"
+    job = started(ROOT / "configs/slurm/tldr.sbatch", tmp_path, body)
+    job.stdout.readline()
+    job.send_signal(signal.SIGUSR1)
+    assert (1 + len(job.stdout.readlines()), job.wait()) == (stages, status)
