@@ -27,6 +27,7 @@ class Side:
     work: Callable[..., Iterator[float]]
     args: tuple[Any, ...] = ()
     ranks: int = 1
+    compared: bool = True  # False for a yardstick that does other work.
     first: float = 0.0
     seconds: list[float] = field(default_factory=list)
     peak_bytes: int = 0  # Of the largest rank: resident size on a CPU.
@@ -45,7 +46,11 @@ def race(sides: Sequence[Side], repeats: int = 3, tolerance: float | None = 1e-4
             side.first = _turn(side, pipes[-1])[0]
             for _ in range(warm_ups):
                 _turn(side, pipes[-1])
-            if tolerance is not None and not abs(side.first - sides[0].first) <= tolerance * abs(sides[0].first):
+            if (
+                tolerance is not None
+                and side.compared
+                and not abs(side.first - sides[0].first) <= tolerance * abs(sides[0].first)
+            ):
                 raise RuntimeError(f"{side.name} computes {side.first}, but {sides[0].name} {sides[0].first}")
         for _ in range(repeats):
             for side, ranks in zip(sides, pipes, strict=True):

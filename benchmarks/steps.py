@@ -10,13 +10,13 @@ from benchmarks.workloads import GPT2, LLAMA, LLAMA_1B, Workload, job_for, megal
 from megalm.layout.flops import model_flops
 from megalm.report.peak import peak_flops
 
-SIDE = 2048
+SIDE, COUNT = 2048, 8
 
 
 def matmuls() -> Iterator[float]:
     matrix, product = torch.randn(SIDE, SIDE), torch.empty(SIDE, SIDE)
     for _ in itertools.count():
-        for _ in range(4):
+        for _ in range(COUNT):
             torch.mm(matrix, matrix, out=product)
         yield 0.0
 
@@ -28,11 +28,12 @@ def rows_for(workload: Workload, repeats: int) -> Iterator[Sequence[object]]:
             Side(f"transformers {how}", transformers_steps, (workload, folder, how)) for how in ("eager", "compiled")
         ]
         ours, *_ = sides = [Side("megalm", megalm_steps, (workload, folder)), *peers]
-        race(sides, repeats, 1e-2 if torch.cuda.is_available() else 1e-5, warm_ups=1)
+        yardstick = Side("matmul", matmuls, compared=False)
+        race([*sides, yardstick], repeats, 1e-2 if torch.cuda.is_available() else 1e-5, warm_ups=1)
     if torch.cuda.is_available():
         ceiling = peak_flops(this_device(), torch.bfloat16)
     else:
-        ceiling = 4 * 2 * SIDE**3 / race([Side("matmul", matmuls)], 5)[0].median
+        ceiling = COUNT * 2 * SIDE**3 / yardstick.median
     tokens = workload.batch * workload.length
     flops = model_flops(config, tokens, tokens * workload.length, tokens)
     for side in sides:

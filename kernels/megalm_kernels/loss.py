@@ -10,7 +10,8 @@ from megalm_kernels.matmul import add_product, matmul
 from megalm_kernels.vocab import VocabShard
 
 GPU_BLOCK_ROWS = 4096
-CPU_BLOCK_ROWS = 512
+CPU_BLOCK_ROWS = 1024  # Halved for a vocabulary above LARGE_VOCABULARY.
+LARGE_VOCABULARY = 1 << 16
 
 # (logits, columns, vocab, factors, temperature) -> losses. Given factors, the logits are overwritten with
 # factors * (softmax - one_hot), and with zeros in the filler columns.
@@ -60,7 +61,7 @@ def blocked_loss(
     `reweigh` multiplies the scales by what it makes of each block's losses, to differentiate a function of them.
     """
     if block_rows is None:
-        block_rows = CPU_BLOCK_ROWS if hidden.is_cpu else GPU_BLOCK_ROWS
+        block_rows = CPU_BLOCK_ROWS // (1 + (len(weight) > LARGE_VOCABULARY)) if hidden.is_cpu else GPU_BLOCK_ROWS
     if block_rows < 1 or temperature <= 0:
         raise ValueError(f"block_rows and temperature must be positive, not {block_rows} and {temperature}")
     if scales is None and grad_weight is not None:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from megalm.layout.schedules import BACKWARD, FORWARD, ORDERS, WEIGHTS
 from megalm.plan.candidate import Candidate, bucket_numbers
 
-LOGIT_ROWS = {True: 4096, False: 512}  # The blocked loss's default, on a GPU and on a CPU.
 LARGEST_BUCKET = 2e8  # What DeepSpeed reduces at once.
 
 
@@ -128,7 +127,8 @@ def _activations(candidate: Candidate, rank: int, layer: LayerBytes) -> float:
 def _logits(candidate: Candidate) -> float:
     machine, speed = candidate.problem.machine, candidate.problem.settings.speed
     widened = machine.itemsize < 4 and (not machine.gpu or speed.kernels == "torch")
-    rows = min(candidate.tokens, speed.logit_block_size or LOGIT_ROWS[machine.gpu])
+    usual = 4096 if machine.gpu else 512 if candidate.widths.vocabulary > 1 << 16 else 1024  # The blocked loss's own.
+    rows = min(candidate.tokens, speed.logit_block_size or usual)
     return rows * candidate.widths.vocabulary * (machine.itemsize + 4 * widened)
 
 

@@ -55,6 +55,19 @@ def test_losses_and_gradients(backend, dtype, size, block_rows, temperature):
         assert_near(result, want, dtype)
 
 
+@pytest.mark.parametrize(("everywhere", "late"), [(-200, 0), (200, 0), (0, 25), (0, 300), (-100, 100)])
+def test_logits_far_from_zero_and_from_the_first_ids(backend, everywhere, late):
+    hidden, weight, targets, scales = problem(backend, 5, 1300)
+    hidden[:, 0], weight[:, 0] = 1, everywhere
+    weight[1200:, 0] += late
+    for result, want in zip(
+        run(backend, hidden, weight, targets, scales), oracle(hidden, weight, targets, scales), strict=True
+    ):
+        # fp32 holds a logit of 300 to 3e-5, and the gradient of `hidden` multiplies that by the same weights.
+        assert (result - want).abs().max() <= 1e-4 * max(1, abs(everywhere), late, want.abs().max())
+        assert (result - want)[..., 1:].abs().max() <= 2e-4 * max(1, want.abs().max())
+
+
 def test_either_gradient_can_be_left_out(backend):
     hidden, weight, targets, scales = problem(backend, 5, 4200)
     losses, grad_hidden, _ = oracle(hidden, weight, targets, scales)
@@ -158,11 +171,14 @@ def test_vocabulary_shards_agree_with_whole_logits(backend, dtype, sizes):
 
 @DTYPES
 def test_holds_one_block_and_reads_nothing_on_the_host(backend, dtype):
+    # This route never runs on a device, so it has none to wait for.
+    host_only = (backend.device, backend.version, dtype) == ("cpu", "torch", torch.float32)
+
     class Watch(TorchDispatchMode):
         largest = 0
 
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            assert func not in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
+            assert host_only or func not in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
             result = func(*args, **(kwargs or {}))
             if isinstance(result, torch.Tensor):
                 self.largest = max(self.largest, result.numel())
