@@ -2,10 +2,11 @@
 RUN := .venv/bin/python -m
 CANDIDATES := python3 python python3.11 python3.12 python3.13 python3.14 .venv/bin/python
 
-.PHONY: help demo test test-all lint bench gpu-check
+.PHONY: help demo demo-rlhf test test-all lint bench gpu-check
 
 help:
 	@echo "make demo      train a tokenizer and a small Llama on the text that ships with Python"
+	@echo "make demo-rlhf run SFT, reward training and PPO on a small model"
 	@echo "make test      run the tests that need no network"
 	@echo "make test-all  run every test that this machine can"
 	@echo "make lint      check style, types and imports"
@@ -14,6 +15,9 @@ help:
 
 demo: .venv/installed-dev
 	$(RUN) megalm demo
+
+demo-rlhf: .venv/installed-dev
+	$(RUN) megalm demo-rlhf
 
 test: .venv/installed-dev
 	$(RUN) pytest -m "not shared and not hub and not peers and not gpu and not slurm and not slow"

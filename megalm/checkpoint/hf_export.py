@@ -42,6 +42,8 @@ def export(
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
         files["model.safetensors.index.json"] = _json(index)
     origin = {"identity": source.identity, "step": source.step, "run": (source.state or {}).get("run")}
+    if source.state:  # The tokenizer's files say only how the model was prompted before megalm trained it.
+        origin["bos"] = source.state.get("vocabulary", {}).get("bos")
     files[MANIFEST] = _json({"version": VERSION, "source": origin, "files": [*shards, *files, MANIFEST]})
     replaced = out.with_name(f"{out.name}.replaced-{os.urandom(4).hex()}")
     try:

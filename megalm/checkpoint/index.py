@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,18 @@ from megalm.errors import UserError
 from megalm.layout.shards import whole_shapes
 
 INDEX, FORMAT, VERSION = "index.json", "megalm-checkpoint", 1
-MODEL = "model"  # The prefix of a run's only model.
+MODEL = "model"  # The prefix of a run's own model. PPO saves its value model beside it.
 Json = dict[str, Any]
 
 
-def build_index(step: int, config: ModelConfig, state: Json, shards: Iterable[Json], attachments: Json) -> bytes:
+def optimizer_step_key(model: str) -> str:
+    """Where the state has Adam's count for a model."""
+    return "optimizer_step" if model == MODEL else f"optimizer_step/{model}"
+
+
+def build_index(
+    step: int, configs: Mapping[str, ModelConfig], state: Json, shards: Iterable[Json], attachments: Json
+) -> bytes:
     """Each of `shards` has a rank's file `name`, its `file` entry, and its `pieces` with their tensors' names."""
     files: Json = {}
     tensors: Json = {}
@@ -28,7 +35,7 @@ def build_index(step: int, config: ModelConfig, state: Json, shards: Iterable[Js
         files[shard["name"]] = shard["file"]
         for name, whole, *piece in shard["pieces"]:
             tensors.setdefault(name, {"shape": whole, "pieces": []})["pieces"].append([shard["name"], *piece])
-    fault = _incomplete(tensors, config)
+    fault = _incomplete(tensors, configs)
     if fault:
         raise UserError(f"the ranks' pieces do not make up the model ({fault}).")
     index = {
@@ -37,7 +44,7 @@ def build_index(step: int, config: ModelConfig, state: Json, shards: Iterable[Js
         "step": step,
         "run": state.get("run"),
         "state": state,
-        "models": {MODEL: dataclasses.asdict(config)},
+        "models": {model: dataclasses.asdict(config) for model, config in configs.items()},
         "attachments": attachments,
         "shards": files,
         "tensors": tensors,
@@ -72,9 +79,9 @@ def open_step(folder: Path, model: str = MODEL) -> Source:
         raise UserError(f"the tensors in {folder} are not those of its model ({faults[WEIGHT]}).")
 
     def find_moments() -> Moments:
-        if any(faults.values()) or state.get("optimizer_step") is None:
+        if any(faults.values()) or state.get(optimizer_step_key(model)) is None:
             raise no_moments(folder, "it was saved without them")
-        return state["optimizer_step"], tensors
+        return state[optimizer_step_key(model)], tensors
 
     return Source(
         config=config,
@@ -118,13 +125,14 @@ def _files(folder: Path, entries: Json) -> dict[str, File]:
     return files
 
 
-def _incomplete(tensors: Json, config: ModelConfig) -> str | None:
+def _incomplete(tensors: Json, configs: Mapping[str, ModelConfig]) -> str | None:
     for name, entry in tensors.items():
         held, needed = sum(math.prod(shape) for *_, shape in entry["pieces"]), math.prod(entry["shape"])
         if held != needed:
             return f"{held} elements for the {needed} of {name}"
-    prefix = f"{MODEL}/{WEIGHT}/"
-    found = {
-        key.removeprefix(prefix): tuple(entry["shape"]) for key, entry in tensors.items() if key.startswith(prefix)
-    }
-    return mismatch(found, whole_shapes(config))
+    for model, config in configs.items():
+        prefix = f"{model}/{WEIGHT}/"
+        found = {key.removeprefix(prefix): tuple(of["shape"]) for key, of in tensors.items() if key.startswith(prefix)}
+        if fault := mismatch(found, whole_shapes(config)):
+            return fault
+    return None

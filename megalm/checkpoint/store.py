@@ -29,6 +29,7 @@ from megalm.parallel.pieces import WEIGHT, Piece
 
 __all__ = ["Store", "newest_whole", "peek", "verify"]
 PATIENCE = timedelta(hours=2)  # For the slowest rank's disk. A rank that dies is noticed at once.
+Configs = Mapping[str, ModelConfig]
 
 
 class Store:
@@ -63,13 +64,25 @@ class Store:
         self._buffers.snapshot(pieces)
 
     def save(
-        self, step: int, pieces: Iterable[Piece], config: ModelConfig, state: Json, files: Mapping[str, bytes]
+        self,
+        step: int,
+        pieces: Iterable[Piece],
+        config: ModelConfig,
+        state: Json,
+        files: Mapping[str, bytes],
+        others: Mapping[str, tuple[Iterable[Piece], ModelConfig]] = {},
     ) -> None:
-        """Waits for the save in flight, copies the owned pieces, and returns. The first rank's `state` is stored."""
+        """Waits for the save in flight, copies the owned pieces, and returns. The first rank's `state` is stored.
+
+        `others` are further models, by name, which become part of the same save.
+        """
         self.wait()
         if not all(plain_name(name) and name != INDEX and not name.startswith("rank-") for name in files):
             raise ValueError(f"these cannot all be names of files in a checkpoint: {list(files)}")
-        frozen = self._buffers.snapshot(pieces), config, json.loads(json.dumps(state)), dict(files)
+        models = {MODEL: (pieces, config), **others}
+        named = (replace(piece, name=f"{model}/{piece.name}") for model, (own, _) in models.items() for piece in own)
+        configs = {model: own for model, (_, own) in models.items()}
+        frozen = self._buffers.snapshot(named), configs, json.loads(json.dumps(state)), dict(files)
         # Not a daemon, so that the interpreter's exit waits for it.
         self._writer = threading.Thread(target=self._write, args=(step, *frozen), name="megalm-save", daemon=False)
         self._writer.start()
@@ -102,7 +115,7 @@ class Store:
         self._lease = Lease(self.folder)
         return self._lease.token, self._lease.notices
 
-    def _write(self, step: int, copies: list[Copy], config: ModelConfig, state: Json, files: dict[str, bytes]) -> None:
+    def _write(self, step: int, copies: list[Copy], configs: Configs, state: Json, files: dict[str, bytes]) -> None:
         """Each stage ends when all ranks have reported on it, so a failure anywhere is every rank's."""
         group, partial = self._group, partial_folder(self.folder, step, self._token)
         unsaved = f"step {step} was not saved in {self.folder} (earlier saves are as they were)"
@@ -110,7 +123,7 @@ class Store:
         try:
             on_all(group, _saying(unsaved, lambda: self._check(step, copies)))
             shards = on_all(group, _saying(unsaved, lambda: _write_shard(partial, group.rank, copies)), first_only=True)
-            on_first(group, _saying(unsaved, lambda: self._commit(step, partial, shards, config, state, files)))
+            on_first(group, _saying(unsaved, lambda: self._commit(step, partial, shards, configs, state, files)))
             on_first(group, _saying(unpruned, lambda: self._prune(step)))
         except Exception as error:
             # If a peer died, nothing was agreed, and the first rank may be committing these very files.
@@ -126,10 +139,11 @@ class Store:
         for copy in copies:
             # The extremes carry any NaN or infinity, and finding them allocates nothing.
             if copy.kind == WEIGHT and not all(math.isfinite(end) for band in copy.bands for end in band.aminmax()):
-                raise UserError(f"{copy.name} is no longer finite. Resume from an earlier step with a lower --lr.")
+                name = copy.name.removeprefix(f"{MODEL}/")
+                raise UserError(f"{name} is no longer finite. Resume from an earlier step with a lower --lr.")
 
     def _commit(
-        self, step: int, partial: Path, shards: list[Json], config: ModelConfig, state: Json, files: dict[str, bytes]
+        self, step: int, partial: Path, shards: list[Json], configs: Configs, state: Json, files: dict[str, bytes]
     ) -> None:
         assert self._lease
         shards = [shard for shard in shards if shard["pieces"]]
@@ -138,7 +152,7 @@ class Store:
                 self._lease.check()
                 raise UserError(f"{shard['name']} did not arrive. --save must be a folder that all nodes share.")
         attachments = {name: write_file(partial / name, [data]) for name, data in files.items()}
-        write_file(partial / INDEX, [build_index(step, config, state, shards, attachments)])
+        write_file(partial / INDEX, [build_index(step, configs, state, shards, attachments)])
         sync(partial)
         self._lease.check()
         partial.rename(step_folder(self.folder, step))
@@ -151,7 +165,7 @@ class Store:
 def _write_shard(partial: Path, rank: int, copies: list[Copy]) -> Json:
     """Writes this rank's file, if it owns anything, and describes it for the index."""
     partial.mkdir(parents=True, exist_ok=True)
-    names = [f"{MODEL}/{copy.kind}/{copy.name}" for copy in copies]
+    names = [copy.name.replace("/", f"/{copy.kind}/") for copy in copies]  # From MODEL/NAME.
     keys = [f"{name}@{','.join(map(str, copy.corner))}" for name, copy in zip(names, copies, strict=True)]
     start, offsets = header({key: (copy.dtype, copy.shape) for key, copy in zip(keys, copies, strict=True)})
     if len(offsets) != len(copies):

@@ -39,14 +39,14 @@ class DemoFlags:
 
 def main(words: Sequence[str]) -> int:
     flags = parse(DemoFlags, words, "demo", "Trains a tokenizer and a small Llama on the text that ships with Python.")
-    folder = _unused(Path(flags.output))
+    folder = unused_folder(Path(flags.output))
     cpu = choose_device(flags.cpu, RANKS, demo=True, backend=None).kind == "cpu"
     if cpu and not flags.cpu:
         print(f"This machine has fewer than {RANKS} GPUs, so the demo's {RANKS} ranks train on the CPU (--cpu).")
     _write_text(folder / "text.jsonl")
     *training, generation = commands(folder, cpu)
     for command in training:
-        if status := _run(command):
+        if status := run_shown(command):
             return status
     print(f"\nThe model is in {folder / 'checkpoints'} and its loss curve in {folder / 'loss.png'}.")
     print(
@@ -54,10 +54,10 @@ def main(words: Sequence[str]) -> int:
     )
     if not shutil.which("megalm"):
         print(f"`megalm` is {shlex.quote(sys.executable)} -m megalm.")
-    return _run(generation)
+    return run_shown(generation)
 
 
-def _run(command: list[str]) -> int:
+def run_shown(command: list[str]) -> int:
     print(f"\n$ {shown(command)}", flush=True)
     return run_command(command)
 
@@ -88,7 +88,7 @@ def shown(command: Sequence[str]) -> str:
     return " \\\n".join(lines)
 
 
-def _unused(wanted: Path) -> Path:
+def unused_folder(wanted: Path) -> Path:
     """An earlier demo holds a checkpoint, which is never discarded."""
     if wanted.exists() and not wanted.is_dir():
         raise UserError(f"--output {wanted} is a file. Name a folder.")

@@ -32,6 +32,7 @@ COMMANDS = {
     "schedule": ("schedule", "draw a pipeline schedule and its bubble"),
     "plot": ("plot", "plot a metrics file"),
     "demo": ("demo", "train a tokenizer and a small Llama on the text that ships with Python"),
+    "demo-rlhf": ("demo_rlhf", "run SFT, reward training and PPO on a small model"),
 }
 
 

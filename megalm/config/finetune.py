@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from megalm.config.flags import flag
+from megalm.config.flags import flag, given, spelled
 from megalm.config.preprocess import ReadFlags
 from megalm.config.schedules import batch_size, run_end
 from megalm.config.settings import RunFlags, Settings
@@ -44,8 +44,9 @@ class RowFlags:
 
 @dataclass(frozen=True)
 class ChatFlags:
-    """Chats."""
+    """Prompts and chats."""
 
+    prepend_bos: bool | None = flag(None, "start each text prompt with BOS (default: as the model was trained)")
     chat_template: str | None = flag(None, "a Jinja file, or chatml (default: the tokenizer's own)")
     add_special_tokens: tuple[str, ...] = flag((), "tokens to add to the tokenizer; the embedding grows if it must")
 
@@ -59,20 +60,44 @@ class FinetuneSettings(Settings):
 
 
 @dataclass(frozen=True)
+class SampleFlags:
+    """Sampling in evaluations."""
+
+    eval_temperature: float | None = flag(None, "(default: --temperature in PPO; greedy in SFT)", least=1e-6)
+    samples_dir: str | None = flag(None, "a folder for each evaluation's completions, as a CSV table")
+
+
+@dataclass(frozen=True)
 class SftFlags:
     """Supervised fine-tuning."""
 
     loss_on: Literal["assistant", "last", "all"] = flag(
         "assistant", "what is scored: assistant turns and completions, only the last of them, or every token"
     )
-    prepend_bos: bool = flag(False, "start each text prompt with the tokenizer's BOS token")
     token_column: str | None = flag(None, "the column of ready token ids (default: input_ids, in rows that have it)")
     pad_token_id: int | None = flag(None, "ready token columns are padded with this id, on either side", least=0)
+    eval_new_tokens: int | None = flag(None, "evaluations also sample answers up to this long, for ROUGE", least=1)
+    prompt_column: str | None = flag(None, "for that, a column with the ids that each row of token ids starts with")
 
 
 @dataclass(frozen=True)
 class SftSettings(FinetuneSettings):
     sft: SftFlags = field(default_factory=SftFlags)
+    samples: SampleFlags = field(default_factory=SampleFlags)
+
+    def __post_init__(self) -> None:
+        idle = given(self.samples) + ["prompt_column"] * bool(self.sft.prompt_column)
+        if idle and not self.sft.eval_new_tokens:
+            raise UserError(f"{spelled(idle[0])} is for sampled answers. Add --eval-new-tokens, such as 64.")
+        check_evaluated(self, ["eval_new_tokens"] * bool(self.sft.eval_new_tokens))
+
+
+def check_evaluated(settings: FinetuneSettings, names: list[str]) -> None:
+    """Refuses these flags, which are given, in a run that never evaluates."""
+    if names and not ((settings.data.eval_data or settings.data.eval_share) and settings.run.eval_iters != 0):
+        raise UserError(
+            f"{spelled(names[0])} needs an evaluation. Give --eval-data or --eval-share, and no --eval-iters 0."
+        )
 
 
 def check_finetune(settings: FinetuneSettings) -> None:
@@ -82,10 +107,7 @@ def check_finetune(settings: FinetuneSettings) -> None:
     if run.epochs and (run.train_iters or run.train_samples):
         other = "--train-iters" if run.train_iters else "--train-samples"
         raise UserError(f"--epochs and {other} both set the run's length. Give one.")
-    evaluates = (data.eval_data or data.eval_share) and run.eval_iters != 0
-    for name, given in (("--keep-best", run.keep_best), ("--skip-train", run.skip_train)):
-        if given and not evaluates:
-            raise UserError(f"{name} needs an evaluation. Give --eval-data or --eval-share, and no --eval-iters 0.")
+    check_evaluated(settings, [name for name in ("keep_best", "skip_train") if getattr(run, name)])
     if run.keep_best and not settings.saving.save:
         raise UserError("--keep-best needs --save, the folder to keep it in.")
 

@@ -57,7 +57,7 @@ class PromptFlags:
     chat: bool = flag(False, "put each text in the chat template, as a user's message")
     system: str | None = flag(None, "the system message of each chat, in place of its own")
     chat_template: str | None = flag(None, "chatml, or a Jinja file (default: the tokenizer's)")
-    prepend_bos: bool | None = flag(None, "start text with the BOS token (default: as a Hugging Face model asks)")
+    prepend_bos: bool | None = flag(None, "start text with the BOS token (default: as the model was trained)")
     output: str | None = flag(None, "a JSONL file for the completions, in order (default: print them)")
     overwrite: bool = flag(False, "replace an existing --output")
 

@@ -12,22 +12,25 @@ from megalm.checkpoint.store import Store
 from megalm.engine.evaluation import pooled_metrics
 from megalm.engine.job import Job
 from megalm.engine.progress import Progress
-from megalm.engine.task import Task
+from megalm.engine.task import Measuring, Task
+from megalm.engine.update import Driving
 from megalm.errors import UserError
 from megalm.parallel.mesh import Group
 
 LOWER_IS_BETTER = ("loss", "perplexity", "kl")
 
 
-def kept_metric(job: Job, task: Task) -> str | None:
+def kept_metric(job: Job, task: Task | Driving) -> str | None:
     """Its name in an evaluation's record."""
     name = getattr(job.settings.run, "keep_best", None)
     if name is None:
         return None
     name = "eval_" + name.removeprefix("eval_")
-    sets, ones = task.evaluation("valid"), {key: np.ones(length) for key, length in task.sums.items()}
-    sample = pooled_metrics(task, [(part.name, 1.0, ones) for part in sets])
-    known = [key for key, value in sample.items() if isinstance(value, int | float)]
+    known = list(task.measures) if isinstance(task, Driving | Measuring) else []
+    if not isinstance(task, Driving):
+        sets, ones = task.evaluation("valid"), {key: np.ones(length) for key, length in task.sums.items()}
+        sample = pooled_metrics(task, [(part.name, 1.0, ones) for part in sets])
+        known[:0] = [key for key, value in sample.items() if isinstance(value, int | float)]
     if name.removeprefix("eval_") not in known:
         raise UserError(f"--keep-best {job.settings.run.keep_best} is no metric of this run. Use {', '.join(known)}.")
     return name

@@ -38,6 +38,7 @@ class Job:
     notices: tuple[str, ...] = ()
     step: int = 0  # Of the checkpoint that it resumes from.
     data: Any = None  # What the task made ready, for its ranks.
+    ready: Any = None  # The same, apart from the data.
 
     @property
     def layout(self) -> Layout:

@@ -1,7 +1,5 @@
 """The training loop: steps, with reports, evaluations and saves between them."""
 
-import time
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,18 +9,16 @@ from megalm.checkpoint.steps import saves_in
 from megalm.checkpoint.store import Store
 from megalm.config.schedules import batch_size
 from megalm.engine.best import Best
-from megalm.engine.evaluation import evaluate
 from megalm.engine.finish import finish
 from megalm.engine.job import Job
-from megalm.engine.loader import Loader
 from megalm.engine.model import Model
 from megalm.engine.monitor import Monitor
 from megalm.engine.profiling import profiling
 from megalm.engine.progress import Progress
 from megalm.engine.saving import save
-from megalm.engine.step import train_step
 from megalm.engine.stopping import Stopper
-from megalm.engine.task import Task
+from megalm.engine.task import Course
+from megalm.engine.update import Update
 from megalm.errors import UserError
 from megalm.report.reporter import Reporter
 
@@ -31,7 +27,8 @@ from megalm.report.reporter import Reporter
 class Loop:
     job: Job
     model: Model
-    task: Task
+    task: Course
+    update: Update
     progress: Progress
     stopper: Stopper
     store: Store | None
@@ -50,7 +47,7 @@ class Loop:
                 self._evaluate("valid")
             self._evaluate("test")
         if self.store and self.progress.step == first_step and self._from_elsewhere():
-            save(self.store, self.job, self.model, self.task, self.progress)
+            self._save(self.store)
             self.store.wait()
         if self.store and self.progress.step > first_step:
             self.store.wait()
@@ -73,14 +70,11 @@ class Loop:
         """Why it stopped, if before the end."""
         settings, progress = self.settings, self.progress
         monitor = Monitor(self.model, self.task, progress)
-        with (
-            closing(Loader(self.model, self.task, self.task.step)) as loader,
-            profiling(settings.speed, self.mesh, progress.step, self.say) as profiled,
-        ):
+        with profiling(settings.speed, self.mesh, progress.step, self.say) as profiled:
             while True:
                 last = progress.step + 1 == self.last_step
                 logged = last or (progress.step + 1) % settings.reports.log_interval == 0
-                if self._step(loader, monitor, logged) and logged:
+                if self._step(monitor, logged) and logged:
                     self._report(monitor)
                 profiled()
                 reason = self.stopper.reason(progress.step, bool(self.store and self.store.poll()), self.mesh.host)
@@ -90,7 +84,7 @@ class Loop:
                 if last or reason:
                     return None if last else reason
 
-    def _step(self, loader: Loader, monitor: Monitor, timed: bool) -> bool:
+    def _step(self, monitor: Monitor, timed: bool) -> bool:
         """False if the step's data is passed over."""
         run, progress, stopwatch = self.settings.run, self.progress, self.mesh.stopwatch
         size = batch_size(run, progress.samples)
@@ -102,14 +96,11 @@ class Loop:
         lr = self.rates.at(progress.scheduled_steps, progress.scheduled_samples)
         stopwatch.running = timed
         with stopwatch.timing("step"):
-            start, end = time.perf_counter(), progress.samples
-            load = loader.load(range(end - size, end), range(end, end + following))
-            waited = time.perf_counter() - start
-            scale = progress.scale.value if progress.scale else 1.0
-            outcome = train_step(self.model, self.task, load.batches, load.totals, progress.step, lr, scale)
+            end, scale = progress.samples, progress.scale.value if progress.scale else 1.0
+            taken = self.update.take(range(end - size, end), range(end, end + following), progress.step, lr, scale)
         stopwatch.running = False
-        progress.tokens += load.tokens
-        monitor.add(outcome, load, lr, size, waited)
+        progress.tokens += taken.tokens
+        monitor.add(taken, lr, size)
         if progress.scale:
             monitor.check()  # The next step's scale and rate depend on this one's gradients.
         if not (progress.scale and monitor.overflowed):
@@ -140,13 +131,16 @@ class Loop:
         if evaluating and not leaving:  # First, since a resume starts after this step and would not make up for it.
             self._evaluate("valid")
         if self.store and (saving or leaving):
-            save(self.store, self.job, self.model, self.task, self.progress)
+            self._save(self.store)
         if evaluating and leaving:  # The save comes first here: time may be short.
             self._evaluate("valid")
         monitor.start_clock()
 
+    def _save(self, store: Store) -> None:
+        save(store, self.job, self.model, self.task, self.progress, self.update.others)
+
     def _evaluate(self, split: str) -> dict[str, Any]:
-        metrics = evaluate(self.model, self.task, split)
+        metrics = self.update.evaluate(split, self.progress.step)
         if metrics and self.reporter:
             self.reporter.evaluation({"step": self.progress.step, **metrics})
         return metrics

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from megalm.engine.loader import Load
 from megalm.engine.model import Model
 from megalm.engine.progress import Progress
 from megalm.engine.step import Outcome, read_sums
-from megalm.engine.task import Objective
+from megalm.engine.task import Summed
+from megalm.engine.update import Taken
 from megalm.errors import UserError
 from megalm.parallel.collectives import host_reduce
 from megalm.report.memory import peak_memory_bytes
@@ -21,7 +21,7 @@ KEPT = "Nothing has been saved since; resume from the last save"
 
 
 class Monitor:
-    def __init__(self, model: Model, objective: Objective, progress: Progress) -> None:
+    def __init__(self, model: Model, objective: Summed, progress: Progress) -> None:
         self.model, self.mesh, self.objective, self.progress = model, model.mesh, objective, progress
         host_reduce([0], self.mesh.host)  # Ranks that share cores must measure them at the same time.
         self.peak = float(host_reduce([peak_flops(self.mesh.device, model.dtype)], self.mesh.host)[0])
@@ -34,10 +34,10 @@ class Monitor:
         """Time since the last `check`, spent on saving and evaluating, is not a step's."""
         self.started = time.perf_counter()
 
-    def add(self, outcome: Outcome, load: Load, lr: float, size: int, data_seconds: float) -> None:
-        self.unread.append((self.progress.step, outcome))
+    def add(self, taken: Taken, lr: float, size: int) -> None:
+        self.unread.append((self.progress.step, taken.outcome))
         self.latest = {"step": self.progress.step, "lr": lr, "batch_size": size}
-        for name, amount in (("steps", 1), ("tokens", load.tokens), ("flops", load.flops), ("data", data_seconds)):
+        for name, amount in dict(steps=1, tokens=taken.tokens, flops=taken.flops, data=taken.data_seconds).items():
             self.since_report[name] += amount
 
     def check(self) -> None:

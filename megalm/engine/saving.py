@@ -1,16 +1,18 @@
 """What a run puts in a checkpoint, and how it finds and reads one again."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from megalm.checkpoint.index import optimizer_step_key
 from megalm.checkpoint.source import Source, open_source
 from megalm.checkpoint.store import Store, newest_whole, verify
 from megalm.config.flags import spelled, values_of
 from megalm.engine.job import Job, leave_note
 from megalm.engine.model import Model
 from megalm.engine.progress import Progress
-from megalm.engine.task import Task
+from megalm.engine.task import Course
 from megalm.errors import UserError
 from megalm.parallel.mesh import Group
 
@@ -51,7 +53,7 @@ def find_source(job: Job, store: Store | None, host: Group) -> tuple[Source | No
     return None, notices
 
 
-def save(store: Store, job: Job, model: Model, task: Task, progress: Progress) -> None:
+def save(store: Store, job: Job, model: Model, task: Course, progress: Progress, others: Mapping[str, Model]) -> None:
     state = {
         "run": job.run,
         "origin": job.origin,
@@ -59,10 +61,12 @@ def save(store: Store, job: Job, model: Model, task: Task, progress: Progress) -
         "optimizer_step": model.backend.optimizer_step(),
         "data": task.position(progress.samples),
         "dtype": str(model.dtype).removeprefix("torch."),
-        "vocabulary": {name: getattr(job.vocabulary, name) for name in ("size", "eod", "fingerprint")},
+        "vocabulary": {name: getattr(job.vocabulary, name) for name in ("size", "eod", "fingerprint", "bos")},
         "settings": values_of(job.settings),
     }
-    store.save(progress.step, model.backend.pieces(), job.config, state, job.vocabulary.files)
+    state |= {optimizer_step_key(name): other.backend.optimizer_step() for name, other in others.items()}
+    beside = {name: (other.backend.pieces(), other.config) for name, other in others.items()}
+    store.save(progress.step, model.backend.pieces(), job.config, state, job.vocabulary.files, beside)
 
 
 def changed_settings(job: Job, state: dict[str, Any]) -> list[str]:

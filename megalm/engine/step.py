@@ -10,7 +10,7 @@ from torch import Tensor
 from megalm.data.batch import Batch
 from megalm.engine.model import Model
 from megalm.engine.runner import run_schedule
-from megalm.engine.task import Objective, Sums
+from megalm.engine.task import Objective, Summed, Sums
 from megalm.parallel.collectives import all_reduce
 from megalm.parallel.mesh import Mesh
 
@@ -41,7 +41,7 @@ def forward_only(model: Model, objective: Objective, batches: Sequence[Batch]) -
     return _run(model, "forward", objective, batches, [1.0] * objective.terms, 0)
 
 
-def read_sums(parts: Sequence[Tensor], objective: Objective, mesh: Mesh) -> list[Sums]:
+def read_sums(parts: Sequence[Tensor], objective: Summed, mesh: Mesh) -> list[Sums]:
     """Each of these summed over the ranks, on the host. All ranks must call it, and it waits for the device."""
     rows = all_reduce(torch.stack(list(parts)), mesh.world).wait().cpu().numpy()
     edges = np.cumsum(list(objective.sums.values()))[:-1]

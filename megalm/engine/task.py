@@ -19,21 +19,23 @@ class Loss(NamedTuple):
     sums: Mapping[str, Tensor]  # For metrics; added up in the same way.
 
 
-class Objective(Protocol):
-    terms: int  # Of the loss: each is a weighted mean over the global batch.
-
+class Summed(Protocol):
     @property
     def sums(self) -> Mapping[str, int]:
-        """The length of each sum that `loss` gives, for the pipeline ranks that never call it."""
+        """The length of each sum that a step gives, for the pipeline ranks that never compute a loss."""
+
+    def metrics(self, sums: Sums, evaluating: bool = False) -> dict[str, Any]:
+        """At least `loss`."""
+
+
+class Objective(Summed, Protocol):
+    terms: int  # Of the loss: each is a weighted mean over the global batch.
 
     def weights(self, example: Example) -> Sequence[float]:
         """The example's weight in each term of the loss."""
 
     def loss(self, head: Any, hidden: Tensor, batch: Batch, scales: Sequence[float]) -> Loss:
         """Each term's scale holds the loss scale, and one over the term's weight in the whole global batch."""
-
-    def metrics(self, sums: Sums, evaluating: bool = False) -> dict[str, Any]:
-        """At least `loss`."""
 
 
 class EvaluationSet(Protocol):
@@ -49,9 +51,19 @@ class EvaluationSet(Protocol):
     def examples(self, indices: Sequence[int]) -> list[Example]: ...
 
 
-class Task(Objective, Protocol):
+class Course(Summed, Protocol):
+    """What the loop needs of every task, whatever its steps are."""
+
     packed: bool  # Whether attention sees anything but whole causal rows of one length.
 
+    def position(self, samples: int) -> dict[str, Any]:
+        """What a checkpoint must hold for the data to go on after so many samples."""
+
+    def describe(self, samples: int) -> list[str]:
+        """Lines for the log, about a run of so many samples."""
+
+
+class Task(Objective, Course, Protocol):
     def step(self, indices: Sequence[int]) -> list[Example]:
         """A pure function of the seed and these sample numbers."""
 
@@ -61,11 +73,15 @@ class Task(Objective, Protocol):
     def set_metrics(self, sums: Sums) -> dict[str, Any]:
         """What is reported for each evaluation set apart, when there are several."""
 
-    def position(self, samples: int) -> dict[str, Any]:
-        """What a checkpoint must hold for the data to go on after so many samples."""
 
-    def describe(self, samples: int) -> list[str]:
-        """Lines for the log, about a run of so many samples."""
+@runtime_checkable
+class Measuring(Protocol):
+    """A task whose evaluations have more to say than its loss."""
+
+    measures: list[str]  # The names that `measure` gives.
+
+    def measure(self, model: Model, step: int) -> dict[str, float]:
+        """All ranks call it together, and get the same."""
 
 
 @runtime_checkable

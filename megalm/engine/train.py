@@ -20,11 +20,12 @@ from megalm.engine.saving import changed_settings, find_source, open_store
 from megalm.engine.stopping import GRACE, Stopper
 from megalm.engine.summary import opening_lines
 from megalm.engine.task import Task
+from megalm.engine.update import Driving, GradientStep
 from megalm.engine.weights import warm_start
 from megalm.parallel.mesh import Mesh, build_mesh
 from megalm.report.reporter import Reporter
 
-MakeTask = Callable[[Job, dict[str, Any] | None], Task]  # The second argument is the checkpoint's state, on a resume.
+MakeTask = Callable[[Job, dict[str, Any] | None], Task | Driving]  # It gets the checkpoint's state, on a resume.
 
 
 def mesh_for(job: Job, device: torch.device) -> Mesh:
@@ -63,8 +64,11 @@ def train(device: torch.device, job: Job, make_task: MakeTask) -> None:
             model.initialise()
         if state and (changes := changed_settings(job, state)):
             notices.append(f"changed since then: {', '.join(changes)}")
+        resumed = source if state else None
+        update = task.update(model, resumed) if isinstance(task, Driving) else GradientStep(model, task)
+        stack.enter_context(closing(update))
         if store:
-            store.prepare(model.backend.pieces())
+            store.prepare(piece for held in (model, *update.others.values()) for piece in held.backend.pieces())
 
         last_step, last_sample, _ = job.course(progress.step, progress.samples)
         reporter = None
@@ -78,4 +82,4 @@ def train(device: torch.device, job: Job, make_task: MakeTask) -> None:
             lines = opening_lines(job, model, last_step, task.packed)
             for line in (*job.notices, *lines, *task.describe(last_sample), *notices):
                 reporter.say(line)
-        Loop(job, model, task, progress, stopper, store, reporter, best).run()
+        Loop(job, model, task, update, progress, stopper, store, reporter, best).run()

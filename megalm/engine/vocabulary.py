@@ -12,11 +12,12 @@ from megalm.errors import UserError
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The first three are stored in a checkpoint's state. Anything may be unknown."""
+    """The first four are stored in a checkpoint's state. Anything may be unknown."""
 
     size: int | None = None
     eod: int | None = None
     fingerprint: str | None = None
+    bos: int | None = None  # What training puts before each text prompt.
     files: dict[str, bytes] = field(default_factory=dict, repr=False)
     added: tuple[int, ...] = ()  # Ids that the starting point's tokenizer did not have.
     stops: tuple[int, ...] = ()  # Ids that end an answer.
@@ -24,7 +25,9 @@ class Vocabulary:
 
 def settle_vocabulary(flags: TokenizerFlags, record: Record | None, source: Source | None) -> Vocabulary:
     named, inherited = _of(load_tokenizer(flags)), _inherited(source)
-    recorded = record and Vocabulary(record.vocab_size, record.eod, record.fingerprint, record.tokenizer_files() or {})
+    recorded = record and Vocabulary(
+        record.vocab_size, record.eod, record.fingerprint, files=record.tokenizer_files() or {}
+    )
     if named and recorded and named.fingerprint != recorded.fingerprint:
         raise UserError(
             f"the data was made with another tokenizer ({recorded.size:,} tokens) than the one named ({named.size:,}). "
@@ -47,7 +50,7 @@ def settle_vocabulary(flags: TokenizerFlags, record: Record | None, source: Sour
 def _of(tokenizer: Tokenizer | None) -> Vocabulary | None:
     if tokenizer is None:
         return None
-    return Vocabulary(tokenizer.vocab_size, tokenizer.eod, tokenizer.fingerprint, tokenizer.files())
+    return Vocabulary(tokenizer.vocab_size, tokenizer.eod, tokenizer.fingerprint, files=tokenizer.files())
 
 
 def _inherited(source: Source | None) -> Vocabulary | None:

@@ -1,8 +1,10 @@
 """From the flags of a command that trains on rows to a job, before any rank starts. Needs no torch."""
 
 import hashlib
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -38,6 +40,10 @@ class Recipe:
     configure: Callable[[Any, ModelConfig], ModelConfig] = language_model  # The model to train, from the one found.
     # More rows, by a name for the log: their paths and their encoder. They arrive as `job.data.extra`.
     extra: Callable[[Job, Tokenizer | None], Extra] = lambda job, tokenizer: {}
+    prompted: bool = False  # Whether its rows have prompts, which may start with BOS.
+    # Whatever else the ranks need, settled before any row is read. It arrives as `job.ready`.
+    ready: Callable[[Job, Start, Tokenizer | None], Any] = lambda job, start, tokenizer: None
+    written: Callable[[Any], int] = lambda settings: 0  # The most tokens that training adds to an example.
 
 
 def outline(
@@ -71,30 +77,42 @@ def prepare(recipe: Recipe, settings: FinetuneSettings, world: int | None) -> Jo
     outline(recipe, settings, start, world)  # A layout that cannot work is refused before anything else is opened.
     if not (settings.data.train_data or (settings.run.skip_train and not settings.data.eval_share)):
         raise UserError("there is no data. Give --train-data.")
-    tokenizer, vocabulary = open_tokenizer(settings, start)
+    tokenizer, vocabulary = open_tokenizer(settings, start, recipe.prompted)
     job = outline(recipe, settings, start, world, vocabulary)
-    check_runnable(replace(job, settings=changed(job.settings, train_iters=1)))
+    _check_samples(check_runnable(replace(job, settings=changed(job.settings, train_iters=1))))
+    job = replace(job, ready=recipe.ready(job, start, tokenizer))
 
     files = hashlib.sha256(b"".join(tokenizer.files().values()) if tokenizer else b"").hexdigest()
     cache = open_cache(settings.data.data_cache_path)
     reading = Reading(settings.reading, renamed_columns(settings.data.columns), cache, files)
     splits = open_splits(settings, reading, recipe.encoder(job, tokenizer), recipe.extra(job, tokenizer))
-    job = replace(job, data=splits, settings=_sized(job, splits, start.state))
+    job = replace(job, data=splits, settings=_sized(job, splits, start.state, recipe.written(settings)))
     job.course(*_progress(start.state))
     return check_runnable(job)
+
+
+def _check_samples(job: Job) -> None:
+    folder = job.settings.samples.samples_dir if hasattr(job.settings, "samples") else None
+    if folder is None:
+        return
+    nearest = next(place for place in (Path(folder), *Path(folder).absolute().parents) if place.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UserError(f"cannot write --samples-dir {folder}: {nearest} is no folder that can be changed.")
+    if any(Path(folder).glob("step-*.csv")) and not (job.resume or job.settings.run.overwrite):
+        raise UserError(f"--samples-dir {folder} holds an earlier run. Name another folder, or add --overwrite.")
 
 
 def _progress(state: dict[str, Any] | None) -> tuple[int, int]:
     return (state["progress"]["step"], state["progress"]["samples"]) if state else (0, 0)
 
 
-def _sized(job: Job, splits: Splits, state: dict[str, Any] | None) -> FinetuneSettings:
+def _sized(job: Job, splits: Splits, state: dict[str, Any] | None, written: int) -> FinetuneSettings:
     """The settings, with the run's length and the micro-batch that follow from the examples."""
     settings, run = job.settings, job.settings.run
     first, _ = place_in(splits, settings, state)
     if splits.train and not (run.train_iters or run.train_samples or run.skip_train):
         settings = changed(settings, train_iters=last_step(run, len(splits.train), *_progress(state), first))
     parts = [splits.train] if splits.train else list(splits.evaluation.values())
-    longest = max(int(np.diff(part.rows.columns["tokens"][1]).max()) for part in parts)
+    longest = written + max(int(np.diff(part.rows.columns["tokens"][1]).max()) for part in parts)
     micro = settle(changed(settings, eval_iters=1), job.config, longest, job.layout.world).run.micro_batch_size
     return changed(settings, micro_batch_size=micro)

@@ -8,6 +8,7 @@ from megalm.config.finetune import FinetuneSettings
 from megalm.config.model import ModelConfig
 from megalm.data.chat import CHATML, CHATML_TOKENS, Chat, read_template
 from megalm.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_in
+from megalm.engine.opening import opening_token
 from megalm.engine.origin import Start
 from megalm.engine.vocabulary import Vocabulary, settle_vocabulary
 from megalm.errors import UserError
@@ -15,15 +16,19 @@ from megalm.errors import UserError
 GENERATION = "generation_config.json"
 
 
-def open_tokenizer(settings: FinetuneSettings, start: Start) -> tuple[Tokenizer | None, Vocabulary]:
+def open_tokenizer(settings: FinetuneSettings, start: Start, prompted: bool) -> tuple[Tokenizer | None, Vocabulary]:
     """Rows of ready token ids need no tokenizer."""
     flags, chat, source = settings.tokenizer, settings.chat, start.source
+    if chat.prepend_bos is not None and not prompted:
+        raise UserError("these rows have no prompts, so --prepend-bos has no effect. Drop it.")
     if source is None and settings.start.model_config:
         source = open_source(settings.start.model_config, weights=False)
     tokenizer = load_tokenizer(flags) or (tokenizer_in(source.folder) if source else None)
     if tokenizer is None:
-        if chat.chat_template or chat.add_special_tokens:
-            raise UserError("--chat-template and --add-special-tokens need a tokenizer. Give --tokenizer-model.")
+        if chat.chat_template or chat.add_special_tokens or chat.prepend_bos is not None:
+            raise UserError(
+                "--chat-template, --add-special-tokens and --prepend-bos need a tokenizer. Give --tokenizer-model."
+            )
         return None, settle_vocabulary(flags, None, source)
     if flags.eod_token is not None:
         tokenizer.end_documents_with(flags.eod_token)
@@ -40,7 +45,8 @@ def open_tokenizer(settings: FinetuneSettings, start: Start) -> tuple[Tokenizer 
     if source and GENERATION in (inherited := source.files()):
         files[GENERATION] = _with_stops(inherited[GENERATION], stops)
     added = tuple(range(size, tokenizer.vocab_size))
-    return tokenizer, Vocabulary(tokenizer.vocab_size, tokenizer.eod, tokenizer.fingerprint, files, added, stops)
+    bos = opening_token(chat.prepend_bos, source, tokenizer) if prompted else None
+    return tokenizer, Vocabulary(tokenizer.vocab_size, tokenizer.eod, tokenizer.fingerprint, bos, files, added, stops)
 
 
 def with_tokens(config: ModelConfig, vocabulary: Vocabulary) -> ModelConfig:

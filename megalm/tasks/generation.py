@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -59,7 +59,20 @@ def evaluate_generation(
 
     All ranks call it with the whole evaluation set, and get the same figures. Rank 0 writes the table of samples.
     """
-    completions, stops = complete(model, prompts, sampling), sampling.stop_tokens
+    completions, table = complete(model, prompts, sampling), table if model.mesh.world.rank == 0 else None
+    return completion_figures(tokenizer, prompts, completions, references, sampling.stop_tokens, table)
+
+
+def completion_figures(
+    tokenizer: Tokenizer,
+    prompts: Sequence[np.ndarray],
+    completions: Sequence[np.ndarray],
+    references: Sequence[str] | None,
+    stops: Sequence[int],
+    table: Path | None,
+    more: Mapping[str, list[float]] = {},
+) -> dict[str, float]:
+    """The same of completions that are at hand. `more` are further columns of the table."""
     special = [tokenizer.vocabulary[token] for token in tokenizer.special_tokens()]
     figures: dict[str, list[float]] = {
         "completion_length": [len(tokens) for tokens in completions],
@@ -75,8 +88,11 @@ def evaluate_generation(
         texts["reference"] = list(references)
         scores = [rouge(*pair) for pair in zip(texts["completion"], references, strict=True)]
         figures |= {name: [score[name] for score in scores] for name in NAMES}
-    if table and model.mesh.world.rank == 0:
-        write_samples(table, {**texts, **figures})
+    if table:
+        try:
+            write_samples(table, {**texts, **more, **figures})
+        except OSError as error:  # A lost table is not worth the run.
+            print(f"warning: cannot write {table} ({error.strerror}). Training goes on.")
     return {name: float(np.mean(values)) for name, values in figures.items() if values}
 
 

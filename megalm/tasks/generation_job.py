@@ -21,8 +21,8 @@ from megalm.data.text.inputs import Input, list_inputs
 from megalm.data.text.row import BadRow, missing_keys
 from megalm.data.text.rows import Reader
 from megalm.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_in
-from megalm.data.tokenizer_kinds import JsonTokenizer
 from megalm.engine.job import Job, make_job
+from megalm.engine.opening import opened, opening_token
 from megalm.engine.origin import find_start
 from megalm.engine.vocabulary import Vocabulary
 from megalm.errors import UserError
@@ -57,7 +57,7 @@ def prepare(flags: GenerateSettings, world: int | None) -> tuple[Job, Request]:
         raise UserError(f"{flags.init_from} gives scores, not text. Use `megalm score`, or a language model.")
     job = make_job(settings, start, Vocabulary(), SEQ_LENGTH, world)
     tokenizer = _tokenizer(flags, start.source)
-    bos = start.source.state is None and _starts_with_bos(tokenizer)  # megalm's training adds none unasked.
+    bos = opening_token(flags.prompts.prepend_bos, start.source, tokenizer)
     stops, prompter = _stop_tokens(flags, start.source, tokenizer), _Prompter(flags, job, tokenizer, bos)
     prompts = prompter.prompts(inputs)
     stops |= {prompter.chat.stop_token() if prompter.chat else None}
@@ -114,22 +114,11 @@ def _stop_tokens(flags: GenerateSettings, source: Source, tokenizer: Tokenizer) 
     return stops
 
 
-def _starts_with_bos(tokenizer: Tokenizer) -> bool:
-    """What transformers does: tokenizer.json has the last word, and a SentencePiece model's configuration otherwise."""
-    if isinstance(tokenizer, JsonTokenizer):
-        marked = tokenizer.backend.encode("a", add_special_tokens=True).ids
-        return tokenizer.bos is not None and marked[:1] == [tokenizer.bos]
-    return tokenizer.bos is not None and bool(tokenizer.config.get("add_bos_token"))
-
-
 class _Prompter:
-    def __init__(self, flags: GenerateSettings, job: Job, tokenizer: Tokenizer, usual_bos: bool) -> None:
+    def __init__(self, flags: GenerateSettings, job: Job, tokenizer: Tokenizer, bos: int | None) -> None:
         self.flags, self.config, self.tokenizer = flags.prompts, job.config, tokenizer
         self.reader = Reader(flags.reading, [self.flags.prompt_key] if self.flags.prompt_key else [])
-        if self.flags.prepend_bos and tokenizer.bos is None:
-            raise UserError("--prepend-bos needs a BOS token, and the tokenizer has none. Drop the flag.")
-        bos = usual_bos if self.flags.prepend_bos is None else self.flags.prepend_bos
-        self.lead = [tokenizer.bos] if bos and tokenizer.bos is not None else []
+        self.bos = bos
         self.chat: Chat | None = None  # Made for the first chat.
 
     def prompts(self, inputs: list[Input]) -> list[Prompt]:
@@ -165,7 +154,7 @@ class _Prompter:
             raise UserError("--system and --chat-template are for chats, and a prompt is plain text. Add --chat.")
         else:
             tokens, shown = self.tokenizer.encode_batch([text_of(value, key)])[0], value
-            tokens = tokens if tokens[:1] == self.lead else self.lead + tokens
+            tokens = opened(tokens, self.bos)
         if problem := prompt_problem(tokens, self.config):
             raise Malformed(problem)
         return Prompt(np.array(tokens, np.int32), fields, shown)

@@ -15,6 +15,7 @@ from megalm.data.rows_fields import check_ids, field_of, integers_of, messages_o
 from megalm.data.rows_order import Part
 from megalm.data.tokenizer import Tokenizer
 from megalm.engine.job import Job
+from megalm.engine.opening import BOS_IS_FOR_TEXT, opened
 from megalm.errors import UserError
 from megalm.tasks.finetune_job import Extra, Recipe
 
@@ -49,6 +50,8 @@ class PairEncoder:
         self.pad, self.by, self.chat = flags.pad_token_id, flags.accuracy_by, Chat(tokenizer) if tokenizer else None
         self.eod = next((token for token in (job.vocabulary.eod, *job.config.eos_token_ids) if token is not None), None)
         self.key = [type(self).__name__, VERSION, self.pad, self.by, self.seq_length, self.vocab_size, self.eod]
+        self.bos, self.bos_flagged = job.vocabulary.bos, job.settings.chat.prepend_bos is not None
+        self.key += [self.bos, self.bos_flagged]
 
     def encode(self, fields: Fields) -> Encoded | Dropped:
         whole = [self._tokens(fields, name) for name in self._columns(fields)]
@@ -87,6 +90,8 @@ class PairEncoder:
         return tokens
 
     def _ready(self, fields: Fields, name: str) -> np.ndarray:
+        if self.bos_flagged:
+            raise UserError(BOS_IS_FOR_TEXT)
         if self.pad is None:  # TL;DR's padding is within the model's vocabulary, so nothing else would notice.
             raise UserError(f"the column {name!r} is padded. Give --pad-token-id, which is 50277 in the TL;DR data.")
         tokens = integers_of(field_of(fields, name), name)
@@ -99,10 +104,12 @@ class PairEncoder:
         if self.chat is None:
             raise UserError("the rows are text, but the model comes with no tokenizer. Give --tokenizer-model.")
         pieces, is_chat = exchange(self.chat, fields, name)
+        if is_chat and self.bos_flagged:
+            raise UserError(BOS_IS_FOR_TEXT)
         if self.eod is None and not is_chat:
             raise UserError(f"the tokenizer has no end token for answers. {self.chat.tokenizer.eod_advice()}")
         tokens = [token for piece in self.chat.tokenizer.encode_batch(pieces) for token in piece]
-        return np.array(tokens if is_chat else [*tokens, self.eod], np.int64)
+        return np.array(tokens if is_chat else [*opened(tokens, self.bos), self.eod], np.int64)
 
 
 class ReferenceEncoder(PairEncoder):
@@ -150,4 +157,4 @@ def _references(job: Job, tokenizer: Tokenizer | None) -> Extra:
     return {REFERENCES: (paths, ReferenceEncoder(job, tokenizer))} if paths else {}
 
 
-RECIPE = Recipe("megalm.tasks.reward:Reward", PairEncoder, _with_head, _references)
+RECIPE = Recipe("megalm.tasks.reward:Reward", PairEncoder, _with_head, _references, prompted=True)

@@ -24,10 +24,12 @@ from megalm.data.rows_fields import (
 from megalm.data.text.row import missing_keys
 from megalm.data.tokenizer import Tokenizer
 from megalm.engine.job import Job
+from megalm.engine.opening import BOS_IS_FOR_TEXT, opened
+from megalm.engine.origin import Start
 from megalm.errors import UserError
 from megalm.tasks.finetune_job import Recipe
 
-VERSION = 1
+VERSION = 2
 IGNORED = -100  # In a `labels` column.
 SHOWN_STRETCHES = 8
 Fields = Mapping[str, Any]
@@ -35,18 +37,16 @@ Turns = tuple[Any, np.ndarray]  # Tokens, and for each the number from 1 of the 
 
 
 class SftEncoder:
-    dtypes: Mapping[str, str] = {"tokens": "<i4", "scored": "?"}
+    dtypes: Mapping[str, str] = {"tokens": "<i4", "scored": "?", "asked": "<i4"}  # How many precede the last answer.
     forms = (("messages",), ("prompt", "completion"), ("input_ids",))
 
     def __init__(self, job: Job, tokenizer: Tokenizer | None) -> None:
         self.flags, self.seq_length, self.vocab_size = job.settings.sft, job.seq_length, job.config.vocab_size
         self.chat = Chat(tokenizer) if tokenizer else None
         self.eod = next((token for token in (job.vocabulary.eod, *job.config.eos_token_ids) if token is not None), None)
-        bos = tokenizer.bos if tokenizer else None
-        if self.flags.prepend_bos and bos is None:
-            raise UserError("--prepend-bos needs a tokenizer that has a BOS token. Drop it.")
-        self.opening = [bos] if self.flags.prepend_bos else []
+        self.bos, self.bos_flagged = job.vocabulary.bos, job.settings.chat.prepend_bos is not None
         self.key = ["sft", VERSION, asdict(self.flags), self.seq_length, self.vocab_size, self.eod]
+        self.key += [self.bos, self.bos_flagged]
 
     def encode(self, fields: Fields) -> Encoded | Dropped:
         tokens, turns = self._form(fields)
@@ -57,7 +57,9 @@ class SftEncoder:
         if not scored[: self.seq_length].any():
             return Dropped(f"the answer starts after --seq-length {self.seq_length}")
         end = np.flatnonzero(scored[: self.seq_length])[-1] + 1  # What follows the last scored token changes no loss.
-        return Encoded({"tokens": tokens[:end], "scored": scored[:end]}, truncated=bool(scored[end:].any()))
+        asked = self._prompt_length(fields, tokens) if self.flags.prompt_column else turns[:end].argmax()
+        arrays = {"tokens": tokens[:end], "scored": scored[:end], "asked": np.array([asked])}
+        return Encoded(arrays, truncated=bool(scored[end:].any()))
 
     def show(self, arrays: Arrays) -> list[str]:
         stretches = []
@@ -70,11 +72,19 @@ class SftEncoder:
         more = " ..." * (len(stretches) > SHOWN_STRETCHES)
         return [f"first example, with the scored part in [[ ]]: {''.join(stretches[:SHOWN_STRETCHES])}{more}"]
 
+    def _prompt_length(self, fields: Fields, tokens: Any) -> int:
+        name = self.flags.prompt_column
+        prompt = integers_of(field_of(fields, name), name)
+        length = len(prompt[real_span(prompt, self.flags.pad_token_id, None)])
+        if length >= len(tokens):
+            raise Malformed(f"{name!r} has {length} tokens, and so is not the start of a row of {len(tokens)}")
+        return length
+
     def _form(self, fields: Fields) -> Turns:
         has = {name for name, value in fields.items() if value is not None}
         ready = self.flags.token_column or "input_ids" in has
-        if self.flags.prepend_bos and (ready or "messages" in has or isinstance(fields.get("prompt"), list)):
-            raise UserError("--prepend-bos is for prompts that are text: templates and token ids bring their own.")
+        if self.bos_flagged and (ready or "messages" in has or isinstance(fields.get("prompt"), list)):
+            raise UserError(BOS_IS_FOR_TEXT)
         if ready:
             return self._ready(fields, self.flags.token_column or "input_ids")
         if self.flags.pad_token_id is not None:
@@ -100,7 +110,7 @@ class SftEncoder:
         if self.eod is None:
             raise UserError(f"the tokenizer has no end token for completions. {self.chat.tokenizer.eod_advice()}")
         first, second = self.chat.tokenizer.encode_batch([text_of(prompt, "prompt"), text_of(completion, "completion")])
-        asking = [*self.opening, *first]
+        asking = opened(first, self.bos)
         return [*asking, *second, self.eod], np.repeat([0, 1], [len(asking), len(second) + 1])
 
     def _ready(self, fields: Fields, name: str) -> Turns:
@@ -131,4 +141,11 @@ class SftEncoder:
         return tokens[real], np.cumsum(starts) * scored[real]
 
 
-RECIPE = Recipe("megalm.tasks.sft:Sft", SftEncoder)
+def _decoder(job: Job, start: Start, tokenizer: Tokenizer | None) -> Tokenizer | None:
+    """The ranks need the tokenizer only for sampled answers."""
+    if job.settings.sft.eval_new_tokens and tokenizer is None:
+        raise UserError("--eval-new-tokens compares texts, and so needs a tokenizer. Give --tokenizer-model.")
+    return tokenizer if job.settings.sft.eval_new_tokens else None
+
+
+RECIPE = Recipe("megalm.tasks.sft:Sft", SftEncoder, prompted=True, ready=_decoder)

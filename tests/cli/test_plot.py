@@ -34,6 +34,12 @@ def test_the_curves_are_the_records():
     assert len(draw({"run": RECORDS[:1]}).axes) == 1
 
 
+def test_ppo_gets_panels_for_score_and_kl():
+    records = [{"step": 1, "loss": 0.1, "score": 2, "kl": 0}, {"step": 1, "eval_loss": -3, "eval_score": 3}]
+    _, score, kl = draw({"run": records}).axes
+    assert [line.get_xydata().tolist() for line in (*score.lines, *kl.lines)] == [[[1, 2]], [[1, 3]], [[1, 0]]]
+
+
 def test_file_names_stay_text(metrics):
     names = [metrics(r"$\nope{$.jsonl"), metrics("_<b>&.jsonl")]
     assert main(["plot", *names, "--output", "loss.svg"]) == 0

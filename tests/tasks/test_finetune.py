@@ -112,7 +112,7 @@ def test_a_finished_command_exits_at_once_unless_its_export_is_missing(capsys, m
     job = finetune_job(f"{SAVED} --no-bf16")
     run_job(job, RECIPE.task)
     launches = []
-    monkeypatch.setattr("megalm.cli.training.launch", lambda *args: launches.append(args))
+    monkeypatch.setattr("megalm.cli.training.launch", lambda *args, **_: launches.append(args))
     assert main(["sft", *SAVED.split()]) == 0 and not launches
     assert "the run is finished at step 7" in capsys.readouterr().out
     shutil.rmtree("out")

@@ -1,0 +1,31 @@
+"""The one rule for whether a text prompt starts with BOS, so that a model is prompted as it was trained."""
+
+from megalm.checkpoint.base import Source
+from megalm.data.tokenizer import Tokenizer
+from megalm.data.tokenizer_kinds import JsonTokenizer
+from megalm.engine.finished import exported_from
+from megalm.errors import UserError
+
+BOS_IS_FOR_TEXT = "--prepend-bos is for prompts that are text: templates and token ids bring their own."
+
+
+def opening_token(flagged: bool | None, source: Source | None, tokenizer: Tokenizer) -> int | None:
+    """--prepend-bos decides; else how megalm trained the model, if it did; else what its tokenizer asks for."""
+    if flagged and tokenizer.bos is None:
+        raise UserError("--prepend-bos needs a BOS token, and the tokenizer has none. Drop the flag.")
+    if flagged is None and source:
+        known = source.state["vocabulary"] if source.state else exported_from(source.folder)
+        flagged = known.get("bos") is not None if source.state or "bos" in known else None
+    return tokenizer.bos if (_asks_for_bos(tokenizer) if flagged is None else flagged) else None
+
+
+def opened(tokens: list[int], bos: int | None) -> list[int]:
+    """A text that spells out its BOS gets no second one."""
+    return tokens if bos is None or tokens[:1] == [bos] else [bos, *tokens]
+
+
+def _asks_for_bos(tokenizer: Tokenizer) -> bool:
+    """What transformers does: tokenizer.json has the last word, and a SentencePiece model's configuration otherwise."""
+    if isinstance(tokenizer, JsonTokenizer):
+        return tokenizer.backend.encode("a", add_special_tokens=True).ids[:1] == [tokenizer.bos]
+    return bool(tokenizer.config.get("add_bos_token"))

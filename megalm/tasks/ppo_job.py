@@ -1,0 +1,157 @@
+"""Finds PPO's reference, reward and value models, and refuses those that cannot work together. Needs no torch."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from megalm.checkpoint.index import open_step
+from megalm.checkpoint.source import Source, open_source
+from megalm.config.deepspeed import check_installed
+from megalm.config.flags import changed
+from megalm.config.generation import longest_text
+from megalm.config.model import ModelConfig
+from megalm.config.ppo import PpoSettings, frozen_settings
+from megalm.config.validation import settle
+from megalm.data.tokenizer import Tokenizer, tokenizer_in
+from megalm.engine.job import Job
+from megalm.engine.opening import opening_token
+from megalm.engine.origin import Start
+from megalm.errors import UserError
+from megalm.layout.stages import balanced_layers
+from megalm.tasks.finetune_job import Recipe, language_model
+from megalm.tasks.ppo_function import check_function
+from megalm.tasks.ppo_rows import PromptEncoder
+
+VALUE = "value"  # The value model's name in a checkpoint.
+FRESH_VALUES = 0.01  # About the size of a new value head's outputs, so that they add no noise to the advantages.
+
+
+@dataclass(frozen=True)
+class Role:
+    folder: str  # Of its first weights.
+    config: ModelConfig
+    pipeline_layers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Cast:
+    reference: Role
+    reward: Role | None
+    value: Role
+    tokenizer: Tokenizer | None
+    known: dict[str, str]  # What a checkpoint knows the reference and the reward by.
+    lines: list[str]  # For the log.
+
+
+def find_cast(job: Job, start: Start, tokenizer: Tokenizer | None) -> Cast:
+    settings, scoring = job.settings, job.settings.scoring
+    was = start.state["data"].get("ppo") if start.state else {}
+    if was is None:
+        raise UserError("that checkpoint is not of a PPO run. Give it as --init-from, with a new --save folder.")
+    _check_job(job, tokenizer)
+    reference = _reference(job, start, was)
+    reward, lines = None, []
+    if scoring.reward_model:
+        reward = open_source(scoring.reward_model)
+        lines += _check_reward(job, reward, tokenizer)
+    else:
+        check_function(scoring.reward_function)
+
+    known = {"reference": reference.identity, "folder": str(reference.folder.resolve())}
+    known["reward"] = reward.identity if reward else scoring.reward_function
+    if was and was["reward"] != known["reward"]:
+        if not settings.data.allow_data_change:
+            raise UserError(
+                "the reward is not the one that the checkpoint was trained on. Go back to its --reward-model or "
+                "--reward-function, or add --allow-data-change."
+            )
+        lines.append("data changed: the reward")
+
+    fresh = replace(job.config, num_labels=1, score_std=FRESH_VALUES * job.config.hidden_size**-0.5)
+    value = open_step(start.source.folder, VALUE) if was and start.source else reward
+    value_role = _role(job, value or reference, value.config if value else fresh)
+    heads = value_role.config.num_query_groups
+    if heads < settings.layout.tp and heads != job.config.num_query_groups:
+        raise UserError(f"the value model has {heads} KV heads, unlike the policy. Use --tp {heads} or less.")
+    reward_role = reward and _role(job, reward, reward.config)
+    return Cast(_role(job, reference, job.config), reward_role, value_role, tokenizer, known, lines)
+
+
+def _check_job(job: Job, tokenizer: Tokenizer | None) -> None:
+    settings = job.settings
+    if settings.ppo.max_new_tokens >= job.seq_length:
+        raise UserError(
+            f"--max-new-tokens {settings.ppo.max_new_tokens} leaves no room for a prompt in --seq-length "
+            f"{job.seq_length}. Use {job.seq_length // 2}, say."
+        )
+    if not job.config.eos_token_ids and settings.scoring.unfinished_score is not None:
+        raise UserError("the model has no end token to miss. Give --eod-token, or --missing-eos-penalty none.")
+    if tokenizer is None and (settings.scoring.reward_function or settings.samples.samples_dir):
+        raise UserError("--reward-function and --samples-dir need text, and so a tokenizer. Give --tokenizer-model.")
+    if frozen_settings(settings).layout.deepspeed:
+        check_installed()
+
+
+def _reference(job: Job, start: Start, was: dict[str, Any]) -> Source:
+    """The policy as it was at the start. No checkpoint holds it, so a resume must find the same weights again."""
+    if not was:
+        if start.source is None or start.source.config.num_labels:
+            raise UserError("PPO improves a language model. Give one with --init-from, such as `megalm sft`'s.")
+        return start.source
+    for name in filter(None, (was["folder"], job.settings.start.init_from)):
+        try:
+            if (source := open_source(name)).identity == was["reference"]:
+                return source
+        except UserError:
+            continue
+    raise UserError(
+        f"the model that this run started from, and measures KL against, is no longer in {was['folder']}. "
+        "Give its new place as --init-from."
+    )
+
+
+def _check_reward(job: Job, reward: Source, tokenizer: Tokenizer | None) -> list[str]:
+    """The reward model reads the policy's very tokens. Returns warnings."""
+    config, name = reward.config, f"--reward-model {job.settings.scoring.reward_model}"
+    if config.num_labels != 1:
+        raise UserError(f"{name} does not give one score for a text. `megalm reward` trains a model that does.")
+    theirs = tokenizer_in(reward.folder) if tokenizer else None
+    foreign = tokenizer and theirs and not tokenizer.vocabulary.items() <= theirs.vocabulary.items()
+    if foreign or config.vocab_size < job.config.vocab_size:
+        raise UserError(
+            f"{name} has another tokenizer or a smaller vocabulary than the policy. Train one from the policy's "
+            "own starting point, or call it from a --reward-function, which gets text."
+        )
+    if (limit := longest_text(config)) and limit < job.seq_length:
+        raise UserError(f"{name} reads at most {limit} tokens. Use --seq-length {limit}.")
+    if theirs and opening_token(None, reward, theirs) != job.vocabulary.bos:
+        return [f"warning: only one of the policy and {name} starts a text prompt with BOS. Both get the policy's."]
+    return []
+
+
+def _role(job: Job, source: Source, config: ModelConfig) -> Role:
+    layers = job.settings.layout.pipeline_layers
+    if config.num_labels:
+        try:
+            settle(changed(job.settings, pipeline_layers=(), eval_iters=1), config, job.seq_length, job.layout.world)
+        except UserError as error:
+            raise UserError(f"for the reward model, {error}") from None
+        layers = balanced_layers(config, job.seq_length, len(layers))
+    return Role(str(source.folder), _without_dropout(config), layers)
+
+
+def _without_dropout(config: ModelConfig) -> ModelConfig:
+    return replace(config, embedding_dropout=0.0, hidden_dropout=0.0, attention_dropout=0.0)
+
+
+def _policy(settings: PpoSettings, config: ModelConfig) -> ModelConfig:
+    return _without_dropout(language_model(settings, config))
+
+
+RECIPE = Recipe(
+    "megalm.tasks.ppo:Ppo",
+    PromptEncoder,
+    _policy,
+    prompted=True,
+    ready=find_cast,
+    written=lambda settings: settings.ppo.max_new_tokens,
+)
