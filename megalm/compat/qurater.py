@@ -4,8 +4,8 @@ import os
 import re
 
 from megalm.compat import trainer
-from megalm.compat.datasets import splits_of
 from megalm.compat.run import run
+from megalm.compat.splits import splits_of
 from megalm.compat.table import Call, Option, Program, Values
 from megalm.config.finetune import HELD_OUT
 from megalm.config.preferences import RaterSettings

@@ -3,9 +3,9 @@
 import math
 
 from megalm.compat import trainer
-from megalm.compat.datasets import Splits, split_in, splits_of
 from megalm.compat.folder import NEVER, start_afresh
 from megalm.compat.run import run
+from megalm.compat.splits import Splits, split_in, splits_of
 from megalm.compat.table import Call, Option, Program, Values
 from megalm.compat.tokenized import tokenized
 from megalm.config.data import DataFlags

@@ -3,9 +3,9 @@
 import os
 import re
 
-from megalm.compat.datasets import Splits, split_in, splits_of
 from megalm.compat.folder import NEVER, outputs_in
 from megalm.compat.ranks import accelerate_values, global_batch
+from megalm.compat.splits import Splits, split_in, splits_of
 from megalm.compat.table import Call, Option, Values
 from megalm.compat.trainer import SCHEDULES
 from megalm.config.tokenizer import TokenizerFlags

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from megalm.checkpoint.source import peek
 from megalm.compat import tldr
-from megalm.compat.datasets import split_in, splits_of
 from megalm.compat.folder import run_in
 from megalm.compat.run import run
+from megalm.compat.splits import split_in, splits_of
 from megalm.compat.table import Call, Option, Program, Values
 from megalm.config.preferences import RewardSettings
 from megalm.tasks.reward_rows import REFERENCE_TOKENS

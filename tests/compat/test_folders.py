@@ -10,9 +10,11 @@ from pathlib import Path
 import pytest
 
 from megalm.checkpoint.lease import Lease
-from megalm.compat.datasets import splits_of
+from megalm.cli import main as cli
 from megalm.compat.run import main
+from megalm.compat.splits import splits_of
 from megalm.compat.table import read
+from megalm.config.export import ExportFlags
 from megalm.data.indexed import open_indexed, recent_maps
 from megalm.engine import links
 from megalm.errors import UserError
@@ -56,6 +58,20 @@ def test_text_is_tokenized_once_and_again_when_it_changes(tokenizer, tmp_path, c
     assert flags("run_clm", CLM)["train_data_path"] != values["train_data_path"]
 
 
+def test_the_printed_command_tokenizes_ahead_of_the_job(tmp_path, capsys):
+    write_rows(tmp_path / "text/train.jsonl", [{"text": text} for text in TEXTS])
+    note = resolved("run_clm", CLM + "--max_steps 1 --print-config")[1][0]
+    assert cli.main(shlex.split(note.split("`")[1])[1:]) == 0
+    assert flags("run_clm", CLM)["train_iters"] and "tokenizing" not in capsys.readouterr().out
+
+
+def test_an_exports_links_are_refused_without_it_or_inside_it():
+    with pytest.raises(UserError, match="needs --export-to"):
+        ExportFlags(export_links="out")
+    with pytest.raises(UserError, match="cannot be in it"):
+        ExportFlags(export_to="out", export_links="out/links")
+
+
 def test_splits_are_found_as_load_dataset_finds_them(tmp_path, monkeypatch):
     call = read(program("qurater"), [])
     for name in ("data/train-00000-of-00001.jsonl", "data/arxiv_self-00000-of-00001.jsonl", "test/part.jsonl"):
@@ -66,7 +82,7 @@ def test_splits_are_found_as_load_dataset_finds_them(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="which split"):
         splits_of(call, "rows")
     answers = [("train", "test")]
-    monkeypatch.setattr("megalm.compat.datasets._ask_hub", lambda *_: answers.pop())
+    monkeypatch.setattr("megalm.compat.splits._ask_hub", lambda *_: answers.pop())
     assert splits_of(call, "openwebtext") == splits_of(call, "openwebtext")
     assert splits_of(call, "openwebtext")["test"] == ("Skylion007/openwebtext@test",)
 

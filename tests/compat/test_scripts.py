@@ -201,7 +201,7 @@ def test_tldr_survives_a_requeue_in_its_second_stage(site, hub):
     (site.folder / "deepspeed.yaml").write_text(ACCELERATE.format(port=free_port()))
     changes = {r"\S+details/(sft|reward|ppo)\w*.py": r"-m megalm.compat.tldr_\1", "poetry run ": ""}
     changes |= {r"cleanrl/\S+_filtered_\w+": "queries", r"cleanrl/\w+": "pairs", "array=0-3": "array=0"}
-    changes |= {"EleutherAI/pythia-6.9b-deduped": "base", "gpus-per-task=8": "gpus-per-task=1", "steps=64": "steps=2"}
+    changes |= {"EleutherAI/pythia-6.9b-deduped": "base", "cpus-per-gpu=10": "cpus-per-gpu=1", "steps=64": "steps=2"}
     changes |= {"--sft_model_path": "--total_episodes=4 --task.response_length=4 --sft_model_path"}
     job = site.submit(site.copy("tldr-benchmark.sbatch", changes))
     sft, reward, policy = (site.folder / f"models/base/{name}_model_44413" for name in ("sft", "reward", "policy"))
