@@ -40,7 +40,7 @@ class LiveTensors(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
-            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
+            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
                 storage = tensor.untyped_storage()
                 if id(storage) not in self.sizes:
                     self.sizes[id(storage)] = storage.nbytes()

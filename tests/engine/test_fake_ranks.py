@@ -1,20 +1,26 @@
 """One rank of a large job, on the meta device: it has no numbers to read, so a wait for the device is an error."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.plan_probe import LiveTensors
 from megalm.data.batch import pack
 from megalm.engine.model import Model
+from megalm.engine.origin import find_start
 from megalm.engine.step import train_step
 from megalm.engine.train import mesh_for
 from megalm.tasks.language import NextToken
+from megalm.tasks.pretrain_job import outline
 from support.fake import LLAMA_8B, row_of
 from support.ranks import run_ranks
-from support.training import job_of
+from support.training import job_of, settings_of
 
 
 class Audit(TorchDispatchMode):
@@ -38,11 +44,15 @@ class Audit(TorchDispatchMode):
         return result
 
 
-def two_steps(job, rank):
+def become(rank, world):
     dist.destroy_process_group()
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=job.layout.world)
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world)
     new_group = dist.new_group
     dist.new_group = lambda ranks, **_: new_group(ranks)  # The host's group must be fake too.
+
+
+def two_steps(job, rank):
+    become(rank, job.layout.world)
     model = Model(job.config, job.settings, mesh_for(job, torch.device("meta")))
     batches = [pack([row_of(job.seq_length, 3000)], model.mesh)] * 2
     with Audit() as audit:
@@ -65,3 +75,42 @@ def test_an_8b_step_on_512_ranks_never_waits_for_the_device(rank, flags):
     ((mixed, products, reduced, largest),) = run_ranks(1, two_steps, job_of(f"{LLAMA_8B} {layout} {flags}"), rank)
     assert (mixed, products, reduced) == (set(), {torch.bfloat16}, {torch.float32})
     assert largest <= 4096 * (128256 // 4)  # One block of logits.
+
+
+class FakeMemory(LiveTensors):
+    """DeepSpeed reads the norm and a few flags on the host, and gets harmless values for them."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation is torch.ops.aten._local_scalar_dense.default:
+            return 1.0 if args[0].is_floating_point() else False if args[0].dtype == torch.bool else 0
+        return super().__torch_dispatch__(operation, types, args, kwargs)
+
+
+def peak_of_a_step(job):
+    become(0, job.layout.world)
+    mesh = mesh_for(job, torch.device("cpu"))
+    with FakeTensorMode(allow_non_fake_inputs=True), FakeMemory() as memory:
+        model, updates = Model(job.config, job.settings, mesh), []
+        model.backend.adam.register_step_post_hook(lambda *_: updates.append(True))
+        train_step(
+            model, NextToken(job.seq_length), [pack([row_of(job.seq_length, 200_000)], mesh)] * 2, [1e6], 1, 1e-4
+        )
+    assert updates
+    return memory.peak
+
+
+@pytest.mark.slow
+def test_prolongs_512k_step_fits_an_80_gb_gpu(tmp_path):
+    """The recipe on eight ranks. The estimate counts attention as fused, and the rest as the torch kernels."""
+    pytest.importorskip("deepspeed")
+    recipe = (Path(__file__).parents[2] / "configs/prolong-512k.yaml").read_text().splitlines()
+    (tmp_path / "run.yaml").write_text(
+        "\n".join(line for line in recipe if not line.startswith(("init-", "save", "keep", "export")))
+    )
+    settings = settings_of(f"--config {tmp_path}/run.yaml {LLAMA_8B} --bf16")
+    job = outline(settings, find_start(settings), 8)
+    assert (job.seq_length, job.layout.cp, job.settings.layout.zero_stage) == (524_288, 8, 3)
+    (peak,) = run_ranks(1, peak_of_a_step, job, preload=("deepspeed",), timeout=280)
+    print(f"estimated peak: {peak / 1e9:.1f} GB")
+    state, layer_inputs = 8.03e9 * 18 / 8, 32 * 65536 * 4096 * 2
+    assert state + layer_inputs < peak < 72e9
