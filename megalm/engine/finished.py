@@ -29,7 +29,8 @@ def mark_finished(job: Job, step: int, result: Source) -> None:
 def is_finished(job: Job) -> bool:
     """Whether this very command has already run to its end, and its export is still there."""
     save, out = job.settings.saving.save, export_folder(job.settings)
-    if not save or job.resume != save:
+    links = export_folder(job.settings, "export_links")
+    if not save or job.resume != save or (links and not (links / "config.json").exists()):
         return False
     note = _read(Path(save, NOTE))
     result = note.pop("result", {})
@@ -42,7 +43,9 @@ def exported_from(folder: Path) -> dict[str, Any]:
 
 
 def _request(job: Job, step: int) -> dict[str, Any]:
-    settings = {name: value for name, value in values_of(job.settings).items() if name != "overwrite"}
+    # Launch scripts name DeepSpeed's file after the job; what it says is among the other settings by now.
+    passing = ("overwrite", "deepspeed_config")
+    settings = {name: value for name, value in values_of(job.settings).items() if name not in passing}
     return {"version": VERSION, "run": job.run, "step": step, "settings": json.loads(json.dumps(settings))}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 SEED = "{seed}"
-FOLDERS = ("save", "export-to", "tensorboard-dir", "profile-dir")
+FOLDERS = ("export-links", "save", "export-to", "tensorboard-dir", "profile-dir")
 NAMES = ("wandb-exp-name", "push-to-hub")
 
 

@@ -54,7 +54,8 @@ def dense_mask(example):
 
 def logits_of(model, example):
     tokens, positions = (torch.from_numpy(array)[None] for array in (example.tokens, example.positions))
-    return model(tokens, attention_mask=dense_mask(example), position_ids=positions, use_cache=False).logits[0]
+    mask = dense_mask(example).to(model.dtype)
+    return model(tokens, attention_mask=mask, position_ids=positions, use_cache=False).logits[0]
 
 
 def loss_of(model, examples):
