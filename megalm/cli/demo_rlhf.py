@@ -23,11 +23,11 @@ STAGES = {
     ),
     "reward": (
         "--train-iters 240 --global-batch-size 32 --lr 2e-3 --lr-warmup-iters 10 --log-interval 40",
-        "--train-iters 50 --global-batch-size 16 --lr 1e-4 --lr-warmup-iters 5 --log-interval 10 --no-normalize",
+        "--train-iters 40 --global-batch-size 16 --lr 1e-4 --lr-warmup-iters 5 --log-interval 10 --no-normalize",
     ),
     "ppo": (
         "--train-iters 40 --global-batch-size 64 --lr 5e-4 --eval-interval 10 --kl-coef 0.3 --missing-eos-penalty -5",
-        "--train-iters 16 --global-batch-size 32 --lr 1e-5 --eval-interval 8 --ppo-epochs 2 --missing-eos-penalty -5",
+        "--train-iters 12 --global-batch-size 32 --lr 2e-5 --eval-interval 6 --ppo-epochs 2 --missing-eos-penalty -5",
     ),
 }
 SAMPLING = f"--max-new-tokens {NEW_TOKENS} --temperature 1"

@@ -82,7 +82,8 @@ def test_one_step_has_plain_torchs_gradients(world):
     theirs = plain.tensors(lambda parameter: parameter.grad)
     ours = [{name: moment / 0.1 for name, moment in model["exp_avg"].items()} for model in state]
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
-    assert metrics["norm"] == pytest.approx(torch.cat([t.flatten() for m in theirs for t in m.values()]).norm(), 1e-5)
+    norm = torch.cat([gradient.flatten() for model in theirs for gradient in model.values()]).norm()
+    assert metrics["norm"] == pytest.approx(float(norm), rel=1e-5)
 
 
 @pytest.mark.parametrize(
