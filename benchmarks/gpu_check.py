@@ -17,10 +17,15 @@ PYTEST = ("pytest", "-q", "-m", "gpu", "--tb=short", "--continue-on-collection-e
 # Title, what to run, the packages that it needs, and its seconds. They add up to under ten minutes.
 PARTS = (
     ("Kernel tests", (*PYTEST, "tests/kernels"), ("pytest", "pytest_timeout", "hypothesis", "triton"), 110),
-    ("Parity with transformers", (*PYTEST, "tests/engine/test_parity.py"), ("pytest", "pytest_timeout", "transformers"), 170),
+    (
+        "Parity with transformers",
+        (*PYTEST, "tests/engine/test_parity.py"),
+        ("pytest", "pytest_timeout", "transformers"),
+        170,
+    ),
     ("Kernels beside eager, torch.compile and Liger", ("benchmarks.kernels",), ("triton",), 70),
     ("The blocked loss", ("benchmarks.loss",), (), 50),
-    ("Whole steps of a 1B Llama", ("benchmarks.steps",), (), 180),
+    ("Whole steps of a 1B Llama", ("benchmarks.steps",), ("transformers",), 180),
 )
 
 
@@ -30,7 +35,11 @@ def run_part(words: tuple[str, ...], needs: tuple[str, ...], limit: float) -> tu
         return f"not run: {', '.join(missing)} not installed", ""
     start = time.monotonic()
     process = subprocess.Popen(
-        [sys.executable, "-u", "-m", *words], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
+        [sys.executable, "-u", "-m", *words],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
     )
     try:
         output = process.communicate(timeout=limit)[0]
@@ -48,7 +57,7 @@ def main() -> int:
         return 2
     lines = [
         "# GPU check\n",
-        f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, torch {torch.__version__}, Python {sys.version.split()[0]}.",
+        f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, torch {torch.__version__}.",
         "The aims: each kernel at least level with the best of its peers, and 50% MFU on an H100.",
     ]
     verdicts = []
@@ -56,11 +65,14 @@ def main() -> int:
         verdict, output = run_part(*part)
         verdicts.append(verdict)
         print(f"{title}: {verdict}", flush=True)
-        lines += [f"\n## {title}: {verdict}\n", *(line if line.startswith("|") else f"    {line}" for line in output.splitlines())]
+        lines += [
+            f"\n## {title}: {verdict}\n",
+            *(line if line.startswith("|") else f"    {line}" for line in output.splitlines()),
+        ]
         with written_aside(REPORT) as aside:
             aside.write_text("\n".join(lines) + "\n")
     print(f"The report is {REPORT}.")
-    return int(any(verdict.startswith("FAILED") for verdict in verdicts))
+    return int(not all(verdict.startswith("passed") for verdict in verdicts))
 
 
 if __name__ == "__main__":

@@ -29,7 +29,14 @@ def rows_for(workload: Workload, repeats: int) -> Iterator[Sequence[object]]:
         ]
         ours, *_ = sides = [Side("megalm", megalm_steps, (workload, folder)), *peers]
         yardstick = Side("matmul", matmuls, compared=False)
-        race([*sides, yardstick], repeats, 1e-2 if torch.cuda.is_available() else 1e-5, warm_ups=1)
+        if torch.cuda.is_available():  # One GPU cannot hold all three, so they cannot take turns.
+            for side in sides:
+                race([side], repeats, warm_ups=2)
+                print(f"{side.name}: first loss {side.first:.4f}, {side.median:.3f} s a step", flush=True)
+                if abs(side.first / ours.first - 1) > 1e-2:
+                    raise RuntimeError(f"{side.name} computes another loss than megalm")
+        else:
+            race([*sides, yardstick], repeats, 1e-5, warm_ups=1)
     if torch.cuda.is_available():
         ceiling = peak_flops(this_device(), torch.bfloat16)
     else:

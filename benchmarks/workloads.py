@@ -58,7 +58,9 @@ def llama_sizes(layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, v
 NO_DROPOUT = dict(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
 GPT2 = Workload("GPT-2", "gpt2", dict(n_layer=3, n_embd=128, n_inner=128, n_head=8, vocab_size=50257) | NO_DROPOUT, 4)
 LLAMA = Workload("Llama", "llama", llama_sizes(4, 512, 1408, 8, 4, 32000), 2)
-LLAMA_1B = Workload("Llama 1B", "llama", llama_sizes(16, 2048, 8192, 32, 8, 128256), 4, 2048)
+LLAMA_1B = Workload(
+    "Llama 1B", "llama", llama_sizes(16, 2048, 8192, 32, 8, 128256) | dict(tie_word_embeddings=True), 4, 2048
+)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from megalm.launch.start import once
 
 ABOUT = "Trains a language model. With no model, data or --config at all, it trains a small demo model."
 TASK = "megalm.tasks.pretrain:Pretrain"
+DEMO_DATA = "python-library"
 DEMO = (
     "--arch llama --num-layers 4 --hidden-size 128 --num-attention-heads 8 --num-query-groups 4 --vocab-size 257 "
     "--seq-length 128 --global-batch-size 16 --lr 3e-3 --lr-decay-style cosine --eval-iters 4"
@@ -37,7 +38,7 @@ def main(words: Sequence[str]) -> int:
     from megalm.data.embedded import END_OF_DOCUMENT, write_bytes
 
     with tempfile.TemporaryDirectory(prefix="megalm-demo-") as folder:
-        prefix = write_bytes(Path(folder, "python-library"))
+        prefix = write_bytes(Path(folder, DEMO_DATA))
         job = once(
             prepare, changed(settings, data_path=(str(prefix),), eod_token=str(END_OF_DOCUMENT)), launcher_world()
         )
@@ -53,9 +54,10 @@ def is_demo(settings: PretrainSettings, words: Sequence[str]) -> bool:
     data, saving = settings.data, settings.saving
     paths = data.data_path + data.train_data_path + data.valid_data_path + data.test_data_path
     named = given(settings.model) + given(settings.start) + given(settings.tokenizer)
-    return not (
-        paths
-        or named
-        or saving.load not in (None, saving.save)
-        or any(word.partition("=")[0] == "--config" for word in words)
-    )
+    if paths or named or any(word.partition("=")[0] == "--config" for word in words):
+        return False
+    from megalm.checkpoint.steps import peek
+
+    source = once(peek, Path(saving.load)) if saving.load else None  # Another model than the demo's needs its data.
+    trained_on = source.state["settings"].get("data_path", []) if source and source.state else [DEMO_DATA]
+    return [Path(path).name for path in trained_on] == [DEMO_DATA]

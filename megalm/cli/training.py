@@ -14,6 +14,7 @@ from megalm.engine.origin import find_start
 from megalm.launch.devices import Devices, choose_device
 from megalm.launch.environment import given_ranks
 from megalm.launch.start import launch, once
+from megalm.layout.stages import balanced_layers
 from megalm.tasks.finetune_job import Recipe, outline, prepare
 
 
@@ -36,7 +37,8 @@ def print_config(job: Job) -> int:
         "hidden_dropout": config.hidden_dropout if config.hidden_dropout == config.embedding_dropout else None,
         "untie_embeddings_and_output_weights": not config.tied,
     }
-    plain = {"dp": (1, None), "pipeline_chunks": (1, None), "pipeline_layers": ((config.num_layers,), ())}
+    balanced = balanced_layers(config, job.seq_length, len(layout.pipeline_layers))
+    plain = {"dp": (1, None), "pipeline_chunks": (1, None), "pipeline_layers": (balanced, ())}
     plain["zero_stage"] = (0 if layout.dp * layout.cp == 1 else -1, None)
     unset = {name: blank for name, (value, blank) in plain.items() if getattr(layout, name) == value}
     ranks = given_ranks()

@@ -97,7 +97,10 @@ def split_shares(data: DataFlags) -> list[Fraction]:
     if len(shares) != len(words) or len(shares) > len(SPLITS):
         raise UserError(f"--split takes up to three numbers of 0 or more, such as {DEFAULT_SPLIT}, not {text!r}.")
     if shares[0] == 0:
-        raise UserError(f"--split {text} leaves nothing for training. Use, say, {DEFAULT_SPLIT}.")
+        raise UserError(
+            f"--split {text} leaves nothing for training. Use, say, {DEFAULT_SPLIT}. "
+            "To score all the data, give --skip-train and --valid-data-path."
+        )
     return [share / sum(shares) for share in shares] + [Fraction(0)] * (len(SPLITS) - len(shares))
 
 

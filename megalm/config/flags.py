@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import types
 import typing
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ def flag(
     below: float | None = None,
     positional: bool = False,
     rivals: tuple[str, ...] = (),
+    path: bool = False,
 ) -> Any:
     """A field that is a flag; required if it has no default.
 
@@ -31,7 +33,7 @@ def flag(
     `rivals` name the other ways to say the same thing: given on the command line, it displaces them from --config.
     """
     limits = {"least": least, "above": above, "below": below}
-    details = {"help": help, "aliases": aliases, "positional": positional, "rivals": rivals, **limits}
+    details = {"help": help, "aliases": aliases, "positional": positional, "rivals": rivals, "path": path, **limits}
     return dataclasses.field(default=default, metadata=details)
 
 
@@ -54,6 +56,7 @@ class Flag:
     below: float | None
     positional: bool
     rivals: tuple[str, ...]
+    path: bool
 
     def read(self, entry: Any) -> Any:
         """The value of words from a command line, or of an entry in a YAML file."""
@@ -75,7 +78,7 @@ class Flag:
                 raise UserError(f"{name} takes true or false, not {text!r}.")
             return BOOLEANS[text.lower()]
         if self.kind is str:
-            return text
+            return os.path.expanduser(text) if self.path else text  # No shell does it in a file, or after `=`.
         number = _number(text, self.kind)
         if number is None:
             raise UserError(f"{name} takes a {'whole ' if self.kind is int else ''}number, not {text!r}.")

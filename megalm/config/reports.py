@@ -10,8 +10,8 @@ class ReportFlags:
     """Reports."""
 
     log_interval: int = flag(10, "steps between reports", least=1)
-    tensorboard_dir: str | None = flag(None, "folder for TensorBoard events")
-    metrics_file: str | None = flag(None, "file that gets a line of JSON at each report and evaluation")
+    tensorboard_dir: str | None = flag(None, "folder for TensorBoard events", path=True)
+    metrics_file: str | None = flag(None, "file that gets a line of JSON at each report and evaluation", path=True)
     wandb_project: str | None = flag(None, "log to this Weights & Biases project; WANDB_* variables apply")
     wandb_exp_name: str | None = flag(None, "the run's name there")
     wandb_entity: str | None = flag(None, "its team or user")

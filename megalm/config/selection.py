@@ -21,7 +21,7 @@ class SelectConfig:
     token_budget: int = flag(help="documents are drawn until they hold so many tokens", least=1)
     tokens_field: str = flag(TOKENS_FIELD, "the column with each document's length, as `megalm score` writes it")
     temperature: float = flag(1.0, "in standard deviations of the score; 0 takes the best", least=0)
-    seed: int = flag(1234, least=0)
+    seed: int = flag(1234, "of the draw", least=0)
     overwrite: bool = flag(False, "replace the output")
     read: ReadFlags = field(default_factory=ReadFlags)
 

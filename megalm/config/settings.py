@@ -18,9 +18,11 @@ ScheduleName = Literal["1f1b", "interleaved", "zero-bubble"]
 class StartFlags:
     """Start from."""
 
-    init_from: str | None = flag(None, "architecture and weights: a Hugging Face folder or hub name, or a checkpoint")
+    init_from: str | None = flag(
+        None, "architecture and weights: a Hugging Face folder or hub name, or a checkpoint", path=True
+    )
     init_optimizer: bool = flag(False, "with --init-from, take Adam's moments too; the run still starts at step 0")
-    model_config: str | None = flag(None, "like --init-from, but with fresh weights")
+    model_config: str | None = flag(None, "like --init-from, but with fresh weights", path=True)
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class RunFlags:
     cpu: bool = flag(False, "use the CPU even if there are GPUs")
     skip_train: bool = flag(False, "only evaluate")
     iterations_to_skip: tuple[int, ...] = flag((), "steps, from 1, whose data is passed over", least=1)
-    overwrite: bool = flag(False, "let a fresh run replace an earlier run's --metrics-file")
+    overwrite: bool = flag(False, "replace another run's reports or export")
     print_config: bool = flag(False, "print the resolved settings as YAML, and exit")
 
     def uses_bf16(self, on_gpu: bool, gpu_has_bf16: bool) -> bool:
@@ -57,24 +59,30 @@ class OptimizerFlags:
     lr: float = flag(3e-4, "the peak learning rate", least=0)
     min_lr: float = flag(0.0, "the rate at the end of the decay", least=0)
     lr_decay_style: Literal["constant", "linear", "cosine", "WSD"] = flag("linear", "after the warm-up")
-    lr_warmup_iters: int | None = flag(None, "", least=0, rivals=("lr_warmup_samples", "lr_warmup_fraction"))
-    lr_warmup_samples: int | None = flag(None, "", least=0, rivals=("lr_warmup_iters", "lr_warmup_fraction"))
+    lr_warmup_iters: int | None = flag(
+        None, "the warm-up's length in steps", least=0, rivals=("lr_warmup_samples", "lr_warmup_fraction")
+    )
+    lr_warmup_samples: int | None = flag(
+        None, "the warm-up's length in samples", least=0, rivals=("lr_warmup_iters", "lr_warmup_fraction")
+    )
     lr_warmup_fraction: float | None = flag(
         None, "of the decay's length", least=0, below=1, rivals=("lr_warmup_iters", "lr_warmup_samples")
     )
     lr_warmup_init: float = flag(0.0, "the rate that the warm-up starts from", least=0)
     lr_warmup_style: Literal["linear", "log"] = flag("linear", "the shape of the warm-up")
     lr_lag: bool = flag(False, "count steps as DeepSpeed's schedulers do: one behind, and a warm-up of at least 2")
-    lr_decay_iters: int | None = flag(None, "(default: the run's length)", least=1, rivals=("lr_decay_samples",))
-    lr_decay_samples: int | None = flag(None, "", least=1, rivals=("lr_decay_iters",))
+    lr_decay_iters: int | None = flag(
+        None, "the step at which the decay ends (default: the run's last)", least=1, rivals=("lr_decay_samples",)
+    )
+    lr_decay_samples: int | None = flag(None, "the same in samples", least=1, rivals=("lr_decay_iters",))
     lr_wsd_decay_iters: int | None = flag(None, "WSD decays over so many last steps", least=1)
-    lr_wsd_decay_samples: int | None = flag(None, "", least=1)
+    lr_wsd_decay_samples: int | None = flag(None, "the same in samples", least=1)
     lr_wsd_decay_style: Literal["exponential", "linear", "cosine"] = flag("exponential", "the shape of WSD's decay")
     weight_decay: float = flag(0.01, "decoupled, as in AdamW", least=0)
     weight_decay_on: Literal["matrices", "all"] = flag("matrices", "matrices spares biases and norms")
-    adam_beta1: float = flag(0.9, least=0, below=1)
-    adam_beta2: float = flag(0.999, least=0, below=1)
-    adam_eps: float = flag(1e-8, above=0)
+    adam_beta1: float = flag(0.9, "the decay of the gradient's running mean", least=0, below=1)
+    adam_beta2: float = flag(0.999, "the decay of its square's", least=0, below=1)
+    adam_eps: float = flag(1e-8, "added to the update's denominator", above=0)
     clip_grad: float = flag(1.0, "the limit of the global gradient norm; 0 turns clipping off", least=0)
 
     def decay_of(self, matrix: bool) -> float:
@@ -86,8 +94,8 @@ class LossScaleFlags:
     """Loss scale, for fp16."""
 
     loss_scale: float | None = flag(None, "a constant scale (default: a dynamic one)", above=0)
-    initial_loss_scale: float = flag(65536.0, above=0)
-    min_loss_scale: float = flag(1.0, above=0)
+    initial_loss_scale: float = flag(65536.0, "where a dynamic scale starts", above=0)
+    min_loss_scale: float = flag(1.0, "the lowest that it may fall", above=0)
     loss_scale_window: int = flag(1000, "clean steps before the scale doubles", least=1)
     hysteresis: int = flag(2, "overflows before the scale halves", least=1)
 
@@ -108,7 +116,9 @@ class LayoutFlags:
     pipeline_layers: tuple[int, ...] = flag((), "the layers of each stage (default: balanced by cost)", least=0)
     zero_stage: Literal[0, 1, 2, 3] | None = flag(None, "(default: 1 with several replicas); 2 and 3 use DeepSpeed")
     deepspeed: bool = flag(False, "let DeepSpeed hold the weights and optimizer; the next three flags imply it")
-    deepspeed_config: str | None = flag(None, 'a DeepSpeed JSON file; its values, unless "auto", overrule the flags')
+    deepspeed_config: str | None = flag(
+        None, 'a DeepSpeed JSON file; its values, unless "auto", overrule the flags', path=True
+    )
     offload_optimizer: bool = flag(False, "keep master weights and moments in host memory, and update them there")
     offload_parameters: bool = flag(False, "with --zero-stage 3, keep the weights in host memory between uses")
     distributed_backend: Literal["nccl", "gloo"] | None = flag(None, "(default: nccl on GPUs, gloo on CPUs)")
@@ -129,7 +139,7 @@ class SpeedFlags:
     offload_activations: bool = flag(False, "with full recomputation, keep the layers' inputs in host memory")
     mlp_tiles: int = flag(1, "compute the MLP in so many parts of the sequence, one at a time", least=1)
     profile: bool = flag(False, "write a torch profiler trace for each rank")
-    profile_dir: str = flag("profile", "where")
+    profile_dir: str = flag("profile", "where", path=True)
     profile_step_start: int = flag(3, "the first profiled step, counted from this start", least=1)
     profile_step_end: int = flag(4, "the last", least=1)
 
@@ -142,14 +152,16 @@ class SpeedFlags:
 class SavingFlags:
     """Saving."""
 
-    save: str | None = flag(None, "the run's folder; a run that finds its own checkpoints there goes on from them")
-    load: str | None = flag(None, "resume from this run's folder, or from one step's")
+    save: str | None = flag(
+        None, "the run's folder; a run that finds its own checkpoints there goes on from them", path=True
+    )
+    load: str | None = flag(None, "resume from this run's folder, or from one step's", path=True)
     save_interval: int | None = flag(None, "steps between saves; there is also one at the end", least=1)
     keep_last: int | None = flag(None, "delete all but the newest N saves", least=1)
     keep_every: int | None = flag(None, "never delete a save whose step is a multiple of N", least=1)
     exit_interval: int | None = flag(None, "save and exit at a step that is a multiple of N", least=1)
     exit_duration_in_mins: float | None = flag(None, "save and exit after this long", above=0)
-    stop_file: str | None = flag(None, "save and exit when this file appears (default: `stop` in --save)")
+    stop_file: str | None = flag(None, "save and exit when this file appears (default: `stop` in --save)", path=True)
 
 
 @dataclass(frozen=True)

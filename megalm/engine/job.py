@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from megalm.checkpoint.steps import is_step, saves_in
 from megalm.config import deepspeed
 from megalm.config.architecture import differences, resolve_model
 from megalm.config.export import export_folder
@@ -37,6 +38,7 @@ class Job:
     origin: Origin = None
     notices: tuple[str, ...] = ()
     step: int = 0  # Of the checkpoint that it resumes from.
+    replaces_reports: bool = False
     data: Any = None  # What the task made ready, for its ranks.
     ready: Any = None  # The same, apart from the data.
 
@@ -84,7 +86,7 @@ def make_job(
     step, samples = (start.state["progress"][name] for name in ("step", "samples")) if start.state else (0, 0)
     if settings.run.train_iters or settings.run.train_samples or not hasattr(settings.run, "epochs"):
         job.course(step, samples)  # Refuses a rate schedule that cannot work. Epochs wait for the data.
-    return replace(job, step=step, notices=tuple(deepspeed.notices(asked, job.layout.dp)))
+    return replace(job, step=step, notices=(*start.notices, *deepspeed.notices(asked, job.layout.dp)))
 
 
 def check_runnable(job: Job) -> Job:
@@ -92,10 +94,15 @@ def check_runnable(job: Job) -> Job:
     settings, run = job.settings, job.settings.run
     if not (run.train_iters or run.train_samples or run.skip_train):
         raise UserError("the run has no length. Give --train-iters, such as 1000, or --train-samples.")
-    if _interrupted(settings):
-        job = replace(job, settings=changed(settings, overwrite=True))
-    check_outputs(settings.reports, fresh=job.resume is None, overwrite=job.settings.run.overwrite)
+    job = replace(job, replaces_reports=run.overwrite or _interrupted(settings))
+    check_outputs(settings.reports, fresh=job.resume is None or _goes_back(job), overwrite=job.replaces_reports)
     return job
+
+
+def _goes_back(job: Job) -> bool:
+    """Whether it starts from one of another run's earlier steps, so that its reports would cut that run's short."""
+    folder = Path(job.resume or "")
+    return is_step(folder) and any(step > job.step for step, _ in saves_in(folder.parent))
 
 
 def leave_note(settings: Settings) -> None:

@@ -22,6 +22,7 @@ class Start:
     resume: str | None  # The folder to go on from: the newest whole save in it may be older than `source`.
     run: str
     origin: Origin
+    notices: tuple[str, ...] = ()
 
     @property
     def state(self) -> dict[str, Any] | None:
@@ -39,7 +40,10 @@ def find_start(settings: Settings) -> Start:
     architecture = open_source(start.model_config, weights=False).config if start.model_config else None
     if own and own.state:
         _check_same_run(own.state, name, in_place, save)
-        return Start(own, architecture or own.config, save, own.state["run"], own.state["origin"])
+        outranked = load and not in_place and Path(load).resolve().parent == Path(save or "").resolve()
+        note = f"note: --load {load} is outranked by step {own.step} in --save. To go back, give a new --save."
+        notices = (note,) if outranked and Path(load or "").resolve() != own.folder.resolve() else ()
+        return Start(own, architecture or own.config, save, own.state["run"], own.state["origin"], notices)
     if name is None:
         return Start(None, architecture, None, uuid.uuid4().hex, None)
     resume = name if name == load and not in_place else None
@@ -89,5 +93,5 @@ def _check_same_run(state: dict[str, Any], name: str | None, in_place: bool, sav
     if not same:
         raise UserError(
             f"--save {save} holds another run, which started from {was['name'] if was else 'fresh weights'} and not "
-            f"from {name or 'fresh weights'}. Name another folder, or go on with that run by --load {save} alone."
+            f"from {name or 'fresh weights'}. Name another folder, or go on with that run: make --load equal to --save."
         )

@@ -58,7 +58,7 @@ def train(device: torch.device, job: Job, make_task: MakeTask) -> None:
             if state or settings.start.init_optimizer:
                 model.load(source, moments=True)
             else:
-                warm_start(model, source, job.vocabulary.added)
+                notices += warm_start(model, source, job.vocabulary.added)
             notices.append(f"resuming from {source.folder}" if state else f"weights from {settings.start.init_from}")
         else:
             model.initialise()
@@ -74,7 +74,7 @@ def train(device: torch.device, job: Job, make_task: MakeTask) -> None:
         reporter = None
         if mesh.world.rank == 0:
             reporter = Reporter(
-                settings.reports, progress.step, last_step, settings.run.overwrite, job.run, values_of(settings)
+                settings.reports, progress.step, last_step, job.replaces_reports, job.run, values_of(settings)
             )
             stack.enter_context(closing(reporter))
             if progress.step >= last_step and not settings.run.skip_train:

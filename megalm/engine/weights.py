@@ -8,18 +8,26 @@ from torch import Tensor
 from megalm.checkpoint.base import Source
 from megalm.checkpoint.slices import BAND
 from megalm.engine.model import Model
+from megalm.errors import UserError
+from megalm.layout.shards import whole_shapes
 from megalm.model.initial import initialise
 from megalm.parallel.pieces import WEIGHT, Piece
 
 BY_TOKEN = ("embedding.weight", "head.weight")
 
 
-def warm_start(model: Model, source: Source, new_tokens: tuple[int, ...] = ()) -> None:
-    """A head that `source` lacks is fresh, and so is a scalar one of another size. Moments start at zero."""
+def warm_start(model: Model, source: Source, new_tokens: tuple[int, ...] = ()) -> list[str]:
+    """A head that `source` lacks is fresh, and so is a scalar one with other outputs. Returns notices about them."""
     config, old = model.config, source.config
     same_head = (old.num_labels, old.score_bias) == (config.num_labels, config.score_bias)
+    if old.label_names and config.label_names and old.label_names != config.label_names:
+        if sorted(old.label_names) == sorted(config.label_names):
+            raise UserError(
+                f"{source.folder} has these heads in another order. Give --label-field {' '.join(old.label_names)}."
+            )
+        same_head = False
     pieces = [piece for piece in model.backend.pieces() if piece.kind == WEIGHT]
-    absent = {p.name for p in pieces if p.name not in source.weights or (p.name.startswith("score.") and not same_head)}
+    absent = [n for n in whole_shapes(config) if n not in source.weights or (n.startswith("score.") and not same_head)]
     initialise((piece for piece in pieces if piece.name in absent), model.specs, model.settings.run.seed)
     kept = [piece for piece in pieces if piece.name not in absent]
     source.read_into([part for piece in kept if (part := _old_rows(piece, old.vocab_size))])
@@ -31,6 +39,7 @@ def warm_start(model: Model, source: Source, new_tokens: tuple[int, ...] = ()) -
             for piece, row in places:
                 piece.view.detach()[row].copy_(mean.narrow(0, piece.corner[1], piece.view.shape[1]))
     model.backend.after_load(0)
+    return [f"note: {name} starts fresh: the starting point has none that fits." for name in absent]
 
 
 def _old_rows(piece: Piece, vocab_size: int) -> Piece | None:

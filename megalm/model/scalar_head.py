@@ -23,7 +23,8 @@ class ScalarHead(nn.Module):
     def at_ends(self, hidden: Tensor, extras: Mapping[str, Tensor]) -> Tensor:
         """[texts, labels] at the mark `ends`, with no offset taken off. Padding alone gives no rows."""
         scores = self(hidden)
-        return scores.index_select(0, extras["ends"]) if extras else scores[:0]
+        # Not index_select, whose backward adds repeats in any order on a GPU: TP ranks must get the same bits.
+        return scores[extras["ends"]] if extras else scores[:0]
 
     def once(self, sums: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Every CP rank has the same sums for metrics, and the engine adds the ranks' up."""

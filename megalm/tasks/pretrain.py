@@ -12,7 +12,7 @@ from megalm.tasks.pretrain_job import open_corpus
 
 class Pretrain(NextToken):
     def __init__(self, job: Job, state: dict[str, Any] | None) -> None:
-        masks = job.settings.masks
+        masks, self.trains = job.settings.masks, not job.settings.run.skip_train
         super().__init__(job.seq_length, job.settings.evaluation.loss_by_position)
         self.corpus, self.packed = open_corpus(job, state), masks.prefix_lm or masks.reset_attention_mask
 
@@ -29,6 +29,8 @@ class Pretrain(NextToken):
         return self.corpus.position(samples)
 
     def describe(self, samples: int) -> list[str]:
+        if not self.trains:
+            return []
         changes = [f"data changed: {change}" for change in self.corpus.changes]
         return [
             *(line if line.startswith("warning") else f"data: {line}" for line in self.corpus.describe(samples)),

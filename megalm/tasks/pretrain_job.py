@@ -17,6 +17,7 @@ DEFAULT_SEQ_LENGTH = 1024
 
 def outline(settings: PretrainSettings, start: Start, world: int | None) -> Job:
     """The job as far as it can be told without the data. A vocabulary that only a tokenizer could size has 1 token."""
+    settings = _with_training_data(settings)
     check_data(settings.data, settings.masks)
     if start.architecture and start.architecture.num_labels:
         raise UserError("the starting point is a reward model or rater, with no LM head. Start from a language model.")
@@ -33,7 +34,7 @@ def outline(settings: PretrainSettings, start: Start, world: int | None) -> Job:
 
 
 def prepare(settings: PretrainSettings, world: int | None) -> Job:
-    start = find_start(settings)
+    settings, start = _with_training_data(settings), find_start(settings)
     seq_length = outline(
         settings, start, world
     ).seq_length  # A layout that cannot work is refused before any data is opened.
@@ -42,6 +43,14 @@ def prepare(settings: PretrainSettings, world: int | None) -> Job:
     vocabulary = settle_vocabulary(settings.tokenizer, open_sources(settings.data).record, start.source)
     job = check_runnable(make_job(changed(settings, seq_length=seq_length), start, vocabulary, seq_length, world))
     return replace(job, notices=(*job.notices, *_check_splits(job.settings, open_corpus(job, start.state))))
+
+
+def _with_training_data(settings: PretrainSettings) -> PretrainSettings:
+    """A corpus always has some. A run that only evaluates never reads it, so the evaluation data will do."""
+    data = settings.data
+    if settings.run.skip_train and not (data.data_path or data.train_data_path):
+        return changed(settings, train_data_path=data.valid_data_path or data.test_data_path)
+    return settings
 
 
 def open_corpus(job: Job, state: dict[str, Any] | None) -> Corpus:

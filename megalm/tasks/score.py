@@ -45,7 +45,7 @@ class _Scorer:
         self.job, self.model, self.stack, self.config = job, model, stack, job.config
         self.host = model.mesh.host
         self.draft: Draft | None = None
-        self.windows = Windows(job.tokenizer, job.job.seq_length, job.end, job.config.text_field)
+        self.windows = Windows(job.tokenizer, job.job.seq_length, job.bos, job.end, job.config.text_field)
         self._rewind()
 
     def run(self) -> None:

@@ -14,6 +14,7 @@ from megalm.data.select_files import checked_inputs
 from megalm.data.text.inputs import Input
 from megalm.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_in
 from megalm.engine.job import Job, make_job
+from megalm.engine.opening import opening_token
 from megalm.engine.origin import find_start
 from megalm.engine.vocabulary import Vocabulary
 from megalm.errors import UserError
@@ -27,6 +28,7 @@ class ScoreJob:
     config: ScoreConfig
     inputs: list[Input]
     tokenizer: Tokenizer
+    bos: int | None  # What a reward model's plain texts began with in training.
     end: tuple[int, ...]  # What follows each plain text.
     columns: tuple[str, ...]
     recipe: dict[str, Any]  # What a resumed run must have in common with the first.
@@ -49,13 +51,14 @@ def prepare(config: ScoreConfig, world: int | None) -> ScoreJob:
     window = config.seq_length or min(filter(None, limits))
     job = make_job(settings, start, Vocabulary(tokenizer.vocab_size, tokenizer.eod), window, world)
     end, columns = _end(config, model, tokenizer), _columns(config, model)
+    bos = opening_token(None, source, tokenizer) if model.is_reward_model else None
     recipe = {
         "model": [source.identity, asdict(model)],
         "tokenizer": hashlib.sha256(b"".join(tokenizer.files().values())).hexdigest(),
-        "window": [window, end],
+        "window": [window, bos, end],
         "choice of columns": [config.text_field, columns, config.tokens_field],
     }
-    return ScoreJob(job, config, inputs, tokenizer, end, columns, recipe)
+    return ScoreJob(job, config, inputs, tokenizer, bos, end, columns, recipe)
 
 
 def _tokenizer(config: ScoreConfig, source: Source) -> Tokenizer:

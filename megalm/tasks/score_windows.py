@@ -32,7 +32,10 @@ class Cut(NamedTuple):
 
 
 class Windows:
-    def __init__(self, tokenizer: Tokenizer, length: int, end: Sequence[int], field: str | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, length: int, bos: int | None, end: Sequence[int], field: str | None
+    ) -> None:
+        self.opening = [] if bos is None else [bos]
         self.chat, self.length, self.end, self.field = Chat(tokenizer), length, list(end), field
 
     def of(self, fields: Mapping[str, Any]) -> Text:
@@ -53,10 +56,13 @@ class Windows:
         return [self._cut(text, [t for ids in islice(pieces, len(text.pieces)) for t in ids]) for text in texts]
 
     def _cut(self, text: Text, tokens: list[int]) -> Cut:
-        end = [] if text.is_chat else self.end
-        room = self.length - len(end)
+        opening, end = ([], []) if text.is_chat else (self.opening, self.end)
+        tokens = tokens[len(opening) :] if tokens[:1] == opening else tokens  # A text may spell out its BOS.
+        room = max(1, self.length - len(opening) - len(end))
         starts = range(0, len(tokens), room) if text.windowed or not tokens else [max(0, len(tokens) - room)]
         windows = [tokens[start : start + room] for start in starts]
         total = sum(map(len, windows))
         shares = [len(window) / total for window in windows]
-        return Cut([np.array(window + end, np.int32) for window in windows], shares, len(tokens), total < len(tokens))
+        return Cut(
+            [np.array(opening + window + end, np.int32) for window in windows], shares, len(tokens), total < len(tokens)
+        )

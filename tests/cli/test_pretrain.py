@@ -56,6 +56,10 @@ def test_any_text_survives_printing(tmp_path_factory, text):
     assert settings_of(f"--config {file}") == first
 
 
+def test_a_tilde_is_the_home_folder():
+    assert settings_of("--save=~/run").saving.save == str(Path.home() / "run")
+
+
 def test_a_config_file_never_runs_code(tmp_path):
     (tmp_path / "run.yaml").write_text(f"save: !!python/object/apply:os.mkdir ['{tmp_path}/ran']")
     with pytest.raises(UserError, match="takes one value"):

@@ -265,3 +265,35 @@ def test_profile_writes_a_trace(flags, tmp_path):
     events = json.loads((tmp_path / "step3-rank0.json").read_text())["traceEvents"]
     assert any(event.get("name") == "aten::_fused_adamw_" for event in events)
     assert len(metrics_in(tmp_path / "a.jsonl")) == 5
+
+
+def test_a_resume_does_not_replace_another_runs_export(flags, tmp_path):
+    pretrain(flags("a", f"--train-iters 1 --export-to {tmp_path}/out"))
+    weights = (tmp_path / "out/model.safetensors").read_bytes()
+    pretrain(flags("b", "--train-iters 2 --exit-interval 1"))
+    with pytest.raises(RankFailure, match="--overwrite"):
+        pretrain(flags("b", f"--train-iters 2 --export-to {tmp_path}/out"))
+    assert (tmp_path / "out/model.safetensors").read_bytes() == weights
+
+
+def test_going_back_to_an_earlier_step_costs_its_run_nothing(flags, tmp_path):
+    pretrain(flags("a", "--train-iters 2 --save-interval 1"))
+    back = f"--load {tmp_path}/a/step-00000001 --metrics-file {tmp_path}/a.jsonl"
+    for extra in ("", "--skip-train"):
+        with pytest.raises(UserError, match="holds an earlier run"):
+            prepare(settings_of(flags("b", f"{back} {extra}")), None)
+    assert "outranked by step 2" in prepare(settings_of(flags("a", back)), None).notices[0]
+
+
+def test_a_whole_held_out_set_can_be_scored(tmp_path):
+    data = write_pair(tmp_path / "data", documents(0))
+    (line,) = pretrain(f"{MODEL} --skip-train --valid-data-path {data} --seq-length 16 --metrics-file {tmp_path}/m")
+    assert line["eval_loss"] == pytest.approx(math.log(211), abs=0.05)
+
+
+def test_decay_reaches_norms_only_on_request(flags, tmp_path):
+    for name in ("matrices", "all"):
+        pretrain(flags(name, f"--train-iters 1 --lr-warmup-iters 0 --weight-decay 2 --weight-decay-on {name}"))
+    spared, decayed = (stored(tmp_path / name)["weight"] for name in ("matrices", "all"))
+    torch.testing.assert_close(spared["norm.weight"] - decayed["norm.weight"], torch.full((16,), 0.02))
+    assert torch.equal(spared["embedding.weight"], decayed["embedding.weight"])

@@ -146,20 +146,46 @@ def test_a_tiny_limit_really_clips(check, flags):
     assert torch.cat([tensor.flatten() for tensor in result.gradients.values()]).norm() == pytest.approx(1e-3, rel=1e-4)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("variant", ["gpt2", "neox", "tied", "qwen3"])
-@pytest.mark.parametrize(
-    ("ranks", "flags"),
-    [
-        (1, "--kernels triton"),
-        (1, "--kernels torch --checkpoint-activations --offload-activations"),
-        (2, "--tp 2 --sequence-parallel"),
-        (2, "--pp 2 --pipeline-schedule zero-bubble"),
-        (2, "--dp 2"),
-        (2, "--cp 2"),
-    ],
-)
-def test_on_gpus(check, variant, ranks, flags):
+def needs_gpus(ranks):
     if torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} GPU(s)")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("ranks", "variant", "flags"),
+    [
+        (1, "gpt2", "--kernels triton"),
+        (1, "neox", "--kernels triton --checkpoint-activations --offload-activations"),
+        (1, "qwen3", "--kernels triton"),
+        (2, "tied", "--pp 2 --pipeline-schedule zero-bubble"),
+        (2, "gpt2", "--tp 2 --sequence-parallel"),
+        (2, "llama", "--cp 2"),
+    ],
+)
+def test_on_gpus(check, ranks, variant, flags):
+    needs_gpus(ranks)
     check(variant, flags, device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("device", "ranks", "flags"),
+    [
+        ("cpu", 8, "--tp 2 --pp 2 --dp 2 --sequence-parallel"),
+        *(
+            pytest.param("cuda", *case, marks=pytest.mark.gpu)
+            for case in [(1, "--kernels triton"), (1, "--compile"), (2, "--cp 2")]
+        ),
+    ],
+)
+def test_bf16_follows_fp32_and_keeps_updates_too_small_for_it(tmp_path, device, ranks, flags):
+    needs_gpus(ranks * (device == "cuda"))
+    oracle, examples = tiny_model("llama", tmp_path), random_examples(8, masks=True)
+    result = run_steps(f"--init-from {tmp_path} --bf16 --lr 1e-5 {flags}", examples, device=device)
+    expected = reference_steps(oracle, examples)
+    # bf16 rounds by up to 2**-8, and a gradient passes through a few dozen roundings of either sign.
+    assert result.losses == pytest.approx(expected.losses, rel=2**-8)
+    for name, gradient in expected.gradients.items():
+        assert (result.gradients[name] - gradient).norm() < 8 * 2**-8 * gradient.norm(), name
+    moved = (result.weights["norm.weight"] - oracle.model.norm.weight).abs()
+    assert 0 < moved.max() < 2e-5

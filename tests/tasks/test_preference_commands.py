@@ -123,6 +123,31 @@ def test_a_reward_run_is_evaluated_normalized_and_exported(base, tmp_path):
         np.testing.assert_allclose(theirs(**padded).logits, scores, atol=1e-5)
 
 
+def test_scoring_opens_texts_as_training_did(base, tmp_path):
+    rows = [{"prompt": "of", "chosen": word, "rejected": WORDS[0]} for word in WORDS[1:5]]
+    (tmp_path / "words").mkdir()
+    for name, content in base[1].files().items():
+        entries = json.loads(content) | ({"bos_token": END} if name == "tokenizer_config.json" else {})
+        (tmp_path / "words" / name).write_text(json.dumps(entries))
+    opening = f"--tokenizer-model {tmp_path}/words --prepend-bos --global-batch-size 4"
+    finetune(flags_for(base, tmp_path, rows) + outputs(tmp_path) + opening, *REWARD)
+    answers = write_rows(tmp_path / "answers.jsonl", [{"prompt": "of", "completion": row["chosen"]} for row in rows])
+    assert (
+        main(["score", "--init-from", f"{tmp_path}/out", "--input", str(answers), "--output", f"{tmp_path}/s.jsonl"])
+        == 0
+    )
+    scores = [json.loads(line)["score"] for line in (tmp_path / "s.jsonl").read_text().splitlines()]
+    assert np.mean(scores) == pytest.approx(0, abs=1e-5) and np.std(scores) > 1e-3
+
+
+def test_a_raters_heads_are_known_by_name(base, tmp_path):
+    chances = [[-100, 0.9], [0.1, -100]]
+    flags = flags_for(base, tmp_path, [{"texts": WORDS[:2], "a": chances, "b": chances}]) + " --global-batch-size 1 "
+    finetune(flags + outputs(tmp_path) + "--label-field a b", *RATER)
+    with pytest.raises(AssertionError, match="Give --label-field a b"):
+        finetune(flags + f"--init-from {tmp_path}/out --label-field b a", *RATER)
+
+
 def test_rate_select_preprocess(base, tmp_path):
     def row(text, chance):
         return {"texts": [text, "the of"], "y": [[-100, chance], [1 - chance, -100]], "z": [[None, 0.5], [0.5, None]]}
