@@ -145,6 +145,16 @@ def test_frozen_models_in_16_bits(alone):
     assert 1e-4 < abs(first["kl"]) < 0.1 and first["score"] == pytest.approx(alone[0]["score"], abs=0.02)
 
 
+def test_fp16_follows_fp32(alone):
+    first = ppo(f"{WHOLE} --train-iters 1 --fp16 --loss-scale 128 --metrics-file run.jsonl")[0]
+    assert (first["loss"], first["grad_norm"]) == pytest.approx((alone[0]["loss"], alone[0]["grad_norm"]), rel=0.05)
+
+
+def test_a_checkpoint_is_evaluated_alone(alone):
+    (line,) = ppo(f"{WHOLE} --load one --skip-train --metrics-file run.jsonl")
+    assert line == alone[-1]
+
+
 def test_a_reward_function_is_called_once_for_each_row(alone):
     flags = f"{DATA} {RUN} --reward-function rules:length --missing-eos-penalty none --train-iters 1 --tp 2 --dp 2"
     (line,) = ppo(f"{flags} --metrics-file run.jsonl")
