@@ -1,5 +1,7 @@
 # Every target but gpu-check sets up .venv first. `make PYTHON=/path/to/python ...` picks the Python that it is made from.
 RUN := .venv/bin/python -m
+# Each worker starts up to eight ranks of its own, so more than two gain little.
+TEST := OMP_NUM_THREADS=1 $(RUN) pytest -n 2 --dist loadfile
 CANDIDATES := python3 python python3.11 python3.12 python3.13 python3.14 .venv/bin/python
 
 .PHONY: help demo demo-rlhf test test-all lint bench gpu-check
@@ -20,10 +22,10 @@ demo-rlhf: .venv/installed-dev
 	$(RUN) megalm demo-rlhf
 
 test: .venv/installed-dev
-	$(RUN) pytest -m "not shared and not hub and not peers and not gpu and not slurm and not slow"
+	$(TEST) -m "not shared and not hub and not peers and not gpu and not slurm and not slow"
 
 test-all: .venv/installed-peers
-	$(RUN) pytest
+	$(TEST)
 
 lint: .venv/installed-dev
 	$(RUN) ruff check .

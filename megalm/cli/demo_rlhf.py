@@ -23,7 +23,7 @@ STAGES = {
     ),
     "reward": (
         "--train-iters 240 --global-batch-size 32 --lr 2e-3 --lr-warmup-iters 10 --log-interval 40",
-        "--train-iters 40 --global-batch-size 16 --lr 1e-4 --lr-warmup-iters 5 --log-interval 10 --no-normalize",
+        "--train-iters 40 --global-batch-size 16 --lr 1e-4 --lr-warmup-iters 5 --log-interval 10",
     ),
     "ppo": (
         "--train-iters 40 --global-batch-size 64 --lr 5e-4 --eval-interval 10 --kl-coef 0.3 --missing-eos-penalty -5",

@@ -15,6 +15,8 @@ BAR = "{percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {remaining} left"
 # The fields of a step's line, in order. Those that a record lacks are left out.
 FIELDS: dict[str, Callable[[Any], str]] = {
     "loss": "loss {:.4f}".format,
+    "score": "score {:.3f}".format,
+    "kl": "KL {:.3f}".format,
     "grad_norm": "grad norm {:.3f}".format,
     "lr": "lr {:.2e}".format,
     "batch_size": "batch {:,}".format,

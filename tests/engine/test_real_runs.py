@@ -94,7 +94,8 @@ def test_prefix_lm_on_random_tokens_stays_at_chance(tmp_path, masks):
     data = write_pair(tmp_path / "data", [[*rng.integers(1, 9, 40), 0] for _ in range(4000)])
     flags = f"{TINY} --arch gpt2 --vocab-size 9 --eod-token 0 --data-path {data} --seq-length 16 "
     flags += f"--train-iters 250 --lr 1e-2 --prefix-lm {masks}"
-    honest = pretrain(f"{flags} --loss-on-targets-only --pp 2 --micro-batch-size 32 --metrics-file {tmp_path}/a.jsonl")
+    flags += " --hidden-dropout 0 --attention-dropout 0 --global-batch-size 16 --eval-iters 60"
+    honest = pretrain(f"{flags} --loss-on-targets-only --pp 2 --micro-batch-size 16 --metrics-file {tmp_path}/a.jsonl")
     peeking = pretrain(f"{flags} --metrics-file {tmp_path}/b.jsonl")
     honest, peeking = (next(line["eval_loss"] for line in lines if "eval_loss" in line) for lines in (honest, peeking))
     print(honest, peeking)
