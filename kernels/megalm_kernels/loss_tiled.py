@@ -1,7 +1,7 @@
 """The blocked loss for fp32 on a CPU, where passes over memory cost as much as the matmuls of a narrow head.
 
 A block of logits is made in tiles of the vocabulary. Each is exponentiated, summed and multiplied back towards the
-hidden states while it is still in cache. It is never normalised: each row's normaliser and scale go into small operands.
+hidden states while it is in cache. It is never normalised: each row's normaliser and scale go into small operands.
 Logits are in base two, because torch's exp2 is much faster than its exp.
 """
 
