@@ -81,13 +81,18 @@ def job_for(flags: str) -> Job:
     return outline(settings, find_start(settings), None)
 
 
+def set_up_as_a_rank() -> str:
+    """Sets this process up as the commands do their ranks, and gives the flag of the device's default precision."""
+    if this_device().type == "cuda":
+        return " --bf16"
+    malloc.keep_freed_memory()
+    torch.set_flush_denormal(True)
+    return ""
+
+
 def megalm_model(flags: str) -> tuple[Job, Model]:
-    """As `megalm pretrain FLAGS` builds it, in a process that is set up as that command's ranks are."""
-    device = this_device()
-    if device.type == "cpu":
-        malloc.keep_freed_memory()
-        torch.set_flush_denormal(True)
-    job = job_for(flags + " --bf16" * (device.type == "cuda"))
+    """As `megalm pretrain FLAGS` builds it."""
+    job, device = job_for(flags + set_up_as_a_rank()), this_device()
     model, source = Model(job.config, job.settings, mesh_for(job, device)), find_start(job.settings).source
     if source:
         model.load(source, moments=False)
