@@ -1,0 +1,140 @@
+"""The manual says nothing that is not there: commands, flags, links and files."""
+
+import json
+import re
+
+import pytest
+
+from megalm.cli.arguments import parse
+from megalm.cli.main import COMMANDS, main
+from megalm.config import submit
+from megalm.config.flags import flags_of
+from support.compat import program
+from support.manual import PAGES, ROOT, Step, ours_in, prose_of, steps_of
+from support.manual_steps import RUN, appended_to, filled, why_not
+from tools.flag_reference import PAGE, grammar, reference
+
+FLAG = re.compile(r"(?<![\w-])--([a-z][\w.-]*\w|[a-z])(?![\w*-])")
+LINK = re.compile(r"(?<!\\)\[[^\]]*\]\(([^)\s]+)\)")
+CHECKOUT_PATH = re.compile(r"`((?:megalm|kernels|tests|tools|configs|benchmarks|docs)/[\w./-]*)`")
+OUTPUTS = ("text", "json", "yaml")
+THEIRS = {
+    "torchrun": "nnodes nproc-per-node rdzv-backend rdzv-endpoint",
+    "srun": "kill-on-bad-exit",
+    "accelerate": "config-file",
+    "deepspeed": "module",
+    "refused, from QuRater": "single-label-ablation",
+    "placeholders": "name",
+}
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def plain(name):
+    return name.lstrip("-").replace("_", "-")
+
+
+def names_of(settings):
+    for flag in flags_of(settings):
+        for name in map(plain, (flag.name, *flag.aliases)):
+            yield from (name, f"no-{name}") if flag.kind is bool else (name,)
+
+
+@pytest.fixture(scope="module")
+def known_flags():
+    settings = filter(None, (grammar(command)[0] for command in COMMANDS))
+    ours = {"config", "help", plain(submit.THEN), *submit.OURS, *(name for each in settings for name in names_of(each))}
+    programs = [file.stem for file in (ROOT / "megalm/compat").glob("*.py") if "\nPROGRAM = " in file.read_text()]
+    stood_in_for = {plain(option) for name in programs for option in program(name).options}
+    return ours | stood_in_for | set(" ".join(THEIRS.values()).split())
+
+
+def test_the_flag_reference_is_current():
+    assert PAGE.read_text(encoding="utf-8") == reference(), "run `python tools/flag_reference.py`"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_reference_has_every_flag_in_the_help(command, capsys):
+    try:
+        main([*command.split(), "--help"])
+    except SystemExit as exit:
+        assert exit.code == 0
+    listed = re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE)
+    own, *shared = sections_for(command)
+    assert listed or command == "requeue"
+    for flag in set(listed) - {"--config"}:
+        assert any(re.search(rf"^(\| `|  ){flag}[ `]", part, re.MULTILINE) for part in (own, *shared)), flag
+
+
+def sections_for(command):
+    """The command's own section, and then the shared tables that name it."""
+    commands, shared = PAGE.read_text(encoding="utf-8").split("\n## Shared flags\n")
+    (own,) = [part for part in commands.split("\n## ") if part.startswith(f"megalm {command}\n")]
+    return [own, *(part for part in shared.split("\nFor ")[1:] if f"`{command}`" in part.partition("\n")[0])]
+
+
+@each_page
+def test_every_block_is_run_or_listed(page):
+    for language, text in steps_of(page):
+        assert language in ("sh", "python", *OUTPUTS), f"name the language of this block:\n{text}"
+        if language == "sh":
+            run, listed = appended_to(text) is not None, why_not(text) is not None
+            assert run != listed, f"put it in one of RUN and NOT_RUN, in tests/support/manual_steps.py: {text}"
+        elif language == "json":
+            assert [json.loads(line) for line in text.splitlines()]
+
+
+def test_no_way_to_run_a_command_is_left_over():
+    commands = [step.text for page in PAGES for step in steps_of(page) if step.language == "sh"]
+    assert [pattern for pattern in RUN if not any(re.search(pattern, command) for command in commands)] == []
+
+
+def test_blocks_are_cut_into_commands(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("```sh\n# why\ncat > a <<'END'\nb\nEND\nsrun megalm data merge \\\n  --input 'a b' > c # d\n```\n")
+    heredoc, merge = steps_of(page)
+    assert heredoc == Step("sh", "cat > a <<'END'\nb\nEND")
+    assert ours_in(merge.text) == ("data merge", ["--input", "a b"])
+
+
+@each_page
+def test_commands_parse_as_they_are_written(page, tmp_path, monkeypatch):
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    for name in ("llama.yaml", "sft.yaml"):
+        (tmp_path / name).touch()
+    monkeypatch.chdir(tmp_path)
+    for command, words in filter(None, (ours_in(filled(text)) for kind, text in steps_of(page) if kind == "sh")):
+        if command.startswith("compat."):
+            assert program(command.removeprefix("compat.")).command in COMMANDS
+            continue
+        stages = [(s.task, s.words) for s in submit.stages_of(words)] if command == "submit" else [(command, words)]
+        for task, flags in stages:
+            settings, _ = grammar(task)
+            assert settings is None or isinstance(parse(settings, flags, task, ""), settings)
+
+
+@each_page
+def test_the_flags_named_exist(page, known_flags):
+    named = {plain(name) for name in FLAG.findall(LINK.sub("", page.read_text(encoding="utf-8")))}
+    slurms = {name for name in named if submit.VALUED.fullmatch(name) or submit.SWITCHES.fullmatch(name)}
+    assert named - known_flags - slurms - {"no"} == set()
+
+
+def anchors_of(page):
+    titles = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@each_page
+def test_links_and_paths_lead_somewhere(page):
+    broken = [path for path in CHECKOUT_PATH.findall(prose_of(page)) if not (ROOT / path).exists()]
+    for link in LINK.findall(re.sub(r"`[^`\n]*`", "", prose_of(page))):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if "://" not in link and not (target.exists() and (not anchor or anchor in anchors_of(target))):
+            broken.append(link)
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    linked = {(ROOT / link).resolve() for link in LINK.findall(prose_of(ROOT / "README.md"))}
+    assert [page.name for page in PAGES[1:] if page not in linked] == []
