@@ -11,9 +11,15 @@ size=${SIZE:-6.9b}
 out=runs/tldr-$size/seed-$seed
 
 # After a requeue, the stages that have finished exit at once. One that stops early ends the script.
+warned=
 stage() {
+    # The warning of the time limit comes once, so a stage that finished in spite of it must not start the next.
+    if [ -n "$warned" ]; then
+        scontrol requeue "$SLURM_JOB_ID"
+        exit 75
+    fi
     megalm requeue srun --kill-on-bad-exit megalm "$@" --seed "$seed" --save "$out/$1" --export-to "$out/$1-model" &
-    trap "kill -USR1 $!" USR1
+    trap "warned=1; kill -USR1 $!" USR1
     trap "kill -TERM $!" TERM
     # A signal cuts the first wait short, while the ranks are still saving.
     wait $! || wait $!

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from megalm.checkpoint.files import Shape
-from megalm.config.model import ModelConfig
+from megalm.config.model import PRESETS, ModelConfig
 from megalm.layout.shards import whole_shapes
 
 
@@ -50,10 +50,10 @@ _LLAMA = {
     **{f"mlp.{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
     "norm": "norm",
 }
-NAMINGS = {
+# A family that has no row of its own names its tensors as Llama does.
+NAMINGS = dict.fromkeys(PRESETS, Naming("model", "layers", "lm_head", _LLAMA)) | {
     "gpt2": Naming("transformer", "h", "lm_head", _GPT2, transposed=True),
     "neox": Naming("gpt_neox", "layers", "embed_out", _NEOX, by_head=True),
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), Naming("model", "layers", "lm_head", _LLAMA)),
 }
 
 

@@ -12,6 +12,7 @@ from megalm.config.flags import assemble, values_of
 from megalm.config.megatron import REPLACED
 from megalm.config.plan import PlanSettings
 from megalm.config.settings import PretrainSettings
+from megalm.errors import UserError
 
 ABOUT = (
     "Estimates the memory and step time of every layout, and prints the fastest that fit and the command to run. "
@@ -27,6 +28,8 @@ def main(words: Sequence[str]) -> int:
     from megalm.plan.search import best_plans
 
     flags, given = everything.plan, given_values(words)
+    if everything.run.print_config:
+        raise UserError("plan prints a command, not settings. Add --print-config to that command.")
     if flags.device.lower() == "cpu":
         given["cpu"] = True
     demo = is_demo(everything, words)

@@ -4,6 +4,7 @@ import importlib
 import io
 import math
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
@@ -115,6 +116,8 @@ def _size(values: Mapping[str, str], *axes: str) -> int:
 
 def _tasks_per_node(stage: Stage, values: Mapping[str, str]) -> int:
     nodes, gpus = count(stage.options, "nodes", 1), count(stage.options, "gpus-per-node", 0, least=0)
+    if not gpus and (gres := re.search(r"\bgpu(?::[A-Za-z][^:,]*)?:(\d+)", str(stage.options.get("gres", "")))):
+        gpus = int(gres[1])
     tasks = count(stage.options, "ntasks-per-node", gpus or math.ceil(_size(values, "tp", "pp", "cp", "dp") / nodes))
     if 0 < gpus < tasks and not _is_on(values, "cpu"):
         raise UserError(f"--ntasks-per-node {tasks} is more than --gpus-per-node {gpus}. Drop the first.")

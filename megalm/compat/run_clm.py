@@ -1,6 +1,7 @@
 """Hugging Face's run_clm.py, as BigScience used it."""
 
 import math
+import os
 
 from megalm.compat import trainer
 from megalm.compat.folder import NEVER, start_afresh
@@ -46,6 +47,9 @@ def translate(call: Call) -> Values:
     if trainer.evaluates(call):
         values["eval_iters"] = math.ceil((call.first("max_val_samples", "max_eval_samples") or NEVER * batch) / batch)
     if call["do_train"] and call["overwrite_output_dir"] and "save" in values:
+        for name in filter(None, (call["train_file"], call["validation_file"])):
+            if not os.path.exists(name) and not call.printing:  # Before anything is moved.
+                raise UserError(f"{name} does not exist. Check --train_file and --validation_file.")
         start_afresh(
             call, values | {"init_from": call["model_name_or_path"], "tokenizer_model": call["tokenizer_name"]}
         )

@@ -1,5 +1,7 @@
 """The one rule for whether a text prompt starts with BOS, so that a model is prompted as it was trained."""
 
+import json
+
 from megalm.checkpoint.base import Source
 from megalm.data.tokenizer import Tokenizer
 from megalm.data.tokenizer_kinds import JsonTokenizer
@@ -17,6 +19,17 @@ def opening_token(flagged: bool | None, source: Source | None, tokenizer: Tokeni
         known = source.state["vocabulary"] if source.state else exported_from(source.folder)
         flagged = known.get("bos") is not None if source.state or "bos" in known else None
     return tokenizer.bos if (_asks_for_bos(tokenizer) if flagged is None else flagged) else None
+
+
+def listed_stops(source: Source | None) -> list[int]:
+    """Chat models name the token that ends a turn only in generation_config.json."""
+    if source is None:
+        return []
+    try:
+        listed = json.loads(source.files().get("generation_config.json", b"{}")).get("eos_token_id")
+    except (ValueError, AttributeError):
+        raise UserError(f"{source.folder}/generation_config.json is not a JSON object. Mend or remove it.") from None
+    return [token for token in (listed if isinstance(listed, list) else [listed]) if type(token) is int]
 
 
 def opened(tokens: list[int], bos: int | None) -> list[int]:

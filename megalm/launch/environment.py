@@ -69,8 +69,9 @@ def under_torchrun() -> bool:
 
 def gpus_bound_to_tasks() -> bool:
     """Whether srun shows each task only its own GPUs."""
-    asked = any(os.environ.get(name) for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"))
-    return asked and not under_torchrun() and _slurm_tasks_here() > 1
+    asked = [os.environ.get(name, "") for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")]
+    unbound = any(text.endswith("none") for text in asked)
+    return any(asked) and not unbound and not under_torchrun() and _slurm_tasks_here() > 1
 
 
 def without_torchrun() -> dict[str, str]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 SEED = "{seed}"
-FOLDERS = ("export-links", "save", "export-to", "tensorboard-dir", "profile-dir")
+FOLDERS = ("export-links", "save", "export-to", "tensorboard-dir", "profile-dir", "samples-dir")
 NAMES = ("wandb-exp-name", "push-to-hub")
 
 
@@ -22,7 +22,7 @@ def per_seed(values: Mapping[str, str], moved: dict[str, str]) -> dict[str, str]
             changes[name] = f"{value}-seed-{SEED}"
         elif _takes_a_path(name) and (followed := _followed(value, moved)):
             changes[name] = followed
-        elif name == "metrics-file":
+        elif name in ("metrics-file", "stop-file"):
             changes[name] = os.path.join(os.path.dirname(value), f"seed-{SEED}", os.path.basename(value))
     return changes
 

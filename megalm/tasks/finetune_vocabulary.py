@@ -8,7 +8,7 @@ from megalm.config.finetune import FinetuneSettings
 from megalm.config.model import ModelConfig
 from megalm.data.chat import CHATML, CHATML_TOKENS, Chat, read_template
 from megalm.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_in
-from megalm.engine.opening import opening_token
+from megalm.engine.opening import listed_stops, opening_token
 from megalm.engine.origin import Start
 from megalm.engine.vocabulary import Vocabulary, settle_vocabulary
 from megalm.errors import UserError
@@ -39,7 +39,8 @@ def open_tokenizer(settings: FinetuneSettings, start: Start, prompted: bool) -> 
         wanted += CHATML_TOKENS * (template == CHATML)
     tokenizer = tokenizer.with_special_tokens(wanted) if wanted else tokenizer
     template_stop = Chat(tokenizer).stop_token() if tokenizer.config.get("chat_template") else None
-    stops = tuple(dict.fromkeys(token for token in (template_stop, tokenizer.eod) if token is not None))
+    ends = (template_stop, tokenizer.eod, *listed_stops(source))
+    stops = tuple(dict.fromkeys(token for token in ends if token is not None))
 
     files = tokenizer.files()
     if source and GENERATION in (inherited := source.files()):

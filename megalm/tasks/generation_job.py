@@ -1,6 +1,5 @@
 """From the flags of `megalm generate` to a job and its tokenized prompts, before any rank starts. Needs no torch."""
 
-import json
 import os
 import sys
 from collections.abc import Iterator
@@ -22,7 +21,7 @@ from megalm.data.text.row import BadRow, missing_keys
 from megalm.data.text.rows import Reader
 from megalm.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_in
 from megalm.engine.job import Job, make_job
-from megalm.engine.opening import opened, opening_token
+from megalm.engine.opening import listed_stops, opened, opening_token
 from megalm.engine.origin import find_start
 from megalm.engine.vocabulary import Vocabulary
 from megalm.errors import UserError
@@ -98,13 +97,7 @@ def _tokenizer(flags: GenerateSettings, source: Source) -> Tokenizer:
 
 
 def _stop_tokens(flags: GenerateSettings, source: Source, tokenizer: Tokenizer) -> set[int | None]:
-    stops = {*source.config.eos_token_ids, tokenizer.eod}
-    # Chat models name the token that ends a turn only here.
-    try:
-        listed = json.loads(source.files().get("generation_config.json", b"{}")).get("eos_token_id")
-    except (ValueError, AttributeError):
-        raise UserError(f"{source.folder}/generation_config.json is not a JSON object. Mend or remove it.") from None
-    stops |= {token for token in (listed if isinstance(listed, list) else [listed]) if type(token) is int}
+    stops = {*source.config.eos_token_ids, tokenizer.eod, *listed_stops(source)}
     for word in flags.sampling.stop_tokens:
         ids = [int(word)] if word.isascii() and word.isdigit() else tokenizer.encode_batch([word])[0]
         ids = [tokenizer.vocabulary[word]] if len(ids) != 1 and word in tokenizer.vocabulary else ids

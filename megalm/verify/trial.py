@@ -39,7 +39,12 @@ def prepare_trial(settings: VerifySettings, world: int | None) -> Trial:
     config = replace(real.config, embedding_dropout=0.0, hidden_dropout=0.0, attention_dropout=0.0)
     if config != real.config:
         notices.append("note: dropout is turned off, since its masks depend on the layout.")
-    outputs = [*given(settings.saving), *given(settings.reports), *["profile"] * settings.speed.profile]
+    outputs = [
+        *given(settings.saving),
+        *given(settings.reports),
+        *given(settings.export),
+        *["profile"] * settings.speed.profile,
+    ]
     if unused := [spelled(name) for name in outputs if name != "load"]:
         notices.append(f"note: verify saves and reports nothing, in spite of {', '.join(unused)}.")
     if not has_data:

@@ -13,9 +13,11 @@ from hypothesis import strategies as st
 from megalm.cli.main import main
 from megalm.config.submit import Stage, minutes_of, stages_of
 from megalm.engine.mailbox import JOB_WARNING, SIGTERM, STOP_FILE, Stop
+from megalm.launch.environment import gpus_bound_to_tasks
 from megalm.launch.meeting import straddling
 from megalm.launch.requeue import why_not
 from megalm.launch.sbatch import script
+from megalm.launch.seeds import per_seed
 
 
 @pytest.fixture
@@ -137,3 +139,21 @@ def test_only_a_saved_run_that_nobody_stopped_requeues(reason, saved, terminated
 def test_tp_groups_that_span_nodes_are_found():
     assert straddling("aabb", 2) is straddling("abab", 1) is None
     assert "ranks 2 to 3 spans the nodes a, b" in straddling("aaab", 2) and straddling("abab", 2)
+
+
+@pytest.mark.parametrize("gres", ["gpu:4", "gpu:a100:4"])
+def test_gpus_asked_for_as_gres_get_a_task_each(dry_run, gres):
+    status, out, err = dry_run(f"--nodes 2 --gres {gres} --save run")
+    assert status == 0 and "--ntasks-per-node=4" in out, err
+
+
+def test_seeds_share_no_samples_and_no_stop_file():
+    changes = per_seed({"samples-dir": "samples", "stop-file": "halt"}, {})
+    assert (changes["samples-dir"], changes["stop-file"]) == ("samples/seed-{seed}", "seed-{seed}/halt")
+
+
+@pytest.mark.parametrize(("binding", "bound"), [("", True), ("none", False)])
+def test_binding_can_be_turned_off(monkeypatch, binding, bound):
+    for name, value in dict(GPUS_PER_TASK="1", GPU_BIND=binding, STEP_TASKS_PER_NODE="4").items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert gpus_bound_to_tasks() == bound
