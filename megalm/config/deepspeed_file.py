@@ -94,7 +94,7 @@ def refusal(path: str, key: str, complaint: str) -> UserError:
 
 def read_entries(path: str) -> dict[str, Any]:
     """By dotted key, in today's spelling. What is "auto" or null is left out."""
-    entries = {}
+    entries: dict[str, Any] = {}
     for key, value in _flattened(_read_json(path)):
         if key == "zero_optimization" and isinstance(value, bool):
             key, value = ZERO + "stage", int(value)

@@ -66,4 +66,4 @@ class Loader:
 
     def _flops(self, example: Example) -> float:
         squares = float(np.square(np.diff(example.offsets), dtype=np.float64).sum())
-        return model_flops(self.model.config, len(example.tokens), squares, np.count_nonzero(example.weights))
+        return model_flops(self.model.config, len(example.tokens), squares, int(np.count_nonzero(example.weights)))

@@ -50,7 +50,7 @@ def call_function(
         )
     scores = [_plain(score) for score in result]
     for score, completion in zip(scores, completions, strict=True):
-        if not (isinstance(score, numbers.Real) and abs(score) < math.inf):
+        if not (isinstance(score, numbers.Real) and abs(float(score)) < math.inf):
             raise UserError(
                 f"--reward-function {name} gave {reprlib.repr(score)} for the completion {completion[:200]!r}. "
                 "Each score must be a finite number."

@@ -72,7 +72,7 @@ def find_cast(job: Job, start: Start, tokenizer: Tokenizer | None) -> Cast:
     heads = value_role.config.num_query_groups
     if heads < settings.layout.tp and heads != job.config.num_query_groups:
         raise UserError(f"the value model has {heads} KV heads, unlike the policy. Use --tp {heads} or less.")
-    reward_role = reward and _role(job, reward, reward.config)
+    reward_role = _role(job, reward, reward.config) if reward else None
     return Cast(_role(job, reference, job.config), reward_role, value_role, tokenizer, known, lines)
 
 

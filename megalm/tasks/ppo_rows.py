@@ -64,7 +64,7 @@ class PromptEncoder:
         if len(prompt.tokens) + len(prompt.closing) > self.room:
             return Dropped(f"--seq-length less --max-new-tokens leaves only {self.room} tokens for the prompt")
         answer = fields.get("completion")
-        notes = [prompt.closing, answer if isinstance(answer, str) else prompt.reference]
+        notes: list[object] = [prompt.closing, answer if isinstance(answer, str) else prompt.reference]
         if self.for_function:
             taken = (name, "prompts", "completions")
             notes += [prompt.given, {key: value for key, value in fields.items() if key not in taken}]

@@ -19,6 +19,7 @@ from megalm.engine.generation import Sampling
 from megalm.engine.job import Job
 from megalm.engine.model import Model
 from megalm.engine.step import Outcome, train_step
+from megalm.engine.task import Objective
 from megalm.engine.update import Taken
 from megalm.engine.weights import warm_start
 from megalm.parallel.seeds import seed_of
@@ -100,8 +101,9 @@ class Models:
             partial(rollout.states, values=values, returns=returns),
         )
         outcomes: list[Outcome] = []
+        losses: Sequence[Objective] = self.losses
         for rows in self._minibatches(len(rollout.prompts), step):
-            for model, loss, example in zip((self.policy, self.value), self.losses, examples, strict=True):
+            for model, loss, example in zip((self.policy, self.value), losses, examples, strict=True):
                 load = dealt(model, loss, rows, example)
                 outcomes.append(train_step(model, loss, load.batches, load.totals, step, lr, loss_scale))
                 flops += load.flops

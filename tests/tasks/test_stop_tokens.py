@@ -3,7 +3,7 @@ from support.preferences import tiny_folder
 
 
 def test_training_stops_where_generation_does(tmp_path):
-    folder, _ = tiny_folder(tmp_path / "model")
+    tiny_folder(folder := tmp_path / "model")
     (tmp_path / "model/generation_config.json").write_text('{"eos_token_id": [0, 7]}')
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "of", "completion": "of"}])
     job = finetune_job(f"--init-from {folder} --train-data {rows} --global-batch-size 1 --data-cache-path {tmp_path}")
