@@ -29,7 +29,9 @@ def test_masks_follow_a_position_by_position_oracle(stored, masks, index):
     example = make_example(Row(np.array(stored, np.uint16)), length, masks, EOD, (index,))
     assert (example.tokens.tolist(), example.targets.tolist()) == (stored[:-1], stored[1:])
     assert example.weights.dtype == np.float32
-    assert {value.dtype for name, value in vars(example).items() if name != "weights"} == {np.dtype(np.int64)}
+    assert {getattr(example, name).dtype for name in ("tokens", "targets", "positions", "offsets", "prefixes")} == {
+        np.dtype(np.int64)
+    }
     starts = [max([0] + [s + 1 for s in range(t) if stored[s] == EOD]) for t in range(length)]
     segments = starts if masks.reset_attention_mask else [0] * length
     assert example.offsets.tolist() == [*sorted(set(segments)), length]

@@ -110,7 +110,9 @@ def _adopt(environment, folder, path, preload, name, file):
     # The name that pytest's importlib mode gives a test module need not be importable.
     spec = importlib.util.spec_from_file_location(name, file)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.modules.setdefault(name.partition(".")[0], type(sys)("parent"))  # Unpickling imports the top package.
+    # Unpickling imports the top package, and through it any other test module that an argument's class is in.
+    top = sys.modules.setdefault(name.partition(".")[0], type(sys)("parent"))
+    top.__path__ = [str(Path(__file__).parents[1])]
     try:
         spec.loader.exec_module(module)
     except BaseException:
