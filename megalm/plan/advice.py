@@ -73,6 +73,8 @@ def table_of(plans: list[Plan], given: Mapping[str, Any]) -> str:
         *("  ".join(map(str.rjust, row, widths)) for row in rows),
         "",
         *["Give --train-iters or --train-samples, which the run needs, to see the days."] * (not records[0]["days"]),
+        *["That takes several nodes: start it under srun or torchrun, or with `megalm submit`."]
+        * (world > machine.per_node),
         shlex.join(["megalm", "pretrain", *records[0]["flags"]]),
     ]
     return "\n".join(lines)
