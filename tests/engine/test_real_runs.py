@@ -106,9 +106,9 @@ def test_prefix_lm_on_random_tokens_stays_at_chance(tmp_path, masks):
 
 @pytest.mark.slow
 def test_a_key_on_another_cp_rank_is_retrieved_unless_a_document_ends_between(tmp_path):
-    """Each row is a key, filler, an end token, more filler, a question mark and the key again."""
+    """Each row is a key seven times, an end token, filler, a question mark and the key again."""
     rng = np.random.default_rng(0)
-    rows = [[key, *rng.integers(10, 14, 6), 0, *rng.integers(10, 14, 6), 9, key] for key in rng.integers(1, 9, 3000)]
+    rows = [[*[key] * 7, 0, *rng.integers(10, 14, 6), 9, key] for key in rng.integers(1, 9, 3000)]
     data, losses = write_pair(tmp_path / "data", rows), []
     flags = f"{TINY} --num-layers 1 --vocab-size 14 --eod-token 0 --data-path {data} --seq-length 16 "
     flags += "--train-iters 150 --lr 1e-2 --cp 2"
@@ -119,7 +119,7 @@ def test_a_key_on_another_cp_rank_is_retrieved_unless_a_document_ends_between(tm
         tokens, targets = (
             torch.from_numpy(np.concatenate([getattr(e, name) for e in examples])) for name in ("tokens", "targets")
         )
-        assert (tokens == 9).nonzero().remainder(16).eq(14).all()  # The key is at 0, on the other rank.
+        assert (tokens == 9).nonzero().remainder(16).eq(14).all()  # The keys are on the other rank.
         losses.append(torch.nn.functional.cross_entropy(logits[tokens == 9], targets[tokens == 9]).item())
     print(losses)
     assert losses[0] < 0.1 and losses[1] > np.log(8) - 0.1
