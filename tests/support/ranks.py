@@ -40,7 +40,7 @@ def run_ranks(world, function, *args, timeout=120, device="cpu", preload=()):
     for the server to import once. The ranks get the caller's environment, working folder, stdout and stderr.
     """
     module = sys.modules[function.__module__]
-    server, connection = _server()
+    server, connection = _server(frozenset(item for item in os.environ.items() if item[0].startswith("HF_")))
     with tempfile.TemporaryDirectory(prefix="megalm-ranks-") as name:
         folder = Path(name)
         (folder / "work").write_bytes(pickle.dumps((function, args)))
@@ -60,7 +60,8 @@ def run_ranks(world, function, *args, timeout=120, device="cpu", preload=()):
 
 
 @functools.cache
-def _server():
+def _server(hub_variables):
+    """One for each setting of these variables, which the hub's client reads only when it is imported."""
     ours, theirs = multiprocessing.Pipe()
     server = subprocess.Popen(
         [sys.executable, "-P", __file__, str(theirs.fileno())],
