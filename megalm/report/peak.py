@@ -22,5 +22,5 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def cpu_has_bf16() -> bool:
-    units = getattr(torch.cpu, "get_capabilities", dict)()  # Older builds of torch cannot tell.
+    units: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # Older builds of torch cannot tell.
     return any(units.get(unit) for unit in ("avx512_bf16", "amx_bf16", "bf16"))
