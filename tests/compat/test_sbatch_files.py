@@ -21,7 +21,7 @@ SETTINGS = dict(pretrain=PretrainSettings, sft=SftSettings, reward=RewardSetting
 def started(script, folder, body):
     (folder / "megalm").write_text(f"#!/bin/bash\n{body}\n")
     (folder / "megalm").chmod(0o755)
-    variables = {"PATH": f"{folder}:{os.defpath}", "SLURM_ARRAY_TASK_ID": "1"}
+    variables = {"PATH": f"{folder}:{os.defpath}", "SLURM_ARRAY_TASK_ID": "1", "SLURM_JOB_ID": "7"}
     command = ["bash", script, "--wandb-project", "a b"]
     return subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True)
 
@@ -38,11 +38,13 @@ def test_each_command_parses_and_saves(script, tmp_path, monkeypatch):
         assert settings.saving.save and settings.export.export_to
 
 
-@pytest.mark.parametrize(("status", "stages"), [(75, 1), (0, 3)])
-def test_a_warned_stage_is_waited_for_and_only_a_finished_one_is_followed(tmp_path, status, stages):
+@pytest.mark.parametrize(("status", "then"), [(75, []), (0, ["requeue 7\n"])])
+def test_a_warned_stage_is_waited_for_and_the_next_starts_only_after_a_requeue(tmp_path, status, then):
+    (tmp_path / "scontrol").write_text('#!/bin/bash\necho "$@"\n')
+    (tmp_path / "scontrol").chmod(0o755)
     body = f'[ $5 = sft ] || exec echo; trap "sleep 0.1; exit {status}" USR1; sleep 0.1; echo'
     body += "; for _ in {1..500}; do sleep 0.02; done"
     job = started(ROOT / "configs/slurm/tldr.sbatch", tmp_path, body)
     job.stdout.readline()
     job.send_signal(signal.SIGUSR1)
-    assert (1 + len(job.stdout.readlines()), job.wait()) == (stages, status)
+    assert (job.stdout.readlines(), job.wait()) == (then, 75)
