@@ -1,4 +1,4 @@
-"""Sampling from the whole vocabulary, beside transformers' `generate`."""
+"""SamplingParams from the whole vocabulary, beside transformers' `generate`."""
 
 import shlex
 import zlib
@@ -10,7 +10,8 @@ import torch
 
 from benchmarks.compare import Side, race, speedup, table, this_device
 from benchmarks.workloads import LLAMA, LLAMA_1B, Workload, megalm_model, saved, transformers_model
-from megalm.engine.generation import Sampling, generate
+from megalm.config.generation import SamplingParams
+from megalm.engine.generation import generate
 
 BATCH, PROMPT, NEW, TEMPERATURE = 16, 64, 53, 0.7
 
@@ -22,7 +23,7 @@ def checksum(tokens: np.ndarray) -> float:
 def ours(workload: Workload, folder: str) -> Iterator[float]:
     """First the greedy tokens' checksum, and from then on sampling."""
     _, model = megalm_model(f"--init-from {shlex.quote(folder)}")
-    sampling = Sampling(NEW, TEMPERATURE, greedy=True)
+    sampling = SamplingParams(NEW, TEMPERATURE, greedy=True)
     while True:
         completions = generate(model, list(workload.rows()), range(BATCH), sampling)
         yield checksum(np.stack([completion.tokens for completion in completions]))

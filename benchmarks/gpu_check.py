@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 
 REPORT = Path("runs/gpu-check.md")
 PYTEST = ("pytest", "-q", "-m", "gpu", "--tb=short", "--continue-on-collection-errors")
@@ -69,7 +69,7 @@ def main() -> int:
             f"\n## {title}: {verdict}\n",
             *(line if line.startswith("|") else f"    {line}" for line in output.splitlines()),
         ]
-        with written_aside(REPORT) as aside:
+        with atomic_write(REPORT) as aside:
             aside.write_text("\n".join(lines) + "\n")
     print(f"The report is {REPORT}.")
     return int(not all(verdict.startswith("passed") for verdict in verdicts))

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.plan_probe import job_of, probe
 from megalm.cli.arguments import parse
 from megalm.cli.plan import given_values
-from megalm.config.flags import changed
+from megalm.config.flags import with_flags_set
 from megalm.config.plan import PlanSettings
 from megalm.launch.devices import Devices
 from megalm.launch.start import launch
@@ -42,7 +42,7 @@ def plans() -> list[tuple[list[str], float, float]]:
     problem, found = Problem(settings, frozenset(), config, length, machine), {}
     for fixed in ("", *FIXED):
         given = given_values(fixed.split())
-        narrowed = replace(problem, settings=changed(settings, **given), given=frozenset(given))
+        narrowed = replace(problem, settings=with_flags_set(settings, **given), given=frozenset(given))
         for plan in best_plans(narrowed, RANKS, 1 if fixed else 8):
             words = words_of(given | plan.candidate.choices())
             found.setdefault(replace(plan.candidate, problem=None), (words, plan.memory.total, plan.step_time))

@@ -18,13 +18,13 @@ from torch.utils._pytree import tree_leaves
 from megalm.cli.arguments import parse
 from megalm.config.settings import PretrainSettings
 from megalm.data.masks import Row, make_example
-from megalm.engine.job import Job
+from megalm.engine.job import Run
 from megalm.engine.loader import Loader
 from megalm.engine.model import Model
 from megalm.engine.origin import find_start
 from megalm.engine.step import train_step
 from megalm.engine.train import mesh_for
-from megalm.parallel.collectives import host_reduce
+from megalm.parallel.collectives import host_all_reduce
 from megalm.tasks.language import NextToken
 from megalm.tasks.pretrain_job import outline
 
@@ -53,22 +53,22 @@ class LiveTensors(TorchDispatchMode):
         self.held -= self.sizes.pop(key)
 
 
-def job_of(words: Sequence[str]) -> Job:
+def job_of(words: Sequence[str]) -> Run:
     settings = parse(PretrainSettings, words, "pretrain", "")
     return outline(settings, find_start(settings), None)
 
 
-def peak_bytes(job: Job) -> int:
+def peak_bytes(job: Run) -> int:
     """The fullest rank's, in the second step, when all state exists."""
     with LiveTensors() as live:
         model = _model(job)
         _step(job, model)
         live.peak = live.held
         _step(job, model)
-    return int(host_reduce([live.peak], model.mesh.host, largest=True)[0])
+    return int(host_all_reduce([live.peak], model.mesh.host, largest=True)[0])
 
 
-def probe(_: torch.device, jobs: Sequence[Job], rounds: int, path: Path) -> None:
+def probe(_: torch.device, jobs: Sequence[Run], rounds: int, path: Path) -> None:
     """The layouts take turns, so that a busy spell does not fall on one of them."""
     peaks, models = [peak_bytes(job) for job in jobs], [_model(job) for job in jobs]
     times = [[_step(job, model) for job, model in zip(jobs, models, strict=True)] for _ in range(rounds + 1)]
@@ -76,13 +76,13 @@ def probe(_: torch.device, jobs: Sequence[Job], rounds: int, path: Path) -> None
         path.write_text(json.dumps([peaks, [statistics.median(each) for each in zip(*times[1:], strict=True)]]))
 
 
-def _model(job: Job) -> Model:
+def _model(job: Run) -> Model:
     model = Model(job.config, job.settings, mesh_for(job, torch.device("cpu")))
     model.initialise()
     return model
 
 
-def _step(job: Job, model: Model) -> float:
+def _step(job: Run, model: Model) -> float:
     """Its seconds, until the weights are ready for the next."""
 
     def read(indices: Sequence[int]) -> list[Any]:
@@ -92,11 +92,11 @@ def _step(job: Job, model: Model) -> float:
         return [make_example(Row(row), job.seq_length, job.settings.masks, None, (0,)) for row in rows]
 
     objective, host = NextToken(job.seq_length), model.mesh.host
-    host_reduce([0], host)
+    host_all_reduce([0], host)
     start = time.perf_counter()
     with closing(Loader(model, objective, read)) as loader:
         load = loader.load(range(job.settings.run.global_batch_size))
         train_step(model, objective, load.batches, load.totals, 1, 1e-4)
-    for _ in model.backend.pieces():  # The native back end waits here for its last all-gathers.
+    for _ in model.backend.shards():  # The native back end waits here for its last all-gathers.
         pass
-    return float(host_reduce([time.perf_counter() - start], host, largest=True)[0])
+    return float(host_all_reduce([time.perf_counter() - start], host, largest=True)[0])

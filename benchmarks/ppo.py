@@ -29,7 +29,7 @@ def ours(folder: str, prompts: list[list[int]]) -> Iterator[float]:
     from megalm.engine.weights import warm_start
     from megalm.launch import malloc
     from megalm.tasks.finetune_job import prepare
-    from megalm.tasks.ppo import Ppo
+    from megalm.tasks.ppo import PPO
     from megalm.tasks.ppo_job import RECIPE
 
     device, data, size = this_device(), Path(folder, "rows.jsonl"), len(prompts)
@@ -41,7 +41,7 @@ def ours(folder: str, prompts: list[list[int]]) -> Iterator[float]:
     flags = f"--token-column ids --global-batch-size {size} --max-new-tokens {NEW} --missing-eos-penalty none"
     flags += " --weight-decay 0 --clip-grad 0 --adam-eps 1e-5" + " --bf16" * (device.type == "cuda")
     job = prepare(RECIPE, parse(PpoSettings, [*paths, "--data-cache-path", folder, *flags.split()], "ppo", ""), None)
-    model, task = Model(job.config, job.settings, mesh_for(job, device)), Ppo(job, None)
+    model, task = Model(job.config, job.settings, mesh_for(job, device)), PPO(job, None)
     warm_start(model, find_start(job.settings).source)
     models = task.update(model, None).models
     for step in itertools.count():

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.compare import table
 from benchmarks.workloads import megalm_model
-from megalm.checkpoint.store import Store
+from megalm.checkpoint.store import Checkpointer
 
 SMOLLM2_135M = (
     "--arch llama --num-layers 30 --hidden-size 576 --ffn-hidden-size 1536 --num-attention-heads 9 "
@@ -27,16 +27,16 @@ def _seconds(work: Callable[[], object]) -> float:
 
 def run(repeats: int = 3) -> str:
     job, model = megalm_model(SMOLLM2_135M)
-    state = [piece.view for piece in model.backend.pieces()]
+    state = [piece.view for piece in model.backend.shards()]
     stalls, blocking, background = [], [], []
     with (
         tempfile.TemporaryDirectory() as folder,
-        closing(Store(Path(folder, "run"), model.mesh.host, keep_last=1, keep_every=None)) as store,
+        closing(Checkpointer(Path(folder, "run"), model.mesh.host, keep_last=1, keep_every=None)) as store,
     ):
-        store.prepare(model.backend.pieces())  # As a run does when it starts.
+        store.prepare(model.backend.shards())  # As a run does when it starts.
         for step in range(1, repeats + 1):
             stored = {"optimizer_step": step, "run": "benchmark"}
-            stalls.append(_seconds(lambda s=step, j=stored: store.save(s, model.backend.pieces(), job.config, j, {})))
+            stalls.append(_seconds(lambda s=step, j=stored: store.save(s, model.backend.shards(), job.config, j, {})))
             background.append(_seconds(store.wait))
             blocking.append(_seconds(lambda: torch.save(state, Path(folder, "state.pt"))))
             Path(folder, "state.pt").unlink()

@@ -17,7 +17,7 @@ from megalm.config.data import MaskFlags
 from megalm.config.settings import PretrainSettings
 from megalm.data.example import Example
 from megalm.data.masks import Row, make_example
-from megalm.engine.job import Job
+from megalm.engine.job import Run
 from megalm.engine.loader import Loader
 from megalm.engine.model import Model
 from megalm.engine.origin import find_start
@@ -76,7 +76,7 @@ def saved(workload: Workload) -> Iterator[str]:
         yield folder
 
 
-def job_for(flags: str) -> Job:
+def job_for(flags: str) -> Run:
     settings = parse(PretrainSettings, shlex.split(flags), "pretrain", "")
     return outline(settings, find_start(settings), None)
 
@@ -90,7 +90,7 @@ def set_up_as_a_rank() -> str:
     return ""
 
 
-def megalm_model(flags: str) -> tuple[Job, Model]:
+def megalm_model(flags: str) -> tuple[Run, Model]:
     """As `megalm pretrain FLAGS` builds it."""
     job, device = job_for(flags + set_up_as_a_rank()), this_device()
     model, source = Model(job.config, job.settings, mesh_for(job, device)), find_start(job.settings).source

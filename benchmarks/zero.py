@@ -62,7 +62,7 @@ def _measure(rank: int, words: list[str], folder: str) -> None:
     from megalm.engine.step import train_step
     from megalm.engine.train import mesh_for
     from megalm.layout.shards import parameter_count
-    from megalm.parallel.collectives import host_reduce
+    from megalm.parallel.collectives import host_all_reduce
     from megalm.tasks.language import NextToken
     from megalm.tasks.pretrain_job import outline
 
@@ -90,7 +90,7 @@ def _measure(rank: int, words: list[str], folder: str) -> None:
     for step in (1, 2):
         train_step(model, objective, load.batches, load.totals, step, 1e-3)
     peak = _status("VmHWM") - _status("RssFile") - before
-    largest = host_reduce([parameter_count(job.config), max(held), peak], mesh.host, largest=True)
+    largest = host_all_reduce([parameter_count(job.config), max(held), peak], mesh.host, largest=True)
     if rank == 0:
         print(json.dumps([int(number) for number in largest]), flush=True)
     with model.backend.gathered():

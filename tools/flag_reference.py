@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 from megalm.cli.main import COMMANDS
-from megalm.config.flags import Flag, flags_of, spelled
+from megalm.config.flags import Flag, flag_name, flags_of
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "flags.md"
 OPENING = """# Flags
@@ -87,8 +87,10 @@ def _table(flags: Iterable[Flag]) -> str:
 
 def _row(flag: Flag) -> str:
     value = "{" + ",".join(map(str, flag.choices)) + "}" if flag.choices else PLACEHOLDERS.get(flag.kind, "")
-    form = flag.name.upper() if flag.positional else f"{spelled(flag.name)} {value}".strip()
-    names = ", ".join([f"`{form}{'...' * flag.many}`", *(f"`{spelled(alias.lstrip('-'))}`" for alias in flag.aliases)])
+    form = flag.name.upper() if flag.positional else f"{flag_name(flag.name)} {value}".strip()
+    names = ", ".join(
+        [f"`{form}{'...' * flag.many}`", *(f"`{flag_name(alias.lstrip('-'))}`" for alias in flag.aliases)]
+    )
     meaning, default = flag.help, _default(flag)
     if not default and (noted := NOTED_DEFAULT.search(meaning)):
         meaning, default = meaning[: noted.start()], noted[1]

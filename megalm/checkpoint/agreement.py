@@ -11,7 +11,7 @@ from megalm.errors import UserError
 from megalm.parallel.mesh import Group
 
 
-def on_all(group: Group, work: Callable[[], Any], first_only: bool = False) -> list[Any]:
+def on_all_ranks(group: Group, work: Callable[[], Any], first_only: bool = False) -> list[Any]:
     """Every rank's result, which is JSON. If any rank's `work` raises a UserError, all raise the first one.
 
     With `first_only`, for large results, the other ranks get an empty list.
@@ -31,9 +31,9 @@ def on_all(group: Group, work: Callable[[], Any], first_only: bool = False) -> l
     return results
 
 
-def on_first(group: Group, work: Callable[[], Any]) -> Any:
+def on_rank_zero(group: Group, work: Callable[[], Any]) -> Any:
     """Only the first rank does the work; all get its result, or its UserError."""
-    return on_all(group, lambda: work() if group.rank == 0 else None)[0]
+    return on_all_ranks(group, lambda: work() if group.rank == 0 else None)[0]
 
 
 def _gather(group: Group, mine: torch.Tensor, first_only: bool = False) -> list[torch.Tensor]:

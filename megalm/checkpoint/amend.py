@@ -7,7 +7,7 @@ from pathlib import Path
 from megalm.checkpoint.index import INDEX, MODEL, _digest, _read_index
 from megalm.config.model import ModelConfig
 from megalm.errors import UserError
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 
 
 def amend(step: Path, config: ModelConfig) -> None:
@@ -16,7 +16,7 @@ def amend(step: Path, config: ModelConfig) -> None:
     index["models"][MODEL] = dataclasses.asdict(config)
     index["checksum"] = _digest(index)
     try:
-        with written_aside(step / INDEX) as aside:
+        with atomic_write(step / INDEX) as aside:
             aside.write_text(json.dumps(index) + "\n")
     except OSError as error:
         raise UserError(f"cannot update {step / INDEX}: {error.strerror}. Run the command again.") from None

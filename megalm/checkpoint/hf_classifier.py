@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import torch
 
-from megalm.checkpoint.base import Source
+from megalm.checkpoint.base import ModelSource
 from megalm.config.model import ModelConfig
 from megalm.data.tokenizer import Tokenizer, tokenizer_in
 from megalm.errors import UserError
-from megalm.parallel.pieces import WEIGHT, Piece
+from megalm.parallel.pieces import WEIGHT, TensorShard
 
 
-def as_classifier(source: Source) -> tuple[ModelConfig, dict[str, bytes]]:
+def as_classifier(source: ModelSource) -> tuple[ModelConfig, dict[str, bytes]]:
     """The model's settings and the tokenizer's files, which agree on the padding."""
     files, tokenizer = source.files(), tokenizer_in(source.folder)
     files.pop("generation_config.json", None)
@@ -38,7 +38,7 @@ def _padding(config: ModelConfig, tokenizer: Tokenizer | None) -> tuple[int | No
     return pad, None if pad is None else special.get(pad)
 
 
-def _without_score_bias(source: Source) -> ModelConfig:
+def _without_score_bias(source: ModelSource) -> ModelConfig:
     """transformers' heads have no bias, so it becomes part of the offset."""
     config = source.config
     if not config.score_bias:
@@ -46,5 +46,5 @@ def _without_score_bias(source: Source) -> ModelConfig:
     if config.num_labels > 1:
         raise UserError(f"transformers cannot express the bias of each of the {config.num_labels} outputs.")
     bias = torch.empty(1, dtype=torch.float64, device="cpu")
-    source.read_into([Piece(WEIGHT, "score.bias", (1,), (0,), bias, True)])
+    source.read_into([TensorShard(WEIGHT, "score.bias", (1,), (0,), bias, True)])
     return replace(config, score_bias=False, score_offset=config.score_offset - bias.item())

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from megalm.checkpoint.base import Source
+from megalm.checkpoint.base import ModelSource
 from megalm.checkpoint.files import DTYPES, Damaged, bytes_of, header, read_json, write_file
 from megalm.checkpoint.hf_classifier import as_classifier
 from megalm.checkpoint.hf_import import CONFIG
@@ -19,15 +19,15 @@ from megalm.checkpoint.slices import some_of
 from megalm.checkpoint.steps import is_step
 from megalm.config.huggingface import to_hf
 from megalm.errors import UserError
-from megalm.outputs import written_aside
-from megalm.parallel.pieces import WEIGHT, Piece
+from megalm.outputs import atomic_write
+from megalm.parallel.pieces import WEIGHT, TensorShard
 
 MANIFEST, VERSION = "megalm_export.json", 1
 SHARD_BYTES = 5 * 10**9
 
 
 def export(
-    source: Source, out: Path, dtype: str | None = None, shard_bytes: int = SHARD_BYTES, overwrite: bool = False
+    source: ModelSource, out: Path, dtype: str | None = None, shard_bytes: int = SHARD_BYTES, overwrite: bool = False
 ) -> None:
     """`out` appears whole or not at all."""
     out, dtype = out.resolve(), dtype or source.dtype
@@ -47,7 +47,7 @@ def export(
     files[MANIFEST] = _json({"version": VERSION, "source": origin, "files": [*shards, *files, MANIFEST]})
     replaced = out.with_name(f"{out.name}.replaced-{os.urandom(4).hex()}")
     try:
-        with written_aside(out) as aside:
+        with atomic_write(out) as aside:
             aside.mkdir()
             for file, names in shards.items():
                 write_file(aside / file, _contents(source, {name: tensors[name] for name in names}, dtype))
@@ -104,13 +104,15 @@ def _shards(sizes: dict[str, int], limit: int) -> dict[str, list[str]]:
     return {f"model-{number:05d}-of-{len(groups):05d}.safetensors": names for number, names in enumerate(groups, 1)}
 
 
-def _contents(source: Source, tensors: dict[str, Fused], dtype: str) -> Iterator[bytes | memoryview]:
+def _contents(source: ModelSource, tensors: dict[str, Fused], dtype: str) -> Iterator[bytes | memoryview]:
     yield header({name: (dtype, fused.shape) for name, fused in tensors.items()})[0]
     for name, fused in tensors.items():
         tensor = torch.empty(fused.shape, dtype=getattr(torch, dtype), device="cpu")
         outputs = tensor.T if fused.transposed else tensor
         source.read_into(
-            Piece(WEIGHT, run.name, run.whole, run.corner, outputs[run.at : run.at + run.size], True)
+            TensorShard(
+                WEIGHT, run.name, run.global_shape, run.global_offset, outputs[run.at : run.at + run.size], True
+            )
             for run in fused.runs
         )
         if not all(map(math.isfinite, tensor.aminmax())):

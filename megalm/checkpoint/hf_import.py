@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from megalm.checkpoint.base import Moments, Source
+from megalm.checkpoint.base import ModelSource, Moments
 from megalm.checkpoint.files import DTYPES, File, plain_name, read_header, read_json
 from megalm.checkpoint.hf_names import NAMINGS, their_tensors
-from megalm.checkpoint.slices import Part, Stored, Whole, mismatch, no_moments
+from megalm.checkpoint.slices import StoredShard, StoredTensor, TensorReader, mismatch, no_moments
 from megalm.config.huggingface import from_hf
 from megalm.config.model import ModelConfig
 from megalm.data.hub import resolve_folder
@@ -26,7 +26,7 @@ BUFFERS = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_fre
 WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
 
-def open_huggingface(name: str, weights: bool) -> Source:
+def open_huggingface(name: str, weights: bool) -> ModelSource:
     path = Path(name).expanduser()
     if path.is_file():
         name = str(path.parent)
@@ -39,7 +39,7 @@ def open_huggingface(name: str, weights: bool) -> Source:
         config = from_hf(entries)
     except UserError as error:
         raise UserError(f"{name}: {error}") from None
-    wholes: dict[str, Whole] = {}
+    wholes: dict[str, StoredTensor] = {}
     digest, dtype = hashlib.sha256(), "float32"
     if weights:
         stored = _by_their_names(_read_weights(name), config, name)
@@ -50,7 +50,7 @@ def open_huggingface(name: str, weights: bool) -> Source:
     else:
         digest.update(json.dumps(entries, sort_keys=True).encode())
     attached = [folder / file for file in ATTACHMENTS if (folder / file).is_file()]
-    return Source(
+    return ModelSource(
         config=config,
         folder=folder,
         identity=digest.hexdigest(),
@@ -61,7 +61,7 @@ def open_huggingface(name: str, weights: bool) -> Source:
     )
 
 
-def _read_weights(name: str) -> dict[str, Stored]:
+def _read_weights(name: str) -> dict[str, TensorReader]:
     for single in WEIGHT_FILES:
         index = f"{single}.index.json"
         folder = resolve_folder(name, [single, index])
@@ -81,7 +81,7 @@ def _read_weights(name: str) -> dict[str, Stored]:
     )
 
 
-def _read_file(path: Path) -> dict[str, Stored]:
+def _read_file(path: Path) -> dict[str, TensorReader]:
     if path.suffix == ".safetensors":
         return dict(read_header(path))
     from megalm.checkpoint.torch_files import read_weights
@@ -106,7 +106,7 @@ def _find_moments(name: str, config: ModelConfig) -> Moments:
         raise no_moments(path, str(error).rstrip(".")) from None
 
 
-def _by_their_names(found: Mapping[str, Stored], config: ModelConfig, where: str) -> dict[str, Stored]:
+def _by_their_names(found: Mapping[str, TensorReader], config: ModelConfig, where: str) -> dict[str, TensorReader]:
     """Under the names of transformers' own model, without buffers, and with a tied tensor once."""
     naming, expected = NAMINGS[config.arch], their_tensors(config)
     head, embedding = f"{naming.head}.weight", next(iter(expected))
@@ -131,20 +131,22 @@ def _by_their_names(found: Mapping[str, Stored], config: ModelConfig, where: str
     return tensors
 
 
-def _match(stored: Mapping[str, Stored], config: ModelConfig, complaint: str) -> dict[str, Whole]:
+def _match(stored: Mapping[str, TensorReader], config: ModelConfig, complaint: str) -> dict[str, StoredTensor]:
     expected = their_tensors(config)
     fault = mismatch(*({key: tensor.shape for key, tensor in side.items()} for side in (stored, expected)))
     if fault:
         raise UserError(f"{complaint} ({fault}).")
-    wholes: dict[str, Whole] = {}
+    wholes: dict[str, StoredTensor] = {}
     for key, fused in expected.items():
         for run in fused.runs:
-            part = Part(stored[key], run.corner, (run.size, *run.whole[1:]), run.at, fused.transposed)
-            wholes.setdefault(run.name, Whole(run.whole, [])).parts.append(part)
+            part = StoredShard(
+                stored[key], run.global_offset, (run.size, *run.global_shape[1:]), run.at, fused.transposed
+            )
+            wholes.setdefault(run.name, StoredTensor(run.global_shape, [])).parts.append(part)
     return wholes
 
 
-def _sample(tensor: Stored) -> bytes:
+def _sample(tensor: TensorReader) -> bytes:
     """All of a vector, or a few rows of a matrix: training changes these as surely as the rest."""
     rows = tensor.shape[0]
     if len(tensor.shape) == 1:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from megalm.checkpoint.files import Shape
 from megalm.config.model import PRESETS, ModelConfig
-from megalm.layout.shards import whole_shapes
+from megalm.layout.shards import global_shapes
 
 
 @dataclass(frozen=True)
@@ -62,14 +62,14 @@ class Run:
     """Rows [start, start + size) of our tensor are the outputs of theirs from `at` on."""
 
     name: str
-    whole: Shape
+    global_shape: Shape
     start: int
     size: int
     at: int
 
     @property
-    def corner(self) -> Shape:
-        return (self.start, 0)[: len(self.whole)]
+    def global_offset(self) -> Shape:
+        return (self.start, 0)[: len(self.global_shape)]
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Fused:
 
 def their_tensors(config: ModelConfig) -> dict[str, Fused]:
     """By their names, in the order of use."""
-    naming, shapes = NAMINGS[config.arch], whole_shapes(config)
+    naming, shapes = NAMINGS[config.arch], global_shapes(config)
     members = defaultdict(list)
     for name in shapes:
         members[_their_name(naming, name)].append(name)

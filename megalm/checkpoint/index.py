@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from megalm.checkpoint.base import Moments, Source
+from megalm.checkpoint.base import ModelSource, Moments
 from megalm.checkpoint.files import Damaged, File, FileTensor, plain_name, read_json
-from megalm.checkpoint.slices import MOMENTS, WEIGHT, Part, Whole, mismatch, no_moments
+from megalm.checkpoint.slices import MOMENTS, WEIGHT, StoredShard, StoredTensor, mismatch, no_moments
 from megalm.config.model import ModelConfig
 from megalm.errors import UserError
-from megalm.layout.shards import whole_shapes
+from megalm.layout.shards import global_shapes
 
 INDEX, FORMAT, VERSION = "index.json", "megalm-checkpoint", 1
 MODEL = "model"  # The prefix of a run's own model. PPO saves its value model beside it.
@@ -53,7 +53,7 @@ def build_index(
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
-def open_step(folder: Path, model: str = MODEL) -> Source:
+def open_step(folder: Path, model: str = MODEL) -> ModelSource:
     """Checks the index, the attachments and the sizes of the shards. Tensors are checked when they are read."""
     index = _read_index(folder / INDEX)
     if model not in index["models"]:
@@ -61,18 +61,18 @@ def open_step(folder: Path, model: str = MODEL) -> Source:
     shards, attachments = (_files(folder, index[group]) for group in ("shards", "attachments"))
     for file in attachments.values():
         file.read(0, file.size)
-    tensors: dict[str, dict[str, Whole]] = {kind: {} for kind in (WEIGHT, *MOMENTS)}
+    tensors: dict[str, dict[str, StoredTensor]] = {kind: {} for kind in (WEIGHT, *MOMENTS)}
     for key, entry in index["tensors"].items():
         owner, kind, name = key.split("/")
         if owner == model:
             parts = [
-                Part(FileTensor(shards[file], offset, dtype, tuple(shape)), tuple(corner), tuple(shape))
+                StoredShard(FileTensor(shards[file], offset, dtype, tuple(shape)), tuple(corner), tuple(shape))
                 for file, offset, dtype, corner, shape in entry["pieces"]
             ]
-            tensors[kind][name] = Whole(tuple(entry["shape"]), parts)
+            tensors[kind][name] = StoredTensor(tuple(entry["shape"]), parts)
     config, state = ModelConfig.from_json(index["models"][model]), index["state"]
     faults = {
-        kind: mismatch({name: whole.shape for name, whole in wholes.items()}, whole_shapes(config))
+        kind: mismatch({name: whole.shape for name, whole in wholes.items()}, global_shapes(config))
         for kind, wholes in tensors.items()
     }
     if faults[WEIGHT]:
@@ -83,7 +83,7 @@ def open_step(folder: Path, model: str = MODEL) -> Source:
             raise no_moments(folder, "it was saved without them")
         return state[optimizer_step_key(model)], tensors
 
-    return Source(
+    return ModelSource(
         config=config,
         folder=folder,
         identity=index["checksum"],
@@ -133,6 +133,6 @@ def _incomplete(tensors: Json, configs: Mapping[str, ModelConfig]) -> str | None
     for model, config in configs.items():
         prefix = f"{model}/{WEIGHT}/"
         found = {key.removeprefix(prefix): tuple(of["shape"]) for key, of in tensors.items() if key.startswith(prefix)}
-        if fault := mismatch(found, whole_shapes(config)):
+        if fault := mismatch(found, global_shapes(config)):
             return fault
     return None

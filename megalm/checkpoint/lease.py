@@ -14,7 +14,7 @@ from typing import Any
 from megalm.checkpoint.files import Damaged, read_json
 from megalm.checkpoint.steps import remove_leftovers
 from megalm.errors import UserError
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 
 LEASE, VERSION = "lease.json", 1
 HEARTBEAT, EXPIRY = 10.0, 120.0  # Seconds.
@@ -43,7 +43,7 @@ class Lease:
                 self.notices = remove_leftovers(folder)  # First, since the disk may be full of them.
                 for unfinished in folder.glob(f".{LEASE}.*.partial"):
                     unfinished.unlink()
-                with written_aside(self.path) as aside:
+                with atomic_write(self.path) as aside:
                     aside.write_text(json.dumps(me))
         except OSError as error:
             raise UserError(f"cannot save checkpoints in {folder}: {error.strerror}. Use another --save.") from None

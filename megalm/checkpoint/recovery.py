@@ -3,8 +3,8 @@
 from functools import partial
 from pathlib import Path
 
-from megalm.checkpoint.agreement import on_all, on_first
-from megalm.checkpoint.base import Source
+from megalm.checkpoint.agreement import on_all_ranks, on_rank_zero
+from megalm.checkpoint.base import ModelSource
 from megalm.checkpoint.files import BLOCK, Damaged
 from megalm.checkpoint.index import open_step
 from megalm.checkpoint.steps import candidates, none_whole, set_aside
@@ -14,32 +14,32 @@ from megalm.parallel.mesh import Group
 STRETCH = 16 * BLOCK  # What one rank checks at a time.
 
 
-def newest_whole(folder: Path, host: Group, repair: bool) -> tuple[Source | None, list[str]]:
+def newest_intact(folder: Path, host: Group, repair: bool) -> tuple[ModelSource | None, list[str]]:
     """In a run's folder or one step's, with a notice for each newer save that is damaged.
 
     `repair` renames those aside, and is for the holder of the folder's lease. If no save is whole, nothing is renamed:
     the next start must fail too, not begin afresh.
     """
     faults: dict[Path, str] = {}
-    for name in on_first(host, lambda: [str(path) for path in candidates(folder)]):
+    for name in on_rank_zero(host, lambda: [str(path) for path in candidates(folder)]):
         found = _examine(Path(name), host)
-        if isinstance(found, Source):
-            return found, on_first(host, partial(_report, faults, found.step, repair))
+        if isinstance(found, ModelSource):
+            return found, on_rank_zero(host, partial(_report, faults, found.step, repair))
         faults[Path(name)] = found
     if faults:
         raise none_whole(folder, list(faults.values()))
     return None, []
 
 
-def verify(source: Source, host: Group) -> None:
+def verify_checksums(source: ModelSource, host: Group) -> None:
     """Refuses a damaged save before any rank reads from it. Hugging Face files have no checksums to check."""
     if source.shards and isinstance(fault := _examine(source.folder, host), str):
         raise UserError(f"{fault} Use an earlier step's folder, or restore a copy.")
 
 
-def _examine(path: Path, host: Group) -> Source | str:
+def _examine(path: Path, host: Group) -> ModelSource | str:
     """The save, or what is wrong with it."""
-    opened: list[Source] = []
+    opened: list[ModelSource] = []
 
     def my_share() -> str | None:
         try:
@@ -51,7 +51,7 @@ def _examine(path: Path, host: Group) -> Source | str:
             return str(error)
         return None
 
-    return next(filter(None, on_all(host, my_share)), None) or opened[0]
+    return next(filter(None, on_all_ranks(host, my_share)), None) or opened[0]
 
 
 def _report(faults: dict[Path, str], step: int, repair: bool) -> list[str]:

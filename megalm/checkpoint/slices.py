@@ -11,13 +11,13 @@ from megalm.errors import UserError
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from megalm.parallel.pieces import Piece
+    from megalm.parallel.pieces import TensorShard
 
 WEIGHT, MOMENTS = "weight", ("exp_avg", "exp_avg_sq")  # As in parallel.pieces, which needs torch.
 BAND = 1 << 22  # Elements read at a time, which bounds the reader's memory.
 
 
-class Stored(Protocol):
+class TensorReader(Protocol):
     """A row-major tensor in a file."""
 
     @property
@@ -29,41 +29,43 @@ class Stored(Protocol):
 
 
 @dataclass(frozen=True)
-class Part:
+class StoredShard:
     """The rectangle at `corner` of a whole tensor. Its rows are `stored`'s from `at` on; if transposed, its columns."""
 
-    stored: Stored
-    corner: Shape
+    stored: TensorReader
+    global_offset: Shape
     shape: Shape
     at: int = 0
     transposed: bool = False
 
 
 @dataclass(frozen=True)
-class Whole:
+class StoredTensor:
     shape: Shape
-    parts: list[Part]
+    parts: list[StoredShard]
 
 
-def fill(piece: "Piece", whole: Whole) -> None:
+def fill(piece: "TensorShard", whole: StoredTensor) -> None:
     view, filled = piece.view.detach(), 0
     for part in whole.parts:
-        low = [max(pair) for pair in zip(piece.corner, part.corner, strict=True)]
-        high = [min(piece.corner[d] + view.shape[d], part.corner[d] + part.shape[d]) for d in range(len(low))]
+        low = [max(pair) for pair in zip(piece.global_offset, part.global_offset, strict=True)]
+        high = [
+            min(piece.global_offset[d] + view.shape[d], part.global_offset[d] + part.shape[d]) for d in range(len(low))
+        ]
         if all(start < stop for start, stop in zip(low, high, strict=True)):
-            target = view[_window(low, high, piece.corner)]
-            window = _window(low, high, (part.corner[0] - part.at, *part.corner[1:]))
+            target = view[_window(low, high, piece.global_offset)]
+            window = _window(low, high, (part.global_offset[0] - part.at, *part.global_offset[1:]))
             _copy(part.stored, *((window[::-1], target.T) if part.transposed else (window, target)))
             filled += target.numel()
     if filled != view.numel():
-        raise ValueError(f"{piece.name}: {filled} of the {view.numel()} elements at {piece.corner} are stored.")
+        raise ValueError(f"{piece.name}: {filled} of the {view.numel()} elements at {piece.global_offset} are stored.")
 
 
 def _window(low: list[int], high: list[int], origin: Shape) -> tuple[slice, ...]:
     return tuple(slice(start - zero, stop - zero) for start, stop, zero in zip(low, high, origin, strict=True))
 
 
-def _copy(stored: Stored, window: tuple[slice, ...], target: "Tensor") -> None:
+def _copy(stored: TensorReader, window: tuple[slice, ...], target: "Tensor") -> None:
     start = window[0].start
     for band in target.split(max(1, BAND // math.prod(stored.shape[1:]))):
         band.copy_(stored.rows(start, start + len(band))[:, *window[1:]])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megalm.checkpoint.files import Shape
-from megalm.parallel.pieces import Piece
+from megalm.parallel.pieces import TensorShard
 
 # torch rounds each pinned allocation up to a power of two, so pieces are cut into bands that share slabs of that size.
 SLAB, BAND, ALIGNMENT = 1 << 28, 1 << 24, 64
@@ -21,8 +21,8 @@ class Copy:
 
     kind: str
     name: str
-    whole: Shape
-    corner: Shape
+    global_shape: Shape
+    global_offset: Shape
     shape: Shape
     dtype: str
     bands: list[Tensor]
@@ -32,7 +32,7 @@ class Buffers:
     def __init__(self) -> None:
         self.slabs: list[Tensor] = []
 
-    def snapshot(self, pieces: Iterable[Piece]) -> list[Copy]:
+    def snapshot(self, pieces: Iterable[TensorShard]) -> list[Copy]:
         """Copies of the owned pieces, valid until the next call."""
         owned = [piece for piece in pieces if piece.owned and piece.view.numel()]
         owned.sort(key=lambda piece: -piece.view.element_size())  # Keeps every tensor in the file aligned.
@@ -43,7 +43,17 @@ class Buffers:
         for piece, bands in zip(owned, sources, strict=True):
             held = [next(spaces).view(band.dtype).view(band.shape).copy_(band, non_blocking=True) for band in bands]
             dtype = str(piece.view.dtype).removeprefix("torch.")
-            copies.append(Copy(piece.kind, piece.name, piece.whole, piece.corner, tuple(piece.view.shape), dtype, held))
+            copies.append(
+                Copy(
+                    piece.kind,
+                    piece.name,
+                    piece.global_shape,
+                    piece.global_offset,
+                    tuple(piece.view.shape),
+                    dtype,
+                    held,
+                )
+            )
         for device in devices:
             torch.cuda.current_stream(device).synchronize()
         return copies

@@ -2,16 +2,14 @@
 
 from pathlib import Path
 
-from megalm.checkpoint.base import Source
+from megalm.checkpoint.base import ModelSource
 from megalm.checkpoint.hf_import import open_huggingface
 from megalm.checkpoint.index import INDEX
 from megalm.checkpoint.steps import peek
 from megalm.errors import UserError
 
-__all__ = ["Source", "open_source", "peek"]
 
-
-def open_source(name: str, weights: bool = True) -> Source:
+def open_model(name: str, weights: bool = True) -> ModelSource:
     """A megalm run's or step's folder, or a Hugging Face folder, config.json or hub name.
 
     With `weights` false, a Hugging Face model gives its architecture alone, and no weights are downloaded.

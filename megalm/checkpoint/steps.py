@@ -7,11 +7,11 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from megalm.checkpoint.base import Source
+from megalm.checkpoint.base import ModelSource
 from megalm.checkpoint.files import Damaged, read_json
 from megalm.checkpoint.index import FORMAT, INDEX, open_step
 from megalm.errors import UserError
-from megalm.outputs import sync
+from megalm.outputs import fsync
 
 STEP = re.compile(r"step-([0-9]+)")
 LEFTOVER = re.compile(r"\.step-([0-9]+)\.[0-9a-f]+\.(partial|deleted)")
@@ -52,7 +52,7 @@ def candidates(folder: Path) -> list[Path]:
     return [folder] if is_step(folder) else [path for _, path in saves_in(folder)]
 
 
-def peek(folder: Path) -> Source | None:
+def peek(folder: Path) -> ModelSource | None:
     """The newest save whose index and file sizes are right. Reads no tensors and changes nothing."""
     faults: list[str] = []
     for path in candidates(folder):
@@ -78,7 +78,7 @@ def set_aside(path: Path) -> Path:
     """Renames a damaged save, so that it no longer counts and its step can be saved again."""
     names = (path.with_name(f"{path.name}.damaged{f'-{count}' if count else ''}") for count in itertools.count())
     aside = path.rename(next(name for name in names if not os.path.lexists(name)))
-    sync(path.parent)
+    fsync(path.parent)
     return aside
 
 

@@ -14,25 +14,23 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megalm.checkpoint.agreement import on_all, on_first
+from megalm.checkpoint.agreement import on_all_ranks, on_rank_zero
 from megalm.checkpoint.files import bytes_of, header, plain_name, write_file
 from megalm.checkpoint.index import INDEX, MODEL, Json, build_index
 from megalm.checkpoint.lease import Lease
-from megalm.checkpoint.recovery import newest_whole, verify
 from megalm.checkpoint.snapshot import Buffers, Copy
-from megalm.checkpoint.steps import partial_folder, peek, prune, step_folder
+from megalm.checkpoint.steps import partial_folder, prune, step_folder
 from megalm.config.model import ModelConfig
 from megalm.errors import UserError
-from megalm.outputs import sync
+from megalm.outputs import fsync
 from megalm.parallel.mesh import Group
-from megalm.parallel.pieces import WEIGHT, Piece
+from megalm.parallel.pieces import WEIGHT, TensorShard
 
-__all__ = ["Store", "newest_whole", "peek", "verify"]
 PATIENCE = timedelta(hours=2)  # For the slowest rank's disk. A rank that dies is noticed at once.
 Configs = Mapping[str, ModelConfig]
 
 
-class Store:
+class Checkpointer:
     """The writer of a run's folder. All ranks construct it together, and make the same calls.
 
     `notices` says which interrupted saves were cleared away. `protect` may be added to at any time.
@@ -53,12 +51,12 @@ class Store:
         self._lease: Lease | None = None
         self._writer: threading.Thread | None = None
         self._failure: Exception | None = None
-        self._token, self.notices = on_first(host, self._take_lease)
+        self._token, self.notices = on_rank_zero(host, self._take_lease)
         # The writer's own group: its collectives would otherwise interleave with the training loop's.
         handle = dist.new_group(list(host.ranks), timeout=PATIENCE, backend="gloo") if host.size > 1 else None
         self._group = replace(host, handle=handle)
 
-    def prepare(self, pieces: Iterable[Piece]) -> None:
+    def prepare(self, pieces: Iterable[TensorShard]) -> None:
         """Allocates and touches the buffers now, so that the first save is as quick as the rest."""
         self.wait()
         self._buffers.snapshot(pieces)
@@ -66,11 +64,11 @@ class Store:
     def save(
         self,
         step: int,
-        pieces: Iterable[Piece],
+        pieces: Iterable[TensorShard],
         config: ModelConfig,
         state: Json,
         files: Mapping[str, bytes],
-        others: Mapping[str, tuple[Iterable[Piece], ModelConfig]] = {},
+        others: Mapping[str, tuple[Iterable[TensorShard], ModelConfig]] = {},
     ) -> None:
         """Waits for the save in flight, copies the owned pieces, and returns. The first rank's `state` is stored.
 
@@ -121,10 +119,12 @@ class Store:
         unsaved = f"step {step} was not saved in {self.folder} (earlier saves are as they were)"
         unpruned = f"step {step} was saved, but older saves in {self.folder} could not be deleted"
         try:
-            on_all(group, _saying(unsaved, lambda: self._check(step, copies)))
-            shards = on_all(group, _saying(unsaved, lambda: _write_shard(partial, group.rank, copies)), first_only=True)
-            on_first(group, _saying(unsaved, lambda: self._commit(step, partial, shards, configs, state, files)))
-            on_first(group, _saying(unpruned, lambda: self._prune(step)))
+            on_all_ranks(group, _saying(unsaved, lambda: self._check(step, copies)))
+            shards = on_all_ranks(
+                group, _saying(unsaved, lambda: _write_shard(partial, group.rank, copies)), first_only=True
+            )
+            on_rank_zero(group, _saying(unsaved, lambda: self._commit(step, partial, shards, configs, state, files)))
+            on_rank_zero(group, _saying(unpruned, lambda: self._prune(step)))
         except Exception as error:
             # If a peer died, nothing was agreed, and the first rank may be committing these very files.
             if isinstance(error, UserError) or group.rank == 0:
@@ -153,10 +153,10 @@ class Store:
                 raise UserError(f"{shard['name']} did not arrive. --save must be a folder that all nodes share.")
         attachments = {name: write_file(partial / name, [data]) for name, data in files.items()}
         write_file(partial / INDEX, [build_index(step, configs, state, shards, attachments)])
-        sync(partial)
+        fsync(partial)
         self._lease.check()
         partial.rename(step_folder(self.folder, step))
-        sync(self.folder)
+        fsync(self.folder)
 
     def _prune(self, step: int) -> None:
         prune(self.folder, step, *self._keep, {Path(path).resolve() for path in list(self.protect)})
@@ -166,14 +166,14 @@ def _write_shard(partial: Path, rank: int, copies: list[Copy]) -> Json:
     """Writes this rank's file, if it owns anything, and describes it for the index."""
     partial.mkdir(parents=True, exist_ok=True)
     names = [copy.name.replace("/", f"/{copy.kind}/") for copy in copies]  # From MODEL/NAME.
-    keys = [f"{name}@{','.join(map(str, copy.corner))}" for name, copy in zip(names, copies, strict=True)]
+    keys = [f"{name}@{','.join(map(str, copy.global_offset))}" for name, copy in zip(names, copies, strict=True)]
     start, offsets = header({key: (copy.dtype, copy.shape) for key, copy in zip(keys, copies, strict=True)})
     if len(offsets) != len(copies):
         raise UserError(f"rank {rank} gave the same piece twice.")
     path = partial / f"rank-{rank:05d}.safetensors"
     file = write_file(path, [start, *(bytes_of(band) for copy in copies for band in copy.bands)]) if copies else None
     pieces = [
-        [name, copy.whole, offsets[key], copy.dtype, copy.corner, copy.shape]
+        [name, copy.global_shape, offsets[key], copy.dtype, copy.global_offset, copy.shape]
         for name, key, copy in zip(names, keys, copies, strict=True)
     ]
     return {"name": path.name, "file": file, "pieces": pieces}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megalm.checkpoint.files import Shape, bytes_of, unreadable
-from megalm.checkpoint.slices import MOMENTS, Stored, no_moments, some_of
+from megalm.checkpoint.slices import MOMENTS, TensorReader, no_moments, some_of
 from megalm.errors import UserError
 
 
@@ -33,14 +33,14 @@ class MappedTensor:
         return bytes_of(self.rows(start, stop).clone(memory_format=torch.contiguous_format))
 
 
-def read_weights(path: Path) -> dict[str, Stored]:
+def read_weights(path: Path) -> dict[str, TensorReader]:
     tensors = _load(path)
     if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
         raise UserError(f"{path} is not a state dict of names and tensors.")
     return {str(name): MappedTensor(tensor) for name, tensor in tensors.items()}
 
 
-def read_moments(path: Path) -> tuple[int, dict[str, dict[str, Stored]]]:
+def read_moments(path: Path) -> tuple[int, dict[str, dict[str, TensorReader]]]:
     """Adam's count, and its moments by kind and parameter name."""
     try:
         saved = _load(path)

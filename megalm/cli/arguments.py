@@ -8,7 +8,7 @@ from dataclasses import MISSING
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from megalm.config.flags import Flag, assemble, flags_of, spelled, values_of
+from megalm.config.flags import Flag, build_settings, flag_name, flag_values, flags_of
 from megalm.errors import UserError
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ def parse(settings: type[T], words: Sequence[str], command: str, about: str, rep
                 continue
             if name not in known:
                 raise UserError(_unknown(name, known, replaced))
-            word = spelled(name) + equals + value
+            word = flag_name(name) + equals + value
         cleaned.append(word)
     given = vars(_parser(flags, command, about).parse_args(cleaned))
     given.pop("local_rank", None)
@@ -44,7 +44,7 @@ def parse(settings: type[T], words: Sequence[str], command: str, about: str, rep
     displaced = {rival for name, text in given.items() if text for rival in names[name].rivals}
     values = {name: value for name, value in values.items() if name not in displaced}
     values |= {name: names[name].read(text) for name, text in given.items()}
-    result: T = assemble(settings, values)
+    result: T = build_settings(settings, values)
     return result
 
 
@@ -52,7 +52,7 @@ def as_yaml(settings: Any) -> str:
     """The settings in the form that --config takes."""
     import yaml
 
-    values = {spelled(name)[2:]: value for name, value in values_of(settings).items() if value not in (None, ())}
+    values = {flag_name(name)[2:]: value for name, value in flag_values(settings).items() if value not in (None, ())}
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
@@ -62,9 +62,11 @@ def _names(flags: Sequence[Flag]) -> dict[str, Flag]:
 
 def _unknown(name: str, known: set[str], replaced: Mapping[str, str]) -> str:
     if name in replaced:
-        return f"{spelled(name)} is not a flag of megalm: {replaced[name]}"
+        return f"{flag_name(name)} is not a flag of megalm: {replaced[name]}"
     close = sorted(other for other in known if other.startswith(name))[:3] or difflib.get_close_matches(name, known, 1)
-    return f"unknown flag {spelled(name)}." + (f" Did you mean {' or '.join(map(spelled, close))}?" if close else "")
+    return f"unknown flag {flag_name(name)}." + (
+        f" Did you mean {' or '.join(map(flag_name, close))}?" if close else ""
+    )
 
 
 def _parser(flags: Sequence[Flag], command: str, about: str) -> Parser:
@@ -87,7 +89,7 @@ def _parser(flags: Sequence[Flag], command: str, about: str) -> Parser:
         if flag.positional:
             groups[flag.group].add_argument(flag.name, metavar=flag.name.upper(), **options)
             continue
-        spellings = [spelled(name.lstrip("-")) for name in (flag.name, *flag.aliases)]
+        spellings = [flag_name(name.lstrip("-")) for name in (flag.name, *flag.aliases)]
         if flag.kind is bool:
             groups[flag.group].add_argument(*spellings, dest=flag.name, action="store_true", help=options["help"])
             negated = [f"--no-{spelling[2:]}" for spelling in spellings]
@@ -119,7 +121,7 @@ def _read_file(path: Path, names: Mapping[str, Flag], replaced: Mapping[str, str
                 raise UserError(_unknown(name, set(names), replaced))
             flag, items = names[name], node.value if isinstance(node, yaml.SequenceNode) else [node]
             if not all(isinstance(item, yaml.ScalarNode) for item in items):
-                raise UserError(f"{spelled(name)} takes {'a list of values' if flag.many else 'one value'}.")
+                raise UserError(f"{flag_name(name)} takes {'a list of values' if flag.many else 'one value'}.")
             entry = [item.value for item in items] if isinstance(node, yaml.SequenceNode) else node.value
             if flag.many and isinstance(entry, str) and NUMBER_FIRST.match(entry):
                 entry = entry.split()  # As on a command line: `32 32 1000`, or `0.7 web 0.3 code`.

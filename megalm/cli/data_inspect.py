@@ -11,11 +11,11 @@ from megalm.config.data import DataFlags, MaskFlags, check_data
 from megalm.config.flags import flag
 from megalm.config.tokenizer import TokenizerFlags
 from megalm.data.census import Census, take_census
-from megalm.data.corpus import Corpus, open_sources
+from megalm.data.corpus import Corpus
 from megalm.data.example import Example
 from megalm.data.mds import Mds
 from megalm.data.record import Record
-from megalm.data.sources import Source
+from megalm.data.sources import DataSource, open_sources
 from megalm.data.tokenizer import Tokenizer, load_tokenizer
 from megalm.errors import UserError
 
@@ -77,7 +77,7 @@ def _end_token(
     return int(wanted)
 
 
-def _counts(source: Source, census: Census, flags: InspectFlags) -> Iterator[str]:
+def _counts(source: DataSource, census: Census, flags: InspectFlags) -> Iterator[str]:
     if isinstance(source, Mds):
         yield f"MDS: {source.count:,} rows in {len(source.shards):,} shards, of up to {census.longest_row:,} tokens"
     else:

@@ -15,7 +15,7 @@ from megalm.config.flags import flag
 from megalm.data.embedded import documents
 from megalm.errors import UserError
 from megalm.launch.devices import choose_device
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 
 RANKS = 4
 VOCABULARY = 2048
@@ -105,6 +105,6 @@ def unused_folder(wanted: Path) -> Path:
 
 
 def _write_text(path: Path) -> None:
-    with written_aside(path) as aside:
+    with atomic_write(path) as aside:
         aside.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents()), encoding="ascii")
     print(f"Wrote {path}: {path.stat().st_size / 1e6:.1f} MB of Python's own documentation and source.")

@@ -10,7 +10,7 @@ from megalm.cli.arguments import parse
 from megalm.cli.demo import run_shown, unused_folder
 from megalm.cli.demo_rlhf_data import make_rows, true_score
 from megalm.config.flags import flag
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 
 ABOUT = "Teaches a small model to stay on topic, from preferences alone: SFT, a reward model, then PPO."
 FRESH = "--arch llama --num-layers 2 --hidden-size 64 --num-attention-heads 4 --init-method-std 0.1 --seq-length 64"
@@ -47,7 +47,7 @@ def main(words: Sequence[str]) -> int:
     flags = parse(DemoFlags, words, "demo-rlhf", ABOUT)
     folder = unused_folder(Path(flags.output))
     for name, rows in make_rows(flags.seed).items():
-        with written_aside(folder / f"{name}.jsonl") as aside:
+        with atomic_write(folder / f"{name}.jsonl") as aside:
             aside.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="ascii")
     print(f"Wrote the data to {folder}. Of two answers, the one with more of its words on the topic is preferred.")
     for command in commands(folder, flags):

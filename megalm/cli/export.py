@@ -33,13 +33,13 @@ def main(words: Sequence[str]) -> None:
     flags = parse(ExportFlags, words, "export", ABOUT)
     shard_bytes, load, out = _bytes(flags.max_shard_size), Path(flags.load).expanduser(), Path(flags.to_hf).expanduser()
     from megalm.checkpoint.hf_export import check_destination, export
-    from megalm.checkpoint.recovery import newest_whole
-    from megalm.checkpoint.source import open_source
+    from megalm.checkpoint.recovery import newest_intact
+    from megalm.checkpoint.source import open_model
     from megalm.parallel.mesh import Group
 
     check_destination(out, load, flags.overwrite)
-    source, notices = newest_whole(load, Group(), repair=False) if flags.load and load.is_dir() else (None, [])
-    source = source or open_source(flags.load)
+    source, notices = newest_intact(load, Group(), repair=False) if flags.load and load.is_dir() else (None, [])
+    source = source or open_model(flags.load)
     dtype, config = flags.dtype or source.dtype, source.config
     kept = from_hf(to_hf(config, dtype))
     notices += source.notices + [

@@ -5,7 +5,7 @@ from typing import Any
 
 from megalm.cli.arguments import parse
 from megalm.config.generation import GenerateSettings
-from megalm.launch.start import launch, once
+from megalm.launch.start import fail_together, launch
 
 ABOUT = "Continues a prompt, a chat, or each row of a file."
 REPLACED = {
@@ -16,12 +16,12 @@ REPLACED = {
 
 
 def main(words: Sequence[str]) -> int:
-    settings = once(parse, GenerateSettings, words, "generate", ABOUT, REPLACED)
+    settings = fail_together(parse, GenerateSettings, words, "generate", ABOUT, REPLACED)
     from megalm.cli.training import launcher_world, placed  # After parsing, so that --help is quick.
     from megalm.tasks.generation_job import prepare
 
-    job, request = once(prepare, settings, launcher_world())
-    job, devices = once(placed, job)
+    job, request = fail_together(prepare, settings, launcher_world())
+    job, devices = fail_together(placed, job)
     return launch(job.layout.world, devices, settings.placement.distributed_timeout_minutes, _run, job, request)
 
 

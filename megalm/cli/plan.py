@@ -8,7 +8,7 @@ from typing import Any
 
 from megalm.cli.arguments import parse
 from megalm.cli.pretrain import DEMO, is_demo
-from megalm.config.flags import assemble, values_of
+from megalm.config.flags import build_settings, flag_values
 from megalm.config.megatron import REPLACED
 from megalm.config.plan import PlanSettings
 from megalm.config.settings import PretrainSettings
@@ -33,7 +33,7 @@ def main(words: Sequence[str]) -> int:
     if flags.device.lower() == "cpu":
         given["cpu"] = True
     demo = is_demo(everything, words)
-    settings = assemble(PretrainSettings, (given_values(DEMO.split()) if demo else {}) | given)
+    settings = build_settings(PretrainSettings, (given_values(DEMO.split()) if demo else {}) | given)
     settings, from_file = with_deepspeed_file(settings)
     config, seq_length, notices = find_model(settings)
     machine, gpus = find_machine(flags, settings.run)
@@ -49,7 +49,10 @@ def main(words: Sequence[str]) -> int:
 
 def given_values(words: Sequence[str]) -> dict[str, Any]:
     """Pretraining's flags in these words and their --config file, even those that only repeat a default."""
-    values, theirs = values_of(parse(_undefaulted(PlanSettings), words, "plan", ABOUT)), values_of(PretrainSettings())
+    values, theirs = (
+        flag_values(parse(_undefaulted(PlanSettings), words, "plan", ABOUT)),
+        flag_values(PretrainSettings()),
+    )
     return {name: value for name, value in values.items() if value is not None and name in theirs}
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from megalm.cli.arguments import parse
 from megalm.config.flags import flag
 from megalm.errors import UserError
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 from megalm.report.metrics import read_metrics
 
 FORMATS = (".png", ".svg", ".pdf")
@@ -40,6 +40,6 @@ def main(words: Sequence[str]) -> None:
     for name, records in runs.items():
         if not any(plots.points(records, field) for field in plots.CURVES):
             raise UserError(f"{name} holds no finite loss yet. A run adds one every --log-interval steps.")
-    with written_aside(output) as aside:
+    with atomic_write(output) as aside:
         plots.save(runs, aside, output.suffix[1:].lower())
     print(f"wrote {output}")

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from megalm.cli.arguments import parse
-from megalm.config.flags import changed, given
+from megalm.config.flags import non_default, with_flags_set
 from megalm.config.megatron import REPLACED
 from megalm.config.settings import PretrainSettings
-from megalm.launch.start import once
+from megalm.launch.start import fail_together
 
 ABOUT = "Trains a language model. With no model, data or --config at all, it trains a small demo model."
 TASK = "megalm.tasks.pretrain:Pretrain"
@@ -21,7 +21,7 @@ DEMO = (
 
 
 def main(words: Sequence[str]) -> int:
-    settings = once(_parse, words)
+    settings = fail_together(_parse, words)
     from megalm.cli.training import launcher_world, print_config, start  # After parsing, so that --help is quick.
     from megalm.engine.origin import find_start
     from megalm.tasks.pretrain_job import outline, prepare
@@ -29,18 +29,20 @@ def main(words: Sequence[str]) -> int:
     demo = is_demo(settings, words)
     if demo:
         length = [] if settings.run.train_samples else ["--train-iters", "60"]
-        settings = once(_parse, [*DEMO.split(), *length, *words])
+        settings = fail_together(_parse, [*DEMO.split(), *length, *words])
     if settings.run.print_config:
-        return print_config(once(lambda: outline(settings, find_start(settings), launcher_world())))
+        return print_config(fail_together(lambda: outline(settings, find_start(settings), launcher_world())))
     if not demo:
-        return start(once(prepare, settings, launcher_world()), TASK)
+        return start(fail_together(prepare, settings, launcher_world()), TASK)
 
     from megalm.data.embedded import END_OF_DOCUMENT, write_bytes
 
     with tempfile.TemporaryDirectory(prefix="megalm-demo-") as folder:
         prefix = write_bytes(Path(folder, DEMO_DATA))
-        job = once(
-            prepare, changed(settings, data_path=(str(prefix),), eod_token=str(END_OF_DOCUMENT)), launcher_world()
+        job = fail_together(
+            prepare,
+            with_flags_set(settings, data_path=(str(prefix),), eod_token=str(END_OF_DOCUMENT)),
+            launcher_world(),
         )
         notice = "No model or data was given: training the demo model on the bytes of Python's own library."
         return start(replace(job, notices=(notice, *job.notices)), TASK, demo=True)
@@ -53,11 +55,13 @@ def _parse(words: Sequence[str]) -> PretrainSettings:
 def is_demo(settings: PretrainSettings, words: Sequence[str]) -> bool:
     data, saving = settings.data, settings.saving
     paths = data.data_path + data.train_data_path + data.valid_data_path + data.test_data_path
-    named = given(settings.model) + given(settings.start) + given(settings.tokenizer)
+    named = non_default(settings.model) + non_default(settings.start) + non_default(settings.tokenizer)
     if paths or named or any(word.partition("=")[0] == "--config" for word in words):
         return False
     from megalm.checkpoint.steps import peek
 
-    source = once(peek, Path(saving.load)) if saving.load else None  # Another model than the demo's needs its data.
+    source = (
+        fail_together(peek, Path(saving.load)) if saving.load else None
+    )  # Another model than the demo's needs its data.
     trained_on = source.state["settings"].get("data_path", []) if source and source.state else [DEMO_DATA]
     return [Path(path).name for path in trained_on] == [DEMO_DATA]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from megalm.checkpoint.publish import check_publishing
 from megalm.cli.arguments import parse
-from megalm.config.flags import BOOLEANS, flags_of, given
+from megalm.config.flags import BOOLEANS, flags_of, non_default
 from megalm.config.reports import ReportFlags
 from megalm.config.settings import LayoutFlags, PretrainSettings
 from megalm.config.submit import Stage, count, seeds_of, stages_of
@@ -159,5 +159,10 @@ def _check_data(words: Sequence[str], world: int) -> None:
     from megalm.tasks.pretrain_job import prepare
 
     settings = parse(PretrainSettings, words, "pretrain", "")
-    if settings.data.data_path or settings.data.train_data_path or given(settings.model) or given(settings.start):
+    if (
+        settings.data.data_path
+        or settings.data.train_data_path
+        or non_default(settings.model)
+        or non_default(settings.start)
+    ):
         prepare(settings, world)

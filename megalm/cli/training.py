@@ -7,28 +7,28 @@ from typing import Any
 from megalm.cli.arguments import as_yaml
 from megalm.cli.publishing import check_push, push_if_finished
 from megalm.config.finetune import FinetuneSettings
-from megalm.config.flags import changed, values_of
+from megalm.config.flags import flag_values, with_flags_set
 from megalm.engine.finished import is_finished
-from megalm.engine.job import Job
+from megalm.engine.job import Run
 from megalm.engine.origin import find_start
 from megalm.launch.devices import Devices, choose_device
-from megalm.launch.environment import given_ranks
-from megalm.launch.start import launch, once
+from megalm.launch.environment import launcher_ranks
+from megalm.launch.start import fail_together, launch
 from megalm.layout.stages import balanced_layers
 from megalm.tasks.finetune_job import Recipe, outline, prepare
 
 
 def launcher_world() -> int | None:
-    ranks = given_ranks()
+    ranks = launcher_ranks()
     return ranks.world if ranks else None
 
 
-def print_config(job: Job) -> int:
+def print_config(job: Run) -> int:
     """Defaults that follow from the layout are left out where they say nothing, so the file suits other layouts."""
     config, layout = job.config, job.settings.layout
     model = {
         name: getattr(config, name, None) if value is None else value
-        for name, value in values_of(job.settings.model).items()
+        for name, value in flag_values(job.settings.model).items()
     }
     model |= {
         "vocab_size": config.vocab_size if config.vocab_size > 1 else None,
@@ -41,25 +41,25 @@ def print_config(job: Job) -> int:
     plain = {"dp": (1, None), "pipeline_chunks": (1, None), "pipeline_layers": (balanced, ())}
     plain["zero_stage"] = (0 if layout.dp * layout.cp == 1 else -1, None)
     unset = {name: blank for name, (value, blank) in plain.items() if getattr(layout, name) == value}
-    ranks = given_ranks()
+    ranks = launcher_ranks()
     if ranks is None or ranks.rank == 0:
-        print(as_yaml(changed(job.settings, **model, **unset, print_config=None)), end="")
+        print(as_yaml(with_flags_set(job.settings, **model, **unset, print_config=None)), end="")
     return 0
 
 
 def finetune(recipe: Recipe, settings: FinetuneSettings) -> int:
     """The whole of a command that trains on rows, once its flags are parsed."""
     if settings.run.print_config:
-        return print_config(once(lambda: outline(recipe, settings, find_start(settings), launcher_world())))
-    return start(once(prepare, recipe, settings, launcher_world()), recipe.task)
+        return print_config(fail_together(lambda: outline(recipe, settings, find_start(settings), launcher_world())))
+    return start(fail_together(prepare, recipe, settings, launcher_world()), recipe.task)
 
 
-def start(job: Job, task: str, demo: bool = False) -> int:
+def start(job: Run, task: str, demo: bool = False) -> int:
     """`task` is `module:class`, and is imported on the ranks: the launcher never loads torch."""
-    once(check_push, job)
-    job, devices = once(placed, job, demo)
+    fail_together(check_push, job)
+    job, devices = fail_together(placed, job, demo)
     if is_finished(job):
-        if (ranks := given_ranks()) is None or ranks.rank == 0:
+        if (ranks := launcher_ranks()) is None or ranks.rank == 0:
             print(f"the run is finished at step {job.step}; to go on, make it longer")
     else:
         minutes = job.settings.layout.distributed_timeout_minutes
@@ -69,16 +69,16 @@ def start(job: Job, task: str, demo: bool = False) -> int:
     return 0
 
 
-def placed(job: Job, demo: bool = False) -> tuple[Job, Devices]:
+def placed(job: Run, demo: bool = False) -> tuple[Run, Devices]:
     """Chooses the devices, and with them the default precision."""
-    ranks, run = given_ranks(), job.settings.run
+    ranks, run = launcher_ranks(), job.settings.run
     local_ranks = ranks.local_world if ranks else job.layout.world
     devices = choose_device(run.cpu, local_ranks, demo, job.settings.layout.distributed_backend)
-    settings = changed(job.settings, bf16=run.uses_bf16(devices.kind == "cuda", devices.bf16))
+    settings = with_flags_set(job.settings, bf16=run.uses_bf16(devices.kind == "cuda", devices.bf16))
     return replace(job, settings=settings, notices=(*devices.notices, *job.notices)), devices
 
 
-def _train(device: Any, job: Job, task: str) -> None:
+def _train(device: Any, job: Run, task: str) -> None:
     from megalm.engine.train import train
 
     module, name = task.split(":")

@@ -8,7 +8,7 @@ from megalm.cli.arguments import parse
 from megalm.cli.pretrain import DEMO, is_demo
 from megalm.config.megatron import REPLACED
 from megalm.config.verify import VerifySettings
-from megalm.launch.start import launch, once
+from megalm.launch.start import fail_together, launch
 
 if TYPE_CHECKING:
     from megalm.verify.trial import Trial
@@ -20,22 +20,22 @@ ABOUT = (
 
 
 def main(words: Sequence[str]) -> int:
-    settings = once(_parse, words)
+    settings = fail_together(_parse, words)
     from megalm.cli.training import launcher_world, placed, print_config  # After parsing, so that --help is quick.
     from megalm.verify.trial import prepare_trial
 
     demo = is_demo(settings, words)
     if demo:
-        settings = once(_parse, [*DEMO.split(), *words])
-    trial = once(prepare_trial, settings, launcher_world())
+        settings = fail_together(_parse, [*DEMO.split(), *words])
+    trial = fail_together(prepare_trial, settings, launcher_world())
     job, run = trial.job, settings.run
     if run.print_config:
         from megalm.engine.origin import find_start
         from megalm.tasks.pretrain_job import outline
 
-        return print_config(once(lambda: outline(settings, find_start(settings), launcher_world())))
+        return print_config(fail_together(lambda: outline(settings, find_start(settings), launcher_world())))
     job = replace(job, notices=(*["note: no model was given, so this checks the demo's."] * demo, *job.notices))
-    job, devices = once(placed, job, demo)
+    job, devices = fail_together(placed, job, demo)
     return launch(job.layout.world, devices, settings.layout.distributed_timeout_minutes, _run, replace(trial, job=job))
 
 

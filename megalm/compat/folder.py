@@ -11,7 +11,7 @@ from megalm.checkpoint.lease import RESTART_COUNTS, Lease
 from megalm.compat.table import Call, Values
 from megalm.engine.links import linked_files
 from megalm.errors import UserError
-from megalm.launch.environment import given_ranks
+from megalm.launch.environment import launcher_ranks
 
 CHECKPOINTS, EXPORT, METRICS = "checkpoints", "huggingface", "metrics.jsonl"
 NEVER = 10**9  # As an interval, only at the end. As a number of batches, all of them.
@@ -34,7 +34,7 @@ def start_afresh(call: Call, values: Values) -> None:
     """Moves an earlier run aside, on the first rank and before the others look. A restarted job keeps its own."""
     if call.printing or any(os.environ.get(name, "0") not in ("", "0") for name in RESTART_COUNTS):
         return
-    ranks = given_ranks()
+    ranks = launcher_ranks()
     if ranks is None or ranks.rank == 0:
         _move_aside(call, values | call.native)
     if ranks:

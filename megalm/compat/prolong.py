@@ -13,7 +13,7 @@ from megalm.compat.table import Call, Option, Program, Values
 from megalm.config.settings import PretrainSettings
 from megalm.data.cache import open_cache
 from megalm.data.indexed import recent_maps
-from megalm.data.sources import open_source
+from megalm.data.sources import open_data_source
 from megalm.errors import UserError
 
 SOURCE = re.compile(r"(?P<path>.*?)((?P<mark>[@#])(?P<amount>\d*\.?\d+(e-?\d+)?))?", re.DOTALL)
@@ -78,7 +78,7 @@ def _mixture(call: Call, name: str) -> tuple[str, ...]:
     if "#" not in marks:
         return tuple(source["path"] for source in sources)
     cache, maps = open_cache(call.native.get("data_cache_path")), recent_maps()
-    rows = [open_source(source["path"], cache, maps).count * float(source["amount"] or 1) for source in sources]
+    rows = [open_data_source(source["path"], cache, maps).count * float(source["amount"] or 1) for source in sources]
     return tuple(
         word for count, source in zip(rows, sources, strict=True) for word in (f"{count:.12g}", source["path"])
     )

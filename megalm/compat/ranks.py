@@ -5,7 +5,7 @@ import os
 
 from megalm.compat.table import Call, Values
 from megalm.errors import UserError
-from megalm.launch.environment import given_ranks
+from megalm.launch.environment import launcher_ranks
 
 # In the order of torch's codes, which start at 1.
 FSDP_STAGES = {"FULL_SHARD": 3, "SHARD_GRAD_OP": 2, "NO_SHARD": 0, "HYBRID_SHARD": 3, "HYBRID_SHARD_ZERO2": 2}
@@ -16,7 +16,7 @@ def global_batch(call: Call, each: int, sharing: int = 1) -> int:
     """Upstream's batch, in which every `sharing` ranks take `each` samples. megalm's layout flags only cut it anew."""
     if "global_batch_size" in call.native:
         return int(call.native["global_batch_size"])
-    ranks, layout = given_ranks(), {"cp": sharing} | call.native
+    ranks, layout = launcher_ranks(), {"cp": sharing} | call.native
     world = ranks.world if ranks else math.prod(layout.get(axis, 1) for axis in ("dp", "tp", "pp", "cp"))
     if each * world % sharing:
         raise UserError(f"{world} ranks cannot share rows in groups of {sharing}. Start a multiple of {sharing}.")

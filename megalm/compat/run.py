@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 from megalm.cli import main as cli
 from megalm.cli.arguments import as_yaml, parse
 from megalm.compat.table import Call, Program, Values, read, words_of
-from megalm.config.deepspeed import with_file
-from megalm.config.flags import changed, spelled
+from megalm.config.deepspeed import apply_deepspeed_config
+from megalm.config.flags import flag_name, with_flags_set
 from megalm.errors import UserError
-from megalm.launch.environment import given_ranks
-from megalm.launch.start import begin, once
+from megalm.launch.environment import launcher_ranks
+from megalm.launch.start import begin, fail_together
 
 MODELS = ("init_from", "model_config", "reward_model")
 
@@ -28,15 +28,15 @@ def main(program: Program, words: Sequence[str]) -> int:
         print(_help(program))
         return 0
     try:
-        call, values = once(translate, program, words)
-        ranks = given_ranks()
+        call, values = fail_together(translate, program, words)
+        ranks = launcher_ranks()
         first = ranks is None or ranks.rank == 0
         for note in call.notes if first else ():
             print(*(f"{'# ' * call.printing}{line}" for line in f"note: {note}.".splitlines()), sep="\n", flush=True)
         if call.printing and not all(os.path.exists(values[name]) for name in MODELS if name in values):
             # The model would have to be downloaded, or is an earlier stage's that has yet to run.
-            settings = once(settings_of, call, values)
-            print(as_yaml(changed(settings, print_config=None)) * first, end="")
+            settings = fail_together(settings_of, call, values)
+            print(as_yaml(with_flags_set(settings, print_config=None)) * first, end="")
             return 0
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
@@ -55,9 +55,9 @@ def translate(program: Program, words: Sequence[str]) -> tuple[Call, Values]:
 def settings_of(call: Call, values: Values) -> Any:
     """The settings as far as they can be told without the model."""
     settings: Any = parse(call.program.settings, words_of(values), call.program.command, "")
-    layout, ranks = settings.layout, given_ranks()
+    layout, ranks = settings.layout, launcher_ranks()
     dp = layout.dp or (max(1, ranks.world // (layout.tp * layout.pp * layout.cp)) if ranks else 1)
-    return with_file(settings, dp)
+    return apply_deepspeed_config(settings, dp)
 
 
 def _help(program: Program) -> str:
@@ -65,7 +65,7 @@ def _help(program: Program) -> str:
     for name, option in program.options.items():
         value = "" if option.kind is bool else " " + ("|".join(option.choices) or option.kind.__name__.upper())
         default = "" if option.default in (None, False, ()) else f" (default: {option.default})"
-        ours = f" = {spelled(option.to)}" if option.to and spelled(option.to) != f"--{name}" else ""
+        ours = f" = {flag_name(option.to)}" if option.to and flag_name(option.to) != f"--{name}" else ""
         lines.append(f"  --{name}{value}{'...' * option.many}{ours}{default}")
     closing = f"The flags of `megalm {program.command}` may follow. --print-config gives the run in those flags."
     return "\n".join([*lines, "", closing])

@@ -10,7 +10,7 @@ from megalm.compat.splits import Splits, split_in, splits_of
 from megalm.compat.table import Call, Option, Program, Values
 from megalm.compat.tokenized import tokenized
 from megalm.config.data import DataFlags
-from megalm.config.flags import assemble
+from megalm.config.flags import build_settings
 from megalm.config.settings import PretrainSettings
 from megalm.data.samples import samples_of
 from megalm.data.sources import open_sources
@@ -87,7 +87,7 @@ def _epochs(call: Call, values: Values) -> int | None:
     if "train_samples" in call.native:
         return None
     try:
-        parts = open_sources(assemble(DataFlags, values | call.native)).parts["train"]
+        parts = open_sources(build_settings(DataFlags, values | call.native)).parts["train"]
     except UserError:
         if not call.printing:
             raise

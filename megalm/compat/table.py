@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from megalm.config.flags import BOOLEANS, Flag, flag, flags_of, spelled
+from megalm.config.flags import BOOLEANS, Flag, flag, flag_name, flags_of
 from megalm.config.megatron import REPLACED
 from megalm.errors import UserError
 
@@ -100,9 +100,9 @@ def words_of(values: Values) -> list[str]:
     words: list[str] = []
     for name, value in values.items():
         if isinstance(value, bool):
-            words.append(spelled(name if value else f"no_{name}"))
+            words.append(flag_name(name if value else f"no_{name}"))
         else:
-            words += [spelled(name), *map(str, value)] if isinstance(value, tuple) else [f"{spelled(name)}={value}"]
+            words += [flag_name(name), *map(str, value)] if isinstance(value, tuple) else [f"{flag_name(name)}={value}"]
     return words
 
 
@@ -144,7 +144,7 @@ def _abbreviated(typed: str, program: Program, ours: Mapping[str, Flag]) -> str:
         raise UserError(f"--{typed} is ambiguous. Use {' or '.join(f'--{name}' for name in longer)}.")
     if plain in REPLACED:
         raise UserError(f"--{typed} is not a flag of megalm: {REPLACED[plain]}")
-    spellings = {name: spelled(name) for name in ours} | {_plain(name): f"--{name}" for name in program.options}
+    spellings = {name: flag_name(name) for name in ours} | {_plain(name): f"--{name}" for name in program.options}
     close = difflib.get_close_matches(plain, spellings, 1)
     raise UserError(f"unknown flag --{typed}." + (f" Did you mean {spellings[close[0]]}?" if close else " See --help."))
 
@@ -163,5 +163,5 @@ def _value(typed: str, texts: list[str], kind: Flag, negated: bool) -> Any:
     try:
         value = kind.read(texts if kind.many else texts[0])
     except UserError as error:
-        raise UserError(str(error).replace(spelled(kind.name), f"--{typed}", 1)) from None
+        raise UserError(str(error).replace(flag_name(kind.name), f"--{typed}", 1)) from None
     return None if value == "" else value  # A script's unset variable.

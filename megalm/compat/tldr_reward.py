@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from megalm.checkpoint.source import peek
+from megalm.checkpoint.steps import peek
 from megalm.compat import tldr
 from megalm.compat.folder import run_in
 from megalm.compat.run import run

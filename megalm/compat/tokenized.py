@@ -9,7 +9,7 @@ from pathlib import Path
 
 from megalm.cli.arguments import parse
 from megalm.compat.table import Call, Values, words_of
-from megalm.config.flags import assemble
+from megalm.config.flags import build_settings
 from megalm.config.preprocess import PreprocessConfig, ReadFlags
 from megalm.config.tokenizer import TokenizerFlags
 from megalm.data.cache import open_cache
@@ -61,7 +61,7 @@ def _version(name: str) -> str:
 
 
 def _tokenizer(flags: Values) -> str:
-    tokenizer = load_tokenizer(assemble(TokenizerFlags, flags))
+    tokenizer = load_tokenizer(build_settings(TokenizerFlags, flags))
     if tokenizer is None:
         raise UserError("there is no tokenizer. Give --tokenizer_name.")
     return tokenizer.fingerprint

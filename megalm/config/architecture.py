@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-from megalm.config.flags import flag, spelled, values_of
+from megalm.config.flags import flag, flag_name, flag_values
 from megalm.config.model import PRESETS, Arch, ModelConfig, RotaryScaling
 from megalm.errors import UserError
 
@@ -38,7 +38,7 @@ class ModelFlags:
 def resolve_model(flags: ModelFlags, base: ModelConfig | None, vocab_size: int | None, seq_length: int) -> ModelConfig:
     """Flags override `base`. Without one they override the family's preset, and `vocab_size` is the tokenizer's."""
     fields = ModelConfig.__dataclass_fields__
-    chosen = {name: value for name, value in values_of(flags).items() if name in fields and value is not None}
+    chosen = {name: value for name, value in flag_values(flags).items() if name in fields and value is not None}
     chosen.pop("rotary_scaling", None)
     if flags.hidden_dropout is not None:
         chosen["embedding_dropout"] = flags.hidden_dropout
@@ -121,7 +121,7 @@ def _check(config: ModelConfig, flags: ModelFlags, seq_length: int) -> None:
     if not config.rotary_percent:
         for name in ("rotary_base", "rotary_scaling"):
             if getattr(flags, name) not in (None, "none"):
-                raise UserError(f"{spelled(name)} has no effect on learned positions. Use --arch llama or neox.")
+                raise UserError(f"{flag_name(name)} has no effect on learned positions. Use --arch llama or neox.")
         if seq_length > config.max_position_embeddings:
             raise UserError(
                 f"--seq-length {seq_length} is more than the model's {config.max_position_embeddings} learned "

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from megalm.config.flags import flag, spelled
+from megalm.config.flags import flag, flag_name
 from megalm.errors import UserError
 
 SPLITS = ("train", "valid", "test")
@@ -50,7 +50,7 @@ class MaskFlags:
     def document_flags(self) -> list[str]:
         """The flags in use that need to know where documents end."""
         names = ("reset_attention_mask", "reset_position_ids", "eod_mask_loss")
-        return [spelled(name) for name in names if getattr(self, name)]
+        return [flag_name(name) for name in names if getattr(self, name)]
 
 
 def check_data(data: DataFlags, masks: MaskFlags) -> None:
@@ -58,19 +58,19 @@ def check_data(data: DataFlags, masks: MaskFlags) -> None:
     separate = [f"{split}_data_path" for split in SPLITS if getattr(data, f"{split}_data_path")]
     if data.data_path and separate:
         raise UserError(
-            f"--data-path is divided by --split, so it cannot go with {spelled(separate[0])}. "
+            f"--data-path is divided by --split, so it cannot go with {flag_name(separate[0])}. "
             "Use --data-path alone, or --train-data-path in its place."
         )
     if separate and not data.train_data_path:
-        raise UserError(f"{spelled(separate[0])} needs --train-data-path.")
+        raise UserError(f"{flag_name(separate[0])} needs --train-data-path.")
     if separate and data.split is not None:
         raise UserError("--split divides only --data-path. Leave it out, or use --data-path for --train-data-path.")
     for name in ("data_path", *separate):
-        weighted_paths(getattr(data, name), spelled(name))
+        weighted_paths(getattr(data, name), flag_name(name))
     split_shares(data)
     for name in ("loss_on_targets_only", "reweight_loss_based_on_position_frequency"):
         if getattr(masks, name) and not masks.prefix_lm:
-            raise UserError(f"{spelled(name)} is for a prefix. Add --prefix-lm, or leave it out.")
+            raise UserError(f"{flag_name(name)} is for a prefix. Add --prefix-lm, or leave it out.")
 
 
 def weighted_paths(words: Sequence[str], name: str) -> list[tuple[Fraction | None, str]]:

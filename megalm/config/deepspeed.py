@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from megalm.config.deepspeed_file import IDLE, ZERO, read_entries, refusal
-from megalm.config.flags import changed, flags_of, spelled, values_of
+from megalm.config.flags import flag_name, flag_values, flags_of, with_flags_set
 from megalm.config.settings import LossScaleFlags, Settings
 from megalm.errors import UserError
 
@@ -21,8 +21,8 @@ SCHEDULERS = {
 }
 
 
-def with_file(settings: S, dp: int) -> S:
-    return changed(settings, **_values(settings, dp))
+def apply_deepspeed_config(settings: S, dp: int) -> S:
+    return with_flags_set(settings, **_values(settings, dp))
 
 
 def notices(settings: Settings, dp: int) -> list[str]:
@@ -30,7 +30,7 @@ def notices(settings: Settings, dp: int) -> list[str]:
     path = settings.layout.deepspeed_config
     if not path:
         return []
-    asked = values_of(settings)
+    asked = flag_values(settings)
     new = {name: value for name, value in _values(settings, dp).items() if value != asked[name]}
     overruled = [name for name in new if asked[name] != FLAGS[name].default]
     lists = {
@@ -52,8 +52,8 @@ def check_installed() -> None:
 
 def _shown(name: str, value: Any) -> str:
     if isinstance(value, bool):
-        return spelled(name if value else f"no_{name}")
-    return f"{spelled(name)} {format(value, '.12g') if isinstance(value, float) else value}"
+        return flag_name(name if value else f"no_{name}")
+    return f"{flag_name(name)} {format(value, '.12g') if isinstance(value, float) else value}"
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class _File:
         try:
             return FLAGS[like].read(self.entries[key] if value is None else value)
         except UserError as error:
-            raise refusal(self.path, key, str(error).removeprefix(spelled(like) + " ")) from None
+            raise refusal(self.path, key, str(error).removeprefix(flag_name(like) + " ")) from None
 
     def flags(self, section: str = "", **keys: str) -> dict[str, Any]:
         return {name: self.read(section + key, name) for name, key in keys.items() if section + key in self.entries}
@@ -124,9 +124,9 @@ def _precision(file: _File, settings: Settings) -> dict[str, Any]:
     if chosen:
         values = {name: False for name in ("fp16", "bf16", "fp32") if getattr(settings.run, name)} | {chosen[0]: True}
     if not values.get("fp16", settings.run.fp16):
-        return values | (values_of(LossScaleFlags()) if settings.run.fp16 else {})
+        return values | (flag_values(LossScaleFlags()) if settings.run.fp16 else {})
     if file.read("fp16.loss_scale", "lr"):
-        return values | values_of(LossScaleFlags()) | file.flags("fp16.", loss_scale="loss_scale")
+        return values | flag_values(LossScaleFlags()) | file.flags("fp16.", loss_scale="loss_scale")
     if "fp16.loss_scale" in file.entries:
         values["loss_scale"] = None
     elif settings.scaling.loss_scale:

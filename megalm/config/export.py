@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megalm.config.flags import flag, values_of
+from megalm.config.flags import flag, flag_values
 from megalm.errors import UserError
 
 
@@ -27,5 +27,5 @@ class ExportFlags:
 
 
 def export_folder(settings: Any, key: str = "export_to") -> Path | None:
-    name = values_of(settings).get(key)
+    name = flag_values(settings).get(key)
     return Path(name).expanduser() if name else None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from megalm.config.flags import flag, given, spelled
+from megalm.config.flags import flag, flag_name, non_default
 from megalm.config.preprocess import ReadFlags
 from megalm.config.schedules import batch_size, run_end
 from megalm.config.settings import RunFlags, Settings
@@ -86,9 +86,9 @@ class SftSettings(FinetuneSettings):
     samples: SampleFlags = field(default_factory=SampleFlags)
 
     def __post_init__(self) -> None:
-        idle = given(self.samples) + ["prompt_column"] * bool(self.sft.prompt_column)
+        idle = non_default(self.samples) + ["prompt_column"] * bool(self.sft.prompt_column)
         if idle and not self.sft.eval_new_tokens:
-            raise UserError(f"{spelled(idle[0])} is for sampled answers. Add --eval-new-tokens, such as 64.")
+            raise UserError(f"{flag_name(idle[0])} is for sampled answers. Add --eval-new-tokens, such as 64.")
         check_evaluated(self, ["eval_new_tokens"] * bool(self.sft.eval_new_tokens))
 
 
@@ -96,7 +96,7 @@ def check_evaluated(settings: FinetuneSettings, names: list[str]) -> None:
     """Refuses these flags, which are given, in a run that never evaluates."""
     if names and not ((settings.data.eval_data or settings.data.eval_share) and settings.run.eval_iters != 0):
         raise UserError(
-            f"{spelled(names[0])} needs an evaluation. Give --eval-data or --eval-share, and no --eval-iters 0."
+            f"{flag_name(names[0])} needs an evaluation. Give --eval-data or --eval-share, and no --eval-iters 0."
         )
 
 

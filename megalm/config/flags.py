@@ -37,7 +37,7 @@ def flag(
     return dataclasses.field(default=default, metadata=details)
 
 
-def spelled(name: str) -> str:
+def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
@@ -65,7 +65,7 @@ class Flag:
         return tuple(self._read_one(word) for word in (entry if isinstance(entry, list | tuple) else [entry]))
 
     def _read_one(self, entry: Any) -> Any:
-        name, text = spelled(self.name), str(entry)
+        name, text = flag_name(self.name), str(entry)
         if isinstance(entry, list | dict):
             raise UserError(f"{name} takes one value, not {text}.")
         if self.choices:
@@ -124,37 +124,37 @@ def flags_of(settings: type) -> Iterator[Flag]:
         )
 
 
-def assemble(settings: type, values: dict[str, Any]) -> Any:
+def build_settings(settings: type, values: dict[str, Any]) -> Any:
     """The dataclass with these flag values, and defaults for the rest."""
     arguments = {}
     for field in dataclasses.fields(settings):
         if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
-            arguments[field.name] = assemble(field.type, values)
+            arguments[field.name] = build_settings(field.type, values)
         elif field.name in values:
             arguments[field.name] = values[field.name]
         elif field.default is MISSING:
             raise UserError(
-                f"{field.name.upper() if field.metadata['positional'] else spelled(field.name)} is required."
+                f"{field.name.upper() if field.metadata['positional'] else flag_name(field.name)} is required."
             )
     return settings(**arguments)
 
 
-def values_of(settings: Any) -> dict[str, Any]:
+def flag_values(settings: Any) -> dict[str, Any]:
     """Every flag's value, by name: the inverse of `assemble`."""
     values: dict[str, Any] = {}
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
-        values |= values_of(value) if dataclasses.is_dataclass(value) else {field.name: value}
+        values |= flag_values(value) if dataclasses.is_dataclass(value) else {field.name: value}
     return values
 
 
-def changed(settings: T, **values: Any) -> T:
+def with_flags_set(settings: T, **values: Any) -> T:
     """A copy with these flags set, whichever groups they are in."""
-    result: T = assemble(type(settings), values_of(settings) | values)
+    result: T = build_settings(type(settings), flag_values(settings) | values)
     return result
 
 
-def given(group: Any) -> list[str]:
+def non_default(group: Any) -> list[str]:
     """The flags that differ from their defaults."""
-    values = values_of(group)
+    values = flag_values(group)
     return [flag.name for flag in flags_of(type(group)) if values[flag.name] != flag.default]

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from megalm.config.flags import flag, given, spelled
+from megalm.config.flags import flag, flag_name, non_default
 from megalm.config.model import ModelConfig
 from megalm.config.preprocess import INPUT_HELP, ReadFlags
 from megalm.config.settings import LayoutFlags, RunFlags, SpeedFlags
@@ -13,7 +13,7 @@ from megalm.errors import UserError
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     max_new_tokens: int
     temperature: float = 1.0
     top_k: int | None = None
@@ -80,9 +80,9 @@ class SamplingFlags:
             raise UserError(f"--top-p is a probability, not {self.top_p:g}. Use 0.9, say.")
         if self.temperature < 1e-6:
             raise UserError("--temperature must be at least 1e-6. For the likeliest token, use --greedy.")
-        unused = [name for name in given(self) if name in ("temperature", "top_k", "top_p", "seed")]
+        unused = [name for name in non_default(self) if name in ("temperature", "top_k", "top_p", "seed")]
         if self.greedy and unused:
-            raise UserError(f"--greedy draws nothing, so {spelled(unused[0])} has no effect. Drop one of them.")
+            raise UserError(f"--greedy draws nothing, so {flag_name(unused[0])} has no effect. Drop one of them.")
 
 
 def _as_in(group: type, name: str) -> Any:
@@ -123,8 +123,8 @@ class GenerateSettings:
         prompts = self.prompts
         if (prompts.prompt is None) == (not prompts.input):
             raise UserError("give either --prompt TEXT or --input FILE.")
-        unused = given(self.reading) + ["prompt_key"] * bool(prompts.prompt_key)
+        unused = non_default(self.reading) + ["prompt_key"] * bool(prompts.prompt_key)
         if unused and not prompts.input:
-            raise UserError(f"{spelled(unused[0])} is for --input, and has no effect on --prompt. Drop it.")
+            raise UserError(f"{flag_name(unused[0])} is for --input, and has no effect on --prompt. Drop it.")
         if prompts.overwrite and not prompts.output:
             raise UserError("--overwrite has nothing to replace. Drop it, or give --output.")

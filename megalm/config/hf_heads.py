@@ -18,12 +18,12 @@ def head_from_hf(entries: dict[str, Any]) -> dict[str, Any]:
         return {}
     labels, offset = entries.get("id2label") or {}, entries.get("score_offset", 0.0)
     if not isinstance(labels, dict) or set(labels) != set(map(str, range(len(labels)))):
-        raise _refused("id2label", labels, "a name for each number from 0")
+        raise _bad_head_key("id2label", labels, "a name for each number from 0")
     count = entries.get("num_labels") or len(labels) or 2  # transformers leaves out its default of two.
     if type(count) is not int or count < 1:
-        raise _refused("num_labels", count, "a positive whole number")
+        raise _bad_head_key("num_labels", count, "a positive whole number")
     if type(offset) not in (int, float) or not math.isfinite(offset):
-        raise _refused("score_offset", offset, "a number")
+        raise _bad_head_key("score_offset", offset, "a number")
     names = tuple(str(labels[str(number)]) for number in range(len(labels)))
     named = len(set(names)) == count and names != _unnamed(count)
     return {"num_labels": count, "label_names": names if named else (), "score_offset": float(offset)}
@@ -47,5 +47,5 @@ def _unnamed(count: int) -> tuple[str, ...]:
     return tuple(f"LABEL_{number}" for number in range(count))
 
 
-def _refused(key: str, value: Any, wanted: str) -> UserError:
+def _bad_head_key(key: str, value: Any, wanted: str) -> UserError:
     return UserError(f'config.json has "{key}": {json.dumps(value)}, but it takes {wanted}.')

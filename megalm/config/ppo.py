@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from megalm.config.finetune import FinetuneSettings, SampleFlags, check_evaluated
-from megalm.config.flags import changed, flag, given, spelled
+from megalm.config.flags import flag, flag_name, non_default, with_flags_set
 from megalm.config.settings import OptimizerFlags
 from megalm.errors import UserError
 
@@ -64,7 +64,7 @@ class PpoFlags:
     def __post_init__(self) -> None:
         for name in ("gamma", "gae_lambda"):
             if getattr(self, name) > 1:
-                raise UserError(f"{spelled(name)} goes from 0 to 1, not to {getattr(self, name):g}.")
+                raise UserError(f"{flag_name(name)} goes from 0 to 1, not to {getattr(self, name):g}.")
         if self.pad_token_id is not None and not self.token_column:
             raise UserError("--pad-token-id is for rows of token ids. Name their column with --token-column.")
 
@@ -94,7 +94,7 @@ class PpoSettings(FinetuneSettings):
     samples: SampleFlags = field(default_factory=SampleFlags)
 
     def __post_init__(self) -> None:
-        check_evaluated(self, given(self.samples))
+        check_evaluated(self, non_default(self.samples))
         count, run = self.ppo.minibatches, self.run
         for size in (run.global_batch_size, *run.rampup_batch_size[:2]):
             if size % count:
@@ -103,7 +103,9 @@ class PpoSettings(FinetuneSettings):
                 )
         for name in ("hidden_dropout", "attention_dropout"):
             if getattr(self.model, name):
-                raise UserError(f"PPO must train on the very probabilities that it sampled from. Drop {spelled(name)}.")
+                raise UserError(
+                    f"PPO must train on the very probabilities that it sampled from. Drop {flag_name(name)}."
+                )
         if self.scoring.kl_target and 5 * self.scoring.kl_horizon <= run.global_batch_size:
             raise UserError(
                 f"so short a --kl-horizon can turn --kl-coef negative. Use {run.global_batch_size} or more."
@@ -114,7 +116,7 @@ def frozen_settings(settings: PpoSettings) -> PpoSettings:
     """Those of the reference and reward models, from the policy's settled ones."""
     flags, layout = settings.frozen, settings.layout
     sharded = layout.zero_stage == 3 if flags.shard_frozen is None else flags.shard_frozen
-    return changed(
+    return with_flags_set(
         settings,
         zero_stage=3 * sharded,
         deepspeed=sharded,

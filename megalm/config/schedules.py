@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from megalm.config.flags import spelled
+from megalm.config.flags import flag_name
 from megalm.config.settings import OptimizerFlags, RunFlags
 from megalm.errors import UserError
 
@@ -37,7 +37,7 @@ def run_end(run: RunFlags, step: int = 0, samples: int = 0) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class RateSchedule:
+class LRSchedule:
     """Rises from `start` until `warmup`, holds until `hold`, and decays until `end`: in steps, or in samples."""
 
     peak: float
@@ -66,18 +66,18 @@ class RateSchedule:
         return self.floor + (self.peak - self.floor) * SHAPES[self.shape](share)
 
 
-def rate_schedule(flags: OptimizerFlags, run: RunFlags, last_step: int, last_sample: int) -> RateSchedule:
+def build_lr_schedule(flags: OptimizerFlags, run: RunFlags, last_step: int, last_sample: int) -> LRSchedule:
     parts = ("lr_warmup", "lr_decay", "lr_wsd_decay")
     steps, samples = (
         [name for part in parts if getattr(flags, name := f"{part}_{unit}") is not None]
         for unit in ("iters", "samples")
     )
     if steps and samples:
-        raise UserError(f"{spelled(steps[0])} counts steps but {spelled(samples[0])} counts samples. Use one unit.")
+        raise UserError(f"{flag_name(steps[0])} counts steps but {flag_name(samples[0])} counts samples. Use one unit.")
     if flags.lr_lag and samples:
         raise UserError(
-            f"a DeepSpeed scheduler (--lr-lag) counts steps, but {spelled(samples[0])} counts samples. "
-            f"Use {spelled(samples[0].replace('samples', 'iters'))}."
+            f"a DeepSpeed scheduler (--lr-lag) counts steps, but {flag_name(samples[0])} counts samples. "
+            f"Use {flag_name(samples[0].replace('samples', 'iters'))}."
         )
     in_samples = bool(samples) or (not steps and not flags.lr_lag and run.train_samples is not None)
     unit = "samples" if in_samples else "iters"
@@ -94,10 +94,10 @@ def rate_schedule(flags: OptimizerFlags, run: RunFlags, last_step: int, last_sam
     warmup = max(2, math.ceil(warmup or 0)) if flags.lr_lag else warmup or 0
     for name in ("min_lr", "lr_warmup_init"):
         if (rate := getattr(flags, name)) > flags.lr:
-            raise UserError(f"{spelled(name)} {rate} is above --lr {flags.lr}. Use {flags.lr / 10:g}, say.")
+            raise UserError(f"{flag_name(name)} {rate} is above --lr {flags.lr}. Use {flags.lr / 10:g}, say.")
     if not warmup and (flags.lr_warmup_init or flags.lr_warmup_style != "linear"):
         raise UserError(f"--lr-warmup-init and --lr-warmup-style shape a warm-up. Give --lr-warmup-{unit}.")
-    plain = RateSchedule(flags.lr, flags.min_lr, warmup, warmup, end, flags.lr_decay_style, in_samples)
+    plain = LRSchedule(flags.lr, flags.min_lr, warmup, warmup, end, flags.lr_decay_style, in_samples)
     plain = replace(plain, start=flags.lr_warmup_init, logarithmic=flags.lr_warmup_style == "log", lags=flags.lr_lag)
     if (flags.lr_decay_style == "WSD") != (anneal is not None):
         raise UserError(f"--lr-decay-style WSD and --lr-wsd-decay-{unit} go together. Give both or neither.")

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import TypeVar
 
-from megalm.config.deepspeed import check_installed, with_file
-from megalm.config.flags import changed, given, spelled
+from megalm.config.deepspeed import apply_deepspeed_config, check_installed
+from megalm.config.flags import flag_name, non_default, with_flags_set
 from megalm.config.model import ModelConfig
 from megalm.config.settings import LayoutFlags, RunFlags, Settings, SpeedFlags
 from megalm.errors import UserError
@@ -14,10 +14,10 @@ S = TypeVar("S", bound=Settings)
 MICRO_BATCH_TOKENS = 4096
 
 
-def settle(settings: S, model: ModelConfig, seq_length: int, world: int | None) -> S:
+def resolve_settings(settings: S, model: ModelConfig, seq_length: int, world: int | None) -> S:
     """`world` is the number of ranks that a launcher gave, if one did."""
     dp = _replicas(settings.layout, world)
-    settings = with_file(settings, dp)
+    settings = apply_deepspeed_config(settings, dp)
     layout = settings.layout
     stage, deepspeed = _zero(layout, dp)
     _check_heads(layout, model)
@@ -27,7 +27,7 @@ def settle(settings: S, model: ModelConfig, seq_length: int, world: int | None) 
     _check_saving(settings)
     if deepspeed and not settings.run.print_config:
         check_installed()
-    return changed(
+    return with_flags_set(
         settings,
         dp=dp,
         pipeline_chunks=chunks,
@@ -63,7 +63,7 @@ def _zero(layout: LayoutFlags, dp: int) -> tuple[int, bool]:
     least = 3 if layout.offload_parameters else int(layout.offload_optimizer)
     stage = max(least, int(dp * layout.cp > 1)) if layout.zero_stage is None else layout.zero_stage
     if stage < least:
-        offload = spelled("offload_parameters" if layout.offload_parameters else "offload_optimizer")
+        offload = flag_name("offload_parameters" if layout.offload_parameters else "offload_optimizer")
         raise UserError(f"{offload} cannot work at ZeRO stage {stage}. Use --zero-stage {least}, or no offload.")
     deepspeed = bool(layout.deepspeed or layout.deepspeed_config or least or stage > 1)
     if deepspeed and layout.pipeline_schedule == "zero-bubble":
@@ -141,14 +141,14 @@ def _micro_batch_size(run: RunFlags, dp: int, pp: int, seq_length: int) -> int:
 
 def _check_run(settings: Settings) -> None:
     run, start = settings.run, settings.start
-    precisions = [spelled(name) for name in ("bf16", "fp16", "fp32") if getattr(run, name)]
+    precisions = [flag_name(name) for name in ("bf16", "fp16", "fp32") if getattr(run, name)]
     if len(precisions) > 1:
         raise UserError(f"{' and '.join(precisions)} exclude each other. Give one.")
-    scaling = given(settings.scaling)
+    scaling = non_default(settings.scaling)
     if scaling and not run.fp16:
-        raise UserError(f"{spelled(scaling[0])} has no effect without --fp16. Drop it, or add --fp16.")
+        raise UserError(f"{flag_name(scaling[0])} has no effect without --fp16. Drop it, or add --fp16.")
     if settings.scaling.loss_scale and len(scaling) > 1:
-        raise UserError(f"--loss-scale is constant, so {spelled(scaling[1])} has no effect. Drop one of them.")
+        raise UserError(f"--loss-scale is constant, so {flag_name(scaling[1])} has no effect. Drop one of them.")
     if run.train_iters and run.train_samples:
         raise UserError("--train-iters and --train-samples both set the run's length. Give one.")
     first = (run.rampup_batch_size or (run.global_batch_size,))[0]
@@ -171,9 +171,9 @@ def _check_speed(speed: SpeedFlags, layout: LayoutFlags) -> None:
         raise UserError("--compile makes its own choice of what to keep. Drop --recompute-granularity selective.")
     if speed.compile and layout.pipeline_schedule == "zero-bubble":
         raise UserError("--compile cannot put off weight gradients, as zero-bubble must. Use --pipeline-schedule 1f1b.")
-    details = [name for name in given(speed) if name.startswith("profile_")]
+    details = [name for name in non_default(speed) if name.startswith("profile_")]
     if details and not speed.profile:
-        raise UserError(f"{spelled(details[0])} needs --profile.")
+        raise UserError(f"{flag_name(details[0])} needs --profile.")
     if speed.profile_step_end < speed.profile_step_start:
         raise UserError(f"--profile-step-end is before the start. Use {speed.profile_step_start} or more.")
 
@@ -182,4 +182,4 @@ def _check_saving(settings: Settings) -> None:
     saving = settings.saving
     for name in ("save_interval", "keep_last", "keep_every"):
         if getattr(saving, name) and not saving.save:
-            raise UserError(f"{spelled(name)} needs --save, the folder to save in.")
+            raise UserError(f"{flag_name(name)} needs --save, the folder to save in.")

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from megalm.data.indexed import map_file
 from megalm.data.shuffle import Key
 from megalm.errors import UserError
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 
 VERSION = 1
 CHECKSUM_BYTES = 4
@@ -32,7 +32,7 @@ class Cache:
         return self.folder / f"{kind}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.v{VERSION}"
 
     def store(self, path: Path, parts: Iterable[bytes]) -> None:
-        with written_aside(path) as aside, aside.open("wb") as file:
+        with atomic_write(path) as aside, aside.open("wb") as file:
             file.writelines(parts)
 
     def table(self, kind: str, key: Key, dtype: DTypeLike, build: Parts, keep: bool) -> np.ndarray:

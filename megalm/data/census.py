@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from megalm.data.mds import Mds
-from megalm.data.sources import Source
+from megalm.data.sources import DataSource
 
 EDGES = 2 ** np.arange(33, dtype=np.int64)
 
@@ -30,7 +30,7 @@ class Census:
         self.longest = max(self.longest, int(lengths.max(initial=0)))
 
 
-def take_census(source: Source, seq_length: int | None) -> Census:
+def take_census(source: DataSource, seq_length: int | None) -> Census:
     census = Census()
     if not isinstance(source, Mds):
         for lengths in source.length_chunks():

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from megalm.data.rows import Malformed
+from megalm.data.rows import MalformedRow
 from megalm.data.rows_fields import Message, text_of
 from megalm.data.tokenizer_kinds import NAMED_TOKENS, Tokenizer
 from megalm.errors import UserError
@@ -71,7 +71,7 @@ class Chat:
         exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": CLOSE}]
         try:
             _, found, after = self.render(exchange).partition(CLOSE)
-        except Malformed:
+        except MalformedRow:
             return None
         ending = self.ending.search(after) if found else None
         return self.tokenizer.vocabulary.get(ending[0]) if ending else None
@@ -91,13 +91,13 @@ class Chat:
                 _marks=marks,
             )
         except Exception as error:  # A template is a program, and can fail as any does.
-            raise Malformed(f"the chat template failed: {str(error).rstrip('.') or repr(error)}") from None
+            raise MalformedRow(f"the chat template failed: {str(error).rstrip('.') or repr(error)}") from None
         return text_of(text, "the chat")
 
     def _tagged(self, messages: Sequence[Message], tools: Any, text: str) -> list[Span]:
         marked = self._render(messages, False, tools, marks=(OPEN, CLOSE))
         if MARKED.sub(r"\1", marked) != text:
-            raise Malformed("the chat has the character U+FDD0 or U+FDD1, or the template alters a generation block")
+            raise MalformedRow("the chat has the character U+FDD0 or U+FDD1, or the template alters a generation block")
         return [(turn.start() - 2 * n, turn.end() - 2 * n - 2) for n, turn in enumerate(MARKED.finditer(marked))]
 
     def _found(self, messages: Sequence[Message], tools: Any, text: str) -> list[Span]:
@@ -120,7 +120,7 @@ class Chat:
         try:
             bare, before = (self.render(messages[:number], prompt, tools) for prompt in (False, True))
             through = self.render(messages[: number + 1], tools=tools)
-        except Malformed:
+        except MalformedRow:
             return None
         if not (text.startswith(through) and through.startswith(before)):
             return None
@@ -135,7 +135,7 @@ class Chat:
             [*messages[:number], messages[number] | {"content": OPEN}, *messages[number + 1 :]], tools=tools
         )
         if OPEN not in other:
-            raise Malformed(f"the chat template leaves out the content of message {number + 1}")
+            raise MalformedRow(f"the chat template leaves out the content of message {number + 1}")
         start = _shared(text, other)
         end = len(text) - _shared(text[start:][::-1], other[start:][::-1])
         ending = self.ending.search(text, end)

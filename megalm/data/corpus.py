@@ -18,11 +18,9 @@ from megalm.data.mds import Mds
 from megalm.data.position import SETTINGS, Cursor, Position, carry_over, differences, percent, restore
 from megalm.data.samples import RowSamples, Samples, samples_of
 from megalm.data.shuffle import Key
-from megalm.data.sources import Part, Sources, open_sources
+from megalm.data.sources import Sources, WeightedSource
 from megalm.data.survey import check_boundaries, contents
 from megalm.errors import UserError
-
-__all__ = ["Corpus", "EvalSet", "Sources", "open_sources"]
 
 DESCRIBED = 24
 
@@ -198,7 +196,7 @@ def short_names(paths: Sequence[str]) -> list[str]:
     return list(names)
 
 
-def _shares(parts: Sequence[Part], samples: Sequence[Samples]) -> list[Fraction]:
+def _shares(parts: Sequence[WeightedSource], samples: Sequence[Samples]) -> list[Fraction]:
     """Without weights, all the sources finish an epoch together, which takes tokens in proportion to their sizes."""
     weights = [part.weight or Fraction(0) for part in parts]
     if not any(weights):

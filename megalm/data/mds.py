@@ -14,7 +14,7 @@ from megalm.data.cache import Cache
 from megalm.data.indexed import Mapper
 from megalm.data.masks import Row
 from megalm.data.mds_codecs import CODECS, unpacked
-from megalm.data.mds_format import Damaged, Shard, check_header, read_index, read_row
+from megalm.data.mds_format import DamagedShard, Shard, check_header, read_index, read_row
 from megalm.errors import UserError
 
 SMALL_BYTES = 32 << 20
@@ -102,7 +102,7 @@ class Mds:
                 digest.update(block)
             yield block
         if digest and digest.hexdigest() != hashes[str(kind)]:
-            raise Damaged(f"its {kind} is not the one in index.json")
+            raise DamagedShard(f"its {kind} is not the one in index.json")
 
     def _prepare(self, part: int) -> str | np.ndarray:
         ready: str | np.ndarray = str(self._files[part])
@@ -134,5 +134,5 @@ class Mds:
     def _blaming(self, part: int, where: str = "") -> Iterator[None]:
         try:
             yield
-        except Damaged as error:
+        except DamagedShard as error:
             raise UserError(f"{self._files[part]} is damaged{where}: {error}. Copy or write it again.") from None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from megalm.data.mds_format import Damaged
+from megalm.data.mds_format import DamagedShard
 from megalm.errors import UserError
 
 BLOCK = 1 << 20
@@ -59,6 +59,6 @@ def unpacked(path: Path, compression: str, size: int, block: int = BLOCK) -> Ite
     except ImportError as error:
         raise UserError(f"{path} is compressed with {compression}. Run `pip install {error.name}`.") from None
     except Exception as error:  # Each library has exceptions of its own.
-        raise Damaged(f"it cannot be unpacked ({error})") from None
+        raise DamagedShard(f"it cannot be unpacked ({error})") from None
     if left:
-        raise Damaged(f"it does not unpack to the {size:,} bytes that index.json gives it")
+        raise DamagedShard(f"it does not unpack to the {size:,} bytes that index.json gives it")

@@ -19,7 +19,7 @@ TYPE_BYTES = {bits + signed: f"{'' if signed else 'u'}int{bits}" for bits in (8,
 INTEGERS = {name: np.dtype(name).newbyteorder("<") for name in TYPE_BYTES.values()}
 
 
-class Damaged(Exception):
+class DamagedShard(Exception):
     """Bytes that contradict the format. The reader adds where they are."""
 
 
@@ -55,16 +55,16 @@ def read_index(folder: Path) -> list[Shard]:
 def check_header(shard: Shard, content: np.ndarray) -> None:
     offsets = np.frombuffer(content.data, "<u4", shard.rows + 1, 4)
     if struct.unpack_from("<I", content.data)[0] != shard.rows:
-        raise Damaged(f"it does not hold the {shard.rows} rows that index.json gives it")
+        raise DamagedShard(f"it does not hold the {shard.rows} rows that index.json gives it")
     if offsets[0] < 4 * (shard.rows + 2) or offsets[-1] != len(content) or (offsets[1:] < offsets[:-1]).any():
-        raise Damaged("its row offsets are out of order")
+        raise DamagedShard("its row offsets are out of order")
     try:
         settings = json.loads(content[4 * (shard.rows + 2) : offsets[0]].tobytes() or b"{}")
         agree = all(settings.get(key, shard.columns[key]) == shard.columns[key] for key in COLUMN_KEYS)
     except (ValueError, AttributeError, RecursionError):
         agree = False
     if not agree:
-        raise Damaged("its columns are not those in index.json")
+        raise DamagedShard("its columns are not those in index.json")
 
 
 def read_row(shard: Shard, content: np.ndarray, number: int) -> Row:
@@ -73,13 +73,13 @@ def read_row(shard: Shard, content: np.ndarray, number: int) -> Row:
     arrays = _arrays(shard, content.data[start:stop])
     tokens, spans, mask = arrays[shard.token_column], arrays.get("indices"), arrays.get("mask")
     if tokens.ndim != 1 or (mask is not None and mask.shape != tokens.shape):
-        raise Damaged(f"{shard.token_column} must be a flat array, and mask one of the same length")
+        raise DamagedShard(f"{shard.token_column} must be a flat array, and mask one of the same length")
     if spans is None:
         return Row(tokens, None, mask)
     edges = np.concatenate([[0], spans.ravel().astype(np.int64), [len(tokens)]])
     steps = np.diff(edges)
     if spans.shape[1:] != (2,) or (steps < 0).any():
-        raise Damaged("indices must be ascending [start, end) pairs inside the row")
+        raise DamagedShard("indices must be ascending [start, end) pairs inside the row")
     gaps, lengths = steps[::2], steps[1::2]
     if gaps.any():
         kept = np.repeat(np.arange(len(steps)) % 2 == 1, steps)
@@ -146,7 +146,7 @@ def _arrays(shard: Shard, row: memoryview) -> dict[str, np.ndarray]:
                 arrays[name] = _array(encoding, row[place : place + size])
             place += size
     except (struct.error, ValueError, IndexError, KeyError):
-        raise Damaged("its columns do not have the sizes and integer types that it declares") from None
+        raise DamagedShard("its columns do not have the sizes and integer types that it declares") from None
     return arrays
 
 

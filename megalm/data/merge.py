@@ -13,7 +13,7 @@ from megalm.data.indexed import CODES, Indexed, chunks, open_indexed, recent_map
 from megalm.data.record import Record, read_record, record_path, write_record
 from megalm.data.sources import common_record
 from megalm.errors import UserError
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 
 Progress = Callable[[int], object]
 
@@ -46,7 +46,7 @@ def merge(files: Sequence[Indexed], record: Record | None, output: str, progress
     dtype = dtype if dtype in CODES else np.dtype("<i8")
     index_path = Path(output + ".idx")
     # Left in this order, the .idx is renamed last, so that nothing loads before all is there.
-    with written_aside(index_path) as index, written_aside(Path(output + ".bin")) as tokens, ExitStack() as stack:
+    with atomic_write(index_path) as index, atomic_write(Path(output + ".bin")) as tokens, ExitStack() as stack:
         for file in files:
             file.verify()
         scratch = [stack.enter_context(tempfile.TemporaryFile(dir=index.parent)) for _ in range(2)]

@@ -35,7 +35,7 @@ class Summary:
 
 
 @dataclass
-class Part:
+class EncodedBatch:
     """Rows of one input. A job has several when inputs are small."""
 
     rows: int = 0
@@ -44,13 +44,13 @@ class Part:
 
 
 @dataclass
-class Job:
-    parts: list[Part] = field(default_factory=list)
+class PreprocessPlan:
+    parts: list[EncodedBatch] = field(default_factory=list)
     texts: list[list[list[str]]] = field(default_factory=list)  # By part, row and key.
     size: int = 0
 
     def begin_part(self) -> None:
-        self.parts.append(Part())
+        self.parts.append(EncodedBatch())
         self.texts.append([])
 
 
@@ -152,8 +152,8 @@ def _identity(source: Input) -> list[Any] | None:
     return [os.path.abspath(source.name), status.st_size, status.st_mtime_ns]
 
 
-def _jobs(reader: Reader, inputs: Sequence[Input], first: int) -> Iterator[Job]:
-    job = Job()
+def _jobs(reader: Reader, inputs: Sequence[Input], first: int) -> Iterator[PreprocessPlan]:
+    job = PreprocessPlan()
     for number in range(first, len(inputs)):
         job.begin_part()
         skipped = reader.skipped
@@ -161,7 +161,7 @@ def _jobs(reader: Reader, inputs: Sequence[Input], first: int) -> Iterator[Job]:
             for texts in reader.texts(inputs[number]):
                 if job.size >= JOB_CHARACTERS:
                     yield job
-                    job = Job()
+                    job = PreprocessPlan()
                     job.begin_part()
                 job.parts[-1].rows += 1
                 job.texts[-1].append(texts)

@@ -20,7 +20,7 @@ import numpy as np
 from megalm.data.indexed import write_index
 from megalm.data.record import Record, write_record
 from megalm.errors import UserError
-from megalm.outputs import sync
+from megalm.outputs import fsync
 
 VERSION = 1
 LENGTH = np.dtype("<i4")
@@ -119,14 +119,14 @@ class Draft:
         for key, (_, index) in enumerate(pairs):
             index.unlink(missing_ok=True)
             write_index(index, self.dtype, np.memmap(self.folder / f"{key}.lengths", LENGTH, "r"))
-            sync(index)
+            fsync(index)
         for prefix, pair in zip(prefixes, pairs, strict=True):
             Path(f"{prefix}.idx").unlink(missing_ok=True)
             write_record(prefix, record, pair)
         for position, suffix in enumerate((".bin", ".idx")):
             for prefix, pair in zip(prefixes, pairs, strict=True):
                 pair[position].replace(f"{prefix}{suffix}")
-        sync(self.folder.parent)
+        fsync(self.folder.parent)
         self.discard()
 
     def discard(self) -> None:

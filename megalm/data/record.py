@@ -10,7 +10,7 @@ from pathlib import Path
 
 from megalm.data.tokenizer import Tokenizer, tokenizer_in
 from megalm.errors import UserError
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 
 VERSION = 1
 SUFFIX = ".record.json"
@@ -70,7 +70,7 @@ def write_record(prefix: str | Path, record: Record, data: tuple[Path, Path] | N
         "tokenizer": keep_tokenizer(files, path.parent).name if files else None,
         "data": _stamp(*(data or (Path(f"{prefix}.bin"), Path(f"{prefix}.idx")))),
     }
-    with written_aside(path) as aside:
+    with atomic_write(path) as aside:
         aside.write_text(json.dumps(entries, indent=2) + "\n")
 
 
@@ -81,7 +81,7 @@ def keep_tokenizer(files: Mapping[str, bytes], parent: Path) -> Path:
         shutil.rmtree(folder)
     if not folder.is_dir():
         try:
-            with written_aside(folder) as aside:
+            with atomic_write(folder) as aside:
                 aside.mkdir()
                 for name, content in files.items():
                     (aside / name).write_bytes(content)

@@ -25,7 +25,7 @@ from megalm.errors import UserError
 BLOCK_ROWS, THREADS, PROGRESS_SECONDS = 128, 8, 30
 
 
-class Malformed(Exception):
+class MalformedRow(Exception):
     """What is wrong with a row, without a final stop. The reader adds its file and line."""
 
 
@@ -144,7 +144,7 @@ def _examples(inputs: Sequence[Named], encoder: Encoder, reading: Reading, notes
     forms = [[reading.columns.get(name, name) for name in form] for form in getattr(encoder, "forms", ())]
     rows = _rows(inputs, reader, forms)
     for count, (row, outcome) in enumerate(_outcomes(rows, encoder, reading.columns), 1):
-        if isinstance(outcome, Malformed):
+        if isinstance(outcome, MalformedRow):
             reader.reject(BadRow(row.where, str(outcome)))
         elif isinstance(outcome, Dropped):
             dropped[outcome.reason] += 1
@@ -175,15 +175,15 @@ def _header(named: Named, forms: Sequence[Sequence[str]]) -> Sequence[str]:
 
 def _outcomes(
     rows: Iterator[Row], encoder: Encoder, columns: Mapping[str, str]
-) -> Iterator[tuple[Row, Encoded | Dropped | Malformed]]:
+) -> Iterator[tuple[Row, Encoded | Dropped | MalformedRow]]:
     """In order. Threads are enough, since the tokenizer libraries release the interpreter's lock."""
 
-    def encode(row: Row) -> tuple[Row, Encoded | Dropped | Malformed]:
+    def encode(row: Row) -> tuple[Row, Encoded | Dropped | MalformedRow]:
         try:
             if not row.fields.keys() >= set(columns.values()):
-                raise Malformed(missing_keys(columns.values(), row.fields))
+                raise MalformedRow(missing_keys(columns.values(), row.fields))
             return row, encoder.encode(row.fields | {ours: row.fields[theirs] for ours, theirs in columns.items()})
-        except Malformed as error:
+        except MalformedRow as error:
             return row, error
 
     threads = min(THREADS, os.cpu_count() or 1)

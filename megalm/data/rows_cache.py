@@ -19,7 +19,7 @@ import numpy as np
 
 from megalm.data.indexed import map_file
 from megalm.errors import UserError
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 
 VERSION = 1
 LENGTH_BYTES, CHECKSUM_BYTES, ALIGNMENT = 8, 32, 8
@@ -95,7 +95,7 @@ def _write(path: Path, dtypes: Mapping[str, str], examples: Iterable[Arrays], no
                 edges[name].append(edges[name][-1] + array.size)
 
         checksum, places = hashlib.sha256(), {}
-        with written_aside(path) as aside, aside.open("wb") as file:
+        with atomic_write(path) as aside, aside.open("wb") as file:
 
             def add(data: bytes) -> None:
                 file.write(data)

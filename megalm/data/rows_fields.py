@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from megalm.data.rows import Malformed
+from megalm.data.rows import MalformedRow
 from megalm.data.text.decoding import is_unicode
 from megalm.data.text.json_rows import kind_of
 from megalm.data.text.row import missing_keys
@@ -18,15 +18,17 @@ SHOWN_CHARACTERS = 300
 
 def field_of(fields: Mapping[str, Any], name: str) -> Any:
     if name not in fields:
-        raise Malformed(f"{missing_keys([name], fields)}. --columns {name}=THEIRS renames one")
+        raise MalformedRow(f"{missing_keys([name], fields)}. --columns {name}=THEIRS renames one")
     return fields[name]
 
 
 def text_of(value: Any, name: str) -> str:
     if not isinstance(value, str):
-        raise Malformed(f"{name!r} holds {kind_of(value)}, not text")
+        raise MalformedRow(f"{name!r} holds {kind_of(value)}, not text")
     if not is_unicode(value):
-        raise Malformed(f"{name!r} is not valid Unicode: it has half of a surrogate pair, or bytes that are not UTF-8")
+        raise MalformedRow(
+            f"{name!r} is not valid Unicode: it has half of a surrogate pair, or bytes that are not UTF-8"
+        )
     return value
 
 
@@ -36,9 +38,9 @@ def list_of(value: Any, name: str) -> list[Any]:
         try:
             value = json.loads(value, strict=False)
         except (ValueError, RecursionError):
-            raise Malformed(f"{name!r} holds text that is not a JSON list") from None
+            raise MalformedRow(f"{name!r} holds text that is not a JSON list") from None
     if not isinstance(value, list):
-        raise Malformed(f"{name!r} holds {kind_of(value)}, not a list")
+        raise MalformedRow(f"{name!r} holds {kind_of(value)}, not a list")
     return value
 
 
@@ -48,7 +50,7 @@ def messages_of(value: Any, name: str) -> list[Message]:
     for number, entry in enumerate(list_of(value, name), 1):
         where = f"message {number} of {name!r}"
         if not isinstance(entry, dict):
-            raise Malformed(f"{where} is not an object with a role and content")
+            raise MalformedRow(f"{where} is not an object with a role and content")
         message = {key: item for key, item in entry.items() if item is not None}
         if "role" not in message and isinstance(message.get("from"), str):
             message = {"role": SHAREGPT_ROLES.get(message["from"], message["from"]), "content": message.get("value")}
@@ -56,17 +58,17 @@ def messages_of(value: Any, name: str) -> list[Message]:
         if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
             content = "".join(part["text"] for part in content)
         if not (isinstance(message.get("role"), str) and isinstance(content, str)):
-            raise Malformed(f"{where} needs text under both 'role' and 'content'")
+            raise MalformedRow(f"{where} needs text under both 'role' and 'content'")
         messages.append(message | {"content": content})
     if not messages:
-        raise Malformed(f"{name!r} has no messages")
+        raise MalformedRow(f"{name!r} has no messages")
     return messages
 
 
 def integers_of(value: Any, name: str) -> np.ndarray:
     entries = list_of(value, name)
     if not set(map(type, entries)) <= {int, bool} or (entries and max(max(entries), -min(entries)) >= 2**31):
-        raise Malformed(f"{name!r} must be a list of whole numbers below 2**31")
+        raise MalformedRow(f"{name!r} must be a list of whole numbers below 2**31")
     return np.array(entries, np.int64)
 
 
@@ -84,7 +86,7 @@ def real_span(tokens: np.ndarray, pad: int | None, eod: int | None) -> slice:
 def check_ids(tokens: np.ndarray, name: str, vocab_size: int) -> None:
     wrong = tokens[(tokens < 0) | (tokens >= vocab_size)]
     if len(wrong):
-        raise Malformed(f"{name!r} has the id {wrong[0]}, but the model's go from 0 to {vocab_size - 1}")
+        raise MalformedRow(f"{name!r} has the id {wrong[0]}, but the model's go from 0 to {vocab_size - 1}")
 
 
 def shortened(text: str) -> str:

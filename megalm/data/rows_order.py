@@ -12,7 +12,7 @@ from megalm.data.shuffle import Key, Shuffle
 
 
 @dataclass(frozen=True)
-class Part:
+class Subset:
     """Some of the rows: all of them in order, or a stretch of one fixed permutation."""
 
     rows: Rows
@@ -28,10 +28,10 @@ class Part:
         return [self.rows[place] for place in places.tolist()]
 
 
-def hold_out(rows: Rows, share: float) -> tuple[Part, Part]:
+def hold_out(rows: Rows, share: float) -> tuple[Subset, Subset]:
     """The training part and the held-out part. No seed moves them, so that runs are compared on the same examples."""
     held = math.ceil(round(share * len(rows), 6))
-    return Part(rows, range(held, len(rows))), Part(rows, range(held))
+    return Subset(rows, range(held, len(rows))), Subset(rows, range(held))
 
 
 def in_epochs(samples: Sequence[int], size: int, seed: int) -> list[int]:

@@ -22,7 +22,7 @@ from megalm.data.select_files import checked_inputs, line_of
 from megalm.data.text.inputs import Input
 from megalm.data.text.rows import BadRow, Reader, Row
 from megalm.errors import UserError
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 
 CHUNK = 1 << 16  # Documents held at once.
 ENTRY = np.dtype([("score", "f8"), ("tokens", "i8")])
@@ -71,7 +71,7 @@ def select(config: SelectConfig) -> tuple[Tally, Tally, Candidates]:
     output = Path(config.output).expanduser()
     inputs = checked_inputs(config.input, config.read, output, config.overwrite)
     corpus, chosen, candidates = Tally(), Tally(), Candidates(config, inputs)
-    with written_aside(output) as aside, tempfile.TemporaryFile(dir=aside.parent) as entries, aside.open("wb") as out:
+    with atomic_write(output) as aside, tempfile.TemporaryFile(dir=aside.parent) as entries, aside.open("wb") as out:
         for _, score, tokens in candidates:
             corpus.add(score, tokens)
             entries.write(np.array((score, tokens), ENTRY).tobytes())

@@ -8,7 +8,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from megalm.config.data import SPLITS, DataFlags, split_shares, weighted_paths
-from megalm.config.flags import spelled
+from megalm.config.flags import flag_name
 from megalm.data.cache import Cache, open_cache
 from megalm.data.documents import Documents
 from megalm.data.indexed import Mapper, open_indexed, recent_maps
@@ -18,21 +18,21 @@ from megalm.errors import UserError
 
 PAIR = (".bin", ".idx")
 
-Source = Documents | Mds
+DataSource = Documents | Mds
 
 
 @dataclass(frozen=True)
-class Part:
+class WeightedSource:
     """The documents or rows that one source gives to one split."""
 
-    source: Source
+    source: DataSource
     numbers: range
     weight: Fraction | None
 
 
 @dataclass(frozen=True)
 class Sources:
-    parts: dict[str, list[Part]]  # by split
+    parts: dict[str, list[WeightedSource]]  # by split
     record: Record | None  # of the tokenizer, if any source has one
 
 
@@ -43,21 +43,25 @@ def open_sources(data: DataFlags) -> Sources:
         )
     cache, mapped = open_cache(data.data_cache_path), recent_maps()
 
-    def opened(name: str) -> list[tuple[Fraction | None, Source]]:
-        paths = weighted_paths(getattr(data, name), spelled(name))
-        return [(weight, open_source(path, cache, mapped)) for weight, path in paths]
+    def opened(name: str) -> list[tuple[Fraction | None, DataSource]]:
+        paths = weighted_paths(getattr(data, name), flag_name(name))
+        return [(weight, open_data_source(path, cache, mapped)) for weight, path in paths]
 
-    parts: dict[str, list[Part]] = {}
+    parts: dict[str, list[WeightedSource]] = {}
     divided, shares = opened("data_path"), split_shares(data)
     for place, split in enumerate(SPLITS):
         low, high = sum(shares[:place]), sum(shares[: place + 1])
-        parts[split] = [Part(s, range(round(low * s.count), round(high * s.count)), weight) for weight, s in divided]
-        parts[split] += [Part(source, range(source.count), weight) for weight, source in opened(f"{split}_data_path")]
+        parts[split] = [
+            WeightedSource(s, range(round(low * s.count), round(high * s.count)), weight) for weight, s in divided
+        ]
+        parts[split] += [
+            WeightedSource(source, range(source.count), weight) for weight, source in opened(f"{split}_data_path")
+        ]
     records = ((part.source.name, part.source.record) for split in SPLITS for part in parts[split])
     return Sources(parts, common_record(records))
 
 
-def open_source(path: str, cache: Cache, mapped: Mapper) -> Source:
+def open_data_source(path: str, cache: Cache, mapped: Mapper) -> DataSource:
     folder = Path(os.path.expanduser(path))
     if (folder / "index.json").is_file() and not os.path.isfile(f"{folder}.idx"):
         return Mds(path, folder, cache, mapped)

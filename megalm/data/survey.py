@@ -7,7 +7,7 @@ import numpy as np
 from megalm.config.data import MaskFlags
 from megalm.data.mds import Mds
 from megalm.data.samples import RowSamples, Samples
-from megalm.data.sources import Source
+from megalm.data.sources import DataSource
 from megalm.errors import UserError
 
 PROBES = 32
@@ -15,7 +15,7 @@ PROBED_TOKENS = 1 << 20
 COUNTED_ROWS = 4096
 
 
-def check_boundaries(source: Source, masks: MaskFlags, eod: int | None) -> None:
+def check_boundaries(source: DataSource, masks: MaskFlags, eod: int | None) -> None:
     """Refuses document masks on a source that does not show where its documents end."""
     if not masks.document_flags or not source.count or (isinstance(source, Mds) and source.has_boundaries):
         return

@@ -10,8 +10,6 @@ from megalm.config.tokenizer import TokenizerFlags
 from megalm.data.tokenizer_kinds import NAMED_TOKENS, JsonTokenizer, PieceTokenizer, Tokenizer
 from megalm.errors import UserError
 
-__all__ = ["TOKENIZER_FILES", "Tokenizer", "load_tokenizer", "tokenizer_in"]
-
 END_OF_TEXT = "<|endoftext|>"
 PIECE_MODELS = ("tokenizer.model", "spiece.model", "sentencepiece.model", "sentencepiece.bpe.model")
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")

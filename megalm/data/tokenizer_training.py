@@ -12,7 +12,7 @@ from megalm.data.text.rows import Reader
 from megalm.data.tokenizer import END_OF_TEXT, TOKENIZER_FILES
 from megalm.data.tokenizer_kinds import JsonTokenizer, PieceTokenizer, Tokenizer
 from megalm.errors import UserError
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 
 OWN_TOKENS = {"bpe": (END_OF_TEXT,), "sentencepiece": ("<unk>", "<s>", "</s>")}
 SENTENCE_CHARACTERS = 1000  # SentencePiece drops a sentence of over 4,192 bytes.
@@ -40,7 +40,7 @@ def train_tokenizer(config: TrainTokenizerConfig) -> Trained:
         first = f" The first bad record: {reader.examples[0]}." if reader.examples else ""
         raise UserError(f"the input has no text to learn from.{first}")
     tokenizer = (_bpe if config.kind == "bpe" else _sentencepiece)(texts, config.vocab_size, extra)
-    with written_aside(folder) as aside:
+    with atomic_write(folder) as aside:
         aside.mkdir()
         for name, content in tokenizer.files().items():
             (aside / name).write_bytes(content)

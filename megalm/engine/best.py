@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from megalm.checkpoint.agreement import on_first
+from megalm.checkpoint.agreement import on_rank_zero
 from megalm.checkpoint.steps import is_step, step_folder
-from megalm.checkpoint.store import Store
+from megalm.checkpoint.store import Checkpointer
 from megalm.engine.evaluation import pooled_metrics
-from megalm.engine.job import Job
+from megalm.engine.job import Run
 from megalm.engine.progress import Progress
 from megalm.engine.task import Measuring, Task
 from megalm.engine.update import Driving
@@ -20,7 +20,7 @@ from megalm.parallel.mesh import Group
 LOWER_IS_BETTER = ("loss", "perplexity", "kl")
 
 
-def kept_metric(job: Job, task: Task | Driving) -> str | None:
+def kept_metric(job: Run, task: Task | Driving) -> str | None:
     """Its name in an evaluation's record."""
     name = getattr(job.settings.run, "keep_best", None)
     if name is None:
@@ -39,14 +39,14 @@ def kept_metric(job: Job, task: Task | Driving) -> str | None:
 class Best:
     """All ranks hold one, and come to the same verdicts. The record is in `progress`, and so in each checkpoint."""
 
-    def __init__(self, metric: str, progress: Progress, store: Store, host: Group) -> None:
+    def __init__(self, metric: str, progress: Progress, store: Checkpointer, host: Group) -> None:
         self.metric, self.progress, self.store = metric, progress, store
         self.protected, self.notices = set(store.protect), []
         was = progress.best
         if was and was["metric"] == metric:
             # The run's folder may have been moved, or this may be a branch of the run that holds the best step.
             places = (step_folder(store.folder.resolve(), was["step"]), Path(was["folder"]))
-            folder = on_first(host, lambda: next((str(place) for place in places if is_step(place)), None))
+            folder = on_rank_zero(host, lambda: next((str(place) for place in places if is_step(place)), None))
             progress.best = was | {"folder": folder} if folder else None
             if not folder:
                 self.notices.append(f"warning: the best save so far, of step {was['step']}, is gone. Starting anew.")

@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from megalm.checkpoint.agreement import on_first
+from megalm.checkpoint.agreement import on_rank_zero
 from megalm.checkpoint.amend import amend
-from megalm.checkpoint.base import Source
+from megalm.checkpoint.base import ModelSource
 from megalm.checkpoint.hf_export import check_destination, export
-from megalm.checkpoint.source import open_source
+from megalm.checkpoint.recovery import verify_checksums
+from megalm.checkpoint.source import open_model
 from megalm.checkpoint.steps import step_folder
-from megalm.checkpoint.store import Store, verify
+from megalm.checkpoint.store import Checkpointer
 from megalm.config.export import export_folder
 from megalm.engine.finished import exported_from, mark_finished
-from megalm.engine.job import Job
+from megalm.engine.job import Run
 from megalm.engine.links import check_links, link
 from megalm.engine.model import Model
 from megalm.engine.progress import Progress
@@ -20,7 +21,7 @@ from megalm.engine.task import Course, Finishing
 from megalm.errors import UserError
 
 
-def check_export(job: Job) -> None:
+def check_export(job: Run) -> None:
     """Before the first step, so that a run does not end on a folder that it cannot use."""
     out = export_folder(job.settings)
     if out is None:
@@ -37,7 +38,7 @@ def check_export(job: Job) -> None:
 
 
 def finish(
-    job: Job, model: Model, task: Course, progress: Progress, store: Store | None, say: Callable[[str], None]
+    job: Run, model: Model, task: Course, progress: Progress, store: Checkpointer | None, say: Callable[[str], None]
 ) -> None:
     """All ranks must call this together. `model` may be left with the best step's weights."""
     host, best = model.mesh.host, progress.best
@@ -47,19 +48,19 @@ def finish(
     last = step_folder(store.folder, progress.step)
     result = Path(best["folder"]) if best else last
     if config:
-        on_first(host, lambda: amend(last, config))
+        on_rank_zero(host, lambda: amend(last, config))
     if best:
         say(f"best: step {best['step']}, with {best['metric']} {best['value']:.4f}, in {result}")
     if best and best["step"] != progress.step:
-        verify(source := open_source(str(result)), host)
+        verify_checksums(source := open_model(str(result)), host)
         if isinstance(task, Finishing):
             model.load(source, moments=False)
             of_best = task.finish(model, say)
-            on_first(host, lambda: amend(result, of_best))
-    on_first(host, lambda: _publish(job, open_source(str(result)), progress.step, say))
+            on_rank_zero(host, lambda: amend(result, of_best))
+    on_rank_zero(host, lambda: _publish(job, open_model(str(result)), progress.step, say))
 
 
-def _publish(job: Job, source: Source, last_step: int, say: Callable[[str], None]) -> None:
+def _publish(job: Run, source: ModelSource, last_step: int, say: Callable[[str], None]) -> None:
     out = export_folder(job.settings)
     if out and exported_from(out).get("identity") != source.identity:
         try:
@@ -74,7 +75,7 @@ def _publish(job: Job, source: Source, last_step: int, say: Callable[[str], None
     mark_finished(job, last_step, source)
 
 
-def _may_replace(job: Job, out: Path) -> bool:
+def _may_replace(job: Run, out: Path) -> bool:
     return job.settings.run.overwrite or exported_from(out).get("run") == job.run
 
 

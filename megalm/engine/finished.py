@@ -4,29 +4,29 @@ import json
 from pathlib import Path
 from typing import Any
 
-from megalm.checkpoint.base import Source
+from megalm.checkpoint.base import ModelSource
 from megalm.checkpoint.files import Damaged, read_json
 from megalm.config.export import export_folder
-from megalm.config.flags import values_of
-from megalm.engine.job import Job
+from megalm.config.flags import flag_values
+from megalm.engine.job import Run
 from megalm.errors import UserError
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 
 NOTE, VERSION = "finished.json", 1
 MANIFEST = "megalm_export.json"
 
 
-def mark_finished(job: Job, step: int, result: Source) -> None:
+def mark_finished(job: Run, step: int, result: ModelSource) -> None:
     note = _request(job, step) | {"result": {"step": result.step, "identity": result.identity}}
     path = Path(job.settings.saving.save, NOTE)
     try:
-        with written_aside(path) as aside:
+        with atomic_write(path) as aside:
             aside.write_text(json.dumps(note, indent=2) + "\n")
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}. The run's checkpoints are whole.") from None
 
 
-def is_finished(job: Job) -> bool:
+def is_finished(job: Run) -> bool:
     """Whether this very command has already run to its end, and its export is still there."""
     save, out = job.settings.saving.save, export_folder(job.settings)
     links = export_folder(job.settings, "export_links")
@@ -42,10 +42,10 @@ def exported_from(folder: Path) -> dict[str, Any]:
     return dict(_read(folder / MANIFEST).get("source", {}))
 
 
-def _request(job: Job, step: int) -> dict[str, Any]:
+def _request(job: Run, step: int) -> dict[str, Any]:
     # Launch scripts name DeepSpeed's file after the job; what it says is among the other settings by now.
     passing = ("overwrite", "deepspeed_config")
-    settings = {name: value for name, value in values_of(job.settings).items() if name not in passing}
+    settings = {name: value for name, value in flag_values(job.settings).items() if name not in passing}
     return {"version": VERSION, "run": job.run, "step": step, "settings": json.loads(json.dumps(settings))}
 
 

@@ -9,25 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from megalm.config.generation import Sampling, longest_text, prompt_problem
+from megalm.config.generation import SamplingParams, longest_text, prompt_problem
 from megalm.config.model import ModelConfig
 from megalm.config.settings import SpeedFlags
 from megalm.data.batch import to_device
 from megalm.engine.model import Model
 from megalm.engine.sampling import sample
 from megalm.errors import UserError
-from megalm.model.cache import Cache
-from megalm.model.decoder import Decoder
+from megalm.model.cache import KVCache
+from megalm.model.decoder import Transformer
 from megalm.model.head import LMHead
 from megalm.model.layer import Attend
 from megalm.parallel.collectives import all_reduce, broadcast, receive, send
-from megalm.parallel.layers import Site
+from megalm.parallel.layers import BuildContext
 from megalm.parallel.mesh import Group
-from megalm.parallel.seeds import seed_of
+from megalm.parallel.seeds import derive_seed
 from megalm_kernels import Segments
 from megalm_kernels.matmul import thin_linear
-
-__all__ = ["Completion", "Sampling", "generate"]
 
 PREFILL_TOKENS = 8192  # About so many go through the model at once, which bounds the activations.
 CHECK_INTERVALS = {"cpu": 1, "cuda": 8}  # Tokens between looks for stop tokens, each of which waits for the device.
@@ -38,7 +36,9 @@ class Completion(NamedTuple):
     log_probs: np.ndarray  # fp32, at the sampling temperature, before any top-k or top-p.
 
 
-def generate(model: Model, prompts: Sequence[np.ndarray], rows: Sequence[int], sampling: Sampling) -> list[Completion]:
+def generate(
+    model: Model, prompts: Sequence[np.ndarray], rows: Sequence[int], sampling: SamplingParams
+) -> list[Completion]:
     """All ranks call this together, each with its DP replica's prompts, if it has any, and get their completions.
 
     A completion depends on the prompt, the seed and its number in `rows`, and not on the layout or the other prompts.
@@ -56,7 +56,7 @@ def generate(model: Model, prompts: Sequence[np.ndarray], rows: Sequence[int], s
         decoder = _decoder(model)
         drawn = torch.zeros((2, len(prompts), budgets.max(initial=0)), dtype=torch.float64, device=mesh.device)
         for batch in (mine[start : start + size] for start in range(0, len(mine), size)):
-            keys = np.array([seed_of(sampling.seed, "sample", int(rows[at])) for at in batch])
+            keys = np.array([derive_seed(sampling.seed, "sample", int(rows[at])) for at in batch])
             rollout = _Rollout(model, decoder, sampling)
             rollout.run([prompts[at] for at in batch], _Live(batch, keys, lengths[batch], budgets[batch]), drawn)
     if not len(prompts):
@@ -73,7 +73,7 @@ def _check(config: ModelConfig, prompts: Sequence[np.ndarray], rows: Sequence[in
             raise UserError(f"row {row}: {problem}.")
 
 
-def _completion(tokens: np.ndarray, log_probs: np.ndarray, budget: int, sampling: Sampling) -> Completion:
+def _completion(tokens: np.ndarray, log_probs: np.ndarray, budget: int, sampling: SamplingParams) -> Completion:
     stops = np.flatnonzero(np.isin(tokens[:budget], sampling.stop_tokens))
     end = stops[0] + 1 if len(stops) else budget
     if not np.isfinite(log_probs[:end]).all():
@@ -90,7 +90,7 @@ class _Lent:
     def parameter(self, name: str) -> nn.Parameter | None:
         return self.owner.parameter(name)
 
-    def sink(self, name: str) -> None:
+    def main_grad(self, name: str) -> None:
         return None
 
     def before_forward(self, unit: str) -> None:
@@ -100,11 +100,11 @@ class _Lent:
         pass
 
 
-def _decoder(model: Model) -> Decoder:
+def _decoder(model: Model) -> Transformer:
     """New modules around the same parameters: free of SP, CP, dropout, compiled graphs and ZeRO-3's hooks."""
     mesh = replace(model.mesh, layout=replace(model.mesh.layout, sequence_parallel=False), cp=Group())
-    site = Site(mesh, replace(model.kernels, linear=thin_linear), _Lent(model.backend.module.weights))
-    return Decoder(model.config, site, model.stages.values(), SpeedFlags()).eval()
+    build = BuildContext(mesh, replace(model.kernels, linear=thin_linear), _Lent(model.backend.module.weights))
+    return Transformer(model.config, build, model.stages.values(), SpeedFlags()).eval()
 
 
 class _Live(NamedTuple):
@@ -119,7 +119,7 @@ class _Live(NamedTuple):
 class _Rollout:
     """All TP and PP ranks of a replica see the same tokens, so they drop the same rows and stop together."""
 
-    def __init__(self, model: Model, decoder: Decoder, sampling: Sampling) -> None:
+    def __init__(self, model: Model, decoder: Transformer, sampling: SamplingParams) -> None:
         self.model, self.decoder, self.sampling, self.mesh = model, decoder, sampling, model.mesh
         self.like = torch.empty(0, dtype=model.dtype, device=model.mesh.device)
         self.to_device = partial(to_device, device=model.mesh.device)
@@ -146,17 +146,17 @@ class _Rollout:
             cache.filled += 1
             hidden = self._forward(tokens, lengths + position, cache.decode)
 
-    def _cache(self, live: _Live) -> Cache:
+    def _cache(self, live: _Live) -> KVCache:
         config, start = self.model.config, int(live.lengths.max())
         layers = [number for stage in self.model.stages.values() for number in stage.layers]
         slots = start + int(live.budgets.max()) - 1
-        shape = (len(live.places), self.mesh.share.kv_heads(config), slots, config.kv_channels)
-        cache = Cache(layers, shape, start, self.like)
+        shape = (len(live.places), self.mesh.tp_rank.kv_heads(config), slots, config.kv_channels)
+        cache = KVCache(layers, shape, start, self.like)
         if live.lengths.min() < start:
             cache.hide_before(self.to_device(start - live.lengths))
         return cache
 
-    def _prefill(self, prompts: Sequence[np.ndarray], lengths: np.ndarray, cache: Cache) -> Tensor | None:
+    def _prefill(self, prompts: Sequence[np.ndarray], lengths: np.ndarray, cache: KVCache) -> Tensor | None:
         """Each prompt's last hidden state. The prompts go end to end, with no padding."""
         cuts = np.flatnonzero(np.diff((lengths.cumsum() - 1) // PREFILL_TOKENS)) + 1
         lasts = []
@@ -194,7 +194,7 @@ class _Rollout:
             draw = sample(head.logits(self.decoder.norm(hidden)[0]), head.vocab, keys, position, self.sampling)
         return broadcast(draw, self.mesh.pp, self.mesh.pp.size - 1).wait("pipeline")
 
-    def _drop(self, going: np.ndarray, cache: Cache) -> np.ndarray:
+    def _drop(self, going: np.ndarray, cache: KVCache) -> np.ndarray:
         """Where each remaining row was. No more rows are copied than have finished."""
         order = np.arange(going.sum())
         holes, movers = np.flatnonzero(~going[: len(order)]), np.flatnonzero(going[len(order) :]) + len(order)

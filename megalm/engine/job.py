@@ -10,25 +10,25 @@ from megalm.checkpoint.steps import is_step, saves_in
 from megalm.config import deepspeed
 from megalm.config.architecture import differences, resolve_model
 from megalm.config.export import export_folder
-from megalm.config.flags import changed
+from megalm.config.flags import with_flags_set
 from megalm.config.model import ModelConfig
-from megalm.config.schedules import RateSchedule, rate_schedule, run_end
+from megalm.config.schedules import LRSchedule, build_lr_schedule, run_end
 from megalm.config.settings import Settings
-from megalm.config.validation import settle
+from megalm.config.validation import resolve_settings
 from megalm.engine.origin import Origin, Start
 from megalm.engine.vocabulary import Vocabulary
 from megalm.errors import UserError
 from megalm.layout.ranks import Layout
-from megalm.layout.shards import whole_shapes
+from megalm.layout.shards import global_shapes
 from megalm.layout.stages import balanced_layers
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 from megalm.report.reporter import check_outputs
 
 NOTE = "run.json"
 
 
 @dataclass(frozen=True)
-class Job:
+class Run:
     settings: Any  # A Settings, or the subclass that the task reads.
     config: ModelConfig
     seq_length: int
@@ -47,20 +47,24 @@ class Job:
         flags = self.settings.layout
         return Layout(flags.tp, flags.cp, flags.dp, flags.pp, flags.sequence_parallel and flags.tp > 1)
 
-    def course(self, step: int, samples: int) -> tuple[int, int, RateSchedule]:
+    def course(self, step: int, samples: int) -> tuple[int, int, LRSchedule]:
         """The last step, the samples by then and the rates, for a run that has come so far."""
         last_step, last_sample = run_end(self.settings.run, step, samples)
-        return last_step, last_sample, rate_schedule(self.settings.optimizer, self.settings.run, last_step, last_sample)
+        return (
+            last_step,
+            last_sample,
+            build_lr_schedule(self.settings.optimizer, self.settings.run, last_step, last_sample),
+        )
 
 
-def make_job(
+def resolve_run(
     settings: Settings,
     start: Start,
     vocabulary: Vocabulary,
     seq_length: int,
     world: int | None,
     configure: Callable[[ModelConfig], ModelConfig] = lambda config: config,
-) -> Job:
+) -> Run:
     """`world` is the number of ranks that a launcher gave, if one did.
 
     `configure` is the task's own change to the model that the flags describe: another head, or more tokens.
@@ -77,11 +81,17 @@ def make_job(
             f"the tokenizer's ids go up to {needed - 1}, but the model's vocabulary has {config.vocab_size}. "
             + ("Use the model's own tokenizer." if start.source else f"Use --vocab-size {needed}.")
         )
-    asked, settings = settings, settle(settings, config, seq_length, world)
+    asked, settings = settings, resolve_settings(settings, config, seq_length, world)
     layout = settings.layout
     layers = layout.pipeline_layers or balanced_layers(config, seq_length, layout.pp * (layout.pipeline_chunks or 1))
-    job = Job(
-        changed(settings, pipeline_layers=layers), config, seq_length, vocabulary, start.resume, start.run, start.origin
+    job = Run(
+        with_flags_set(settings, pipeline_layers=layers),
+        config,
+        seq_length,
+        vocabulary,
+        start.resume,
+        start.run,
+        start.origin,
     )
     step, samples = (start.state["progress"][name] for name in ("step", "samples")) if start.state else (0, 0)
     if settings.run.train_iters or settings.run.train_samples or not hasattr(settings.run, "epochs"):
@@ -89,7 +99,7 @@ def make_job(
     return replace(job, step=step, notices=(*start.notices, *deepspeed.notices(asked, job.layout.dp)))
 
 
-def check_runnable(job: Job) -> Job:
+def check_runnable(job: Run) -> Run:
     """What matters only to a job that will really start."""
     settings, run = job.settings, job.settings.run
     if not (run.train_iters or run.train_samples or run.skip_train):
@@ -99,7 +109,7 @@ def check_runnable(job: Job) -> Job:
     return job
 
 
-def _goes_back(job: Job) -> bool:
+def _goes_back(job: Run) -> bool:
     """Whether it starts from one of another run's earlier steps, so that its reports would cut that run's short."""
     folder = Path(job.resume or "")
     return is_step(folder) and any(step > job.step for step, _ in saves_in(folder.parent))
@@ -107,7 +117,7 @@ def _goes_back(job: Job) -> bool:
 
 def leave_note(settings: Settings) -> None:
     """Lets a run that is killed before its first save start again over its own reports."""
-    with written_aside(Path(settings.saving.save or "") / NOTE) as aside:
+    with atomic_write(Path(settings.saving.save or "") / NOTE) as aside:
         aside.write_text(json.dumps(_note(settings), indent=2) + "\n")
 
 
@@ -148,7 +158,7 @@ def _check_start(settings: Settings, start: Start, config: ModelConfig, trained:
         )
     # The number of heads changes no shape when their size makes up for it, but it does change what the weights mean.
     reshaped = ("num_attention_heads", "num_query_groups", "kv_channels", "activation")
-    if whole_shapes(config) != whole_shapes(start.source.config) or any(
+    if global_shapes(config) != global_shapes(start.source.config) or any(
         change.startswith(reshaped) for change in changes
     ):
         raise UserError(
@@ -156,6 +166,6 @@ def _check_start(settings: Settings, start: Start, config: ModelConfig, trained:
             "--model-config for fresh weights."
         )
     if settings.start.init_optimizer and not start.resume:
-        if whole_shapes(trained) != whole_shapes(config):
+        if global_shapes(trained) != global_shapes(config):
             raise UserError("--init-optimizer has no moments for this run's new head or tokens. Drop it.")
         _ = start.source.optimizer_step  # Refuses moments that are absent or cannot be matched.

@@ -9,7 +9,7 @@ from megalm.checkpoint.hf_import import ATTACHMENTS, CONFIG
 from megalm.checkpoint.slices import some_of
 from megalm.engine.finished import MANIFEST
 from megalm.errors import UserError
-from megalm.outputs import sync, written_aside
+from megalm.outputs import atomic_write, fsync
 
 MODEL_FILES = (CONFIG, *ATTACHMENTS, "model*.safetensors", "model.safetensors.index.json")
 
@@ -43,9 +43,9 @@ def link(export: Path, folder: Path) -> None:
         for path in linked_files(folder):
             path.unlink(missing_ok=True)
         if folder.exists():
-            sync(folder)
+            fsync(folder)
         for path in reversed(linked_files(export)):
-            with written_aside(folder / path.name) as aside:
+            with atomic_write(folder / path.name) as aside:
                 try:
                     os.link(path, aside)
                 except OSError:  # Another file system, or one without hard links.

@@ -10,9 +10,9 @@ from megalm.data.batch import Batch, pack
 from megalm.data.example import Example
 from megalm.engine.model import Model
 from megalm.engine.task import Objective
-from megalm.layout.dealing import deal
+from megalm.layout.dealing import balance_across_ranks
 from megalm.layout.flops import model_flops
-from megalm.parallel.collectives import host_reduce
+from megalm.parallel.collectives import host_all_reduce
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class Loader:
                     len(example.tokens),
                     *self.objective.weights(example),
                 ]
-        table = host_reduce(table, mesh.host)
+        table = host_all_reduce(table, mesh.host)
 
-        hand = [samples[place] for place in deal(table[:, 0].tolist(), dp.size)[dp.rank]]
+        hand = [samples[place] for place in balance_across_ranks(table[:, 0].tolist(), dp.size)[dp.rank]]
         examples |= self._read([index for index in hand if index not in examples])
         if following:
             self._ahead = following, self._thread.submit(self._read, following[dp.rank :: dp.size])

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megalm.checkpoint.agreement import on_first
+from megalm.checkpoint.agreement import on_rank_zero
 from megalm.checkpoint.steps import saves_in
-from megalm.checkpoint.store import Store
+from megalm.checkpoint.store import Checkpointer
 from megalm.config.schedules import batch_size
 from megalm.engine.best import Best
 from megalm.engine.finish import finish
-from megalm.engine.job import Job
+from megalm.engine.job import Run
 from megalm.engine.model import Model
 from megalm.engine.monitor import Monitor
 from megalm.engine.profiling import profiling
@@ -25,13 +25,13 @@ from megalm.report.reporter import Reporter
 
 @dataclass
 class Loop:
-    job: Job
+    job: Run
     model: Model
     task: Course
     update: Update
     progress: Progress
     stopper: Stopper
-    store: Store | None
+    store: Checkpointer | None
     reporter: Reporter | None  # On the first rank.
     best: Best | None = None
 
@@ -60,7 +60,7 @@ class Loop:
 
     def _from_elsewhere(self) -> bool:
         """Whether --save has no checkpoint yet, as when --load names another folder's finished run."""
-        return bool(on_first(self.mesh.host, lambda: not saves_in(Path(self.settings.saving.save))))
+        return bool(on_rank_zero(self.mesh.host, lambda: not saves_in(Path(self.settings.saving.save))))
 
     def say(self, line: str) -> None:
         if self.reporter:
@@ -136,7 +136,7 @@ class Loop:
             self._evaluate("valid")
         monitor.start_clock()
 
-    def _save(self, store: Store) -> None:
+    def _save(self, store: Checkpointer) -> None:
         save(store, self.job, self.model, self.task, self.progress, self.update.others)
 
     def _evaluate(self, split: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 
 VARIABLE, VERSION = "MEGALM_MAILBOX", 1
 SIGTERM, STOP_FILE, JOB_WARNING = "SIGTERM", "the stop file", "the job's warning"
@@ -31,7 +31,7 @@ class Mailbox:
         return (self.folder / "warning").exists()
 
     def post(self, stop: Stop) -> None:
-        with written_aside(self.folder / "stop.json") as aside:
+        with atomic_write(self.folder / "stop.json") as aside:
             aside.write_text(json.dumps({"version": VERSION, "stop": asdict(stop)}))
 
     def collect(self) -> Stop | None:

@@ -10,9 +10,9 @@ from megalm.engine.model import Model
 from megalm.engine.progress import Progress
 from megalm.engine.step import Outcome, read_sums
 from megalm.engine.task import Summed
-from megalm.engine.update import Taken
+from megalm.engine.update import StepOutput
 from megalm.errors import UserError
-from megalm.parallel.collectives import host_reduce
+from megalm.parallel.collectives import host_all_reduce
 from megalm.report.memory import peak_memory_bytes
 from megalm.report.peak import peak_flops
 
@@ -23,8 +23,8 @@ KEPT = "Nothing has been saved since; resume from the last save"
 class Monitor:
     def __init__(self, model: Model, objective: Summed, progress: Progress) -> None:
         self.model, self.mesh, self.objective, self.progress = model, model.mesh, objective, progress
-        host_reduce([0], self.mesh.host)  # Ranks that share cores must measure them at the same time.
-        self.peak = float(host_reduce([peak_flops(self.mesh.device, model.dtype)], self.mesh.host)[0])
+        host_all_reduce([0], self.mesh.host)  # Ranks that share cores must measure them at the same time.
+        self.peak = float(host_all_reduce([peak_flops(self.mesh.device, model.dtype)], self.mesh.host)[0])
         self.unread: list[tuple[int, Outcome]] = []
         self.latest: dict[str, Any] = {}
         self.since_report = dict.fromkeys(("steps", "tokens", "flops", "seconds", "data"), 0.0)
@@ -34,7 +34,7 @@ class Monitor:
         """Time since the last `check`, spent on saving and evaluating, is not a step's."""
         self.started = time.perf_counter()
 
-    def add(self, taken: Taken, lr: float, size: int) -> None:
+    def add(self, taken: StepOutput, lr: float, size: int) -> None:
         self.unread.append((self.progress.step, taken.outcome))
         self.latest = {"step": self.progress.step, "lr": lr, "batch_size": size}
         for name, amount in dict(steps=1, tokens=taken.tokens, flops=taken.flops, data=taken.data_seconds).items():
@@ -88,7 +88,7 @@ class Monitor:
         progress, host, timed, done = self.progress, self.mesh.host, self.mesh.stopwatch.read(), self.since_report
         self.since_report = dict.fromkeys(done, 0.0)
         shares = [done["data"] / done["seconds"], *(timed[name] / timed["step"] for name in ("comm", "pipeline"))]
-        data, comm, pipeline = (host_reduce(shares, host) / host.size).tolist()
+        data, comm, pipeline = (host_all_reduce(shares, host) / host.size).tolist()
         optional = {
             "mfu": (math.isfinite(self.peak), done["flops"] / done["seconds"] / self.peak),
             "comm_wait": (host.size > 1, comm),
@@ -102,7 +102,7 @@ class Monitor:
             "tokens": progress.tokens,
             "step_time": done["seconds"] / done["steps"],
             "tokens_per_s": done["tokens"] / done["seconds"],
-            "peak_memory_bytes": int(host_reduce([peak_memory_bytes(self.mesh.device)], host, largest=True)[0]),
+            "peak_memory_bytes": int(host_all_reduce([peak_memory_bytes(self.mesh.device)], host, largest=True)[0]),
             "tflops": done["flops"] / done["seconds"] / host.size / 1e12,
             "data_wait": data,
             **{name: value for name, (applies, value) in optional.items() if applies},

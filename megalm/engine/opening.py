@@ -2,7 +2,7 @@
 
 import json
 
-from megalm.checkpoint.base import Source
+from megalm.checkpoint.base import ModelSource
 from megalm.data.tokenizer import Tokenizer
 from megalm.data.tokenizer_kinds import JsonTokenizer
 from megalm.engine.finished import exported_from
@@ -11,7 +11,7 @@ from megalm.errors import UserError
 BOS_IS_FOR_TEXT = "--prepend-bos is for prompts that are text: templates and token ids bring their own."
 
 
-def opening_token(flagged: bool | None, source: Source | None, tokenizer: Tokenizer) -> int | None:
+def prompt_bos(flagged: bool | None, source: ModelSource | None, tokenizer: Tokenizer) -> int | None:
     """--prepend-bos decides; else how megalm trained the model, if it did; else what its tokenizer asks for."""
     if flagged and tokenizer.bos is None:
         raise UserError("--prepend-bos needs a BOS token, and the tokenizer has none. Drop the flag.")
@@ -21,7 +21,7 @@ def opening_token(flagged: bool | None, source: Source | None, tokenizer: Tokeni
     return tokenizer.bos if (_asks_for_bos(tokenizer) if flagged is None else flagged) else None
 
 
-def listed_stops(source: Source | None) -> list[int]:
+def generation_stop_tokens(source: ModelSource | None) -> list[int]:
     """Chat models name the token that ends a turn only in generation_config.json."""
     if source is None:
         return []
@@ -32,7 +32,7 @@ def listed_stops(source: Source | None) -> list[int]:
     return [token for token in (listed if isinstance(listed, list) else [listed]) if type(token) is int]
 
 
-def opened(tokens: list[int], bos: int | None) -> list[int]:
+def with_bos(tokens: list[int], bos: int | None) -> list[int]:
     """A text that spells out its BOS gets no second one."""
     return tokens if bos is None or tokens[:1] == [bos] else [bos, *tokens]
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megalm.checkpoint.source import Source, open_source, peek
-from megalm.checkpoint.steps import is_step
+from megalm.checkpoint.base import ModelSource
+from megalm.checkpoint.source import open_model
+from megalm.checkpoint.steps import is_step, peek
 from megalm.config.model import ModelConfig
 from megalm.config.settings import Settings
 from megalm.errors import UserError
@@ -17,7 +18,7 @@ Origin = dict[str, Any] | None  # What a run was started from; None is fresh wei
 
 @dataclass(frozen=True)
 class Start:
-    source: Source | None  # Of the weights.
+    source: ModelSource | None  # Of the weights.
     architecture: ModelConfig | None  # What the model's flags are applied to.
     resume: str | None  # The folder to go on from: the newest whole save in it may be older than `source`.
     run: str
@@ -37,7 +38,7 @@ def find_start(settings: Settings) -> Start:
     own = peek(Path(save)) if save else None
     in_place = bool(save and load and Path(save).resolve() == Path(load).resolve())
     name = load if load and not in_place else start.init_from
-    architecture = open_source(start.model_config, weights=False).config if start.model_config else None
+    architecture = open_model(start.model_config, weights=False).config if start.model_config else None
     if own and own.state:
         _check_same_run(own.state, name, in_place, save)
         outranked = load and not in_place and Path(load).resolve().parent == Path(save or "").resolve()
@@ -47,7 +48,7 @@ def find_start(settings: Settings) -> Start:
     if name is None:
         return Start(None, architecture, None, uuid.uuid4().hex, None)
     resume = name if name == load and not in_place else None
-    source = peek(Path(name)) if resume else open_source(name)
+    source = peek(Path(name)) if resume else open_model(name)
     if source is None:
         raise UserError(
             f"--load {load} holds no megalm checkpoint. Check the path; for Hugging Face weights use --init-from; "
@@ -60,7 +61,7 @@ def _place(name: str) -> str:
     return os.path.realpath(name) if os.path.exists(name) or os.path.isabs(name) else name
 
 
-def _origin(name: str, source: Source) -> dict[str, Any]:
+def _origin(name: str, source: ModelSource) -> dict[str, Any]:
     parent = source.state["run"] if source.state else None
     return {
         "name": name,
@@ -77,7 +78,7 @@ def _check_same_run(state: dict[str, Any], name: str | None, in_place: bool, sav
         same = was is None or in_place
     else:
         try:
-            now = _origin(name, open_source(name))
+            now = _origin(name, open_model(name))
         except UserError:
             if was and name == was["name"]:
                 return  # The starting point has been deleted since, and is no longer needed.

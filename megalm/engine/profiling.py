@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import profiler
 
 from megalm.config.settings import SpeedFlags
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 from megalm.parallel.mesh import Mesh
 
 
@@ -23,7 +23,7 @@ def profiling(
     written = []
 
     def write(profile: profiler.profile) -> None:
-        with written_aside(path) as aside:
+        with atomic_write(path) as aside:
             profile.export_chrome_trace(str(aside))
         written.append(path)
         say(f"wrote a trace for each rank, such as {path}")

@@ -10,7 +10,7 @@ from megalm.data.batch import Batch
 from megalm.engine.model import Model
 from megalm.layout.schedules import BACKWARD, FORWARD, RECEIVE, SEND, WEIGHTS, Action, schedule
 from megalm.parallel.collectives import Pending, receive, send
-from megalm.parallel.seeds import seed_of
+from megalm.parallel.seeds import derive_seed
 from megalm.parallel.sinks import Work
 
 Finish = Callable[[Any, Tensor, Batch], Tensor]  # From the head and the last hidden states to a scaled loss.
@@ -48,7 +48,7 @@ class _Runner:
         model, mesh = self.model, self.model.mesh
         batch, stage = self.batches[action.micro_batch], model.stages[action.stage]
         inputs = batch.tokens if stage.first else self._arrived(action).requires_grad_(torch.is_grad_enabled())
-        seed = seed_of(model.settings.run.seed, self.step, action.micro_batch, mesh.replicas.rank)
+        seed = derive_seed(model.settings.run.seed, self.step, action.micro_batch, mesh.dp_cp.rank)
         output = model.backend.forward(
             stage, inputs, batch.positions, batch.segments, seed, lambda head, hidden: self.finish(head, hidden, batch)
         )

@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from megalm.config.generation import Sampling
+from megalm.config.generation import SamplingParams
 from megalm.layout.shards import VOCABULARY_MULTIPLE as BLOCK
 from megalm_kernels import VocabShard
 
@@ -19,7 +19,7 @@ STEP = 0x9E3779B97F4A7C15
 MIXER = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 
-def sample(logits: Tensor, vocab: VocabShard, keys: Tensor, position: int, sampling: Sampling) -> Tensor:
+def sample(logits: Tensor, vocab: VocabShard, keys: Tensor, position: int, sampling: SamplingParams) -> Tensor:
     """float64 [2, rows]: each row's token, and its log-probability before any top-k or top-p. Overwrites `logits`.
 
     A row's random numbers are a function of its key and `position`.
@@ -76,7 +76,7 @@ def _block_masses(logits: Tensor) -> Tensor:
     return masses.unflatten(1, (-1, BLOCK)).sum(2).log_().add_(peak)
 
 
-def _least_kept(logits: Tensor, vocab: VocabShard, sampling: Sampling) -> Tensor:
+def _least_kept(logits: Tensor, vocab: VocabShard, sampling: SamplingParams) -> Tensor:
     """[rows, 1]: the lowest logit that top-k and then top-p keep. Its equals are kept too."""
     top_k, top_p = sampling.top_k, sampling.top_p or 1
     best = logits.topk(min(top_k, logits.shape[1]), sorted=False).values if top_k else logits

@@ -5,11 +5,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from megalm.checkpoint.base import ModelSource
 from megalm.checkpoint.index import optimizer_step_key
-from megalm.checkpoint.source import Source, open_source
-from megalm.checkpoint.store import Store, newest_whole, verify
-from megalm.config.flags import spelled, values_of
-from megalm.engine.job import Job, leave_note
+from megalm.checkpoint.recovery import newest_intact, verify_checksums
+from megalm.checkpoint.source import open_model
+from megalm.checkpoint.store import Checkpointer
+from megalm.config.flags import flag_name, flag_values
+from megalm.engine.job import Run, leave_note
 from megalm.engine.model import Model
 from megalm.engine.progress import Progress
 from megalm.engine.task import Course
@@ -20,20 +22,22 @@ from megalm.parallel.mesh import Group
 WATCHED = ("run", "optimizer", "scaling", "layout", "masks")
 
 
-def open_store(job: Job, host: Group) -> Store | None:
+def open_store(job: Run, host: Group) -> Checkpointer | None:
     saving = job.settings.saving
     if not saving.save or job.settings.run.skip_train:
         return None
     protect = [Path(job.origin["folder"])] if job.origin else []
-    store = Store(Path(saving.save), host, keep_last=saving.keep_last, keep_every=saving.keep_every, protect=protect)
+    store = Checkpointer(
+        Path(saving.save), host, keep_last=saving.keep_last, keep_every=saving.keep_every, protect=protect
+    )
     if host.rank == 0:
         leave_note(job.settings)
     return store
 
 
-def find_source(job: Job, store: Store | None, host: Group) -> tuple[Source | None, list[str]]:
+def find_source(job: Run, store: Checkpointer | None, host: Group) -> tuple[ModelSource | None, list[str]]:
     """The weights to start from, with their checksums verified, and what was found on the way."""
-    own, notices = newest_whole(store.folder, host, repair=True) if store else (None, [])
+    own, notices = newest_intact(store.folder, host, repair=True) if store else (None, [])
     notices = [*(store.notices if store else []), *notices]
     if own and own.state:
         if own.state["run"] != job.run:
@@ -42,18 +46,20 @@ def find_source(job: Job, store: Store | None, host: Group) -> tuple[Source | No
             )
         return own, notices
     if job.resume:
-        source, more = newest_whole(Path(job.resume), host, repair=False)
+        source, more = newest_intact(Path(job.resume), host, repair=False)
         if source is None:
             raise UserError(f"the checkpoint in {job.resume} disappeared while the run was starting.")
         return source, notices + more
     if job.settings.start.init_from:
-        source = open_source(job.settings.start.init_from)
-        verify(source, host)
+        source = open_model(job.settings.start.init_from)
+        verify_checksums(source, host)
         return source, notices + source.notices
     return None, notices
 
 
-def save(store: Store, job: Job, model: Model, task: Course, progress: Progress, others: Mapping[str, Model]) -> None:
+def save(
+    store: Checkpointer, job: Run, model: Model, task: Course, progress: Progress, others: Mapping[str, Model]
+) -> None:
     state = {
         "run": job.run,
         "origin": job.origin,
@@ -62,18 +68,18 @@ def save(store: Store, job: Job, model: Model, task: Course, progress: Progress,
         "data": task.position(progress.samples),
         "dtype": str(model.dtype).removeprefix("torch."),
         "vocabulary": {name: getattr(job.vocabulary, name) for name in ("size", "eod", "fingerprint", "bos")},
-        "settings": values_of(job.settings),
+        "settings": flag_values(job.settings),
     }
     state |= {optimizer_step_key(name): other.backend.optimizer_step() for name, other in others.items()}
-    beside = {name: (other.backend.pieces(), other.config) for name, other in others.items()}
-    store.save(progress.step, model.backend.pieces(), job.config, state, job.vocabulary.files, beside)
+    beside = {name: (other.backend.shards(), other.config) for name, other in others.items()}
+    store.save(progress.step, model.backend.shards(), job.config, state, job.vocabulary.files, beside)
 
 
-def changed_settings(job: Job, state: dict[str, Any]) -> list[str]:
+def changed_settings(job: Run, state: dict[str, Any]) -> list[str]:
     groups = (getattr(job.settings, group) for group in WATCHED if hasattr(job.settings, group))
-    now = {name: value for group in groups for name, value in values_of(group).items() if name != "overwrite"}
+    now = {name: value for group in groups for name, value in flag_values(group).items() if name != "overwrite"}
     pairs = {name: (_shown(state["settings"].get(name, value)), _shown(value)) for name, value in now.items()}
-    return [f"{spelled(name)} {old} -> {new}" for name, (old, new) in pairs.items() if old != new]
+    return [f"{flag_name(name)} {old} -> {new}" for name, (old, new) in pairs.items() if old != new]
 
 
 def _shown(value: Any) -> str:

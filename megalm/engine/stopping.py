@@ -9,7 +9,7 @@ from pathlib import Path
 
 from megalm.config.settings import SavingFlags
 from megalm.engine.mailbox import JOB_WARNING, SIGTERM, STOP_FILE, Stop, given_mailbox
-from megalm.parallel.collectives import host_reduce
+from megalm.parallel.collectives import host_all_reduce
 from megalm.parallel.mesh import Group
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
@@ -45,7 +45,7 @@ class Stopper:
             "--exit-duration-in-mins": minutes is not None and time.monotonic() - self.started > 60 * minutes,
             "--exit-interval": bool(interval and step % interval == 0),
         }
-        votes = host_reduce(list(seen.values()), host)
+        votes = host_all_reduce(list(seen.values()), host)
         if seen[STOP_FILE] and self.file:
             with suppress(OSError):
                 self.file.unlink()  # Or the next start would stop too.

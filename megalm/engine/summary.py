@@ -2,7 +2,7 @@
 
 import torch
 
-from megalm.engine.job import Job
+from megalm.engine.job import Run
 from megalm.engine.model import Model
 from megalm.layout.shards import parameter_count
 from megalm.report.peak import cpu_has_bf16
@@ -11,7 +11,7 @@ from megalm_kernels.attention import describe
 DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
-def opening_lines(job: Job, model: Model, last_step: int, packed: bool) -> list[str]:
+def opening_lines(job: Run, model: Model, last_step: int, packed: bool) -> list[str]:
     config, layout, flags, run, device = (
         job.config,
         job.layout,

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from megalm.checkpoint.agreement import on_first
-from megalm.config.flags import values_of
+from megalm.checkpoint.agreement import on_rank_zero
+from megalm.config.flags import flag_values
 from megalm.engine.best import Best, kept_metric
 from megalm.engine.finish import check_export
-from megalm.engine.job import Job
+from megalm.engine.job import Run
 from megalm.engine.loop import Loop
 from megalm.engine.model import Model
 from megalm.engine.progress import progress_from
@@ -25,20 +25,20 @@ from megalm.engine.weights import warm_start
 from megalm.parallel.mesh import Mesh, build_mesh
 from megalm.report.reporter import Reporter
 
-MakeTask = Callable[[Job, dict[str, Any] | None], Task | Driving]  # It gets the checkpoint's state, on a resume.
+MakeTask = Callable[[Run, dict[str, Any] | None], Task | Driving]  # It gets the checkpoint's state, on a resume.
 
 
-def mesh_for(job: Job, device: torch.device) -> Mesh:
+def mesh_for(job: Run, device: torch.device) -> Mesh:
     timeout = timedelta(minutes=job.settings.layout.distributed_timeout_minutes) + GRACE
     return build_mesh(job.layout, device, job.config.num_query_groups, timeout)
 
 
-def train(device: torch.device, job: Job, make_task: MakeTask) -> None:
+def train(device: torch.device, job: Run, make_task: MakeTask) -> None:
     settings, stopper = job.settings, Stopper(job.settings.saving)
     with ExitStack() as stack:
         stack.enter_context(stopper.listening())
         mesh = mesh_for(job, device)
-        on_first(mesh.host, lambda: check_export(job))
+        on_rank_zero(mesh.host, lambda: check_export(job))
         store = open_store(job, mesh.host)
         if store:
             stack.enter_context(closing(store))
@@ -68,13 +68,13 @@ def train(device: torch.device, job: Job, make_task: MakeTask) -> None:
         update = task.update(model, resumed) if isinstance(task, Driving) else GradientStep(model, task)
         stack.enter_context(closing(update))
         if store:
-            store.prepare(piece for held in (model, *update.others.values()) for piece in held.backend.pieces())
+            store.prepare(piece for held in (model, *update.others.values()) for piece in held.backend.shards())
 
         last_step, last_sample, _ = job.course(progress.step, progress.samples)
         reporter = None
         if mesh.world.rank == 0:
             reporter = Reporter(
-                settings.reports, progress.step, last_step, job.replaces_reports, job.run, values_of(settings)
+                settings.reports, progress.step, last_step, job.replaces_reports, job.run, flag_values(settings)
             )
             stack.enter_context(closing(reporter))
             if progress.step >= last_step and not settings.run.skip_train:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from megalm.checkpoint.base import Source
+from megalm.checkpoint.base import ModelSource
 from megalm.engine.evaluation import evaluate
 from megalm.engine.loader import Loader
 from megalm.engine.model import Model
@@ -12,7 +12,7 @@ from megalm.engine.step import Outcome, train_step
 from megalm.engine.task import Course, Measuring, Task
 
 
-class Taken(NamedTuple):
+class StepOutput(NamedTuple):
     outcome: Outcome
     tokens: int  # This and `flops` are of the whole global batch.
     flops: float
@@ -26,7 +26,7 @@ class Update(Protocol):
     def others(self) -> Mapping[str, Model]:
         """The models that it trains beside the run's own. They are saved with it, under these names."""
 
-    def take(self, samples: range, following: range, step: int, lr: float, loss_scale: float) -> Taken:
+    def take(self, samples: range, following: range, step: int, lr: float, loss_scale: float) -> StepOutput:
         """`following` is what the next step will ask for."""
 
     def evaluate(self, split: str, step: int) -> dict[str, Any]:
@@ -41,7 +41,7 @@ class Driving(Course, Protocol):
 
     measures: list[str]  # What its evaluations give.
 
-    def update(self, model: Model, resumed: Source | None) -> Update:
+    def update(self, model: Model, resumed: ModelSource | None) -> Update:
         """`model` has its weights by now. On a resume, the other models' are in the same checkpoint."""
 
 
@@ -50,12 +50,12 @@ class GradientStep:
         self.model, self.task, self.loader = model, task, Loader(model, task, task.step)
         self.others: Mapping[str, Model] = {}
 
-    def take(self, samples: range, following: range, step: int, lr: float, loss_scale: float) -> Taken:
+    def take(self, samples: range, following: range, step: int, lr: float, loss_scale: float) -> StepOutput:
         start = time.perf_counter()
         load = self.loader.load(samples, following)
         waited = time.perf_counter() - start
         outcome = train_step(self.model, self.task, load.batches, load.totals, step, lr, loss_scale)
-        return Taken(outcome, load.tokens, load.flops, waited)
+        return StepOutput(outcome, load.tokens, load.flops, waited)
 
     def evaluate(self, split: str, step: int) -> dict[str, Any]:
         metrics = evaluate(self.model, self.task, split)

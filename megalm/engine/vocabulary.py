@@ -3,7 +3,7 @@
 import importlib.util
 from dataclasses import dataclass, field, replace
 
-from megalm.checkpoint.source import Source
+from megalm.checkpoint.base import ModelSource
 from megalm.config.tokenizer import TokenizerFlags
 from megalm.data.record import Record
 from megalm.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_in
@@ -23,7 +23,7 @@ class Vocabulary:
     stops: tuple[int, ...] = ()  # Ids that end an answer.
 
 
-def settle_vocabulary(flags: TokenizerFlags, record: Record | None, source: Source | None) -> Vocabulary:
+def resolve_vocabulary(flags: TokenizerFlags, record: Record | None, source: ModelSource | None) -> Vocabulary:
     named, inherited = _of(load_tokenizer(flags)), _inherited(source)
     recorded = record and Vocabulary(
         record.vocab_size, record.eod, record.fingerprint, files=record.tokenizer_files() or {}
@@ -53,7 +53,7 @@ def _of(tokenizer: Tokenizer | None) -> Vocabulary | None:
     return Vocabulary(tokenizer.vocab_size, tokenizer.eod, tokenizer.fingerprint, files=tokenizer.files())
 
 
-def _inherited(source: Source | None) -> Vocabulary | None:
+def _inherited(source: ModelSource | None) -> Vocabulary | None:
     if source is None:
         return None
     if source.state:
@@ -63,7 +63,7 @@ def _inherited(source: Source | None) -> Vocabulary | None:
     return replace(readable or Vocabulary(), files=source.files())
 
 
-def _eod(flags: TokenizerFlags, record: Record | None, source: Source | None) -> int | None:
+def _eod(flags: TokenizerFlags, record: Record | None, source: ModelSource | None) -> int | None:
     if flags.eod_token and flags.eod_token.isdecimal():
         return int(flags.eod_token)
     folder = (record and record.tokenizer_files() and record.tokenizer_folder) or (

@@ -30,7 +30,7 @@ class Ranks:
     local_world: int
 
 
-def given_ranks() -> Ranks | None:
+def launcher_ranks() -> Ranks | None:
     """This process's place among the ranks that a launcher started; None if it is the only one."""
     for rank_name, world_name, local_name, size_names in LAUNCHERS:
         if not (os.environ.get(rank_name) and os.environ.get(world_name)):
@@ -43,7 +43,7 @@ def given_ranks() -> Ranks | None:
     return None
 
 
-def meeting_point() -> tuple[str, int]:
+def rendezvous_address() -> tuple[str, int]:
     """The address and port at which given ranks find each other."""
     address, port = os.environ.get("MASTER_ADDR"), _number("MASTER_PORT")
     if nodes := os.environ.get("SLURM_STEP_NODELIST"):

@@ -21,22 +21,22 @@ import torch.distributed as dist
 from megalm.engine.stopping import GRACE
 from megalm.errors import UserError
 from megalm.launch import meeting, rank
-from megalm.launch.environment import ON_LOOPBACK, Ranks, exported, meeting_point
-from megalm.launch.job import STOP_SIGNALS, Job
-from megalm.launch.stalls import POLL_SECONDS, Watch, named, roll_call
+from megalm.launch.environment import ON_LOOPBACK, Ranks, exported, rendezvous_address
+from megalm.launch.job import STOP_SIGNALS, LaunchSpec
+from megalm.launch.stalls import POLL_SECONDS, Watchdog, named, roll_call
 
 LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited")
 
 
-class Companion:
+class WatchdogThread:
     """A thread that connects to the store, shows that this rank is alive, and ends it when the job has failed."""
 
     def __init__(self, ranks: Ranks) -> None:
-        meeting_point()  # Its refusal belongs to the main thread.
+        rendezvous_address()  # Its refusal belongs to the main thread.
         self.ranks = ranks
         self.store: Any = None  # torch's type stubs lack `clone`.
         self.problem: object = "no answer"
-        self.watch: Watch | None = None  # Set once the ranks have met.
+        self.watch: Watchdog | None = None  # Set once the ranks have met.
         self.done = threading.Event()
         self.thread = threading.Thread(target=self._run, name="megalm-companion", daemon=True)
         self.thread.start()
@@ -89,18 +89,18 @@ class Companion:
 
 
 @cache
-def check_in(ranks: Ranks) -> Companion:
+def check_in(ranks: Ranks) -> WatchdogThread:
     """From the first call on, the other ranks know that this one is alive, however long it prepares."""
-    return Companion(ranks)
+    return WatchdogThread(ranks)
 
 
-def run(job: Job, ranks: Ranks) -> int:
+def run(job: LaunchSpec, ranks: Ranks) -> int:
     companion = check_in(ranks)
     store = companion.connection(job.timeout)
-    local = ON_LOOPBACK if meeting_point()[0] in meeting.LOCAL_ADDRESSES else {}
+    local = ON_LOOPBACK if rendezvous_address()[0] in meeting.LOCAL_ADDRESSES else {}
     try:
         meeting.meet(store, ranks, job.timeout, job.tp)
-        companion.watch = Watch(companion.store, ranks.rank, ranks.world, job.timeout)
+        companion.watch = Watchdog(companion.store, ranks.rank, ranks.world, job.timeout)
         for_groups = store.clone()
         for_groups.set_timeout(job.timeout + GRACE)
         with exported({name: os.environ.get(name, value) for name, value in local.items()}):

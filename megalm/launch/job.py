@@ -12,7 +12,7 @@ HANDLED_SIGNALS = (signal.SIGINT, *STOP_SIGNALS)
 
 
 @dataclass(frozen=True)
-class Job:
+class LaunchSpec:
     kind: str
     timeout: timedelta
     entry: Callable[..., None]

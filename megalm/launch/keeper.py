@@ -110,7 +110,7 @@ def _rank(work: bytes, ranks: Ranks, store: Path, report: Connection) -> None:
         file_store = dist.FileStore(str(store), ranks.world)
         file_store.set_timeout(job.timeout)
         # A file of its own, since a store that is waiting for a key blocks its other users.
-        watch = stalls.Watch(dist.FileStore(f"{store}-stalls", -1), ranks.rank, ranks.world, job.timeout)
+        watch = stalls.Watchdog(dist.FileStore(f"{store}-stalls", -1), ranks.rank, ranks.world, job.timeout)
         threading.Thread(target=watch.keep, args=(lambda message: report.send((1, message)),), daemon=True).start()
         rank.run(job, ranks, file_store)
         for number in STOP_SIGNALS:

@@ -10,7 +10,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from megalm.errors import UserError
-from megalm.launch.environment import Ranks, meeting_point
+from megalm.launch.environment import Ranks, rendezvous_address
 from megalm.launch.stalls import named, node_name
 
 LOCAL_ADDRESSES = ("127.0.0.1", "localhost")
@@ -28,7 +28,7 @@ def store_is_torchruns() -> bool:
 
 def connect(ranks: Ranks) -> dist.Store:
     """Raises OSError or DistError at once if the store is not there, or cannot be made."""
-    address, port = meeting_point()
+    address, port = rendezvous_address()
     hosting, listener = hosts_store(ranks), None
     if not hosting:
         socket.create_connection((address, port), timeout=5).close()  # torch would retry, and log each attempt.
@@ -43,7 +43,7 @@ def connect(ranks: Ranks) -> dist.Store:
 
 
 def unreachable(ranks: Ranks, cause: object) -> UserError:
-    address, port = meeting_point()
+    address, port = rendezvous_address()
     return UserError(
         f"rank {ranks.rank} could not meet the others at {address}:{port} ({str(cause).splitlines()[0]}). "
         "Check that every rank started, and that MASTER_ADDR is rank 0's machine and MASTER_PORT is free."

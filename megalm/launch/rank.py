@@ -9,10 +9,10 @@ from megalm.engine.stopping import GRACE
 from megalm.errors import UserError
 from megalm.launch import cpu, malloc
 from megalm.launch.environment import Ranks, exported, gpus_bound_to_tasks, variables_of
-from megalm.launch.job import Job
+from megalm.launch.job import LaunchSpec
 
 
-def run(job: Job, ranks: Ranks, store: dist.Store) -> None:
+def run(job: LaunchSpec, ranks: Ranks, store: dist.Store) -> None:
     """Makes the default process group and calls the entry. The caller ends the group, with `finish`."""
     if job.kind == "cuda":
         device = torch.device("cuda", 0 if gpus_bound_to_tasks() else ranks.local_rank)
@@ -28,12 +28,12 @@ def run(job: Job, ranks: Ranks, store: dist.Store) -> None:
         job.entry(device, *job.args)
 
 
-def wait_for_all(job: Job) -> None:
+def wait_for_all(job: LaunchSpec) -> None:
     if dist.get_world_size() > 1:
         dist.barrier(device_ids=[torch.cuda.current_device()] if job.kind == "cuda" else None)
 
 
-def finish(job: Job) -> None:
+def finish(job: LaunchSpec) -> None:
     """Waits for all ranks, since one that closes its connections early can cut off another's last message."""
     wait_for_all(job)
     dist.destroy_process_group()

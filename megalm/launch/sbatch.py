@@ -12,7 +12,7 @@ from pathlib import Path
 from megalm.config.submit import OURS, Options, Stage, count, minutes_of
 from megalm.errors import UserError
 from megalm.launch.seeds import SEED
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 
 WARN_MINUTES, WIDTH = 5, 100
 REFUSED = {
@@ -105,7 +105,7 @@ def submit_chain(scripts: Sequence[tuple[str, str]], array: bool) -> None:
         # Named by its content, so that it never replaces another job's.
         content = text.encode(errors="surrogateescape")
         path = Path(f"megalm-{task}-{hashlib.sha256(content).hexdigest()[:8]}.sbatch")
-        with written_aside(path) as aside:
+        with atomic_write(path) as aside:
             aside.write_bytes(content)
         command = ["sbatch", "--parsable", *(waiting_for(jobs[-1], array) if jobs else []), str(path)]
         done = subprocess.run(command, capture_output=True, text=True, check=False)

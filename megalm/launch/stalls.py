@@ -34,7 +34,7 @@ def named(ranks: list[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
 
 
-class Watch:
+class Watchdog:
     """For a thread beside the main one, which calls the methods every POLL_SECONDS."""
 
     def __init__(self, store: dist.Store, rank: int, world: int, timeout: timedelta) -> None:

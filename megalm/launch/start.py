@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 from megalm.errors import UserError
 from megalm.launch.devices import Devices
-from megalm.launch.environment import ON_LOOPBACK, Ranks, exported, given_ranks, under_torchrun, without_torchrun
-from megalm.launch.job import HANDLED_SIGNALS, STOP_SIGNALS, Job
+from megalm.launch.environment import ON_LOOPBACK, Ranks, exported, launcher_ranks, under_torchrun, without_torchrun
+from megalm.launch.job import HANDLED_SIGNALS, STOP_SIGNALS, LaunchSpec
 from megalm.launch.malloc import restart_if_on_cpu, start_up_variables
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ def begin() -> None:
     """For the first line of a training program, before any work that may take one rank much longer than the others."""
     restart_if_on_cpu()
     with suppress(UserError):  # `launch` reports it.
-        if ranks := given_ranks():
+        if ranks := launcher_ranks():
             from megalm.launch import given
 
             given.check_in(ranks)
@@ -49,18 +49,18 @@ def launch(
             torch.device("cuda", torch.cuda.current_device()) if devices.kind == "cuda" else torch.device("cpu"), *args
         )
         return 0
-    job = Job(devices.kind, timedelta(minutes=timeout_minutes), entry, args, tp)
+    job = LaunchSpec(devices.kind, timedelta(minutes=timeout_minutes), entry, args, tp)
     if under_torchrun():
         threading.Thread(target=_stop_when_orphaned, args=(os.getppid(),), daemon=True).start()
-    if ranks := given_ranks():
+    if ranks := launcher_ranks():
         from megalm.launch import given
 
-        once(_check_world, ranks, world)
+        fail_together(_check_world, ranks, world)
         return given.run(job, ranks)
     return _run_here(job) if world == 1 else _start_ranks(job, world)
 
 
-def once(function: Callable[..., T], *args: Any) -> T:
+def fail_together(function: Callable[..., T], *args: Any) -> T:
     """Calls a function that each of a launcher's ranks calls before `launch`, such as parsing or validation.
 
     Its error is then printed by one rank, and ends them all. A single process just raises it.
@@ -68,7 +68,7 @@ def once(function: Callable[..., T], *args: Any) -> T:
     try:
         return function(*args)
     except Exception as error:
-        if not _group_exists() and (ranks := given_ranks()):
+        if not _group_exists() and (ranks := launcher_ranks()):
             from megalm.launch import given
 
             given.refuse(error, ranks)
@@ -87,7 +87,7 @@ def _check_world(ranks: Ranks, world: int) -> None:
         )
 
 
-def _run_here(job: Job) -> int:
+def _run_here(job: LaunchSpec) -> int:
     import torch.distributed as dist
 
     from megalm.launch import rank
@@ -104,7 +104,7 @@ def _run_here(job: Job) -> int:
     return 0
 
 
-def _start_ranks(job: Job, world: int) -> int:
+def _start_ranks(job: LaunchSpec, world: int) -> int:
     """Hands the job to a keeper, over a pipe whose closing, even by SIGKILL, tells it to end the ranks."""
     work = pickle.dumps((world, job.kind, pickle.dumps(job)))
     sys.stdout.flush()

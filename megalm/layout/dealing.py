@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Sequence
 
 
-def deal(costs: Sequence[float], replicas: int) -> list[list[int]]:
+def balance_across_ranks(costs: Sequence[float], replicas: int) -> list[list[int]]:
     """Equally many examples each, with costs as even as a greedy choice makes them.
 
     Equal costs give replica r the examples r, r + replicas, and so on. Each hand is sorted by falling cost, so that

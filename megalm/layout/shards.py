@@ -17,7 +17,7 @@ class Slice:
     """Entries [start, start + size) of a whole tensor, along the parameter's `dim`, held from entry `at` on."""
 
     name: str
-    whole: tuple[int, ...]
+    global_shape: tuple[int, ...]
     start: int
     size: int
     at: int = 0
@@ -51,7 +51,7 @@ class ShardSpec:
 
 
 @dataclass(frozen=True)
-class Share:
+class TPRank:
     """A rank's place in its tensor-parallel group."""
 
     rank: int = 0
@@ -74,7 +74,7 @@ class Share:
 Specs = dict[str, ShardSpec]
 
 
-def stage_specs(config: ModelConfig, share: Share, layers: list[int], first: bool, last: bool) -> Specs:
+def stage_specs(config: ModelConfig, share: TPRank, layers: list[int], first: bool, last: bool) -> Specs:
     """By parameter name, in the order of use."""
     specs: Specs = {}
     tied_apart = config.tied and first != last and not config.num_labels
@@ -103,17 +103,17 @@ def unit_of(name: str) -> str:
     return {"layers": f"layers.{second}", "positions": "embedding", "norm": "head", "score": "head"}.get(first, first)
 
 
-def whole_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+def global_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     """The model's tensors as checkpoints name them: unfused, unpadded, [outputs, inputs], and a tied one once."""
-    specs = stage_specs(config, Share(), list(range(config.num_layers)), True, True)
-    return {piece.name: piece.whole for spec in specs.values() for piece in spec.slices}
+    specs = stage_specs(config, TPRank(), list(range(config.num_layers)), True, True)
+    return {piece.name: piece.global_shape for spec in specs.values() for piece in spec.slices}
 
 
 def parameter_count(config: ModelConfig) -> int:
-    return sum(map(math.prod, whole_shapes(config).values()))
+    return sum(map(math.prod, global_shapes(config).values()))
 
 
-def _vocabulary(config: ModelConfig, share: Share, name: str, tied: bool, borrowed: bool) -> ShardSpec:
+def _vocabulary(config: ModelConfig, share: TPRank, name: str, tied: bool, borrowed: bool) -> ShardSpec:
     rows, hidden = config.vocab_size, config.hidden_size
     piece = Slice(name, (rows, hidden), *share.span(rows, VOCABULARY_MULTIPLE))
     shape = (share.width(rows, VOCABULARY_MULTIPLE), hidden)
@@ -121,21 +121,21 @@ def _vocabulary(config: ModelConfig, share: Share, name: str, tied: bool, borrow
 
 
 def _replicated(
-    name: str, shape: tuple[int, ...], share: Share, mean: float = 0.0, std: float = 0.0, by_head: bool = False
+    name: str, shape: tuple[int, ...], share: TPRank, mean: float = 0.0, std: float = 0.0, by_head: bool = False
 ) -> Specs:
     # Under sequence parallelism each TP rank saw only its part of the sequence; a head's norm sees only local heads.
     partial = share.size > 1 and (share.sequence_parallel or by_head)
     return {name: ShardSpec(shape, 0, (Slice(name, shape, 0, shape[0], 0, share.size, partial),), mean, std)}
 
 
-def _norm(config: ModelConfig, share: Share, name: str) -> Specs:
+def _norm(config: ModelConfig, share: TPRank, name: str) -> Specs:
     specs = _replicated(f"{name}.weight", (config.hidden_size,), share, mean=1.0)
     if config.normalization == "LayerNorm":
         specs |= _replicated(f"{name}.bias", (config.hidden_size,), share)
     return specs
 
 
-def _layer(config: ModelConfig, share: Share, layer: str) -> Specs:
+def _layer(config: ModelConfig, share: TPRank, layer: str) -> Specs:
     head, ffn = config.kv_channels, config.ffn_hidden_size
     queries, keys = config.num_attention_heads * head, config.num_query_groups * head
     copies, kv_width = max(1, share.size // config.num_query_groups), share.kv_heads(config) * head
@@ -167,7 +167,7 @@ def _column(
         yield f"{block}.{fused}.{kind}", ShardSpec((at, *columns), 0, tuple(slices), std=std)
 
 
-def _row(config: ModelConfig, share: Share, name: str, inputs: int, bias: bool) -> Specs:
+def _row(config: ModelConfig, share: TPRank, name: str, inputs: int, bias: bool) -> Specs:
     hidden = config.hidden_size
     piece = Slice(f"{name}.weight", (hidden, inputs), *share.span(inputs))
     # Smaller, so that the residual stream's variance does not grow with depth.

@@ -13,7 +13,7 @@ from megalm_kernels import Segments, attention
 ALIGNMENT = 16  # Of a mask's rows, or the GPU's kernel copies it at every call.
 
 
-class Cache:
+class KVCache:
     """Allocated once. Every prompt ends at slot `start`, so the rows' next tokens all go to one slot."""
 
     def __init__(self, layers: Iterable[int], shape: tuple[int, int, int, int], start: int, like: Tensor) -> None:

@@ -12,47 +12,47 @@ from megalm.config.model import ModelConfig
 from megalm.config.settings import SpeedFlags
 from megalm.layout.stages import Stage
 from megalm.model.head import LMHead
-from megalm.model.layer import Attend, Context, Layer, Norm
-from megalm.model.memory import on_host, recomputed
+from megalm.model.layer import Attend, AttentionContext, Norm, TransformerLayer
+from megalm.model.memory import checkpoint_activations, on_host
 from megalm.model.rotary import Rotary
 from megalm.model.scalar_head import ScalarHead
-from megalm.parallel.layers import Site, VocabEmbedding
-from megalm.parallel.regions import stream_part
-from megalm.parallel.seeds import seed_of
+from megalm.parallel.layers import BuildContext, VocabParallelEmbedding
+from megalm.parallel.regions import sequence_parallel_part
+from megalm.parallel.seeds import derive_seed
 from megalm_kernels import Segments
 
 
 class Positions(nn.Module):
-    def __init__(self, site: Site) -> None:
+    def __init__(self, build: BuildContext) -> None:
         super().__init__()
-        self.weight = site.parameter("weight")
+        self.weight = build.parameter("weight")
 
     def forward(self, positions: Tensor) -> Tensor:
         return F.embedding(positions, self.weight)
 
 
-def _head(config: ModelConfig, site: Site, speed: SpeedFlags) -> nn.Module:
+def _head(config: ModelConfig, build: BuildContext, speed: SpeedFlags) -> nn.Module:
     if config.num_labels:
-        return ScalarHead(site / "score")
-    owner = "embedding" if config.tied and site.mesh.pp.size == 1 else "head"
-    return LMHead(config, site / owner, speed.logit_block_size)
+        return ScalarHead(build / "score")
+    owner = "embedding" if config.tied and build.mesh.pp.size == 1 else "head"
+    return LMHead(config, build / owner, speed.logit_block_size)
 
 
-class Decoder(nn.Module):
-    def __init__(self, config: ModelConfig, site: Site, stages: Iterable[Stage], speed: SpeedFlags) -> None:
+class Transformer(nn.Module):
+    def __init__(self, config: ModelConfig, build: BuildContext, stages: Iterable[Stage], speed: SpeedFlags) -> None:
         super().__init__()
-        self.config, self.mesh, self.weights, self.speed = config, site.mesh, site.weights, speed
-        self.rotary = Rotary(config, site.mesh.device) if config.rotary_percent else None
+        self.config, self.mesh, self.weights, self.speed = config, build.mesh, build.weights, speed
+        self.rotary = Rotary(config, build.mesh.device) if config.rotary_percent else None
         self.layers = nn.ModuleDict()
         for stage in stages:
             if stage.first:
-                self.embedding = VocabEmbedding(site / "embedding")
-                self.positions = None if self.rotary else Positions(site / "positions")
+                self.embedding = VocabParallelEmbedding(build / "embedding")
+                self.positions = None if self.rotary else Positions(build / "positions")
             for number in stage.layers:
-                self.layers[str(number)] = Layer(config, site / f"layers.{number}", speed)
+                self.layers[str(number)] = TransformerLayer(config, build / f"layers.{number}", speed)
             if stage.last:
-                self.norm = Norm(config, site / "norm")
-                self.head = _head(config, site, speed)
+                self.norm = Norm(config, build / "norm")
+                self.head = _head(config, build, speed)
         for layer in self.layers.values() if speed.compile else ():
             layer.compile(fullgraph=True)
 
@@ -61,13 +61,13 @@ class Decoder(nn.Module):
     ) -> Any:
         """From tokens, or the previous stage's output, to this stage's; at the end, to `finish(head, hidden)`."""
         hidden = self._embed(inputs, positions, seed) if stage.first else inputs
-        context = Context(segments, self.rotary(positions) if self.rotary and stage.layers else None)
+        context = AttentionContext(segments, self.rotary(positions) if self.rotary and stage.layers else None)
         for number in stage.layers:
             unit = f"layers.{number}"
             self._enter(unit, hidden)
             if self.speed.recompute == "full":
                 with on_host(self.speed.offload_activations):
-                    hidden = recomputed(self._layer, hidden, context, number, seed)
+                    hidden = checkpoint_activations(self._layer, hidden, context, number, seed)
             else:
                 hidden = self._layer(hidden, context, number, seed)
         if not stage.last:
@@ -80,7 +80,7 @@ class Decoder(nn.Module):
         hidden = self._embed(inputs, positions, 0) if stage.first else inputs
         angles = self.rotary(positions) if self.rotary and stage.layers else None
         for number in stage.layers:
-            hidden = self.layers[str(number)](hidden, Context(None, angles, cached=partial(attend, number)))
+            hidden = self.layers[str(number)](hidden, AttentionContext(None, angles, cached=partial(attend, number)))
         return hidden
 
     def _enter(self, unit: str, hidden: Tensor) -> None:
@@ -93,15 +93,15 @@ class Decoder(nn.Module):
         self.weights.before_forward("embedding")
         hidden = self.embedding(tokens)
         if self.positions:
-            hidden = hidden + self.positions(stream_part(positions, self.mesh))
+            hidden = hidden + self.positions(sequence_parallel_part(positions, self.mesh))
         self._reseed(self.config.embedding_dropout, seed, "embedding")
         return F.dropout(hidden, self.config.embedding_dropout, self.training)
 
-    def _layer(self, hidden: Tensor, context: Context, number: int, seed: int) -> Tensor:
+    def _layer(self, hidden: Tensor, context: AttentionContext, number: int, seed: int) -> Tensor:
         self._reseed(self.config.hidden_dropout, seed, number)
         if self.config.attention_dropout and self.training:  # Each TP rank has heads of its own.
             context = context._replace(
-                seed=torch.tensor(seed_of(seed, number, "heads", self.mesh.tp.rank), device="cpu")
+                seed=torch.tensor(derive_seed(seed, number, "heads", self.mesh.tp.rank), device="cpu")
             )
         return self.layers[str(number)](hidden, context)
 
@@ -112,4 +112,4 @@ class Decoder(nn.Module):
             generator = (
                 torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
             )
-            generator.manual_seed(seed_of(*names, part))
+            generator.manual_seed(derive_seed(*names, part))

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from megalm.config.model import ModelConfig
 from megalm.layout.shards import VOCABULARY_MULTIPLE
 from megalm.parallel.collectives import all_gather
-from megalm.parallel.layers import Site
-from megalm.parallel.regions import enter_tp
-from megalm.parallel.sinks import Sink
+from megalm.parallel.layers import BuildContext
+from megalm.parallel.regions import copy_to_tp_region
+from megalm.parallel.sinks import MainGrad
 from megalm_kernels import VocabShard
 from megalm_kernels.matmul import thin_linear
 
@@ -25,11 +25,11 @@ class _BlockedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, scales: Tensor, kernel: Callable[..., Any], sink: Sink | None
+        ctx: Any, hidden: Tensor, weight: Tensor, scales: Tensor, kernel: Callable[..., Any], main_grad: MainGrad | None
     ) -> tuple[Tensor, Tensor]:
-        grad_weight = sink.buffer if sink else torch.zeros_like(weight, dtype=torch.float32)
+        grad_weight = main_grad.buffer if main_grad else torch.zeros_like(weight, dtype=torch.float32)
         losses, grad_hidden = kernel(hidden, weight, scales=scales, grad_weight=grad_weight)
-        ctx.save_for_backward(grad_hidden, None if sink else grad_weight.to(weight.dtype))
+        ctx.save_for_backward(grad_hidden, None if main_grad else grad_weight.to(weight.dtype))
         ctx.mark_non_differentiable(losses)
         return (losses * scales).sum(), losses
 
@@ -43,17 +43,19 @@ class _LogProbs(torch.autograd.Function):
     """Keeps no logits: the backward pass makes each block again."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, kernel: Callable[..., Any], sink: Sink | None) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, kernel: Callable[..., Any], main_grad: MainGrad | None
+    ) -> Tensor:
         ctx.save_for_backward(hidden, weight)
-        ctx.kernel, ctx.sink = kernel, sink
+        ctx.kernel, ctx.main_grad = kernel, main_grad
         return -kernel(hidden, weight)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, weight), sink = ctx.saved_tensors, ctx.sink
-        grad_weight = sink.buffer if sink else torch.zeros_like(weight, dtype=torch.float32)
+        (hidden, weight), main_grad = ctx.saved_tensors, ctx.main_grad
+        grad_weight = main_grad.buffer if main_grad else torch.zeros_like(weight, dtype=torch.float32)
         _, grad_hidden = ctx.kernel(hidden, weight, scales=-grad, grad_weight=grad_weight)
-        return grad_hidden, None if sink else grad_weight.to(weight.dtype), None, None
+        return grad_hidden, None if main_grad else grad_weight.to(weight.dtype), None, None
 
 
 def _slopes(token_loss: TokenLoss, rows: slice, entropies: Tensor) -> Tensor:
@@ -64,13 +66,13 @@ def _slopes(token_loss: TokenLoss, rows: slice, entropies: Tensor) -> Tensor:
 
 
 class LMHead(nn.Module):
-    def __init__(self, config: ModelConfig, site: Site, block_rows: int | None) -> None:
+    def __init__(self, config: ModelConfig, build: BuildContext, block_rows: int | None) -> None:
         super().__init__()
-        self.weight, self.sink, self.mesh = site.parameter("weight"), site.sink(), site.mesh
-        tp = site.mesh.tp
+        self.weight, self.main_grad, self.mesh = build.parameter("weight"), build.main_grad(), build.mesh
+        tp = build.mesh.tp
         gather = (lambda stats: all_gather(stats.unsqueeze(0), tp).wait()) if tp.size > 1 else None
-        self.vocab = VocabShard(*site.mesh.share.span(config.vocab_size, VOCABULARY_MULTIPLE), gather)
-        self.kernel = partial(site.kernels.blocked_loss, vocab=self.vocab, block_rows=block_rows)
+        self.vocab = VocabShard(*build.mesh.tp_rank.span(config.vocab_size, VOCABULARY_MULTIPLE), gather)
+        self.kernel = partial(build.kernels.blocked_loss, vocab=self.vocab, block_rows=block_rows)
 
     def forward(
         self,
@@ -82,20 +84,20 @@ class LMHead(nn.Module):
     ) -> Any:
         """The sum of scales x cross entropy, and each cross entropy, at the `scored` positions.
 
-        The weight's gradient may have gone to its sink already, so scale the sum through `scales` and in no other way.
+        The weight's gradient may be in main_grad already, so scale the sum only through `scales`.
         `log_probs` and `token_loss` come through here too, since under ZeRO-3 the weight exists only in this call.
         """
-        hidden = enter_tp(hidden, self.mesh)
+        hidden = copy_to_tp_region(hidden, self.mesh)
         if len(scored) < len(hidden):
             hidden, targets = hidden.index_select(0, scored), targets.index_select(0, scored)
             scales = scales.index_select(0, scored) if isinstance(scales, Tensor) else scales
         kernel = partial(self.kernel, targets=targets, temperature=temperature)
         if scales is None:
-            return _LogProbs.apply(hidden, self.weight, kernel, self.sink)
+            return _LogProbs.apply(hidden, self.weight, kernel, self.main_grad)
         if not isinstance(scales, Tensor):
             return self._token_loss(hidden, kernel, scales)
         if torch.is_grad_enabled():
-            return _BlockedLoss.apply(hidden, self.weight, scales, kernel, self.sink)
+            return _BlockedLoss.apply(hidden, self.weight, scales, kernel, self.main_grad)
         losses, _ = kernel(hidden, self.weight, scales=None, grad_weight=None)
         return (losses * scales).sum(), losses
 
@@ -119,10 +121,10 @@ class LMHead(nn.Module):
     def _token_loss(self, hidden: Tensor, kernel: Callable[..., Any], loss: TokenLoss) -> tuple[Tensor, Tensor]:
         # fp16 must know the largest slope before the first block, so it makes the blocks twice.
         if not torch.is_grad_enabled() or hidden.dtype == torch.float16:
-            log_probs = _LogProbs.apply(hidden, self.weight, kernel, self.sink)
+            log_probs = _LogProbs.apply(hidden, self.weight, kernel, self.main_grad)
             return loss(log_probs, slice(None)).sum(), log_probs.detach()
         ones = hidden.new_ones(len(hidden), dtype=torch.float32)
         kernel = partial(kernel, reweigh=partial(_slopes, loss))
-        carrier, entropies = _BlockedLoss.apply(hidden, self.weight, ones, kernel, self.sink)
+        carrier, entropies = _BlockedLoss.apply(hidden, self.weight, ones, kernel, self.main_grad)
         # The carrier has the loss's gradient, but not its value.
         return loss(-entropies, slice(None)).sum() + (carrier - carrier.detach()), -entropies

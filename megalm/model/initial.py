@@ -8,13 +8,13 @@ from collections.abc import Iterable
 import torch
 
 from megalm.layout.shards import Specs
-from megalm.parallel.pieces import Piece
-from megalm.parallel.seeds import seed_of
+from megalm.parallel.pieces import TensorShard
+from megalm.parallel.seeds import derive_seed
 
 TILE = 512
 
 
-def initialise(pieces: Iterable[Piece], specs: Specs, seed: int) -> None:
+def initialise(pieces: Iterable[TensorShard], specs: Specs, seed: int) -> None:
     by_name = {part.name: spec for spec in specs.values() for part in spec.slices}
     generator = torch.Generator()  # On the CPU, so that the device does not matter either.
     for piece in pieces:
@@ -22,11 +22,11 @@ def initialise(pieces: Iterable[Piece], specs: Specs, seed: int) -> None:
         if not spec.std:
             piece.view.fill_(spec.mean)
             continue
-        (top, left), (rows, columns) = piece.corner, piece.view.shape
+        (top, left), (rows, columns) = piece.global_offset, piece.view.shape
         for row in range(top - top % TILE, top + rows, TILE):
             for column in range(left - left % TILE, left + columns, TILE):
-                generator.manual_seed(seed_of(seed, piece.name, row, column))
-                shape = (min(TILE, piece.whole[0] - row), min(TILE, piece.whole[1] - column))
+                generator.manual_seed(derive_seed(seed, piece.name, row, column))
+                shape = (min(TILE, piece.global_shape[0] - row), min(TILE, piece.global_shape[1] - column))
                 tile = torch.empty(shape, device="cpu").normal_(spec.mean, spec.std, generator=generator)
                 part = tile[max(0, top - row) : top + rows - row, max(0, left - column) : left + columns - column]
                 down, across = max(0, row - top), max(0, column - left)

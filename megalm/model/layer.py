@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from megalm.config.model import ModelConfig
 from megalm.config.settings import SpeedFlags
 from megalm.model.memory import in_tiles, rebuilt
-from megalm.parallel.layers import ColumnLinear, ColumnLinearBeforeBias, RowLinear, Site
-from megalm.parallel.regions import heads_to_tokens, tokens_to_heads
+from megalm.parallel.layers import BuildContext, ColumnLinearBeforeBias, ColumnParallelLinear, RowParallelLinear
+from megalm.parallel.regions import ulysses_all_to_all, ulysses_all_to_all_back
 from megalm_kernels import Segments, attention
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # Attention through a cache: of a layer's number, q, k and v.
 
 
-class Context(NamedTuple):
+class AttentionContext(NamedTuple):
     """What attention needs to know about a micro-batch."""
 
     segments: Segments | None
@@ -27,10 +27,10 @@ class Context(NamedTuple):
 
 
 class Norm(nn.Module):
-    def __init__(self, config: ModelConfig, site: Site) -> None:
+    def __init__(self, config: ModelConfig, build: BuildContext) -> None:
         super().__init__()
-        self.weight, self.bias = site.parameter("weight"), site.parameter("bias")
-        self.kernels, self.epsilon = site.kernels, config.norm_epsilon
+        self.weight, self.bias = build.parameter("weight"), build.parameter("bias")
+        self.kernels, self.epsilon = build.kernels, config.norm_epsilon
 
     def forward(self, hidden: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The norm of hidden + residual, and that sum."""
@@ -40,16 +40,19 @@ class Norm(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, config: ModelConfig, site: Site) -> None:
+    def __init__(self, config: ModelConfig, build: BuildContext) -> None:
         super().__init__()
-        self.config, self.mesh, self.kernels = config, site.mesh, site.kernels
-        self.heads, self.kv_heads = site.mesh.share.width(config.num_attention_heads), site.mesh.share.kv_heads(config)
-        self.qkv = ColumnLinear(site / "qkv")
+        self.config, self.mesh, self.kernels = config, build.mesh, build.kernels
+        self.heads, self.kv_heads = (
+            build.mesh.tp_rank.width(config.num_attention_heads),
+            build.mesh.tp_rank.kv_heads(config),
+        )
+        self.qkv = ColumnParallelLinear(build / "qkv")
         if config.qk_norm:
-            self.q_norm, self.k_norm = Norm(config, site / "q_norm"), Norm(config, site / "k_norm")
-        self.out = RowLinear(site / "out")
+            self.q_norm, self.k_norm = Norm(config, build / "q_norm"), Norm(config, build / "k_norm")
+        self.out = RowParallelLinear(build / "out")
 
-    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+    def forward(self, hidden: Tensor, context: AttentionContext) -> Tensor:
         qkv = self.qkv(hidden).unflatten(1, (-1, self.config.kv_channels))
         q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 1)
         if self.config.qk_norm:
@@ -60,17 +63,17 @@ class Attention(nn.Module):
         if context.cached:
             return self.out(context.cached(q, k, v).flatten(1))
         assert context.segments is not None
-        q, k, v = tokens_to_heads(q, k, v, self.mesh)
+        q, k, v = ulysses_all_to_all(q, k, v, self.mesh)
         dropout = self.config.attention_dropout if self.training else 0.0
-        return self.out(heads_to_tokens(attention(q, k, v, context.segments, dropout, context.seed), self.mesh))
+        return self.out(ulysses_all_to_all_back(attention(q, k, v, context.segments, dropout, context.seed), self.mesh))
 
 
 class MLP(nn.Module):
-    def __init__(self, config: ModelConfig, site: Site, selective: bool) -> None:
+    def __init__(self, config: ModelConfig, build: BuildContext, selective: bool) -> None:
         super().__init__()
-        self.activation, self.kernels, self.selective = config.activation, site.kernels, selective
-        self.up = ColumnLinearBeforeBias(site / "up")
-        self.down = RowLinear(site / "down")
+        self.activation, self.kernels, self.selective = config.activation, build.kernels, selective
+        self.up = ColumnLinearBeforeBias(build / "up")
+        self.down = RowParallelLinear(build / "down")
 
     def forward(self, hidden: Tensor) -> Tensor:
         up, bias = self.up(hidden)
@@ -84,18 +87,18 @@ class MLP(nn.Module):
         return self.kernels.bias_gelu(up, bias, self.activation == "gelu_tanh")
 
 
-class Layer(nn.Module):
-    def __init__(self, config: ModelConfig, site: Site, speed: SpeedFlags) -> None:
+class TransformerLayer(nn.Module):
+    def __init__(self, config: ModelConfig, build: BuildContext, speed: SpeedFlags) -> None:
         super().__init__()
         self.config, self.tiles = config, speed.mlp_tiles
         self.selective = speed.recompute == "selective"
         self.attention_norm, self.attention = (
-            Norm(config, site / "attention_norm"),
-            Attention(config, site / "attention"),
+            Norm(config, build / "attention_norm"),
+            Attention(config, build / "attention"),
         )
-        self.mlp_norm, self.mlp = Norm(config, site / "mlp_norm"), MLP(config, site / "mlp", self.selective)
+        self.mlp_norm, self.mlp = Norm(config, build / "mlp_norm"), MLP(config, build / "mlp", self.selective)
 
-    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+    def forward(self, hidden: Tensor, context: AttentionContext) -> Tensor:
         normed, _ = self.attention_norm(hidden)
         with rebuilt(normed, lambda: self.attention_norm(hidden)[0], self.selective):
             attended = self._drop(self.attention(normed, context))

@@ -11,7 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 
-def recomputed(function: Callable[..., Tensor], hidden: Tensor, *rest: Any) -> Tensor:
+def checkpoint_activations(function: Callable[..., Tensor], hidden: Tensor, *rest: Any) -> Tensor:
     """Keeps only `hidden`. A function that draws random numbers must seed them itself."""
     if not torch.is_grad_enabled():
         return function(hidden, *rest)
@@ -22,7 +22,7 @@ def in_tiles(function: Callable[[Tensor], Tensor], hidden: Tensor, tiles: int) -
     """For a function of each token alone: only one tile's intermediate values exist at a time."""
     if tiles == 1:
         return function(hidden)
-    return torch.cat([recomputed(function, tile) for tile in hidden.tensor_split(tiles)])
+    return torch.cat([checkpoint_activations(function, tile) for tile in hidden.tensor_split(tiles)])
 
 
 def rebuilt(value: Tensor, rebuild: Callable[[], Tensor], enabled: bool) -> AbstractContextManager[Any]:

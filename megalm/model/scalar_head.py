@@ -6,19 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megalm.parallel.layers import Site
-from megalm.parallel.regions import whole_sequence
+from megalm.parallel.layers import BuildContext
+from megalm.parallel.regions import gather_sequence
 
 
 class ScalarHead(nn.Module):
-    def __init__(self, site: Site) -> None:
+    def __init__(self, build: BuildContext) -> None:
         super().__init__()
-        self.weight, self.bias, self.mesh = site.parameter("weight"), site.parameter("bias"), site.mesh
+        self.weight, self.bias, self.mesh = build.parameter("weight"), build.parameter("bias"), build.mesh
 
     def forward(self, hidden: Tensor) -> Tensor:
         """fp32 [T, labels] for the whole micro-batch. Every TP and CP rank must compute the same loss from it."""
         scores = F.linear(hidden.float(), self.weight.float(), None if self.bias is None else self.bias.float())
-        return whole_sequence(scores, self.mesh)
+        return gather_sequence(scores, self.mesh)
 
     def at_ends(self, hidden: Tensor, extras: Mapping[str, Tensor]) -> Tensor:
         """[texts, labels] at the mark `ends`, with no offset taken off. Padding alone gives no rows."""

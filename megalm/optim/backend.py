@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from megalm.config.settings import Settings
 from megalm.layout.shards import Specs
 from megalm.parallel.mesh import Mesh
-from megalm.parallel.pieces import Piece
-from megalm.parallel.sinks import Weights, Work
+from megalm.parallel.pieces import TensorShard
+from megalm.parallel.sinks import ParameterProvider, Work
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class BackendConfig:
     """What a back end is made from. Its state starts as zeros, and is then filled in through `pieces`."""
 
     specs: Specs
-    build: Callable[[Weights], nn.Module]
+    build: Callable[[ParameterProvider], nn.Module]
     mesh: Mesh
     dtype: torch.dtype
     settings: Settings
@@ -47,7 +47,7 @@ class Backend(Protocol):
     def gathered(self) -> AbstractContextManager[None]:
         """Inside, `module` holds this rank's whole weights, and may be called directly, without gradients."""
 
-    def pieces(self) -> Iterator[Piece]:
+    def shards(self) -> Iterator[TensorShard]:
         """This rank's fp32 weights and moments; of a frozen model, its weights in the compute dtype."""
 
     def optimizer_step(self) -> int:

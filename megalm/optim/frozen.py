@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megalm.optim.backend import Blueprint
-from megalm.parallel.pieces import WEIGHT, Piece, pieces_of
+from megalm.optim.backend import BackendConfig
+from megalm.parallel.pieces import WEIGHT, TensorShard, shards_of
 from megalm.parallel.sinks import Work
 
 
 class Untrained:
     """The training half of a back end, for one that holds only weights."""
 
-    def sink(self, name: str) -> None:
+    def main_grad(self, name: str) -> None:
         return None
 
     def backward(self, output: Tensor, grad: Tensor | None, finished: list[str], defer: bool) -> list[Work]:
@@ -31,7 +31,7 @@ class Untrained:
 class FrozenBackend(Untrained):
     """With `offload_parameters`, the weights are on the device only within `gathered` or a forward pass."""
 
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, plan: BackendConfig) -> None:
         self.specs, self.mesh = plan.specs, plan.mesh
         self.away = plan.settings.layout.offload_parameters
         home = torch.device("cpu") if self.away else plan.mesh.device
@@ -75,10 +75,10 @@ class FrozenBackend(Untrained):
             for parameter in self.parameters.values():
                 parameter.data = self.nothing
 
-    def pieces(self) -> Iterator[Piece]:
+    def shards(self) -> Iterator[TensorShard]:
         for name, weight in self.weights.items():
-            owned = self.mesh.replicas.rank == 0
-            yield from pieces_of(WEIGHT, self.specs[name], 0, weight.view(-1), self.mesh.tp.rank, owned)
+            owned = self.mesh.dp_cp.rank == 0
+            yield from shards_of(WEIGHT, self.specs[name], 0, weight.view(-1), self.mesh.tp.rank, owned)
 
     def after_load(self, optimizer_step: int) -> None:
         """The pieces are the weights themselves."""

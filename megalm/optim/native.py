@@ -11,25 +11,25 @@ from torch.optim.adamw import adamw
 
 from megalm.layout.buckets import buckets_of
 from megalm.layout.shards import unit_of
-from megalm.optim.backend import Blueprint
+from megalm.optim.backend import BackendConfig
 from megalm.optim.flat import FlatBucket
 from megalm.optim.gradients import SharedSum, global_norm
 from megalm.parallel.collectives import all_reduce
-from megalm.parallel.pieces import FIRST_MOMENT, SECOND_MOMENT, WEIGHT, Piece, pieces_of, rectangles
-from megalm.parallel.sinks import Backlog, Sink, Work
+from megalm.parallel.pieces import EXP_AVG, EXP_AVG_SQ, WEIGHT, TensorShard, rectangles, shards_of
+from megalm.parallel.sinks import MainGrad, WeightGradStore, Work
 
 
 class NativeBackend:
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, plan: BackendConfig) -> None:
         mesh = self.mesh = plan.mesh
         self.flags, self.compiled = plan.settings.optimizer, plan.settings.speed.compile
         sharded = bool(plan.settings.layout.zero_stage)
-        self.speaks_for_replicas = sharded or mesh.replicas.rank == 0
+        self.speaks_for_replicas = sharded or mesh.dp_cp.rank == 0
         self.buckets = [
-            FlatBucket(bucket, plan.specs, mesh.replicas, sharded, plan.dtype, mesh.device)
-            for bucket in buckets_of(plan.specs, mesh.replicas.size)
+            FlatBucket(bucket, plan.specs, mesh.dp_cp, sharded, plan.dtype, mesh.device)
+            for bucket in buckets_of(plan.specs, mesh.dp_cp.size)
         ]
-        self.backlog = Backlog()
+        self.wgrad_store = WeightGradStore()
         self.parameters: dict[str, nn.Parameter] = {}
         self.gradients: dict[str, Tensor] = {}
         for bucket in self.buckets:
@@ -60,10 +60,12 @@ class NativeBackend:
     def parameter(self, name: str) -> nn.Parameter | None:
         return self.parameters.get(name)
 
-    def sink(self, name: str) -> Sink | None:
+    def main_grad(self, name: str) -> MainGrad | None:
         # A compiled layer cannot write to a buffer in its backward pass, so its gradients come through `_collect`.
         return (
-            None if self.compiled and unit_of(name).startswith("layers") else Sink(self.gradients[name], self.backlog)
+            None
+            if self.compiled and unit_of(name).startswith("layers")
+            else MainGrad(self.gradients[name], self.wgrad_store)
         )
 
     def before_forward(self, unit: str) -> None:
@@ -73,7 +75,7 @@ class NativeBackend:
 
     def after_backward(self, unit: str) -> None:
         if unit in self.finishing:
-            self.backlog.run(partial(self._finish, unit))
+            self.wgrad_store.run(partial(self._finish, unit))
 
     def _finish(self, unit: str) -> None:
         """Starts the reductions that can start, last bucket first: every replica must keep the same order."""
@@ -86,11 +88,11 @@ class NativeBackend:
 
     def backward(self, output: Tensor, grad: Tensor | None, finished: list[str], defer: bool) -> list[Work]:
         work: list[Work] = []
-        self.finishing, self.backlog.deferred = finished, work if defer else None
+        self.finishing, self.wgrad_store.deferred = finished, work if defer else None
         output.backward(grad)
         for unit in finished:
             self.after_backward(unit)
-        self.finishing, self.backlog.deferred = [], None
+        self.finishing, self.wgrad_store.deferred = [], None
         return work
 
     @torch.no_grad()
@@ -101,7 +103,7 @@ class NativeBackend:
         for shared in self.shared:
             shared.run()
         for flat in self.tied:
-            all_reduce(flat, self.mesh.ends).wait()
+            all_reduce(flat, self.mesh.embedding).wait()
         norm = global_norm(self.counted, self.mesh) / loss_scale
         excess = ((norm + 1e-6) / self.flags.clip_grad).clamp(min=1) if self.flags.clip_grad else torch.ones_like(norm)
         divisor, overflow = excess * loss_scale, (~norm.isfinite()).float()
@@ -135,13 +137,13 @@ class NativeBackend:
             bucket.wait()
         yield
 
-    def pieces(self) -> Iterator[Piece]:
+    def shards(self) -> Iterator[TensorShard]:
         for bucket in self.buckets:
             bucket.wait()
-            shards = {WEIGHT: bucket.master, FIRST_MOMENT: bucket.first_moment, SECOND_MOMENT: bucket.second_moment}
+            shards = {WEIGHT: bucket.master, EXP_AVG: bucket.first_moment, EXP_AVG_SQ: bucket.second_moment}
             for kind, shard in shards.items():
                 for spec, start, flat in bucket.fragments(shard):
-                    yield from pieces_of(kind, spec, start, flat, self.mesh.tp.rank, self.speaks_for_replicas)
+                    yield from shards_of(kind, spec, start, flat, self.mesh.tp.rank, self.speaks_for_replicas)
 
     def optimizer_step(self) -> int:
         return int(self.buckets[0].updates)

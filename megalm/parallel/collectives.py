@@ -73,7 +73,7 @@ def receive(out: Tensor, group: Group, peer: int) -> Pending:
     return Pending(out, group, dist.irecv(out, group.ranks[peer], group.handle))
 
 
-def host_reduce(values: Any, host: Group, largest: bool = False) -> np.ndarray:
+def host_all_reduce(values: Any, host: Group, largest: bool = False) -> np.ndarray:
     """The sum, or the largest, of each number over all ranks. It never touches the device."""
     array = np.array(values, dtype=np.float64)
     if host.size > 1:

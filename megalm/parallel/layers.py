@@ -8,39 +8,39 @@ import torch
 from torch import Tensor, nn
 
 from megalm.parallel.mesh import Mesh
-from megalm.parallel.regions import gather_stream, leave_tp, sum_to_stream
-from megalm.parallel.sinks import Sink, Weights
+from megalm.parallel.regions import all_gather_hidden, reduce_from_tp_region, reduce_hidden
+from megalm.parallel.sinks import MainGrad, ParameterProvider
 from megalm_kernels import Kernels
 from megalm_kernels.matmul import add_product, matmul
 
 
 @dataclass(frozen=True)
-class Site:
-    """What a module is built from. `site / "mlp"` is the site of its child of that name."""
+class BuildContext:
+    """What a module is built from. `build / "mlp"` is the site of its child of that name."""
 
     mesh: Mesh
     kernels: Kernels
-    weights: Weights
+    weights: ParameterProvider
     prefix: str = ""
 
-    def __truediv__(self, child: str) -> "Site":
+    def __truediv__(self, child: str) -> "BuildContext":
         return replace(self, prefix=f"{self.prefix}{child}.")
 
     def parameter(self, name: str) -> Any:
         return self.weights.parameter(self.prefix + name)
 
-    def sink(self) -> Sink | None:
-        return self.weights.sink(self.prefix + "weight")
+    def main_grad(self) -> MainGrad | None:
+        return self.weights.main_grad(self.prefix + "weight")
 
 
-def _weight_gradient(grad: Tensor, inputs: Callable[[], Tensor], sink: Sink | None) -> Tensor | None:
-    if sink is None:
+def _weight_gradient(grad: Tensor, inputs: Callable[[], Tensor], main_grad: MainGrad | None) -> Tensor | None:
+    if main_grad is None:
         return matmul(grad.t(), inputs())
-    sink.backlog.run(lambda: add_product(sink.buffer, grad.t(), inputs()))
+    main_grad.wgrad_store.run(lambda: add_product(main_grad.buffer, grad.t(), inputs()))
     return None
 
 
-class _Column(torch.autograd.Function):
+class _ColumnParallel(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -48,26 +48,26 @@ class _Column(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         mesh: Mesh,
-        sink: Sink | None,
+        main_grad: MainGrad | None,
         linear: Callable[..., Tensor],
     ) -> Tensor:
         ctx.save_for_backward(stream, weight)  # Only this rank's tokens are kept; the rest are gathered again.
-        ctx.mesh, ctx.sink = mesh, sink
-        return linear(gather_stream(stream, mesh).wait(), weight, bias)
+        ctx.mesh, ctx.main_grad = mesh, main_grad
+        return linear(all_gather_hidden(stream, mesh).wait(), weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         stream, weight = ctx.saved_tensors
-        mesh, sink = ctx.mesh, ctx.sink
+        mesh, main_grad = ctx.mesh, ctx.main_grad
         # The inputs travel during the first matmul, unless the second is put off; the result, during the second.
-        early = None if sink and sink.backlog.deferred is not None else gather_stream(stream, mesh)
-        grad_stream = sum_to_stream(matmul(grad, weight), mesh)
-        grad_weight = _weight_gradient(grad, lambda: (early or gather_stream(stream, mesh)).wait(), sink)
+        early = None if main_grad and main_grad.wgrad_store.deferred is not None else all_gather_hidden(stream, mesh)
+        grad_stream = reduce_hidden(matmul(grad, weight), mesh)
+        grad_weight = _weight_gradient(grad, lambda: (early or all_gather_hidden(stream, mesh)).wait(), main_grad)
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         return grad_stream.wait(), grad_weight, grad_bias, None, None, None
 
 
-class _Row(torch.autograd.Function):
+class _RowParallel(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -75,37 +75,37 @@ class _Row(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         mesh: Mesh,
-        sink: Sink | None,
+        main_grad: MainGrad | None,
         linear: Callable[..., Tensor],
     ) -> Tensor:
         ctx.save_for_backward(inputs, weight)
-        ctx.mesh, ctx.sink = mesh, sink
+        ctx.mesh, ctx.main_grad = mesh, main_grad
         if mesh.tp.size == 1:
             return linear(inputs, weight, bias)
-        stream = sum_to_stream(linear(inputs, weight, None), mesh).wait()
+        stream = reduce_hidden(linear(inputs, weight, None), mesh).wait()
         return stream if bias is None else stream + bias
 
     @staticmethod
     def backward(ctx: Any, grad_stream: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
-        gathering = gather_stream(grad_stream, ctx.mesh)
+        gathering = all_gather_hidden(grad_stream, ctx.mesh)
         grad_bias = grad_stream.sum(0) if ctx.needs_input_grad[2] else None
         grad = gathering.wait()
-        return matmul(grad, weight), _weight_gradient(grad, lambda: inputs, ctx.sink), grad_bias, None, None, None
+        return matmul(grad, weight), _weight_gradient(grad, lambda: inputs, ctx.main_grad), grad_bias, None, None, None
 
 
 class _Linear(nn.Module):
-    def __init__(self, site: Site) -> None:
+    def __init__(self, build: BuildContext) -> None:
         super().__init__()
-        self.weight, self.bias = site.parameter("weight"), site.parameter("bias")
-        self.mesh, self.sink, self.linear = site.mesh, site.sink(), site.kernels.linear
+        self.weight, self.bias = build.parameter("weight"), build.parameter("bias")
+        self.mesh, self.main_grad, self.linear = build.mesh, build.main_grad(), build.kernels.linear
 
 
-class ColumnLinear(_Linear):
+class ColumnParallelLinear(_Linear):
     """From the stream to this rank's share of the outputs, for every token."""
 
     def forward(self, stream: Tensor) -> Tensor:
-        return _Column.apply(stream, self.weight, self.bias, self.mesh, self.sink, self.linear)
+        return _ColumnParallel.apply(stream, self.weight, self.bias, self.mesh, self.main_grad, self.linear)
 
 
 class ColumnLinearBeforeBias(_Linear):
@@ -114,42 +114,44 @@ class ColumnLinearBeforeBias(_Linear):
     def forward(self, stream: Tensor) -> tuple[Tensor, Tensor | None]:
         # A copy, since under ZeRO-3 a parameter exists only while its own module runs.
         bias = None if self.bias is None else self.bias.clone()
-        return _Column.apply(stream, self.weight, None, self.mesh, self.sink, self.linear), bias
+        return _ColumnParallel.apply(stream, self.weight, None, self.mesh, self.main_grad, self.linear), bias
 
 
-class RowLinear(_Linear):
+class RowParallelLinear(_Linear):
     """From each rank's share of the inputs back to the stream."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return _Row.apply(inputs, self.weight, self.bias, self.mesh, self.sink, self.linear)
+        return _RowParallel.apply(inputs, self.weight, self.bias, self.mesh, self.main_grad, self.linear)
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, rows: Tensor, sink: Sink | None) -> Tensor:
-        ctx.rows, ctx.sink, ctx.shape = rows, sink, weight.shape
+    def forward(ctx: Any, weight: Tensor, rows: Tensor, main_grad: MainGrad | None) -> Tensor:
+        ctx.rows, ctx.main_grad, ctx.shape = rows, main_grad, weight.shape
         return weight.index_select(0, rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, sink = ctx.rows, ctx.sink
-        if sink is None:
+        rows, main_grad = ctx.rows, ctx.main_grad
+        if main_grad is None:
             summed = grad.new_zeros(ctx.shape, dtype=torch.float32).index_add_(0, rows, grad.float())
             return summed.to(grad.dtype), None, None
-        sink.buffer.index_add_(0, rows, grad.float())
+        main_grad.buffer.index_add_(0, rows, grad.float())
         return None, None, None
 
 
-class VocabEmbedding(nn.Module):
+class VocabParallelEmbedding(nn.Module):
     """Each TP rank looks up the tokens whose rows it holds."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, build: BuildContext) -> None:
         super().__init__()
-        self.weight, self.mesh, self.sink = site.parameter("weight"), site.mesh, site.sink()
+        self.weight, self.mesh, self.main_grad = build.parameter("weight"), build.mesh, build.main_grad()
 
     def forward(self, tokens: Tensor) -> Tensor:
         if self.mesh.tp.size == 1:
-            return _Lookup.apply(self.weight, tokens, self.sink)
+            return _Lookup.apply(self.weight, tokens, self.main_grad)
         rows = tokens - self.mesh.tp.rank * len(self.weight)
         held = rows.clamp(0, len(self.weight) - 1)
-        return leave_tp(_Lookup.apply(self.weight, held, self.sink) * (held == rows).unsqueeze(1), self.mesh)
+        return reduce_from_tp_region(
+            _Lookup.apply(self.weight, held, self.main_grad) * (held == rows).unsqueeze(1), self.mesh
+        )

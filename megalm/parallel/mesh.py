@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from megalm.layout.ranks import Layout
-from megalm.layout.shards import Share
+from megalm.layout.shards import TPRank
 from megalm.parallel.stopwatch import Stopwatch
 
 
@@ -34,13 +34,13 @@ class Mesh:
     cp: Group
     dp: Group
     pp: Group
-    replicas: Group  # DP x CP: the ranks that hold the same parameters.
-    ends: Group  # The first and last stage, which share a tied embedding.
+    dp_cp: Group  # DP x CP: the ranks that hold the same parameters.
+    embedding: Group  # The first and last stage, which share a tied embedding.
     copies: dict[int, Group]  # Runs of so many consecutive TP ranks.
 
     @property
-    def share(self) -> Share:
-        return Share(self.tp.rank, self.tp.size, self.layout.sequence_parallel)
+    def tp_rank(self) -> TPRank:
+        return TPRank(self.tp.rank, self.tp.size, self.layout.sequence_parallel)
 
 
 def build_mesh(layout: Layout, device: torch.device, kv_heads: int, timeout: timedelta | None = None) -> Mesh:
@@ -68,7 +68,7 @@ def build_mesh(layout: Layout, device: torch.device, kv_heads: int, timeout: tim
         cp=mine(layout.groups("cp")),
         dp=mine(layout.groups("dp")),
         pp=mine(layout.groups("pp")),
-        replicas=mine(layout.groups("cp", "dp")),
-        ends=mine([tuple(sorted({ranks[0], ranks[-1]})) for ranks in layout.groups("pp")]),
+        dp_cp=mine(layout.groups("cp", "dp")),
+        embedding=mine([tuple(sorted({ranks[0], ranks[-1]})) for ranks in layout.groups("pp")]),
         copies={copies: mine([everyone[0][at : at + copies] for at in range(0, layout.world, copies)]), tp.size: tp},
     )

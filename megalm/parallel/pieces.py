@@ -7,17 +7,17 @@ from torch import Tensor
 
 from megalm.layout.shards import ShardSpec, Slice
 
-WEIGHT, FIRST_MOMENT, SECOND_MOMENT = "weight", "exp_avg", "exp_avg_sq"
+WEIGHT, EXP_AVG, EXP_AVG_SQ = "weight", "exp_avg", "exp_avg_sq"
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorShard:
     """A rectangle of a whole 1-D or 2-D tensor. Saving reads `view`, and loading writes into it."""
 
     kind: str  # WEIGHT, FIRST_MOMENT or SECOND_MOMENT
     name: str
-    whole: tuple[int, ...]
-    corner: tuple[int, ...]
+    global_shape: tuple[int, ...]
+    global_offset: tuple[int, ...]
     view: Tensor  # Of live state: on any device, and not always contiguous.
     owned: bool  # Over all ranks, the owned pieces cover each tensor exactly once.
 
@@ -33,10 +33,10 @@ def rectangles(spec: ShardSpec, start: int, flat: Tensor) -> Iterator[tuple[Slic
                 yield piece, moved, block.narrow(spec.dim, low - corner[spec.dim], high - low)
 
 
-def pieces_of(kind: str, spec: ShardSpec, start: int, flat: Tensor, tp_rank: int, owned: bool) -> Iterator[Piece]:
+def shards_of(kind: str, spec: ShardSpec, start: int, flat: Tensor, tp_rank: int, owned: bool) -> Iterator[TensorShard]:
     """`owned` is false where another replica saves this same stretch."""
     for piece, corner, view in rectangles(spec, start, flat):
-        yield Piece(kind, piece.name, piece.whole, corner, view, owned and spec.owns(piece, tp_rank))
+        yield TensorShard(kind, piece.name, piece.global_shape, corner, view, owned and spec.owns(piece, tp_rank))
 
 
 def _blocks(shape: tuple[int, ...], start: int, flat: Tensor) -> Iterator[tuple[tuple[int, ...], Tensor]]:

@@ -3,5 +3,5 @@
 import hashlib
 
 
-def seed_of(*names: int | str) -> int:
+def derive_seed(*names: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(names).encode(), digest_size=8).digest(), "little") >> 1

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 Work = Callable[[], object]
 
 
-class Backlog:
+class WeightGradStore:
     """Runs weight-gradient work at once or, under the zero-bubble schedule, collects it for later."""
 
     def __init__(self) -> None:
@@ -23,20 +23,20 @@ class Backlog:
 
 
 @dataclass(frozen=True)
-class Sink:
-    """A weight's gradient is added straight into `buffer`, in fp32. Without a sink, autograd gets it."""
+class MainGrad:
+    """A weight's gradient is added straight into `buffer`, in fp32. Without a main_grad, autograd gets it."""
 
     buffer: Tensor
-    backlog: Backlog
+    wgrad_store: WeightGradStore
 
 
-class Weights(Protocol):
+class ParameterProvider(Protocol):
     """The side of a back end that the decoder sees. A unit is `embedding`, `layers.N` or `head`."""
 
     def parameter(self, name: str) -> nn.Parameter | None:
         """None if the shard specs have no such name."""
 
-    def sink(self, name: str) -> Sink | None: ...
+    def main_grad(self, name: str) -> MainGrad | None: ...
 
     def before_forward(self, unit: str) -> None:
         """The unit's weights are about to be read."""

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from megalm.config.flags import spelled
+from megalm.config.flags import flag_name
 from megalm.config.schedules import run_end
 from megalm.errors import UserError
 from megalm.layout.shards import parameter_count
@@ -21,11 +21,11 @@ def words_of(values: Mapping[str, Any]) -> list[str]:
     words = []
     for name, value in values.items():
         if isinstance(value, bool):
-            words.append(spelled(name if value else f"no_{name}"))
+            words.append(flag_name(name if value else f"no_{name}"))
         elif isinstance(value, tuple):
-            words += [spelled(name), *map(str, value)] * bool(value)
+            words += [flag_name(name), *map(str, value)] * bool(value)
         else:
-            words += [f"{spelled(name)}={value}"] if str(value).startswith("-") else [spelled(name), str(value)]
+            words += [f"{flag_name(name)}={value}"] if str(value).startswith("-") else [flag_name(name), str(value)]
     return words
 
 

@@ -8,7 +8,7 @@ from megalm.config.model import ModelConfig
 from megalm.config.settings import PretrainSettings
 from megalm.layout.buckets import buckets_of
 from megalm.layout.ranks import Layout
-from megalm.layout.shards import VOCABULARY_MULTIPLE, Share, stage_specs
+from megalm.layout.shards import VOCABULARY_MULTIPLE, TPRank, stage_specs
 from megalm.layout.stages import Stage, stages_of
 from megalm.plan.machine import Machine
 
@@ -73,7 +73,7 @@ class Candidate:
 
     @cached_property
     def widths(self) -> Widths:
-        config, share = self.problem.config, Share(0, self.layout.tp)
+        config, share = self.problem.config, TPRank(0, self.layout.tp)
         queries, inner = (
             share.width(config.num_attention_heads) * config.kv_channels,
             share.width(config.ffn_hidden_size),
@@ -119,5 +119,5 @@ class Candidate:
 @lru_cache(maxsize=4096)
 def bucket_numbers(config: ModelConfig, tp: int, layers: int, first: bool, last: bool) -> int:
     return sum(
-        bucket.size for bucket in buckets_of(stage_specs(config, Share(0, tp), [*range(layers)], first, last), 1)
+        bucket.size for bucket in buckets_of(stage_specs(config, TPRank(0, tp), [*range(layers)], first, last), 1)
     )

@@ -11,7 +11,15 @@ import torch
 import torch.distributed as dist
 
 from megalm.layout.ranks import Layout
-from megalm.parallel.collectives import all_gather, all_reduce, all_to_all, host_reduce, receive, reduce_scatter, send
+from megalm.parallel.collectives import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    host_all_reduce,
+    receive,
+    reduce_scatter,
+    send,
+)
 from megalm.parallel.mesh import Group, build_mesh
 from megalm.report.peak import cpu_has_bf16
 from megalm_kernels import Segments, attention
@@ -28,14 +36,14 @@ def measure(device: torch.device, precision: str, path: Path) -> None:
     def seconds(operation: Callable[[], object], repeats: int = 4) -> float:
         rounds = []
         for _ in range(ROUNDS + 1):
-            host_reduce([0], mesh.host)
+            host_all_reduce([0], mesh.host)
             start = time.perf_counter()
             for _ in range(repeats):
                 operation()
             if gpu:
                 torch.cuda.synchronize()
             rounds.append((time.perf_counter() - start) / repeats)
-        return statistics.median(host_reduce(rounds[1:], mesh.host, largest=True))
+        return statistics.median(host_all_reduce(rounds[1:], mesh.host, largest=True))
 
     emulated = dtype != torch.float32 and not (dtype == torch.bfloat16 and cpu_has_bf16())
     side = 8192 if gpu else 256 if emulated else 768

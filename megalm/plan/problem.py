@@ -3,14 +3,15 @@
 from dataclasses import replace
 from pathlib import Path
 
-from megalm.checkpoint.source import open_source, peek
-from megalm.config.deepspeed import with_file
+from megalm.checkpoint.source import open_model
+from megalm.checkpoint.steps import peek
+from megalm.config.deepspeed import apply_deepspeed_config
 from megalm.config.deepspeed_file import read_entries
-from megalm.config.flags import changed, values_of
+from megalm.config.flags import flag_values, with_flags_set
 from megalm.config.model import ModelConfig
 from megalm.config.plan import PlanFlags
 from megalm.config.settings import LayoutFlags, PretrainSettings, RunFlags, SpeedFlags
-from megalm.data.corpus import open_sources
+from megalm.data.sources import open_sources
 from megalm.data.tokenizer import load_tokenizer
 from megalm.engine.origin import Start
 from megalm.errors import UserError
@@ -31,8 +32,8 @@ def with_deepspeed_file(settings: PretrainSettings) -> tuple[PretrainSettings, s
         raise UserError(
             f'gradient_accumulation_steps in {path} ties the batch to the number of replicas. Use "auto", or give --dp.'
         )
-    filled, before = with_file(settings, dp or 1), values_of(settings)
-    return filled, {name for name, value in values_of(filled).items() if value != before[name]}
+    filled, before = apply_deepspeed_config(settings, dp or 1), flag_values(settings)
+    return filled, {name for name, value in flag_values(filled).items() if value != before[name]}
 
 
 def find_model(settings: PretrainSettings) -> tuple[ModelConfig, int, list[str]]:
@@ -40,14 +41,14 @@ def find_model(settings: PretrainSettings) -> tuple[ModelConfig, int, list[str]]
     saving, start, notices = settings.saving, settings.start, []
     saved = next((source for folder in (saving.save, saving.load) if folder and (source := peek(Path(folder)))), None)
     name = start.model_config or start.init_from
-    source = saved or (open_source(name, weights=False) if name else None)
+    source = saved or (open_model(name, weights=False) if name else None)
     # The layout is still open, so it cannot be judged yet.
-    neutral = changed(replace(settings, layout=LayoutFlags(), speed=SpeedFlags()), micro_batch_size=None)
+    neutral = with_flags_set(replace(settings, layout=LayoutFlags(), speed=SpeedFlags()), micro_batch_size=None)
     if source is None and settings.model.vocab_size is None:
         size = _vocabulary_size(settings)
         if size is None:
             notices.append(f"note: nothing gives the vocabulary's size, so this assumes {USUAL_VOCABULARY}.")
-        neutral = changed(neutral, vocab_size=size or USUAL_VOCABULARY)
+        neutral = with_flags_set(neutral, vocab_size=size or USUAL_VOCABULARY)
     resume = str(saved.folder) if saved else None
     job = outline(neutral, Start(saved, source.config if source else None, resume, "", None), None)
     return job.config, job.seq_length, notices

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from megalm.config.flags import changed, values_of
-from megalm.config.validation import settle, splits_heads
+from megalm.config.flags import flag_values, with_flags_set
+from megalm.config.validation import resolve_settings, splits_heads
 from megalm.errors import UserError
 from megalm.layout.ranks import Layout
 from megalm.layout.stages import balanced_layers
@@ -66,8 +66,8 @@ def refusal(candidate: Candidate) -> UserError | None:
     problem = candidate.problem
     try:
         # As with --print-config, a plan for GPUs elsewhere does not need DeepSpeed to be installed here.
-        settings = changed(problem.settings, **candidate.choices(), print_config=problem.machine.gpu)
-        settle(settings, problem.config, problem.seq_length, candidate.layout.world)
+        settings = with_flags_set(problem.settings, **candidate.choices(), print_config=problem.machine.gpu)
+        resolve_settings(settings, problem.config, problem.seq_length, candidate.layout.world)
     except UserError as error:
         return error
     return None
@@ -78,7 +78,7 @@ def first_refusal(problem: Problem, gpus: int) -> UserError | None:
     if shape := next(_shapes(problem, gpus), None):
         return refusal(next(_variants(shape)))
     try:
-        settle(problem.settings, problem.config, problem.seq_length, gpus)
+        resolve_settings(problem.settings, problem.config, problem.seq_length, gpus)
     except UserError as error:
         return error
     return None
@@ -127,7 +127,7 @@ def _variants(shape: Candidate, quickest: bool = False) -> Iterator[Candidate]:
 
 def _shapes(problem: Problem, gpus: int) -> Iterator[Candidate]:
     """Every division of the ranks, with each schedule and micro-batch size."""
-    config, run, machine, values = problem.config, problem.settings.run, problem.machine, values_of(problem.settings)
+    config, run, machine, values = problem.config, problem.settings.run, problem.machine, flag_values(problem.settings)
     batch = math.gcd(run.global_batch_size, *run.rampup_batch_size[:2])
 
     def options(name: str, free: Iterable[Any]) -> Iterable[Any]:

@@ -14,13 +14,13 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 from megalm.report.metrics import Record, kind_of, scalars_of
 
 HEADER, FOOTER = struct.Struct("<QI"), 4  # A record is its length and that's checksum, the bytes, and their checksum.
 
 
-class Board:
+class TensorBoardLog:
     def __init__(self, folder: Path, first_step: int) -> None:
         """Keeps what an earlier run wrote up to `first_step`, or nothing if that is 0."""
         self.folder = folder
@@ -43,7 +43,7 @@ class Board:
         number = int(earlier[-1].name.split(".")[-2]) + 1 if earlier else 1
         self.path = self.folder / f"events.out.tfevents.{number:06}.megalm"
         self.evaluations: set[tuple[int, str]] = set()
-        with written_aside(self.path) as aside, aside.open("wb") as file:
+        with atomic_write(self.path) as aside, aside.open("wb") as file:
             # The second event makes a TensorBoard that is already running forget the file before this one.
             for opening in ({"file_version": "brain.Event:2"}, {"session_log": SessionLog(status=SessionLog.START)}):
                 RecordWriter(file).write(Event(wall_time=time.time(), **opening).SerializeToString())

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megalm.errors import UserError
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 
 VERSION = 1
 Record = dict[str, Any]
@@ -54,7 +54,7 @@ class MetricsFile:
         self.evaluations = {(record["step"], kind_of(record)) for record in records if kind_of(record) != "train"}
         kept = "".join(map(_line, records)).encode()
         if kept != self.path.read_bytes():
-            with written_aside(self.path.resolve()) as aside:
+            with atomic_write(self.path.resolve()) as aside:
                 aside.write_bytes(kept)
 
 

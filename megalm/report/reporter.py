@@ -36,9 +36,9 @@ class Reporter:
         if flags.metrics_file:
             self.logs[flags.metrics_file] = MetricsFile(Path(flags.metrics_file), first_step)
         if flags.tensorboard_dir:
-            from megalm.report.board import Board
+            from megalm.report.board import TensorBoardLog
 
-            self.logs[flags.tensorboard_dir] = Board(Path(flags.tensorboard_dir), first_step)
+            self.logs[flags.tensorboard_dir] = TensorBoardLog(Path(flags.tensorboard_dir), first_step)
         self.wandb = WandbLog(flags, run, settings, self.say) if flags.wandb else None
 
     def say(self, line: str) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 
 VERSION = 1
 FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r']")
@@ -20,7 +20,7 @@ def printable(text: str) -> str:
 def write_samples(path: Path, columns: Mapping[str, Sequence[object]]) -> None:
     """A CSV file. Text that a spreadsheet would take for a formula, or that starts with a ', gets a ' before it."""
     # Without the byte-order mark, Excel reads UTF-8 in the local code page.
-    with written_aside(path) as aside, open(aside, "w", encoding="utf-8-sig", newline="") as file:
+    with atomic_write(path) as aside, open(aside, "w", encoding="utf-8-sig", newline="") as file:
         table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         table.writerow(map(_cell, [*columns, "version"]))
         table.writerows([*map(_cell, row), VERSION] for row in zip(*columns.values(), strict=True))

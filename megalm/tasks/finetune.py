@@ -8,8 +8,8 @@ from typing import Any
 
 from megalm.data.example import Example
 from megalm.data.rows_cache import Arrays
-from megalm.data.rows_order import Part, in_epochs
-from megalm.engine.job import Job
+from megalm.data.rows_order import Subset, in_epochs
+from megalm.engine.job import Run
 from megalm.engine.task import EvaluationSet, Sums
 from megalm.tasks.finetune_data import Splits, place_in, position_of
 
@@ -18,7 +18,7 @@ from megalm.tasks.finetune_data import Splits, place_in, position_of
 class RowSet:
     name: str
     weight: float
-    part: Part
+    part: Subset
     example: Callable[[Arrays], Example]
 
     @property
@@ -32,7 +32,7 @@ class RowSet:
 class OnRows:
     packed = True
 
-    def __init__(self, job: Job, state: dict[str, Any] | None) -> None:
+    def __init__(self, job: Run, state: dict[str, Any] | None) -> None:
         self.settings, self.seed = job.settings, job.settings.run.seed
         self.splits: Splits = job.data
         self.first, self.changes = place_in(self.splits, job.settings, state)

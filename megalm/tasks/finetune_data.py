@@ -10,7 +10,7 @@ from typing import Any
 from megalm.config.finetune import HELD_OUT, FinetuneSettings
 from megalm.data.rows import Encoder, Reading, counts_of, encode_rows, find_inputs, split_of
 from megalm.data.rows_cache import Rows
-from megalm.data.rows_order import Part, hold_out
+from megalm.data.rows_order import Subset, hold_out
 from megalm.errors import UserError
 
 NAMED = re.compile(r"([\w.+-]+)=(.+)", re.DOTALL)
@@ -19,9 +19,9 @@ CHANGES = {"examples": "the examples (rows, columns, tokenizer or length)", "sha
 
 @dataclass(frozen=True)
 class Splits:
-    train: Part | None  # None only with --skip-train.
-    evaluation: dict[str, Part]
-    extra: dict[str, Part]
+    train: Subset | None  # None only with --skip-train.
+    evaluation: dict[str, Subset]
+    extra: dict[str, Subset]
     lines: list[str]  # For the log.
 
 
@@ -47,17 +47,17 @@ def open_splits(
 
     train, evaluation = None, {}
     if training:
-        train = Part(counted("--train-data", encode_rows(training, encoder, reading)))
+        train = Subset(counted("--train-data", encode_rows(training, encoder, reading)))
     if train and data.eval_share:
         train, evaluation[HELD_OUT] = hold_out(train.rows, data.eval_share)
         if not train:
             raise UserError(f"--eval-share {data.eval_share} leaves no example to train on. Use a smaller share.")
         lines.append(f"data: {len(evaluation[HELD_OUT]):,} of them are held out as {HELD_OUT}")
     for name, inputs in sets.items():
-        evaluation[name] = Part(counted(f"--eval-data {name}", encode_rows(inputs, encoder, reading)))
+        evaluation[name] = Subset(counted(f"--eval-data {name}", encode_rows(inputs, encoder, reading)))
         if train and evaluation[name].rows.digest == train.rows.digest:
             lines.append(f"warning: --eval-data {name} is the training data. PATH@SPLIT names another split.")
-    parts = {name: Part(counted(name, encode_rows(more[name], extra[name][1], reading))) for name in extra}
+    parts = {name: Subset(counted(name, encode_rows(more[name], extra[name][1], reading))) for name in extra}
     first = (train or next(iter(evaluation.values()))).rows[0]
     return Splits(train, evaluation, parts, [*lines, *encoder.show(first)])
 

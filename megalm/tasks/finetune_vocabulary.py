@@ -3,14 +3,14 @@
 import json
 from dataclasses import replace
 
-from megalm.checkpoint.source import open_source
+from megalm.checkpoint.source import open_model
 from megalm.config.finetune import FinetuneSettings
 from megalm.config.model import ModelConfig
 from megalm.data.chat import CHATML, CHATML_TOKENS, Chat, read_template
 from megalm.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_in
-from megalm.engine.opening import listed_stops, opening_token
+from megalm.engine.opening import generation_stop_tokens, prompt_bos
 from megalm.engine.origin import Start
-from megalm.engine.vocabulary import Vocabulary, settle_vocabulary
+from megalm.engine.vocabulary import Vocabulary, resolve_vocabulary
 from megalm.errors import UserError
 
 GENERATION = "generation_config.json"
@@ -22,14 +22,14 @@ def open_tokenizer(settings: FinetuneSettings, start: Start, prompted: bool) -> 
     if chat.prepend_bos is not None and not prompted:
         raise UserError("these rows have no prompts, so --prepend-bos has no effect. Drop it.")
     if source is None and settings.start.model_config:
-        source = open_source(settings.start.model_config, weights=False)
+        source = open_model(settings.start.model_config, weights=False)
     tokenizer = load_tokenizer(flags) or (tokenizer_in(source.folder) if source else None)
     if tokenizer is None:
         if chat.chat_template or chat.add_special_tokens or chat.prepend_bos is not None:
             raise UserError(
                 "--chat-template, --add-special-tokens and --prepend-bos need a tokenizer. Give --tokenizer-model."
             )
-        return None, settle_vocabulary(flags, None, source)
+        return None, resolve_vocabulary(flags, None, source)
     if flags.eod_token is not None:
         tokenizer.end_documents_with(flags.eod_token)
 
@@ -39,14 +39,14 @@ def open_tokenizer(settings: FinetuneSettings, start: Start, prompted: bool) -> 
         wanted += CHATML_TOKENS * (template == CHATML)
     tokenizer = tokenizer.with_special_tokens(wanted) if wanted else tokenizer
     template_stop = Chat(tokenizer).stop_token() if tokenizer.config.get("chat_template") else None
-    ends = (template_stop, tokenizer.eod, *listed_stops(source))
+    ends = (template_stop, tokenizer.eod, *generation_stop_tokens(source))
     stops = tuple(dict.fromkeys(token for token in ends if token is not None))
 
     files = tokenizer.files()
     if source and GENERATION in (inherited := source.files()):
         files[GENERATION] = _with_stops(inherited[GENERATION], stops)
     added = tuple(range(size, tokenizer.vocab_size))
-    bos = opening_token(chat.prepend_bos, source, tokenizer) if prompted else None
+    bos = prompt_bos(chat.prepend_bos, source, tokenizer) if prompted else None
     return tokenizer, Vocabulary(tokenizer.vocab_size, tokenizer.eod, tokenizer.fingerprint, bos, files, added, stops)
 
 

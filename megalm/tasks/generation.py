@@ -10,14 +10,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from megalm.config.generation import SamplingParams
 from megalm.data.batch import to_device
 from megalm.data.tokenizer import Tokenizer
-from megalm.engine.generation import Sampling, generate
-from megalm.engine.job import Job
+from megalm.engine.generation import generate
+from megalm.engine.job import Run
 from megalm.engine.model import Model
 from megalm.engine.saving import find_source
 from megalm.engine.train import mesh_for
-from megalm.outputs import written_aside
+from megalm.outputs import atomic_write
 from megalm.parallel.collectives import all_reduce
 from megalm.report.rouge import NAMES, rouge
 from megalm.report.samples import printable, write_samples
@@ -28,7 +29,9 @@ BATCHES_AT_ONCE = 8  # Prompts are sorted by length within so many batches, and 
 LEAD_IN = 8  # Tokens of the prompt that are decoded with its completion.
 
 
-def complete(model: Model, prompts: Sequence[np.ndarray], sampling: Sampling, first_row: int = 0) -> list[np.ndarray]:
+def complete(
+    model: Model, prompts: Sequence[np.ndarray], sampling: SamplingParams, first_row: int = 0
+) -> list[np.ndarray]:
     """Every rank passes all the prompts and gets all the completions' tokens. The replicas share the work."""
     dp = model.mesh.dp
     mine = range(dp.rank, len(prompts), dp.size)
@@ -52,7 +55,7 @@ def evaluate_generation(
     tokenizer: Tokenizer,
     prompts: Sequence[np.ndarray],
     references: Sequence[str] | None,
-    sampling: Sampling,
+    sampling: SamplingParams,
     table: Path | None = None,
 ) -> dict[str, float]:
     """The completions' mean length, the share that stopped, and with references their mean ROUGE.
@@ -96,7 +99,7 @@ def completion_figures(
     return {name: float(np.mean(values)) for name, values in figures.items() if values}
 
 
-def run(device: torch.device, job: Job, request: Request) -> None:
+def run(device: torch.device, job: Run, request: Request) -> None:
     """What each rank of `megalm generate` does."""
     model = Model(job.config, job.settings, mesh_for(job, device), frozen=True)
     source, notices = find_source(job, None, model.mesh.host)
@@ -111,7 +114,7 @@ def run(device: torch.device, job: Job, request: Request) -> None:
         print(notice, file=sys.stderr)
     tokenizer, stops = request.tokenizer, request.sampling.stop_tokens
     with ExitStack() as stack:
-        aside = request.output and stack.enter_context(written_aside(request.output))
+        aside = request.output and stack.enter_context(atomic_write(request.output))
         file = aside and stack.enter_context(open(aside, "w", encoding="utf-8", errors="backslashreplace"))
         for row, (prompt, tokens) in enumerate(results):
             text = completion_text(tokenizer, prompt.tokens, tokens, stops)
@@ -126,7 +129,7 @@ def run(device: torch.device, job: Job, request: Request) -> None:
 
 
 def _results(model: Model, request: Request) -> Iterator[tuple[Prompt, np.ndarray]]:
-    size = BATCHES_AT_ONCE * (request.sampling.batch_size or len(request.prompts)) * model.mesh.replicas.size
+    size = BATCHES_AT_ONCE * (request.sampling.batch_size or len(request.prompts)) * model.mesh.dp_cp.size
     for start in range(0, len(request.prompts), size):
         prompts = request.prompts[start : start + size]
         completions = complete(model, [prompt.tokens for prompt in prompts], request.sampling, start)

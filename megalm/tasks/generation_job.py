@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megalm.checkpoint.source import Source
-from megalm.config.flags import assemble, values_of
-from megalm.config.generation import GenerateSettings, PromptFlags, Sampling, prompt_problem
+from megalm.checkpoint.base import ModelSource
+from megalm.config.flags import build_settings, flag_values
+from megalm.config.generation import GenerateSettings, PromptFlags, SamplingParams, prompt_problem
 from megalm.config.settings import Settings
 from megalm.data.chat import Chat, read_template
-from megalm.data.rows import Malformed
+from megalm.data.rows import MalformedRow
 from megalm.data.rows_fields import Message, list_of, messages_of, text_of
 from megalm.data.text.inputs import Input, list_inputs
 from megalm.data.text.row import BadRow, missing_keys
 from megalm.data.text.rows import Reader
 from megalm.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_in
-from megalm.engine.job import Job, make_job
-from megalm.engine.opening import listed_stops, opened, opening_token
+from megalm.engine.job import Run, resolve_run
+from megalm.engine.opening import generation_stop_tokens, prompt_bos, with_bos
 from megalm.engine.origin import find_start
 from megalm.engine.vocabulary import Vocabulary
 from megalm.errors import UserError
@@ -39,30 +39,30 @@ class Prompt(NamedTuple):
 @dataclass(frozen=True)
 class Request:
     prompts: list[Prompt]
-    sampling: Sampling
+    sampling: SamplingParams
     tokenizer: Tokenizer
     output: Path | None
 
 
-def prepare(flags: GenerateSettings, world: int | None) -> tuple[Job, Request]:
+def prepare(flags: GenerateSettings, world: int | None) -> tuple[Run, Request]:
     inputs = list_inputs(flags.prompts.input, flags.reading) if flags.prompts.input else []
     output = _output(flags.prompts, inputs)
     # No step is taken, so the batch is just one that every number of replicas divides.
     replicas = max(1, world // (flags.placement.tp * flags.placement.pp * flags.placement.cp)) if world else None
     unused = {"global_batch_size": replicas or flags.placement.dp or 1, "zero_stage": 0, "train_iters": 1}
-    settings = assemble(Settings, values_of(flags) | unused)
+    settings = build_settings(Settings, flag_values(flags) | unused)
     start = find_start(settings)
     if start.source is None or start.source.config.num_labels:
         raise UserError(f"{flags.init_from} gives scores, not text. Use `megalm score`, or a language model.")
-    job = make_job(settings, start, Vocabulary(), SEQ_LENGTH, world)
+    job = resolve_run(settings, start, Vocabulary(), SEQ_LENGTH, world)
     tokenizer = _tokenizer(flags, start.source)
-    bos = opening_token(flags.prompts.prepend_bos, start.source, tokenizer)
+    bos = prompt_bos(flags.prompts.prepend_bos, start.source, tokenizer)
     stops, prompter = _stop_tokens(flags, start.source, tokenizer), _Prompter(flags, job, tokenizer, bos)
     prompts = prompter.prompts(inputs)
     stops |= {prompter.chat.stop_token() if prompter.chat else None}
-    chosen: dict[str, Any] = values_of(flags.sampling)
+    chosen: dict[str, Any] = flag_values(flags.sampling)
     chosen["stop_tokens"] = tuple(sorted(stop for stop in stops if stop is not None))
-    return job, Request(prompts, Sampling(**chosen), tokenizer, output)
+    return job, Request(prompts, SamplingParams(**chosen), tokenizer, output)
 
 
 def _output(flags: PromptFlags, inputs: list[Input]) -> Path | None:
@@ -81,7 +81,7 @@ def _output(flags: PromptFlags, inputs: list[Input]) -> Path | None:
     return path
 
 
-def _tokenizer(flags: GenerateSettings, source: Source) -> Tokenizer:
+def _tokenizer(flags: GenerateSettings, source: ModelSource) -> Tokenizer:
     tokenizer = load_tokenizer(flags.tokenizer)
     if tokenizer is None:
         tokenizer = tokenizer_in(source.folder)
@@ -96,8 +96,8 @@ def _tokenizer(flags: GenerateSettings, source: Source) -> Tokenizer:
     return tokenizer
 
 
-def _stop_tokens(flags: GenerateSettings, source: Source, tokenizer: Tokenizer) -> set[int | None]:
-    stops = {*source.config.eos_token_ids, tokenizer.eod, *listed_stops(source)}
+def _stop_tokens(flags: GenerateSettings, source: ModelSource, tokenizer: Tokenizer) -> set[int | None]:
+    stops = {*source.config.eos_token_ids, tokenizer.eod, *generation_stop_tokens(source)}
     for word in flags.sampling.stop_tokens:
         ids = [int(word)] if word.isascii() and word.isdigit() else tokenizer.encode_batch([word])[0]
         ids = [tokenizer.vocabulary[word]] if len(ids) != 1 and word in tokenizer.vocabulary else ids
@@ -108,7 +108,7 @@ def _stop_tokens(flags: GenerateSettings, source: Source, tokenizer: Tokenizer) 
 
 
 class _Prompter:
-    def __init__(self, flags: GenerateSettings, job: Job, tokenizer: Tokenizer, bos: int | None) -> None:
+    def __init__(self, flags: GenerateSettings, job: Run, tokenizer: Tokenizer, bos: int | None) -> None:
         self.flags, self.config, self.tokenizer = flags.prompts, job.config, tokenizer
         self.reader = Reader(flags.reading, [self.flags.prompt_key] if self.flags.prompt_key else [])
         self.bos = bos
@@ -118,7 +118,7 @@ class _Prompter:
         if self.flags.prompt is not None:
             try:
                 return [self._prompt({"prompt": self.flags.prompt})]
-            except Malformed as error:
+            except MalformedRow as error:
                 raise UserError(f"--prompt: {error}.") from None
         prompts = list(self._read(inputs))
         if self.reader.skipped:
@@ -131,13 +131,13 @@ class _Prompter:
         for row in (row for source in inputs for row in self.reader.rows(source)):
             try:
                 yield self._prompt(row.fields)
-            except Malformed as error:
+            except MalformedRow as error:
                 self.reader.reject(BadRow(row.where, str(error)))
 
     def _prompt(self, fields: dict[str, Any]) -> Prompt:
         key = self.flags.prompt_key or next((key for key in KEYS if fields.get(key) is not None), None)
         if key is None:
-            raise Malformed(f"{missing_keys(KEYS, (key for key in fields if key not in KEYS))}. Give --prompt-key")
+            raise MalformedRow(f"{missing_keys(KEYS, (key for key in fields if key not in KEYS))}. Give --prompt-key")
         value = fields[key]
         if isinstance(value, list) or key == "messages":
             tokens, shown = self._chat(messages_of(value, key), fields.get("tools")), ""
@@ -147,9 +147,9 @@ class _Prompter:
             raise UserError("--system and --chat-template are for chats, and a prompt is plain text. Add --chat.")
         else:
             tokens, shown = self.tokenizer.encode_batch([text_of(value, key)])[0], value
-            tokens = opened(tokens, self.bos)
+            tokens = with_bos(tokens, self.bos)
         if problem := prompt_problem(tokens, self.config):
-            raise Malformed(problem)
+            raise MalformedRow(problem)
         return Prompt(np.array(tokens, np.int32), fields, shown)
 
     def _chat(self, messages: list[Message], tools: Any) -> list[int]:

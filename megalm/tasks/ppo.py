@@ -5,29 +5,29 @@ from typing import Any
 
 import numpy as np
 
-from megalm.checkpoint.source import Source
-from megalm.engine.job import Job
+from megalm.checkpoint.base import ModelSource
+from megalm.engine.job import Run
 from megalm.engine.model import Model
 from megalm.engine.task import Sums
-from megalm.engine.update import Taken
+from megalm.engine.update import StepOutput
 from megalm.layout.shards import parameter_count
 from megalm.report.rouge import NAMES
 from megalm.tasks.finetune import OnRows
 from megalm.tasks.generation import completion_figures
-from megalm.tasks.ppo_job import VALUE, Cast
+from megalm.tasks.ppo_job import VALUE, PPOModels
 from megalm.tasks.ppo_losses import PolicyLoss, ValueLoss
 from megalm.tasks.ppo_maths import adapted
 from megalm.tasks.ppo_rows import prompt_of
 from megalm.tasks.ppo_update import ROLLOUT_METRICS, Models
 
 
-class Ppo(OnRows):
+class PPO(OnRows):
     """It is its own Update, once `update` has built the other models."""
 
-    def __init__(self, job: Job, state: dict[str, Any] | None) -> None:
+    def __init__(self, job: Run, state: dict[str, Any] | None) -> None:
         super().__init__(job, state)
         self.job, scoring = job, job.settings.scoring
-        self.cast: Cast = job.ready
+        self.cast: PPOModels = job.ready
         self.sums = {
             **PolicyLoss.sums,
             **ValueLoss.sums,
@@ -44,12 +44,12 @@ class Ppo(OnRows):
         self.measures = ["loss", "score", "kl", "stopped", "completion_length", *NAMES * self.has_rouge]
         self.measures += [f"{metric}/{name}" for name in self.sets for metric in ("score", "kl")]
 
-    def update(self, model: Model, resumed: Source | None) -> "Ppo":
+    def update(self, model: Model, resumed: ModelSource | None) -> "PPO":
         self.models = Models(self.job, model, resumed)
         self.others: Mapping[str, Model] = {VALUE: self.models.value}
         return self
 
-    def take(self, samples: range, following: range, step: int, lr: float, loss_scale: float) -> Taken:
+    def take(self, samples: range, following: range, step: int, lr: float, loss_scale: float) -> StepOutput:
         prompts = [prompt_of(arrays) for arrays in self.rows(samples)]
         experience = self.models.experience(prompts, samples, self.kl_coef)
         self.kl_coef = adapted(self.kl_coef, experience.metrics["kl"], len(samples), self.settings.scoring)

@@ -3,17 +3,18 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from megalm.checkpoint.base import ModelSource
 from megalm.checkpoint.index import open_step
-from megalm.checkpoint.source import Source, open_source
+from megalm.checkpoint.source import open_model
 from megalm.config.deepspeed import check_installed
-from megalm.config.flags import changed
+from megalm.config.flags import with_flags_set
 from megalm.config.generation import longest_text
 from megalm.config.model import ModelConfig
 from megalm.config.ppo import PpoSettings, frozen_settings
-from megalm.config.validation import settle
+from megalm.config.validation import resolve_settings
 from megalm.data.tokenizer import Tokenizer, tokenizer_in
-from megalm.engine.job import Job
-from megalm.engine.opening import opening_token
+from megalm.engine.job import Run
+from megalm.engine.opening import prompt_bos
 from megalm.engine.origin import Start
 from megalm.errors import UserError
 from megalm.layout.stages import balanced_layers
@@ -26,23 +27,23 @@ FRESH_VALUES = 0.01  # About the size of a new value head's outputs, so that the
 
 
 @dataclass(frozen=True)
-class Role:
+class ModelPlan:
     folder: str  # Of its first weights.
     config: ModelConfig
     pipeline_layers: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Cast:
-    reference: Role
-    reward: Role | None
-    value: Role
+class PPOModels:
+    reference: ModelPlan
+    reward: ModelPlan | None
+    value: ModelPlan
     tokenizer: Tokenizer | None
     known: dict[str, str]  # What a checkpoint knows the reference and the reward by.
     lines: list[str]  # For the log.
 
 
-def find_cast(job: Job, start: Start, tokenizer: Tokenizer | None) -> Cast:
+def resolve_models(job: Run, start: Start, tokenizer: Tokenizer | None) -> PPOModels:
     settings, scoring = job.settings, job.settings.scoring
     was = start.state["data"].get("ppo") if start.state else {}
     if was is None:
@@ -51,7 +52,7 @@ def find_cast(job: Job, start: Start, tokenizer: Tokenizer | None) -> Cast:
     reference = _reference(job, start, was)
     reward, lines = None, []
     if scoring.reward_model:
-        reward = open_source(scoring.reward_model)
+        reward = open_model(scoring.reward_model)
         lines += _check_reward(job, reward, tokenizer)
     else:
         check_function(scoring.reward_function)
@@ -73,10 +74,10 @@ def find_cast(job: Job, start: Start, tokenizer: Tokenizer | None) -> Cast:
     if heads < settings.layout.tp and heads != job.config.num_query_groups:
         raise UserError(f"the value model has {heads} KV heads, unlike the policy. Use --tp {heads} or less.")
     reward_role = _role(job, reward, reward.config) if reward else None
-    return Cast(_role(job, reference, job.config), reward_role, value_role, tokenizer, known, lines)
+    return PPOModels(_role(job, reference, job.config), reward_role, value_role, tokenizer, known, lines)
 
 
-def _check_job(job: Job, tokenizer: Tokenizer | None) -> None:
+def _check_job(job: Run, tokenizer: Tokenizer | None) -> None:
     settings = job.settings
     if settings.ppo.max_new_tokens >= job.seq_length:
         raise UserError(
@@ -91,7 +92,7 @@ def _check_job(job: Job, tokenizer: Tokenizer | None) -> None:
         check_installed()
 
 
-def _reference(job: Job, start: Start, was: dict[str, Any]) -> Source:
+def _reference(job: Run, start: Start, was: dict[str, Any]) -> ModelSource:
     """The policy as it was at the start. No checkpoint holds it, so a resume must find the same weights again."""
     if not was:
         if start.source is None or start.source.config.num_labels:
@@ -99,7 +100,7 @@ def _reference(job: Job, start: Start, was: dict[str, Any]) -> Source:
         return start.source
     for name in filter(None, (was["folder"], job.settings.start.init_from)):
         try:
-            if (source := open_source(name)).identity == was["reference"]:
+            if (source := open_model(name)).identity == was["reference"]:
                 return source
         except UserError:
             continue
@@ -109,7 +110,7 @@ def _reference(job: Job, start: Start, was: dict[str, Any]) -> Source:
     )
 
 
-def _check_reward(job: Job, reward: Source, tokenizer: Tokenizer | None) -> list[str]:
+def _check_reward(job: Run, reward: ModelSource, tokenizer: Tokenizer | None) -> list[str]:
     """The reward model reads the policy's very tokens. Returns warnings."""
     config, name = reward.config, f"--reward-model {job.settings.scoring.reward_model}"
     if config.num_labels != 1:
@@ -123,20 +124,22 @@ def _check_reward(job: Job, reward: Source, tokenizer: Tokenizer | None) -> list
         )
     if (limit := longest_text(config)) and limit < job.seq_length:
         raise UserError(f"{name} reads at most {limit} tokens. Use --seq-length {limit}.")
-    if theirs and opening_token(None, reward, theirs) != job.vocabulary.bos:
+    if theirs and prompt_bos(None, reward, theirs) != job.vocabulary.bos:
         return [f"warning: only one of the policy and {name} starts a text prompt with BOS. Both get the policy's."]
     return []
 
 
-def _role(job: Job, source: Source, config: ModelConfig) -> Role:
+def _role(job: Run, source: ModelSource, config: ModelConfig) -> ModelPlan:
     layers = job.settings.layout.pipeline_layers
     if config.num_labels:
         try:
-            settle(changed(job.settings, pipeline_layers=(), eval_iters=1), config, job.seq_length, job.layout.world)
+            resolve_settings(
+                with_flags_set(job.settings, pipeline_layers=(), eval_iters=1), config, job.seq_length, job.layout.world
+            )
         except UserError as error:
             raise UserError(f"for the reward model, {error}") from None
         layers = balanced_layers(config, job.seq_length, len(layers))
-    return Role(str(source.folder), _without_dropout(config), layers)
+    return ModelPlan(str(source.folder), _without_dropout(config), layers)
 
 
 def _without_dropout(config: ModelConfig) -> ModelConfig:
@@ -148,10 +151,10 @@ def _policy(settings: PpoSettings, config: ModelConfig) -> ModelConfig:
 
 
 RECIPE = Recipe(
-    "megalm.tasks.ppo:Ppo",
+    "megalm.tasks.ppo:PPO",
     PromptEncoder,
     _policy,
     prompted=True,
-    ready=find_cast,
+    ready=resolve_models,
     written=lambda settings: settings.ppo.max_new_tokens,
 )

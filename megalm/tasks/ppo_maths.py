@@ -13,7 +13,7 @@ from megalm.config.ppo import PpoSettings, ScoringFlags
 KL_ERROR_LIMIT = 0.2
 
 
-class Targets(NamedTuple):
+class Advantages(NamedTuple):
     rewards: np.ndarray
     advantages: np.ndarray  # Whitened, and 0 where there is no action.
     returns: np.ndarray
@@ -25,7 +25,7 @@ def value_counts(lengths: np.ndarray, most: int) -> np.ndarray:
 
 def targets_of(
     lengths: np.ndarray, scores: np.ndarray, kl: np.ndarray, values: np.ndarray, kl_coef: float, settings: PpoSettings
-) -> Targets:
+) -> Advantages:
     """`kl` is each action's log-probability less the reference's. What lies beyond a row's end is ignored."""
     flags, steps = settings.ppo, np.arange(kl.shape[1])
     counts = value_counts(lengths, len(steps))
@@ -38,7 +38,7 @@ def targets_of(
     advantages = rewards + flags.gamma * np.pad(values[:, 1:], ((0, 0), (0, 1))) - values
     for step in steps[-2::-1]:
         advantages[:, step] += flags.gamma * flags.gae_lambda * advantages[:, step + 1]
-    return Targets(rewards, whitened(advantages, acted), advantages + values)
+    return Advantages(rewards, whitened(advantages, acted), advantages + values)
 
 
 def whitened(values: np.ndarray, mask: np.ndarray) -> np.ndarray:

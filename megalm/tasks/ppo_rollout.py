@@ -13,17 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megalm.checkpoint.agreement import on_all
+from megalm.checkpoint.agreement import on_all_ranks
+from megalm.config.generation import SamplingParams
 from megalm.data.batch import Batch
 from megalm.data.example import Example
 from megalm.data.tokenizer import Tokenizer
-from megalm.engine.generation import Sampling, generate
+from megalm.engine.generation import generate
 from megalm.engine.loader import Load, Loader
 from megalm.engine.model import Model
 from megalm.engine.step import forward_only, read_sums
 from megalm.engine.task import Loss, Objective, Sums
 from megalm.model.scalar_head import ScalarHead
-from megalm.parallel.collectives import host_reduce
+from megalm.parallel.collectives import host_all_reduce
 from megalm.parallel.mesh import Mesh
 from megalm.tasks.generation import completion_text
 from megalm.tasks.ppo_function import call_function, load_function
@@ -55,14 +56,14 @@ class Read(NamedTuple):
     flops: float  # Of a training pass over the same rows.
 
 
-def roll_out(policy: Model, prompts: Sequence[Prompt], numbers: Sequence[int], sampling: Sampling) -> Rollout:
+def roll_out(policy: Model, prompts: Sequence[Prompt], numbers: Sequence[int], sampling: SamplingParams) -> Rollout:
     """A completion depends on its prompt, its number and the seed. All ranks call these functions together."""
     mesh, mine = policy.mesh, _share(policy.mesh, len(prompts))
     drawn = generate(policy, [prompts[row].tokens for row in mine], [numbers[row] for row in mine], sampling)
     table = np.zeros((2, len(prompts), sampling.max_new_tokens))
     for row, completion in zip(mine, drawn, strict=True) if _speaks(mesh) else ():
         table[:, row, : len(completion.tokens)] = completion.tokens + 1, completion.log_probs  # 0 is no token.
-    tokens, log_probs = host_reduce(table, mesh.host)
+    tokens, log_probs = host_all_reduce(table, mesh.host)
     completions = [row[row > 0].astype(np.int64) - 1 for row in tokens]
     stopped = np.isin([completion[-1] for completion in completions], sampling.stop_tokens)
     return Rollout(prompts, completions, np.count_nonzero(tokens, axis=1), stopped, log_probs)
@@ -98,7 +99,7 @@ class RewardFunction:
 
     def __init__(self, name: str, tokenizer: Tokenizer, stops: Sequence[int], mesh: Mesh) -> None:
         self.name, self.tokenizer, self.stops, self.mesh = name, tokenizer, stops, mesh
-        on_all(mesh.host, lambda: _speaks(mesh) and bool(load_function(name)))
+        on_all_ranks(mesh.host, lambda: _speaks(mesh) and bool(load_function(name)))
 
     def __call__(self, rollout: Rollout) -> np.ndarray:
         prompts, scores = rollout.prompts, np.zeros(len(rollout.prompts))
@@ -114,7 +115,7 @@ class RewardFunction:
             found = call_function(self.name, load_function(self.name), [prompts[r].given for r in mine], texts, columns)
             return list(zip(mine, found, strict=True))
 
-        for pairs in on_all(self.mesh.host, lambda: score() if mine else []):
+        for pairs in on_all_ranks(self.mesh.host, lambda: score() if mine else []):
             for row, value in pairs:
                 scores[row] = value
         return scores

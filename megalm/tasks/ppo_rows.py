@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megalm.data.chat import CLOSE, Chat
-from megalm.data.rows import Dropped, Encoded, Malformed
+from megalm.data.rows import Dropped, Encoded, MalformedRow
 from megalm.data.rows_cache import Arrays
 from megalm.data.rows_fields import (
     Message,
@@ -21,8 +21,8 @@ from megalm.data.rows_fields import (
     text_of,
 )
 from megalm.data.tokenizer import Tokenizer
-from megalm.engine.job import Job
-from megalm.engine.opening import BOS_IS_FOR_TEXT, opened
+from megalm.engine.job import Run
+from megalm.engine.opening import BOS_IS_FOR_TEXT, with_bos
 from megalm.errors import UserError
 
 VERSION = 1
@@ -45,7 +45,7 @@ class PromptEncoder:
     dtypes: Mapping[str, str] = {"tokens": "<i4", "notes": "u1"}
     forms = (("prompt",), ("messages",))
 
-    def __init__(self, job: Job, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, job: Run, tokenizer: Tokenizer | None) -> None:
         flags, self.bos, self.vocab_size = job.settings.ppo, job.vocabulary.bos, job.config.vocab_size
         self.column, self.pad, self.room = flags.token_column, flags.pad_token_id, job.seq_length - flags.max_new_tokens
         self.bos_flagged = job.settings.chat.prepend_bos is not None
@@ -59,7 +59,7 @@ class PromptEncoder:
         name = self.column or ("messages" if fields.get("prompt") is None and "messages" in fields else "prompt")
         prompt = self._ready(fields, name) if self.column else self._tokenized(fields, name)
         if not len(prompt.tokens):
-            raise Malformed(f"{name!r} has no tokens")
+            raise MalformedRow(f"{name!r} has no tokens")
         check_ids(prompt.tokens, name, self.vocab_size)
         if len(prompt.tokens) + len(prompt.closing) > self.room:
             return Dropped(f"--seq-length less --max-new-tokens leaves only {self.room} tokens for the prompt")
@@ -89,12 +89,12 @@ class PromptEncoder:
             raise UserError("the rows are text, but the model comes with no tokenizer. Give --tokenizer-model.")
         if name != "messages" and not isinstance(value, list):
             tokens = self.chat.tokenizer.encode_batch([text_of(value, name)])[0]
-            return Prompt(np.array(opened(tokens, self.bos), np.int64), [], None, value)
+            return Prompt(np.array(with_bos(tokens, self.bos), np.int64), [], None, value)
         self._check_no_bos_flag()
         messages = messages_of(value, name)
         answer = messages.pop()["content"] if messages[-1]["role"] == "assistant" else None
         if not messages:
-            raise Malformed(f"{name!r} has nothing before the assistant's answer")
+            raise MalformedRow(f"{name!r} has nothing before the assistant's answer")
         tools = list_of(fields["tools"], "tools") if fields.get("tools") else None
         return Prompt(np.array(self.chat.tokens(messages, True, tools), np.int64), self.closing, answer, messages)
 

@@ -8,24 +8,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from megalm.checkpoint.base import ModelSource
 from megalm.checkpoint.index import open_step
-from megalm.checkpoint.source import Source, open_source
-from megalm.checkpoint.store import verify
-from megalm.config.flags import changed
+from megalm.checkpoint.recovery import verify_checksums
+from megalm.checkpoint.source import open_model
+from megalm.config.flags import with_flags_set
+from megalm.config.generation import SamplingParams
 from megalm.config.ppo import PpoSettings, frozen_settings
 from megalm.data.batch import to_device
 from megalm.data.rows_order import in_epochs
-from megalm.engine.generation import Sampling
-from megalm.engine.job import Job
+from megalm.engine.job import Run
 from megalm.engine.model import Model
 from megalm.engine.step import Outcome, train_step
 from megalm.engine.task import Objective
-from megalm.engine.update import Taken
+from megalm.engine.update import StepOutput
 from megalm.engine.weights import warm_start
-from megalm.parallel.seeds import seed_of
-from megalm.tasks.ppo_job import VALUE, Cast, Role
+from megalm.parallel.seeds import derive_seed
+from megalm.tasks.ppo_job import VALUE, ModelPlan, PPOModels
 from megalm.tasks.ppo_losses import PolicyLoss, ValueLoss
-from megalm.tasks.ppo_maths import Targets, targets_of
+from megalm.tasks.ppo_maths import Advantages, targets_of
 from megalm.tasks.ppo_rollout import RewardFunction, Rollout, dealt, log_probs_of, roll_out, scores_of, values_of
 from megalm.tasks.ppo_rows import Prompt
 
@@ -37,7 +38,7 @@ class Experience(NamedTuple):
 
     rollout: Rollout
     values: np.ndarray
-    targets: Targets
+    targets: Advantages
     metrics: dict[str, float]  # ROLLOUT_METRICS.
     flops: float
 
@@ -45,12 +46,12 @@ class Experience(NamedTuple):
 class Models:
     """All ranks build these, and make each call, together."""
 
-    def __init__(self, job: Job, policy: Model, resumed: Source | None) -> None:
+    def __init__(self, job: Run, policy: Model, resumed: ModelSource | None) -> None:
         self.settings: PpoSettings = job.settings
         self.policy, self.mesh, flags, frozen = policy, policy.mesh, job.settings.ppo, frozen_settings(job.settings)
-        cast: Cast = job.ready
+        cast: PPOModels = job.ready
         stops, seed = job.config.eos_token_ids, job.settings.run.seed
-        self.sampling = Sampling(
+        self.sampling = SamplingParams(
             flags.max_new_tokens, flags.temperature, stop_tokens=stops, seed=seed, batch_size=flags.rollout_batch_size
         )
         self.judge: Model | RewardFunction
@@ -67,11 +68,11 @@ class Models:
             self._filled(self.value, cast.value, () if cast.reward else job.vocabulary.added)
         self.losses = PolicyLoss(flags), ValueLoss(flags, cast.value.config.score_offset)
 
-    def _model(self, role: Role, settings: PpoSettings, frozen: bool) -> Model:
-        return Model(role.config, changed(settings, pipeline_layers=role.pipeline_layers), self.mesh, frozen)
+    def _model(self, role: ModelPlan, settings: PpoSettings, frozen: bool) -> Model:
+        return Model(role.config, with_flags_set(settings, pipeline_layers=role.pipeline_layers), self.mesh, frozen)
 
-    def _filled(self, model: Model, role: Role, new_tokens: tuple[int, ...] = ()) -> Model:
-        verify(source := open_source(role.folder), self.mesh.host)
+    def _filled(self, model: Model, role: ModelPlan, new_tokens: tuple[int, ...] = ()) -> Model:
+        verify_checksums(source := open_model(role.folder), self.mesh.host)
         warm_start(model, source, new_tokens)
         return model
 
@@ -86,10 +87,10 @@ class Models:
         cost = -kl_coef * row_kl
         figures = (scores, row_kl, kl_coef, cost, scores + cost, entropy, rollout.lengths, rollout.stopped)
         metrics = {name: float(np.mean(figure)) for name, figure in zip(ROLLOUT_METRICS, figures, strict=True)}
-        # Sampling costs what the reference's pass does, and a forward pass a third of a training one.
+        # SamplingParams costs what the reference's pass does, and a forward pass a third of a training one.
         return Experience(rollout, values.outputs, targets, metrics, (2 * reference.flops + values.flops + flops) / 3)
 
-    def learn(self, experience: Experience, step: int, lr: float, loss_scale: float) -> Taken:
+    def learn(self, experience: Experience, step: int, lr: float, loss_scale: float) -> StepOutput:
         """The sums are the policy's and the value model's, the policy's at its first step, and the rollout's."""
         rollout, targets, flops = experience.rollout, experience.targets, experience.flops
         log_probs, advantages, values, returns = (
@@ -112,12 +113,15 @@ class Models:
         sums = torch.cat([*totals, outcomes[0].sums, to_device(once, self.mesh.device)])
         norm = torch.stack([outcome.grad_norm for outcome in outcomes]).view(-1, 2).norm(dim=1).mean()
         tokens = sum(len(prompt.tokens) for prompt in rollout.prompts) + int(rollout.lengths.sum())
-        return Taken(Outcome(sums, norm), tokens, flops)
+        return StepOutput(Outcome(sums, norm), tokens, flops)
 
     def trial(self, prompts: Sequence[Prompt], first: int) -> tuple[Rollout, dict[str, Any]]:
         """For an evaluation: completions, and each one's score and divergence at the training temperature."""
         usual = self.sampling.temperature
-        temperature, seed = self.settings.samples.eval_temperature or usual, seed_of(self.sampling.seed, "evaluation")
+        temperature, seed = (
+            self.settings.samples.eval_temperature or usual,
+            derive_seed(self.sampling.seed, "evaluation"),
+        )
         sampling = replace(self.sampling, temperature=temperature, seed=seed)
         rollout = roll_out(self.policy, prompts, range(first, first + len(prompts)), sampling)
         own = rollout.log_probs if temperature == usual else log_probs_of(self.policy, rollout, usual).outputs
@@ -137,6 +141,6 @@ class Models:
         return scores, flops
 
     def _minibatches(self, rows: int, step: int) -> Iterator[list[int]]:
-        flags, seed = self.settings.ppo, seed_of(self.settings.run.seed, "minibatches", step)
+        flags, seed = self.settings.ppo, derive_seed(self.settings.run.seed, "minibatches", step)
         order, size = in_epochs(range(flags.ppo_epochs * rows), rows, seed), rows // flags.minibatches
         return (order[start : start + size] for start in range(0, len(order), size))

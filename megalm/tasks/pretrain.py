@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from megalm.data.example import Example
-from megalm.engine.job import Job
+from megalm.engine.job import Run
 from megalm.engine.task import EvaluationSet, Sums
 from megalm.tasks.language import NextToken
 from megalm.tasks.pretrain_job import open_corpus
 
 
 class Pretrain(NextToken):
-    def __init__(self, job: Job, state: dict[str, Any] | None) -> None:
+    def __init__(self, job: Run, state: dict[str, Any] | None) -> None:
         masks, self.trains = job.settings.masks, not job.settings.run.skip_train
         super().__init__(job.seq_length, job.settings.evaluation.loss_by_position)
         self.corpus, self.packed = open_corpus(job, state), masks.prefix_lm or masks.reset_attention_mask

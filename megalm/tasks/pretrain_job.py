@@ -4,18 +4,19 @@ from dataclasses import replace
 from typing import Any
 
 from megalm.config.data import check_data, split_shares
-from megalm.config.flags import changed
+from megalm.config.flags import with_flags_set
 from megalm.config.settings import PretrainSettings
-from megalm.data.corpus import Corpus, open_sources
-from megalm.engine.job import Job, check_runnable, make_job
+from megalm.data.corpus import Corpus
+from megalm.data.sources import open_sources
+from megalm.engine.job import Run, check_runnable, resolve_run
 from megalm.engine.origin import Start, find_start
-from megalm.engine.vocabulary import Vocabulary, settle_vocabulary
+from megalm.engine.vocabulary import Vocabulary, resolve_vocabulary
 from megalm.errors import UserError
 
 DEFAULT_SEQ_LENGTH = 1024
 
 
-def outline(settings: PretrainSettings, start: Start, world: int | None) -> Job:
+def outline(settings: PretrainSettings, start: Start, world: int | None) -> Run:
     """The job as far as it can be told without the data. A vocabulary that only a tokenizer could size has 1 token."""
     settings = _with_training_data(settings)
     check_data(settings.data, settings.masks)
@@ -30,18 +31,20 @@ def outline(settings: PretrainSettings, start: Start, world: int | None) -> Job:
         else DEFAULT_SEQ_LENGTH
     )
     seq_length = settings.data.seq_length or stored or settings.model.max_position_embeddings or usual
-    return make_job(changed(settings, seq_length=seq_length), start, Vocabulary(size=1), seq_length, world)
+    return resolve_run(with_flags_set(settings, seq_length=seq_length), start, Vocabulary(size=1), seq_length, world)
 
 
-def prepare(settings: PretrainSettings, world: int | None) -> Job:
+def prepare(settings: PretrainSettings, world: int | None) -> Run:
     settings, start = _with_training_data(settings), find_start(settings)
     seq_length = outline(
         settings, start, world
     ).seq_length  # A layout that cannot work is refused before any data is opened.
     if not (settings.data.data_path or settings.data.train_data_path):
         raise UserError("there is no data. Give --data-path; `megalm preprocess` makes it from text.")
-    vocabulary = settle_vocabulary(settings.tokenizer, open_sources(settings.data).record, start.source)
-    job = check_runnable(make_job(changed(settings, seq_length=seq_length), start, vocabulary, seq_length, world))
+    vocabulary = resolve_vocabulary(settings.tokenizer, open_sources(settings.data).record, start.source)
+    job = check_runnable(
+        resolve_run(with_flags_set(settings, seq_length=seq_length), start, vocabulary, seq_length, world)
+    )
     return replace(job, notices=(*job.notices, *_check_splits(job.settings, open_corpus(job, start.state))))
 
 
@@ -49,11 +52,11 @@ def _with_training_data(settings: PretrainSettings) -> PretrainSettings:
     """A corpus always has some. A run that only evaluates never reads it, so the evaluation data will do."""
     data = settings.data
     if settings.run.skip_train and not (data.data_path or data.train_data_path):
-        return changed(settings, train_data_path=data.valid_data_path or data.test_data_path)
+        return with_flags_set(settings, train_data_path=data.valid_data_path or data.test_data_path)
     return settings
 
 
-def open_corpus(job: Job, state: dict[str, Any] | None) -> Corpus:
+def open_corpus(job: Run, state: dict[str, Any] | None) -> Corpus:
     settings = job.settings
     # Evaluating a checkpoint on other data continues nothing.
     resumed = (

@@ -12,7 +12,7 @@ from torch import Tensor
 from megalm.data.batch import Batch
 from megalm.data.example import Example, texts_apart
 from megalm.data.rows_cache import Arrays
-from megalm.engine.job import Job
+from megalm.engine.job import Run
 from megalm.engine.task import Loss, Sums
 from megalm.model.scalar_head import ScalarHead
 from megalm.tasks.finetune import Finetune
@@ -70,7 +70,7 @@ class Judgments:
 
 
 class Rater(Judgments, Finetune):
-    def __init__(self, job: Job, state: dict[str, Any] | None) -> None:
+    def __init__(self, job: Run, state: dict[str, Any] | None) -> None:
         flags = job.settings.rater
         Judgments.__init__(self, flags.label_field, flags.confidence_threshold, flags.label_temperature)
         Finetune.__init__(self, job, state)

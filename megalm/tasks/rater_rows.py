@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from megalm.config.model import ModelConfig
-from megalm.data.rows import Dropped, Encoded, Malformed
+from megalm.data.rows import Dropped, Encoded, MalformedRow
 from megalm.data.rows_cache import Arrays
 from megalm.data.rows_fields import field_of, list_of, shortened, text_of
 from megalm.data.tokenizer import Tokenizer
-from megalm.engine.job import Job
+from megalm.engine.job import Run
 from megalm.errors import UserError
 from megalm.tasks.finetune_data import named_sets
 from megalm.tasks.finetune_job import Extra, Recipe
@@ -31,7 +31,7 @@ def confident(chances: np.ndarray, confidence: float) -> np.ndarray:
 class JudgmentEncoder:
     dtypes: Mapping[str, str] = {"tokens": "<i4", "lengths": "<i4", "judged": "<f8"}
 
-    def __init__(self, job: Job, tokenizer: Tokenizer | None, filtered: bool = True) -> None:
+    def __init__(self, job: Run, tokenizer: Tokenizer | None, filtered: bool = True) -> None:
         if tokenizer is None:
             raise UserError("the rows are text, but the model comes with no tokenizer. Give --tokenizer-model.")
         self.tokenizer, self.seq_length, self.criteria = tokenizer, job.seq_length, job.settings.rater.label_field
@@ -41,7 +41,7 @@ class JudgmentEncoder:
     def encode(self, fields: Mapping[str, Any]) -> Encoded | Dropped:
         texts = [text_of(text, "texts") for text in list_of(field_of(fields, "texts"), "texts")]
         if len(texts) < 2:
-            raise Malformed("'texts' needs two or more texts to compare")
+            raise MalformedRow("'texts' needs two or more texts to compare")
         judged = np.stack([_matrix(field_of(fields, name), name, len(texts)) for name in self.criteria])
         if np.isnan(judged).all():
             return Dropped("nothing is judged")
@@ -73,10 +73,10 @@ def _matrix(value: Any, name: str, count: int) -> np.ndarray:
         return np.full((count, count), np.nan)
     rows = list_of(value, name)
     if len(rows) != count or not all(isinstance(row, list) and len(row) == count for row in rows):
-        raise Malformed(f"{name!r} must be a {count} x {count} matrix, as there are {count} texts")
+        raise MalformedRow(f"{name!r} must be a {count} x {count} matrix, as there are {count} texts")
     for entry in (entry for row in rows for entry in row if entry is not None and entry == entry):
         if type(entry) not in (int, float) or not (0 <= entry <= 1 or entry == MISSING):
-            raise Malformed(f"{name!r} holds {str(entry)[:40]!r}, not a chance from 0 to 1, or {MISSING} for none")
+            raise MalformedRow(f"{name!r} holds {str(entry)[:40]!r}, not a chance from 0 to 1, or {MISSING} for none")
     matrix = np.array(rows, np.float64)
     return np.where((matrix == MISSING) | np.eye(count, dtype=bool), np.nan, matrix)
 
@@ -86,7 +86,7 @@ def _with_heads(settings: Any, config: ModelConfig) -> ModelConfig:
     return replace(config, num_labels=len(names), label_names=names, score_bias=False, score_offset=0.0, score_std=None)
 
 
-def _unfiltered(job: Job, tokenizer: Tokenizer | None) -> Extra:
+def _unfiltered(job: Run, tokenizer: Tokenizer | None) -> Extra:
     """The threshold chooses what to learn from. The sets of --eval-data are measured whole."""
     sets = named_sets(job.settings.data.eval_data) if job.settings.rater.confidence_threshold else {}
     return {name + UNFILTERED: (paths, JudgmentEncoder(job, tokenizer, False)) for name, paths in sets.items()}

@@ -13,7 +13,7 @@ from megalm.config.model import ModelConfig
 from megalm.data.batch import Batch
 from megalm.data.example import Example, texts_apart
 from megalm.data.rows_cache import Arrays
-from megalm.engine.job import Job
+from megalm.engine.job import Run
 from megalm.engine.model import Model
 from megalm.engine.task import Loss, Sums
 from megalm.model.scalar_head import ScalarHead
@@ -54,7 +54,7 @@ class Preference:
 
 
 class Reward(Preference, Finetune):
-    def __init__(self, job: Job, state: dict[str, Any] | None) -> None:
+    def __init__(self, job: Run, state: dict[str, Any] | None) -> None:
         Finetune.__init__(self, job, state)
         Preference.__init__(self, groups_in(self.splits.evaluation.values(), job.settings.reward.accuracy_by))
         self.seq_length = job.seq_length

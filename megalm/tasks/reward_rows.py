@@ -9,13 +9,13 @@ import numpy as np
 
 from megalm.config.model import ModelConfig
 from megalm.data.chat import Chat
-from megalm.data.rows import Dropped, Encoded, Malformed
+from megalm.data.rows import Dropped, Encoded, MalformedRow
 from megalm.data.rows_cache import Arrays
 from megalm.data.rows_fields import check_ids, field_of, integers_of, messages_of, real_span, shortened, text_of
-from megalm.data.rows_order import Part
+from megalm.data.rows_order import Subset
 from megalm.data.tokenizer import Tokenizer
-from megalm.engine.job import Job
-from megalm.engine.opening import BOS_IS_FOR_TEXT, opened
+from megalm.engine.job import Run
+from megalm.engine.opening import BOS_IS_FOR_TEXT, with_bos
 from megalm.errors import UserError
 from megalm.tasks.finetune_job import Extra, Recipe
 
@@ -45,7 +45,7 @@ def exchange(chat: Chat, fields: Fields, name: str) -> tuple[list[str], bool]:
 class PairEncoder:
     dtypes: Mapping[str, str] = {"tokens": "<i4", "lengths": "<i4", "groups": "u1"}
 
-    def __init__(self, job: Job, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, job: Run, tokenizer: Tokenizer | None) -> None:
         flags, self.seq_length, self.vocab_size = job.settings.reward, job.seq_length, job.config.vocab_size
         self.pad, self.by, self.chat = flags.pad_token_id, flags.accuracy_by, Chat(tokenizer) if tokenizer else None
         self.eod = next((token for token in (job.vocabulary.eod, *job.config.eos_token_ids) if token is not None), None)
@@ -79,13 +79,13 @@ class PairEncoder:
             return "chosen", "rejected"
         choice = str(field_of(fields, "choice")).strip()
         if choice not in ("0", "1"):
-            raise Malformed(f"'choice' must be 0 or 1, the number of the better answer, not {choice[:40]!r}")
+            raise MalformedRow(f"'choice' must be 0 or 1, the number of the better answer, not {choice[:40]!r}")
         return UNRANKED if choice == "0" else UNRANKED[::-1]
 
     def _tokens(self, fields: Fields, name: str) -> np.ndarray:
         tokens = self._ready(fields, name) if name.endswith("_token") else self._tokenized(fields, name)
         if not len(tokens):
-            raise Malformed(f"{name!r} has no tokens")
+            raise MalformedRow(f"{name!r} has no tokens")
         check_ids(tokens, name, self.vocab_size)
         return tokens
 
@@ -109,7 +109,7 @@ class PairEncoder:
         if self.eod is None and not is_chat:
             raise UserError(f"the tokenizer has no end token for answers. {self.chat.tokenizer.eod_advice()}")
         tokens = [token for piece in self.chat.tokenizer.encode_batch(pieces) for token in piece]
-        return np.array(tokens if is_chat else [*opened(tokens, self.bos), self.eod], np.int64)
+        return np.array(tokens if is_chat else [*with_bos(tokens, self.bos), self.eod], np.int64)
 
 
 class ReferenceEncoder(PairEncoder):
@@ -126,7 +126,7 @@ def groups_of(arrays: Arrays) -> list[str]:
     return list(json.loads(arrays["groups"].tobytes()))
 
 
-def groups_in(parts: Iterable[Part], columns: Sequence[str]) -> list[str]:
+def groups_in(parts: Iterable[Subset], columns: Sequence[str]) -> list[str]:
     """Each COLUMN=VALUE of --accuracy-by that some example has."""
     rows = (part.read([index])[0] for part in parts if columns for index in range(len(part)))
     groups = sorted({name for arrays in rows for name in groups_of(arrays)})
@@ -152,7 +152,7 @@ def _with_head(settings: Any, config: ModelConfig) -> ModelConfig:
     return replace(config, num_labels=1, label_names=(), score_bias=False, score_std=(config.hidden_size + 1) ** -0.5)
 
 
-def _references(job: Job, tokenizer: Tokenizer | None) -> Extra:
+def _references(job: Run, tokenizer: Tokenizer | None) -> Extra:
     paths = job.settings.reward.reference_data
     return {REFERENCES: (paths, ReferenceEncoder(job, tokenizer))} if paths else {}
 

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from megalm.checkpoint.agreement import on_first
-from megalm.data.rows import Malformed
+from megalm.checkpoint.agreement import on_rank_zero
+from megalm.data.rows import MalformedRow
 from megalm.data.select_files import line_of
 from megalm.data.text.formats import EXTENSIONS, extension_of
 from megalm.data.text.inputs import Input
@@ -23,8 +23,8 @@ from megalm.engine.model import Model
 from megalm.engine.saving import find_source
 from megalm.engine.train import mesh_for
 from megalm.errors import UserError
-from megalm.layout.dealing import deal
-from megalm.parallel.collectives import host_reduce
+from megalm.layout.dealing import balance_across_ranks
+from megalm.parallel.collectives import host_all_reduce
 from megalm.tasks.score_draft import Draft
 from megalm.tasks.score_job import ScoreJob
 from megalm.tasks.score_windows import Text, Windows
@@ -49,7 +49,7 @@ class _Scorer:
         self._rewind()
 
     def run(self) -> None:
-        self._resume(on_first(self.host, self._open))
+        self._resume(on_rank_zero(self.host, self._open))
         source, notices = find_source(self.job.job, None, self.host)
         assert source
         self.model.load(source, moments=False)
@@ -58,13 +58,13 @@ class _Scorer:
         while block := self._block():
             table = self._scored(block)
             empty, cut = empty + int((table[:, -1] == 0).sum()), cut + int(table[:, -2].sum())
-            on_first(self.host, partial(self._write, block, table))
+            on_rank_zero(self.host, partial(self._write, block, table))
             if time.monotonic() > said + REPORT_SECONDS:
                 self._say(f"{self.done:,} rows scored")
                 said = time.monotonic()
         if not self.done:
             raise UserError(f"there are no rows to score in {' '.join(self.config.input)}.")
-        on_first(self.host, lambda: self.draft.publish() if self.draft else None)
+        on_rank_zero(self.host, lambda: self.draft.publish() if self.draft else None)
         counts = {"empty and have no score": empty, "chats or answers that lost their start to --seq-length": cut}
         self._say(
             *(f"skipped {example}" for example in self.reader.examples),
@@ -107,7 +107,7 @@ class _Scorer:
                 raise UserError(f"{row.where} already has a column {taken[0]!r}. Name new ones with --score-field.")
             try:
                 text = self.windows.of(row.fields)
-            except Malformed as error:
+            except MalformedRow as error:
                 self.reader.reject(BadRow(row.where, str(error)))
                 continue
             self.digest.update(line_of(row.fields))
@@ -136,7 +136,7 @@ class _Scorer:
     def _scored(self, block: list[tuple[Row, Text]]) -> np.ndarray:
         """For each row: its scores, whether it was cut, and its tokens. Windows count by their lengths."""
         mesh = self.model.mesh
-        mine = deal([text.size for _, text in block], mesh.dp.size)[mesh.dp.rank]
+        mine = balance_across_ranks([text.size for _, text in block], mesh.dp.size)[mesh.dp.rank]
         windows = self.windows.cut([block[place][1] for place in mine])
         tokens = self.config.micro_batch_tokens
         scores = iter(score_texts(self.model, [text for row in windows for text in row.texts], tokens))
@@ -145,7 +145,7 @@ class _Scorer:
             table[place, :-2] = sum(share * next(scores) for share in row.shares)
             if mesh.tp.rank == mesh.cp.rank == mesh.pp.rank == 0:
                 table[place, -2:] = row.cut, row.tokens
-        return host_reduce(table, self.host)
+        return host_all_reduce(table, self.host)
 
     def _write(self, block: list[tuple[Row, Text]], table: np.ndarray) -> None:
         lines = []

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from megalm.errors import UserError
-from megalm.outputs import sync, written_aside
+from megalm.outputs import atomic_write, fsync
 
-VERSION = 1
+DRAFT_VERSION = 1
 
 
 class Draft:
@@ -32,7 +32,7 @@ class Draft:
         """The note of a run that was cut short: `rows`, their `digest`, and the names of what has `changed`."""
         with suppress(OSError, ValueError, KeyError, TypeError):
             note = json.loads(self.note.read_bytes())
-            if note["version"] == VERSION and note["bytes"] <= self.path.stat().st_size:
+            if note["version"] == DRAFT_VERSION and note["bytes"] <= self.path.stat().st_size:
                 changed = [name for name, value in self.recipe.items() if note["recipe"].get(name) != value]
                 return {name: note[name] for name in ("rows", "bytes", "digest")} | {"changed": changed}
         return None
@@ -48,14 +48,14 @@ class Draft:
         self.file.write(lines)
         self.file.flush()
         os.fsync(self.file.fileno())
-        note = {"version": VERSION, "recipe": self.recipe, "rows": rows, "digest": digest}
-        with written_aside(self.note) as aside:
+        note = {"version": DRAFT_VERSION, "recipe": self.recipe, "rows": rows, "digest": digest}
+        with atomic_write(self.note) as aside:
             aside.write_text(json.dumps(note | {"bytes": self.path.stat().st_size}))
 
     def publish(self) -> None:
         self.path.replace(self.output)
         self.note.unlink(missing_ok=True)
-        sync(self.output.parent)
+        fsync(self.output.parent)
 
     def close(self) -> None:
         if not self.note.exists():

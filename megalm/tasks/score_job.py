@@ -5,16 +5,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from megalm.checkpoint.source import Source
-from megalm.config.flags import assemble, values_of
+from megalm.checkpoint.base import ModelSource
+from megalm.config.flags import build_settings, flag_values
 from megalm.config.model import ModelConfig
 from megalm.config.selection import ScoreConfig
 from megalm.config.settings import Settings
 from megalm.data.select_files import checked_inputs
 from megalm.data.text.inputs import Input
 from megalm.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_in
-from megalm.engine.job import Job, make_job
-from megalm.engine.opening import opening_token
+from megalm.engine.job import Run, resolve_run
+from megalm.engine.opening import prompt_bos
 from megalm.engine.origin import find_start
 from megalm.engine.vocabulary import Vocabulary
 from megalm.errors import UserError
@@ -24,7 +24,7 @@ RATER_WINDOW = 512
 
 @dataclass(frozen=True)
 class ScoreJob:
-    job: Job
+    job: Run
     config: ScoreConfig
     inputs: list[Input]
     tokenizer: Tokenizer
@@ -41,7 +41,7 @@ def prepare(config: ScoreConfig, world: int | None) -> ScoreJob:
     inputs = checked_inputs(config.input, config.read, Path(config.output).expanduser(), config.overwrite)
     # No step is taken, so the batch is just one that the number of replicas divides.
     unused = {"global_batch_size": world or layout.dp or 1, "train_iters": 1, "save_interval": None}
-    settings = assemble(Settings, values_of(config) | unused)
+    settings = build_settings(Settings, flag_values(config) | unused)
     start = find_start(settings)
     source = start.source
     if source is None or not source.config.num_labels:
@@ -49,9 +49,9 @@ def prepare(config: ScoreConfig, world: int | None) -> ScoreJob:
     model, tokenizer = source.config, _tokenizer(config, source)
     limits = (model.max_position_embeddings, model.sliding_window, None if model.is_reward_model else RATER_WINDOW)
     window = config.seq_length or min(filter(None, limits))
-    job = make_job(settings, start, Vocabulary(tokenizer.vocab_size, tokenizer.eod), window, world)
+    job = resolve_run(settings, start, Vocabulary(tokenizer.vocab_size, tokenizer.eod), window, world)
     end, columns = _end(config, model, tokenizer), _columns(config, model)
-    bos = opening_token(None, source, tokenizer) if model.is_reward_model else None
+    bos = prompt_bos(None, source, tokenizer) if model.is_reward_model else None
     recipe = {
         "model": [source.identity, asdict(model)],
         "tokenizer": hashlib.sha256(b"".join(tokenizer.files().values())).hexdigest(),
@@ -61,7 +61,7 @@ def prepare(config: ScoreConfig, world: int | None) -> ScoreJob:
     return ScoreJob(job, config, inputs, tokenizer, bos, end, columns, recipe)
 
 
-def _tokenizer(config: ScoreConfig, source: Source) -> Tokenizer:
+def _tokenizer(config: ScoreConfig, source: ModelSource) -> Tokenizer:
     tokenizer = load_tokenizer(config.tokenizer) or tokenizer_in(source.folder)
     if tokenizer is None:
         raise UserError(f"{config.init_from} has no tokenizer. Give the model's with --tokenizer-model.")

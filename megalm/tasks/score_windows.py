@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megalm.data.chat import Chat
-from megalm.data.rows import Malformed
+from megalm.data.rows import MalformedRow
 from megalm.data.rows_fields import text_of
 from megalm.data.text.row import missing_keys
 from megalm.data.tokenizer import Tokenizer
@@ -45,7 +45,7 @@ class Windows:
                 return Text(pieces, False, is_chat)
         name = self.field or "text"
         if name not in fields:
-            raise Malformed(f"{missing_keys([name], fields)}. --text-field names the documents' column")
+            raise MalformedRow(f"{missing_keys([name], fields)}. --text-field names the documents' column")
         value = fields[name]
         if isinstance(value, bytes):
             value = value.decode(errors="surrogateescape")

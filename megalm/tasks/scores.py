@@ -11,7 +11,7 @@ from megalm.data.example import texts_apart
 from megalm.engine.model import Model
 from megalm.engine.runner import run_schedule
 from megalm.model.scalar_head import ScalarHead
-from megalm.parallel.collectives import host_reduce
+from megalm.parallel.collectives import host_all_reduce
 
 BLOCK = 256  # Texts that a replica holds at once.
 
@@ -30,7 +30,7 @@ def score_texts(model: Model, texts: Sequence[np.ndarray], tokens: int, raw: boo
         groups[-1].append(text)
         room -= len(text)
     # Every replica makes as many passes, since sharded weights are gathered in each.
-    groups += [[]] * (int(host_reduce([len(groups)], mesh.host, largest=True)[0]) - len(groups))
+    groups += [[]] * (int(host_all_reduce([len(groups)], mesh.host, largest=True)[0]) - len(groups))
     batches = [pack([texts_apart(group)] if group else [], mesh) for group in groups]
     found: dict[int, Tensor] = {}
 
@@ -52,4 +52,4 @@ def mean_output(model: Model, count: int, read: Callable[[range], Sequence[np.nd
     for start in range(0, count, BLOCK * dp.size):
         mine = range(count)[start + dp.rank : start + BLOCK * dp.size : dp.size]
         total += float(score_texts(model, read(mine) if mine else [], tokens, raw=True).sum())
-    return float(host_reduce([total], model.mesh.host)[0]) / count
+    return float(host_all_reduce([total], model.mesh.host)[0]) / count

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from megalm.config.generation import Sampling
+from megalm.config.generation import SamplingParams
 from megalm.data.example import Example
 from megalm.data.rows_cache import Arrays
-from megalm.engine.job import Job
+from megalm.engine.job import Run
 from megalm.engine.model import Model
 from megalm.errors import UserError
 from megalm.report.rouge import NAMES
@@ -18,8 +18,8 @@ from megalm.tasks.language import NextToken
 SAMPLED_AT_ONCE = 32  # By each replica.
 
 
-class Sft(NextToken, Finetune):
-    def __init__(self, job: Job, state: dict[str, Any] | None) -> None:
+class SFT(NextToken, Finetune):
+    def __init__(self, job: Run, state: dict[str, Any] | None) -> None:
         NextToken.__init__(self, job.seq_length)
         Finetune.__init__(self, job, state)
         self.tokenizer, sampled = job.ready, self.sampled_rows() if job.settings.sft.eval_new_tokens else []
@@ -41,7 +41,7 @@ class Sft(NextToken, Finetune):
         if not self.exchanges:
             return {}
         temperature, tokenizer = self.settings.samples.eval_temperature, self.tokenizer
-        sampling = Sampling(
+        sampling = SamplingParams(
             self.settings.sft.eval_new_tokens,
             temperature or 1.0,
             greedy=temperature is None,

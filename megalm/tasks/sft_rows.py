@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from megalm.data.chat import Chat
-from megalm.data.rows import Dropped, Encoded, Malformed
+from megalm.data.rows import Dropped, Encoded, MalformedRow
 from megalm.data.rows_cache import Arrays
 from megalm.data.rows_fields import (
     check_ids,
@@ -23,8 +23,8 @@ from megalm.data.rows_fields import (
 )
 from megalm.data.text.row import missing_keys
 from megalm.data.tokenizer import Tokenizer
-from megalm.engine.job import Job
-from megalm.engine.opening import BOS_IS_FOR_TEXT, opened
+from megalm.engine.job import Run
+from megalm.engine.opening import BOS_IS_FOR_TEXT, with_bos
 from megalm.engine.origin import Start
 from megalm.errors import UserError
 from megalm.tasks.finetune_job import Recipe
@@ -40,7 +40,7 @@ class SftEncoder:
     dtypes: Mapping[str, str] = {"tokens": "<i4", "scored": "?", "asked": "<i4"}  # How many precede the last answer.
     forms = (("messages",), ("prompt", "completion"), ("input_ids",))
 
-    def __init__(self, job: Job, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, job: Run, tokenizer: Tokenizer | None) -> None:
         self.flags, self.seq_length, self.vocab_size = job.settings.sft, job.seq_length, job.config.vocab_size
         self.chat = Chat(tokenizer) if tokenizer else None
         self.eod = next((token for token in (job.vocabulary.eod, *job.config.eos_token_ids) if token is not None), None)
@@ -77,7 +77,7 @@ class SftEncoder:
         prompt = integers_of(field_of(fields, name), name)
         length = len(prompt[real_span(prompt, self.flags.pad_token_id, None)])
         if length >= len(tokens):
-            raise Malformed(f"{name!r} has {length} tokens, and so is not the start of a row of {len(tokens)}")
+            raise MalformedRow(f"{name!r} has {length} tokens, and so is not the start of a row of {len(tokens)}")
         return length
 
     def _form(self, fields: Fields) -> Turns:
@@ -90,7 +90,7 @@ class SftEncoder:
         if self.flags.pad_token_id is not None:
             raise UserError("--pad-token-id is for rows of token ids. Name their column with --token-column.")
         if "messages" not in has and not fields.keys() >= {"prompt", "completion"}:
-            raise Malformed(
+            raise MalformedRow(
                 "a row needs 'messages', 'prompt' and 'completion', or 'input_ids', but has "
                 f"{missing_keys(['messages', 'prompt', 'completion'], has)}. --columns OURS=THEIRS renames them"
             )
@@ -110,7 +110,7 @@ class SftEncoder:
         if self.eod is None:
             raise UserError(f"the tokenizer has no end token for completions. {self.chat.tokenizer.eod_advice()}")
         first, second = self.chat.tokenizer.encode_batch([text_of(prompt, "prompt"), text_of(completion, "completion")])
-        asking = opened(first, self.bos)
+        asking = with_bos(first, self.bos)
         return [*asking, *second, self.eod], np.repeat([0, 1], [len(asking), len(second) + 1])
 
     def _ready(self, fields: Fields, name: str) -> Turns:
@@ -123,29 +123,29 @@ class SftEncoder:
         }
         for other, values in beside.items():
             if len(values) != len(tokens):
-                raise Malformed(f"{other!r} has {len(values)} entries for the {len(tokens)} of {name!r}")
+                raise MalformedRow(f"{other!r} has {len(values)} entries for the {len(tokens)} of {name!r}")
         real: Any = real_span(tokens, self.flags.pad_token_id, self.eod)
         real = beside.pop("attention_mask") != 0 if "attention_mask" in beside else real
         try:
             check_ids(tokens[real], name, self.vocab_size)
-        except Malformed as error:
-            raise Malformed(f"{error}. If that is padding, give --pad-token-id") from None
+        except MalformedRow as error:
+            raise MalformedRow(f"{error}. If that is padding, give --pad-token-id") from None
         scored = np.ones(len(tokens), bool)
         if "labels" in beside:
             scored = (labels := beside.pop("labels")) != IGNORED
             if (labels != tokens)[real][scored[real]].any():
-                raise Malformed(f"each of 'labels' must be {IGNORED} or the token of {name!r} in the same place")
+                raise MalformedRow(f"each of 'labels' must be {IGNORED} or the token of {name!r} in the same place")
         for mask in beside.values():
             scored &= mask != 0
         starts = np.diff(scored[real].astype(np.int64), prepend=0) > 0
         return tokens[real], np.cumsum(starts) * scored[real]
 
 
-def _decoder(job: Job, start: Start, tokenizer: Tokenizer | None) -> Tokenizer | None:
+def _decoder(job: Run, start: Start, tokenizer: Tokenizer | None) -> Tokenizer | None:
     """The ranks need the tokenizer only for sampled answers."""
     if job.settings.sft.eval_new_tokens and tokenizer is None:
         raise UserError("--eval-new-tokens compares texts, and so needs a tokenizer. Give --tokenizer-model.")
     return tokenizer if job.settings.sft.eval_new_tokens else None
 
 
-RECIPE = Recipe("megalm.tasks.sft:Sft", SftEncoder, prompted=True, ready=_decoder)
+RECIPE = Recipe("megalm.tasks.sft:SFT", SftEncoder, prompted=True, ready=_decoder)

@@ -11,9 +11,9 @@ from megalm.engine.model import Model
 from megalm.engine.step import read_sums, train_step
 from megalm.engine.train import mesh_for
 from megalm.errors import UserError
-from megalm.parallel.collectives import host_reduce
+from megalm.parallel.collectives import host_all_reduce
 from megalm.parallel.mesh import Group
-from megalm.parallel.pieces import FIRST_MOMENT, WEIGHT
+from megalm.parallel.pieces import EXP_AVG, WEIGHT
 from megalm.tasks.language import NextToken
 from megalm.verify.reference import Check, Observed, Reference
 from megalm.verify.samples import reader
@@ -53,11 +53,11 @@ def compare(device: torch.device, trial: Trial) -> None:
             while True:  # A step that overflows must change nothing, so it is simply tried again.
                 outcome = train_step(model, objective, load.batches, load.totals, step, settings.optimizer.lr, scale)
                 norm = float(outcome.grad_norm)
-                if not host_reduce([not math.isfinite(norm)], host)[0] or scale <= 1:
+                if not host_all_reduce([not math.isfinite(norm)], host)[0] or scale <= 1:
                     break
                 scale /= 2
             loss = objective.metrics(read_sums([outcome.sums], objective, model.mesh)[0])["loss"]
-            (weights, held), (moments, _) = assemble(model, WEIGHT), assemble(model, FIRST_MOMENT)
+            (weights, held), (moments, _) = assemble(model, WEIGHT), assemble(model, EXP_AVG)
             faults = []
             if reference:
                 checks = reference.step(read(samples), scale, Observed(loss, norm, weights, moments))
@@ -85,6 +85,6 @@ def _conclude(faults: list[str], when: str, host: Group) -> None:
     """Goes by the first rank's findings."""
     lines = faults[:MOST_LISTED] + [f"and {len(faults) - MOST_LISTED} more"] * (len(faults) > MOST_LISTED)
     text = "\n  ".join(lines).encode() if host.rank == 0 else b""
-    if length := int(host_reduce([len(text)], host)[0]):
-        found = host_reduce(list(text.ljust(length, b"\0")), host).astype(np.uint8).tobytes().decode()
+    if length := int(host_all_reduce([len(text)], host)[0]):
+        found = host_all_reduce(list(text.ljust(length, b"\0")), host).astype(np.uint8).tobytes().decode()
         raise UserError(f"the layout disagrees with one process {when}. First, {found}")

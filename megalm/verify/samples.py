@@ -8,7 +8,7 @@ import numpy as np
 
 from megalm.data.example import Example
 from megalm.data.masks import Row, make_example
-from megalm.engine.job import Job
+from megalm.engine.job import Run
 from megalm.tasks.pretrain import Pretrain
 from megalm.verify.trial import Trial
 
@@ -22,7 +22,7 @@ def reader(trial: Trial) -> Read:
     return lambda indices: [replace(e, tokens=e.tokens % ids, targets=e.targets % ids) for e in task.step(indices)]
 
 
-def _random(job: Job, index: int) -> Example:
+def _random(job: Run, index: int) -> Example:
     """A few documents. Each row has its own share of scored tokens, and every fourth has none."""
     key, length = (job.settings.run.seed, index), job.seq_length
     generator = np.random.default_rng(key)

@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
-from megalm.config.flags import changed, values_of
+from megalm.config.flags import flag_values, with_flags_set
 from megalm.config.model import ModelConfig
-from megalm.engine.job import Job
+from megalm.engine.job import Run
 from megalm.layout.flops import model_flops
 from megalm.layout.shards import VOCABULARY_MULTIPLE, parameter_count
 
@@ -15,7 +15,7 @@ MOST_FLOPS = 2e10
 SEQ_LENGTH, VOCABULARY, HEAD_SIZE = 64, 256, 16
 
 
-def shrunk(job: Job, asked: bool | None) -> tuple[Job, list[str]]:
+def shrunk(job: Run, asked: bool | None) -> tuple[Run, list[str]]:
     """The job to check, and what is smaller in it. `asked` is --shrink."""
     if asked is False:
         return job, []
@@ -24,12 +24,12 @@ def shrunk(job: Job, asked: bool | None) -> tuple[Job, list[str]]:
     flops = job.settings.run.global_batch_size * model_flops(job.config, length, length**2, length)
     if small is not job or flops > MOST_FLOPS:
         small = _small_batch(small)
-    before, after = (values_of(each.config) | _batch_sizes(each) for each in (job, small))
+    before, after = (flag_values(each.config) | _batch_sizes(each) for each in (job, small))
     names = [name for name in before if before[name] != after[name] and isinstance(before[name], int)]
     return small, [f"{name} {before[name]} -> {after[name]}" for name in names]
 
 
-def _batch_sizes(job: Job) -> dict[str, int]:
+def _batch_sizes(job: Run) -> dict[str, int]:
     run = job.settings.run
     return dict(
         seq_length=job.seq_length, micro_batch_size=run.micro_batch_size, global_batch_size=run.global_batch_size
@@ -41,7 +41,7 @@ def _like(value: int, unit: int, target: int) -> int:
     return min(value, -(-target // unit) * unit + value % unit)
 
 
-def _small_model(job: Job) -> Job:
+def _small_model(job: Run) -> Run:
     config, layout = job.config, job.layout
     groups = min(config.num_query_groups, 2 * layout.tp * layout.cp)
     heads, head_size = groups * (config.num_attention_heads // config.num_query_groups), _head_size(config)
@@ -59,7 +59,7 @@ def _small_model(job: Job) -> Job:
         vocab_size=_like(config.vocab_size, VOCABULARY_MULTIPLE * layout.tp, VOCABULARY),
         init_method_std=config.init_method_std * math.sqrt(config.hidden_size / hidden),  # Activations keep their size.
     )
-    return replace(job, config=small, settings=changed(job.settings, pipeline_layers=counts))
+    return replace(job, config=small, settings=with_flags_set(job.settings, pipeline_layers=counts))
 
 
 def _head_size(config: ModelConfig) -> int:
@@ -76,10 +76,10 @@ def _layer_counts(counts: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(min(count, 2 if count == max(counts) and not even else 1) for count in counts)
 
 
-def _small_batch(job: Job) -> Job:
+def _small_batch(job: Run) -> Run:
     run, layout = job.settings.run, job.layout
     size = min(run.micro_batch_size, 2)
     count = _like(run.global_batch_size // (run.micro_batch_size * layout.dp), layout.pp, 2 * layout.pp)
     length = _like(job.seq_length, layout.tp * layout.cp, SEQ_LENGTH)
-    settings = changed(job.settings, micro_batch_size=size, global_batch_size=size * count * layout.dp)
+    settings = with_flags_set(job.settings, micro_batch_size=size, global_batch_size=size * count * layout.dp)
     return replace(job, settings=settings, seq_length=length)

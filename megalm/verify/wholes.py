@@ -6,38 +6,38 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from megalm.checkpoint.source import open_source
-from megalm.engine.job import Job
+from megalm.checkpoint.source import open_model
+from megalm.engine.job import Run
 from megalm.engine.model import Model
-from megalm.layout.shards import Share, stage_specs, whole_shapes
+from megalm.layout.shards import TPRank, global_shapes, stage_specs
 from megalm.model.initial import initialise
-from megalm.parallel.collectives import all_reduce, host_reduce
-from megalm.parallel.pieces import WEIGHT, Piece
-from megalm.parallel.seeds import seed_of
+from megalm.parallel.collectives import all_reduce, host_all_reduce
+from megalm.parallel.pieces import WEIGHT, TensorShard
+from megalm.parallel.seeds import derive_seed
 
 JITTER = 0.05
 
 
 def load_start(model: Model, weights: str | None) -> None:
     if weights:
-        model.load(open_source(weights), moments=False)
+        model.load(open_model(weights), moments=False)
         return
     model.initialise()
-    _jitter(piece for piece in model.backend.pieces() if piece.kind == WEIGHT)
+    _jitter(piece for piece in model.backend.shards() if piece.kind == WEIGHT)
     model.backend.after_load(0)
 
 
-def whole_start(job: Job, weights: str | None, device: torch.device) -> dict[str, Tensor]:
+def whole_start(job: Run, weights: str | None, device: torch.device) -> dict[str, Tensor]:
     """What one process would start from."""
     config = job.config
     pieces = [
-        Piece(WEIGHT, name, shape, (0,) * len(shape), torch.zeros(shape, device=device), True)
-        for name, shape in whole_shapes(config).items()
+        TensorShard(WEIGHT, name, shape, (0,) * len(shape), torch.zeros(shape, device=device), True)
+        for name, shape in global_shapes(config).items()
     ]
     if weights:
-        open_source(weights).read_into(pieces)
+        open_model(weights).read_into(pieces)
     else:
-        specs = stage_specs(config, Share(), list(range(config.num_layers)), True, True)
+        specs = stage_specs(config, TPRank(), list(range(config.num_layers)), True, True)
         initialise(pieces, specs, job.settings.run.seed)
         _jitter(pieces)
     return {piece.name: piece.view for piece in pieces}
@@ -46,10 +46,10 @@ def whole_start(job: Job, weights: str | None, device: torch.device) -> dict[str
 def assemble(model: Model, kind: str) -> tuple[dict[str, Tensor], list[str]]:
     """The whole tensors, on the first rank; and on every rank, what is wrong with the way they are held."""
     host, mine = model.mesh.host, defaultdict(list)
-    for piece in model.backend.pieces():
+    for piece in model.backend.shards():
         if piece.kind == kind:
             mine[piece.name].append(piece)
-    shapes, wholes, counts = whole_shapes(model.config), {}, []
+    shapes, wholes, counts = global_shapes(model.config), {}, []
     for name, shape in shapes.items():
         whole = torch.zeros(shape)
         for piece in mine[name]:
@@ -63,19 +63,23 @@ def assemble(model: Model, kind: str) -> tuple[dict[str, Tensor], list[str]]:
             wholes[name] = whole.to(model.mesh.device)
     faults = [
         f"{name} is not held exactly once" if surplus else f"the ranks' copies of {name} differ"
-        for name, (surplus, unequal) in zip(shapes, host_reduce(counts, host), strict=True)
+        for name, (surplus, unequal) in zip(shapes, host_all_reduce(counts, host), strict=True)
         if surplus or unequal
     ]
     return wholes, faults
 
 
-def _part(whole: Tensor, piece: Piece) -> Tensor:
-    return whole[tuple(slice(start, start + size) for start, size in zip(piece.corner, piece.view.shape, strict=True))]
+def _part(whole: Tensor, piece: TensorShard) -> Tensor:
+    return whole[
+        tuple(slice(start, start + size) for start, size in zip(piece.global_offset, piece.view.shape, strict=True))
+    ]
 
 
-def _jitter(pieces: Iterable[Piece]) -> None:
+def _jitter(pieces: Iterable[TensorShard]) -> None:
     """Biases of zero and norm weights of one would hide a bias that is added twice, or a norm in the wrong place."""
     for piece in pieces:
-        if len(piece.whole) == 1:
-            noise = torch.randn(piece.whole, generator=torch.Generator().manual_seed(seed_of("jitter", piece.name)))
+        if len(piece.global_shape) == 1:
+            noise = torch.randn(
+                piece.global_shape, generator=torch.Generator().manual_seed(derive_seed("jitter", piece.name))
+            )
             piece.view.add_(_part(JITTER * noise, piece).to(piece.view.device))

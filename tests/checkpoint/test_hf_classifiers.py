@@ -8,8 +8,8 @@ import transformers
 
 from megalm.checkpoint.files import header, read_header
 from megalm.checkpoint.hf_export import export
-from megalm.checkpoint.slices import Part, Whole
-from megalm.checkpoint.source import open_source
+from megalm.checkpoint.slices import StoredShard, StoredTensor
+from megalm.checkpoint.source import open_model
 from megalm.config.huggingface import from_hf
 from megalm.errors import UserError
 from megalm.tasks.scores import score_texts
@@ -34,7 +34,7 @@ def ours(folder):
 def test_scores_survive_both_directions(tmp_path, family, labels):
     model = tiny_model(family, tmp_path / "in", CLASSIFIER, num_labels=labels, pad_token_id=3)
     expected = torch.cat([model(torch.from_numpy(text)[None]).logits for text in TEXTS]).detach()
-    source = open_source(str(tmp_path / "in"))
+    source = open_model(str(tmp_path / "in"))
     source.config = replace(source.config, score_offset=0.25, label_names=("a", "b", "c")[:labels])
     export(source, tmp_path / "out")
 
@@ -42,16 +42,16 @@ def test_scores_survive_both_directions(tmp_path, family, labels):
     assert not any(found.values()) and type(again).__name__ == again.config.architectures[0]
     padded = torch.nn.utils.rnn.pad_sequence(list(map(torch.from_numpy, TEXTS)), True, again.config.pad_token_id)
     torch.testing.assert_close(again(padded, attention_mask=padded != 3).logits, expected)
-    assert open_source(str(tmp_path / "out")).config == source.config
+    assert open_model(str(tmp_path / "out")).config == source.config
     np.testing.assert_allclose(ours(tmp_path / "out"), expected - 0.25, atol=1e-5)
 
 
 def test_a_bias_is_folded_into_the_offset(tmp_path):
     tiny_model("llama", tmp_path / "in", CLASSIFIER, num_labels=1)
     (tmp_path / "bias").write_bytes(header({"bias": ("float32", (1,))})[0] + np.float32(2).tobytes())
-    source, bias = open_source(str(tmp_path / "in")), read_header(tmp_path / "bias")["bias"]
+    source, bias = open_model(str(tmp_path / "in")), read_header(tmp_path / "bias")["bias"]
     source.config = replace(source.config, score_bias=True, score_offset=0.5)
-    source.weights = {**source.weights, "score.bias": Whole((1,), [Part(bias, (0,), (1,))])}
+    source.weights = {**source.weights, "score.bias": StoredTensor((1,), [StoredShard(bias, (0,), (1,))])}
     export(source, tmp_path / "out")
     np.testing.assert_allclose(ours(tmp_path / "out"), ours(tmp_path / "in") + 2 - 0.5, atol=1e-6)
 
@@ -64,6 +64,6 @@ def test_a_bad_head_is_named(entry):
 
 def test_the_end_token_never_pads_a_reward_model(tmp_path):
     tiny_folder(tmp_path / "in", labels=1)  # Its tokenizer has no other special token.
-    export(open_source(str(tmp_path / "in")), tmp_path / "out")
-    assert open_source(str(tmp_path / "out")).config.pad_token_id == 319
+    export(open_model(str(tmp_path / "in")), tmp_path / "out")
+    assert open_model(str(tmp_path / "out")).config.pad_token_id == 319
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").pad_token is None

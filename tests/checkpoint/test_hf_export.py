@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 from megalm.checkpoint import hf_export
-from megalm.checkpoint.source import open_source
+from megalm.checkpoint.source import open_model
 from megalm.cli.main import main
 from megalm.data.hub import resolve_folder
 from megalm.errors import UserError
@@ -72,7 +72,7 @@ def test_import_then_export_changes_nothing(tmp_path, arch):
     their_model(arch).half().save_pretrained(tmp_path / "in")
     assert export(tmp_path / "in", tmp_path / "out") == 0
     torch.testing.assert_close(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "in"), rtol=0, atol=0)
-    assert open_source(str(tmp_path / "out")).config == open_source(str(tmp_path / "in")).config
+    assert open_model(str(tmp_path / "out")).config == open_model(str(tmp_path / "in")).config
 
 
 @pytest.mark.parametrize(("more", "dtype"), [((), "bfloat16"), (("--dtype", "float16"), "float16")])
@@ -80,7 +80,7 @@ def test_dtype_and_tokenizer(run, tmp_path, more, dtype):
     assert export(run, tmp_path / "out", *more) == 0
     weights = tensors_of(small_config(), 2, ["weight"])
     assert holds(
-        open_source(str(tmp_path / "out")), {key: t.to(getattr(torch, dtype)).float() for key, t in weights.items()}
+        open_model(str(tmp_path / "out")), {key: t.to(getattr(torch, dtype)).float() for key, t in weights.items()}
     )
     assert json.loads((tmp_path / "out" / "config.json").read_text())["torch_dtype"] == dtype
     assert (tmp_path / "out" / "tokenizer.json").read_bytes() == b"{}"
@@ -98,12 +98,12 @@ def test_an_overflow_in_float16_is_refused(tmp_path, capsys):
 def test_a_flipped_byte_is_never_exported(run, tmp_path, capsys):
     flip(run / "step-00000002" / "rank-00000.safetensors", 20_000)
     with pytest.raises(UserError, match="checksum"):
-        hf_export.export(open_source(str(run)), tmp_path / "out")
+        hf_export.export(open_model(str(run)), tmp_path / "out")
     assert export(run / "step-00000002", tmp_path / "out") == 2
     assert names_in(tmp_path) == ["run"]
     assert export(run, tmp_path / "out", "--dtype", "float32") == 0
     assert "Using step 1 instead" in capsys.readouterr().err
-    assert holds(open_source(str(tmp_path / "out")), tensors_of(small_config(), 1, ["weight"]))
+    assert holds(open_model(str(tmp_path / "out")), tensors_of(small_config(), 1, ["weight"]))
     assert names_in(run) == ["step-00000001", "step-00000002"]
 
 

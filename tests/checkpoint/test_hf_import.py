@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from megalm.checkpoint import files
-from megalm.checkpoint.source import open_source
+from megalm.checkpoint.source import open_model
 from megalm.errors import UserError
-from megalm.parallel.pieces import Piece
+from megalm.parallel.pieces import TensorShard
 from support.checkpoints import holds, rank_pieces, window
 from support.huggingface import MODELS, our_tensors, their_model
 
@@ -27,7 +27,7 @@ def test_every_rank_reads_its_slices_of_every_family(tmp_path, arch):
     model = their_model(arch)
     model.save_pretrained(tmp_path, max_shard_size="20KB")
     assert (tmp_path / "model.safetensors.index.json").exists()
-    source, expected = open_source(str(tmp_path)), our_tensors(model)
+    source, expected = open_model(str(tmp_path)), our_tensors(model)
     assert (source.config.arch, source.state) == (arch, None)
     assert {name for _, name in expected} == set(source.weights)
     for rank in range(12):
@@ -38,21 +38,21 @@ def test_every_rank_reads_its_slices_of_every_family(tmp_path, arch):
 
 def test_only_the_slice_is_read_and_it_is_cast(tmp_path, monkeypatch):
     expected = our_tensors(saved(tmp_path))["weight", "embedding.weight"]
-    source, spans, read = open_source(str(tmp_path)), [], files.File.read
+    source, spans, read = open_model(str(tmp_path)), [], files.File.read
     monkeypatch.setattr(files.File, "read", lambda file, a, b: (spans.append(b - a), read(file, a, b))[1])
     view = torch.nn.Parameter(torch.zeros(32, 5, dtype=torch.bfloat16)).T
-    source.read_into([Piece("weight", "embedding.weight", (131, 32), (60, 0), view, True)])
+    source.read_into([TensorShard("weight", "embedding.weight", (131, 32), (60, 0), view, True)])
     assert spans == [5 * 32 * 4]
     assert torch.equal(view, expected[60:65].bfloat16())
     with pytest.raises(UserError, match=r"needs embedding\.weight as \[140, 32\].*has it as \[131, 32\]"):
-        source.read_into([Piece("weight", "embedding.weight", (140, 32), (0, 0), view, True)])
+        source.read_into([TensorShard("weight", "embedding.weight", (140, 32), (0, 0), view, True)])
 
 
 @pytest.mark.parametrize(("shards", "zipped"), [(1, True), (1, False), (2, True)])
 @pytest.mark.parametrize("arch", ["gpt2", "neox"])
 def test_pytorch_model_bin(tmp_path, arch, shards, zipped):
     model = saved(tmp_path, arch)
-    identity = open_source(str(tmp_path)).identity
+    identity = open_model(str(tmp_path)).identity
     (tmp_path / "model.safetensors").unlink()
     names = ["pytorch_model.bin"] if shards == 1 else [f"pytorch_model-0000{i}-of-00002.bin" for i in (1, 2)]
     places = {key: names[number % shards] for number, key in enumerate(model.state_dict())}
@@ -61,7 +61,7 @@ def test_pytorch_model_bin(tmp_path, arch, shards, zipped):
         torch.save(part, tmp_path / name, _use_new_zipfile_serialization=zipped)
     if shards > 1:
         (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
-    source = open_source(str(tmp_path))
+    source = open_model(str(tmp_path))
     assert holds(source, our_tensors(model))
     assert source.identity == identity
 
@@ -75,10 +75,10 @@ def test_no_code_runs_from_a_file(tmp_path):
     torch.save({"a": Marker()}, tmp_path / "pytorch_model.bin")
     torch.save({"state": Marker()}, tmp_path / "optimizer.pt")
     with pytest.raises(UserError, match=r"never runs code.*Drop --init-optimizer"):
-        _ = open_source(str(tmp_path)).optimizer_step
+        _ = open_model(str(tmp_path)).optimizer_step
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(UserError, match="never runs code"):
-        open_source(str(tmp_path))
+        open_model(str(tmp_path))
     assert not (tmp_path / "ran").exists()
 
 
@@ -95,7 +95,7 @@ def test_no_code_runs_from_a_file(tmp_path):
 )
 def test_files_as_people_save_them(tmp_path, edit):
     model = saved(tmp_path, "gpt2", edit)
-    assert holds(open_source(str(tmp_path)), our_tensors(model))
+    assert holds(open_model(str(tmp_path)), our_tensors(model))
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_files_as_people_save_them(tmp_path, edit):
 def test_tensors_that_do_not_fit_are_refused_on_opening(tmp_path, change, words):
     saved(tmp_path, edit=lambda all: {key: value for key, value in (all | change).items() if value is not None})
     with pytest.raises(UserError, match=words):
-        open_source(str(tmp_path))
+        open_model(str(tmp_path))
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
@@ -122,23 +122,23 @@ def test_a_broken_download(tmp_path, name, keep):
     (tmp_path / "model.safetensors").unlink()
     (tmp_path / name).write_bytes(data)
     with pytest.raises(UserError, match=name):
-        open_source(str(tmp_path))
+        open_model(str(tmp_path))
 
 
 def test_the_architecture_alone(tmp_path):
     their_model("llama").config.save_pretrained(tmp_path)
     (tmp_path / "small.json").write_bytes(b"\xef\xbb\xbf" + (tmp_path / "config.json").read_bytes())
     for name in (tmp_path, tmp_path / "config.json", tmp_path / "small.json"):
-        assert open_source(str(name), weights=False).config.kv_channels == 6
+        assert open_model(str(name), weights=False).config.kv_channels == 6
     with pytest.raises(UserError, match="Use --model-config"):
-        open_source(str(tmp_path))
+        open_model(str(tmp_path))
 
 
 def test_identity_is_by_content(tmp_path):
     saved(tmp_path / "a")
     saved(tmp_path / "b", edit=lambda all: all | {"model.norm.weight": all["model.norm.weight"] + 1e-3})
     shutil.copytree(tmp_path / "a", tmp_path / "c")
-    a, b, c = (open_source(str(tmp_path / name)).identity for name in "abc")
+    a, b, c = (open_model(str(tmp_path / name)).identity for name in "abc")
     assert a == c != b
 
 
@@ -158,7 +158,7 @@ def test_a_trainer_s_moments(tmp_path, arch, keyed):
     optimizer = stepped(model, model.named_parameters())
     by_name = {"state": {name: optimizer.state[parameter] for name, parameter in model.named_parameters()}}
     torch.save(by_name if keyed else optimizer.state_dict(), tmp_path / "optimizer.pt")
-    source = open_source(str(tmp_path))
+    source = open_model(str(tmp_path))
     assert source.optimizer_step == 3
     for kind in ("exp_avg", "exp_avg_sq"):
         moments = our_tensors(model, lambda parameter, kind=kind: optimizer.state[parameter][kind])
@@ -175,7 +175,7 @@ def test_moments_that_cannot_be_matched(tmp_path, words):
     }
     if words in states:
         torch.save(states[words], tmp_path / "optimizer.pt")
-    source = open_source(str(tmp_path))
+    source = open_model(str(tmp_path))
     with pytest.raises(UserError, match=f"{words}.*Drop --init-optimizer"):
         _ = source.optimizer_step
     assert holds(source, our_tensors(model))

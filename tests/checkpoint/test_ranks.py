@@ -5,8 +5,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megalm.checkpoint.source import open_source
-from megalm.checkpoint.store import newest_whole, verify
+from megalm.checkpoint.recovery import newest_intact, verify_checksums
+from megalm.checkpoint.source import open_model
 from megalm.errors import UserError
 from megalm.parallel.mesh import Group
 from support.checkpoints import (
@@ -49,8 +49,8 @@ def train(folder, tp, dp):
 
 def resume(folder, tp, dp):
     host = everyone()
-    source, notices = newest_whole(folder, host, repair=True)
-    verify(source, host)
+    source, notices = newest_intact(folder, host, repair=True)
+    verify_checksums(source, host)
     pieces, tensors = rank_pieces(CONFIG, tp, dp, host.rank), tensors_of(CONFIG, source.step)
     source.read_into(pieces)
     assert all(torch.equal(piece.view, window(tensors, piece)) for piece in pieces)
@@ -93,7 +93,7 @@ def test_one_rank_s_failure_is_every_rank_s(tmp_path, fault, words):
     assert first == second
     assert words in first
     assert names_in(tmp_path / "run") == ["step-00000001"]
-    assert holds(open_source(str(tmp_path / "run")), tensors_of(CONFIG, 1))
+    assert holds(open_model(str(tmp_path / "run")), tensors_of(CONFIG, 1))
 
 
 def save_from_the_first_replica(folder):
@@ -106,7 +106,7 @@ def save_from_the_first_replica(folder):
 def test_a_rank_may_own_nothing(tmp_path):
     run_ranks(2, save_from_the_first_replica, tmp_path)
     assert names_in(tmp_path / "step-00000001") == ["index.json", "rank-00000.safetensors"]
-    assert holds(open_source(str(tmp_path)), tensors_of(CONFIG))
+    assert holds(open_model(str(tmp_path)), tensors_of(CONFIG))
 
 
 def second_job(folder):

@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from megalm.checkpoint.source import open_source, peek
-from megalm.checkpoint.store import newest_whole, verify
+from megalm.checkpoint.recovery import newest_intact, verify_checksums
+from megalm.checkpoint.source import open_model
+from megalm.checkpoint.steps import peek
 from megalm.errors import UserError
 from megalm.parallel.mesh import Group
 from support.checkpoints import flip, holds, names_in, save_steps, small_config, tensors_of
@@ -35,13 +36,13 @@ def test_damage_is_reported_and_survived(run, harm):
     do, reason = HARMS[harm]
     do(run / "step-00000010")
     for repair, name in [(False, "step-00000010"), (True, "step-00000010.damaged")]:
-        source, (notice,) = newest_whole(run, Group(), repair)
+        source, (notice,) = newest_intact(run, Group(), repair)
         assert holds(source, tensors_of(small_config(), 9))
         assert all(words in notice for words in ("step-00000010", reason, "Using step 9"))
         assert names_in(run) == ["step-00000009", name]
     save_steps(run, [10], files={"tokenizer.json": b"{}"})
     do(run / "step-00000010")
-    assert "step-00000010.damaged-1" in newest_whole(run, Group(), True)[1][0]
+    assert "step-00000010.damaged-1" in newest_intact(run, Group(), True)[1][0]
 
 
 def test_no_flip_in_the_index_changes_what_is_loaded(run):
@@ -57,31 +58,31 @@ def test_no_flip_in_the_index_changes_what_is_loaded(run):
 def test_a_flipped_byte_is_refused_by_the_reader_itself(run):
     flip(run / "step-00000010" / SHARD, -100)
     with pytest.raises(UserError, match="checksum"):
-        holds(open_source(str(run)), tensors_of(small_config(), 10))
+        holds(open_model(str(run)), tensors_of(small_config(), 10))
     with pytest.raises(UserError, match=r"checksum.*earlier step"):
-        verify(open_source(str(run)), Group())
+        verify_checksums(open_model(str(run)), Group())
 
 
 def test_no_whole_save_is_an_error_every_time(run):
     for step in run.iterdir():
         os.truncate(step / SHARD, 10)
-    for attempt in (lambda: newest_whole(run, Group(), True), lambda: peek(run), lambda: open_source(str(run))):
+    for attempt in (lambda: newest_intact(run, Group(), True), lambda: peek(run), lambda: open_model(str(run))):
         with pytest.raises(UserError, match="holds no whole checkpoint"):
             attempt()
     assert names_in(run) == ["step-00000009", "step-00000010"]
 
 
 def test_a_step_that_was_asked_for_has_no_substitute(run):
-    assert newest_whole(run / "step-00000009", Group(), False)[0].step == 9
+    assert newest_intact(run / "step-00000009", Group(), False)[0].step == 9
     flip(run / "step-00000010" / SHARD, -1)
     with pytest.raises(UserError, match="checksum"):
-        newest_whole(run / "step-00000010", Group(), True)
+        newest_intact(run / "step-00000010", Group(), True)
 
 
 def test_a_newer_format_is_refused_and_left_alone(run):
     index = run / "step-00000010" / "index.json"
     index.write_text(json.dumps(json.loads(index.read_text()) | {"version": 2}))
-    for attempt in (lambda: newest_whole(run, Group(), True), lambda: peek(run)):
+    for attempt in (lambda: newest_intact(run, Group(), True), lambda: peek(run)):
         with pytest.raises(UserError, match=r"version 2.*Upgrade"):
             attempt()
     assert names_in(run) == ["step-00000009", "step-00000010"]
@@ -90,15 +91,15 @@ def test_a_newer_format_is_refused_and_left_alone(run):
 def test_nothing_saved(tmp_path):
     (tmp_path / "metrics.jsonl").touch()
     for folder in (tmp_path, tmp_path / "missing"):
-        assert newest_whole(folder, Group(), True) == (None, [])
+        assert newest_intact(folder, Group(), True) == (None, [])
         assert peek(folder) is None
         with pytest.raises(UserError, match=r"holds neither|does not exist"):
-            open_source(str(folder))
+            open_model(str(folder))
 
 
 def test_a_copy_has_the_same_identity_under_any_name(run, tmp_path):
     copy = shutil.copytree(run / "step-00000010", tmp_path / "best")
-    assert open_source(str(copy)).identity == peek(run).identity != peek(run / "step-00000009").identity
+    assert open_model(str(copy)).identity == peek(run).identity != peek(run / "step-00000009").identity
 
 
 def test_opening_needs_no_torch(run):

@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 
 from megalm.checkpoint import files, slices, snapshot
 from megalm.checkpoint import store as store_module
-from megalm.checkpoint.source import open_source
-from megalm.checkpoint.store import newest_whole
+from megalm.checkpoint.recovery import newest_intact
+from megalm.checkpoint.source import open_model
 from megalm.config.model import RotaryScaling
 from megalm.errors import UserError
 from megalm.parallel.mesh import Group
@@ -46,7 +46,7 @@ def test_everything_returns(tmp_path):
     state = STATE | {"data": {"é": [1, 2.5, None]}}
     save_steps(tmp_path, [3], config, {"tokenizer.json": b"{}", "empty.txt": b""}, state)
     for name in (tmp_path, tmp_path / "step-00000003"):
-        source = open_source(str(name))
+        source = open_model(str(name))
         assert (source.config, source.state, source.step, source.optimizer_step) == (config, state, 3, 7)
         assert source.files() == {"tokenizer.json": b"{}", "empty.txt": b""}
         assert holds(source, tensors_of(config, 3))
@@ -62,7 +62,7 @@ def test_the_safetensors_library_reads_a_shard_of_mixed_dtypes(tmp_path):
     assert len(stored) == len(tensors)
     for (kind, name), tensor in tensors.items():
         assert torch.equal(stored[f"model/{kind}/{name}@{'0,0' if tensor.ndim == 2 else '0'}"], tensor)
-    assert holds(open_source(str(tmp_path)), {key: tensor.float() for key, tensor in tensors.items()})
+    assert holds(open_model(str(tmp_path)), {key: tensor.float() for key, tensor in tensors.items()})
 
 
 @pytest.mark.parametrize(("saved", "loaded"), [((1, 1), (4, 3)), ((4, 3), (1, 1)), ((2, 5), (4, 7)), ((4, 1), (2, 2))])
@@ -74,7 +74,7 @@ def test_any_cut_reads_any_other_across_bands_slabs_and_blocks(tmp_path, monkeyp
     pieces = [piece for rank in range(saved[0] * saved[1]) for piece in rank_pieces(CONFIG, *saved, rank, tensors)]
     store.save(1, pieces, CONFIG, STATE, {})
     store.close()
-    source = open_source(str(tmp_path))
+    source = open_model(str(tmp_path))
     for rank in range(loaded[0] * loaded[1]):
         pieces = rank_pieces(CONFIG, *loaded, rank)
         source.read_into(pieces)
@@ -98,7 +98,7 @@ def test_a_held_back_writer_saves_the_state_at_the_call(tmp_path, monkeypatch):
     store.close()
     for path in (tmp_path / "blocking" / "step-00000001").iterdir():
         assert path.read_bytes() == (tmp_path / "held" / "step-00000001" / path.name).read_bytes()
-    assert holds(open_source(str(tmp_path / "held")), tensors)
+    assert holds(open_model(str(tmp_path / "held")), tensors)
 
 
 def test_buffers_are_reused_and_views_may_be_strided_parameters():
@@ -121,7 +121,7 @@ def test_pieces_on_a_gpu(tmp_path):
     for tensor in strided.values():
         tensor.zero_()
     store.close()
-    open_source(str(tmp_path)).read_into(whole_pieces(strided))
+    open_model(str(tmp_path)).read_into(whole_pieces(strided))
     assert all(torch.equal(strided[key], tensor) for key, tensor in tensors.items())
 
 
@@ -158,7 +158,7 @@ def test_a_full_disk_is_reported_and_survived(tmp_path, monkeypatch, victim):
         with pytest.raises(UserError, match=r"step 2 was not saved.*No space left.*Free some space"):
             store.wait()
     assert names_in(tmp_path) == ["lease.json", "step-00000001"]
-    assert holds(open_source(str(tmp_path)), tensors_of(CONFIG, 1))
+    assert holds(open_model(str(tmp_path)), tensors_of(CONFIG, 1))
     store.save(2, whole_pieces(tensors_of(CONFIG, 2)), CONFIG, STATE, {})
     store.close()
     assert names_in(tmp_path) == ["step-00000002"]
@@ -181,7 +181,7 @@ def test_a_whole_step_is_never_replaced(tmp_path):
     store.save(1, whole_pieces(tensors_of(CONFIG, 2)), CONFIG, STATE, {})
     with pytest.raises(UserError, match="already exists"):
         store.close()
-    assert holds(open_source(str(tmp_path)), tensors_of(CONFIG, 1))
+    assert holds(open_model(str(tmp_path)), tensors_of(CONFIG, 1))
 
 
 @pytest.mark.parametrize("cut", [lambda all: all[1:], lambda all: [replace(all[0], view=all[0].view[1:]), *all[1:]]])
@@ -198,7 +198,7 @@ def test_weights_alone_refuse_to_give_moments(tmp_path):
     store.save(1, whole_pieces(tensors_of(CONFIG, kinds=["weight"])), CONFIG, STATE, {})
     store.close()
     with pytest.raises(UserError, match="Drop --init-optimizer"):
-        _ = open_source(str(tmp_path)).optimizer_step
+        _ = open_model(str(tmp_path)).optimizer_step
 
 
 @pytest.mark.parametrize(
@@ -258,7 +258,7 @@ def test_kills_at_random_moments_lose_no_finished_save(tmp_path):
             print(delay, file=writer.stdin, flush=True)
             for line in iter(writer.stdout.readline, "dead\n"):
                 finished = int(line)
-            source, notices = newest_whole(tmp_path, Group(), repair=False)
+            source, notices = newest_intact(tmp_path, Group(), repair=False)
             assert source.step >= finished
             assert holds(source, tensors_of(CONFIG, source.step))
             assert notices == []

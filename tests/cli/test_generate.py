@@ -8,7 +8,7 @@ import tokenizers
 import transformers
 
 from megalm.cli.main import main
-from megalm.config.generation import Sampling
+from megalm.config.generation import SamplingParams
 from megalm.data.tokenizer import tokenizer_in
 from megalm.report.rouge import rouge
 from megalm.tasks.generation import evaluate_generation
@@ -126,7 +126,7 @@ def test_what_cannot_work_is_refused(saved, tmp_path, monkeypatch, capsys, flags
 
 
 def _evaluate(job, folder, prompts, references, table):
-    sampling = Sampling(6, greedy=True, stop_tokens=(1,))
+    sampling = SamplingParams(6, greedy=True, stop_tokens=(1,))
     return evaluate_generation(build_model(job), tokenizer_in(folder), prompts, references, sampling, table)
 
 

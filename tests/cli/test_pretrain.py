@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from megalm.cli.arguments import as_yaml
 from megalm.cli.main import main
-from megalm.config.flags import values_of
+from megalm.config.flags import flag_values
 from megalm.errors import UserError
 from megalm.tasks.pretrain_job import prepare
 from support.training import settings_of
@@ -22,7 +22,7 @@ MODEL = "--num-layers 4 --hidden-size 64 --num-attention-heads 8 --vocab-size 10
 
 
 def test_spellings_repeats_and_negation():
-    values = values_of(
+    values = flag_values(
         settings_of(
             "--tensor_model_parallel_size=2 --lr 1 --lr 2e-4 --bf16 --no_bf16 --train-samples 73_242_187 --local_rank=3"
         )
@@ -38,7 +38,7 @@ def test_flags_override_the_file(tmp_path, encoding):
             encoding
         )
     )
-    values = values_of(settings_of(f"--tp 4 --config {file} --fp32 --train-samples 64"))
+    values = flag_values(settings_of(f"--tp 4 --config {file} --fp32 --train-samples 64"))
     expected = dict(
         lr=1e-4, train_iters=None, bf16=None, fp32=True, tp=4, rampup_batch_size=(8, 8, 1000), split="90,10"
     )
@@ -139,7 +139,7 @@ sys.exit("torch" in sys.modules)"""
 def test_torchrun_takes_none_of_our_flags():
     from torch.distributed.run import get_args_parser
 
-    words = [f"--{name.replace('_', '-')}" for name in values_of(settings_of(""))] + ["--config"]
+    words = [f"--{name.replace('_', '-')}" for name in flag_values(settings_of(""))] + ["--config"]
     assert get_args_parser().parse_args(["pretrain.py", *words]).training_script_args == words
 
 

@@ -9,8 +9,8 @@ import pytest
 
 from megalm.cli.arguments import parse
 from megalm.config.finetune import last_step
-from megalm.config.flags import changed, values_of
-from megalm.config.schedules import batch_size, rate_schedule, run_end
+from megalm.config.flags import flag_values, with_flags_set
+from megalm.config.schedules import batch_size, build_lr_schedule, run_end
 from megalm.engine.origin import find_start
 from megalm.layout.shards import parameter_count
 from megalm.tasks.pretrain_job import outline
@@ -68,19 +68,19 @@ def calls(shared, tmp_path, monkeypatch):
 
 
 def rates(settings, steps=None):
-    run = changed(settings, train_iters=steps).run if steps else settings.run
-    return rate_schedule(settings.optimizer, run, *run_end(run))
+    run = with_flags_set(settings, train_iters=steps).run if steps else settings.run
+    return build_lr_schedule(settings.optimizer, run, *run_end(run))
 
 
 def parameters(settings, world):
-    settings = changed(settings, vocab_size=50257, save=None, load=None, export_to=None, export_links=None)
-    settings = changed(settings, save_interval=None, keep_last=None)
+    settings = with_flags_set(settings, vocab_size=50257, save=None, load=None, export_to=None, export_links=None)
+    settings = with_flags_set(settings, save_interval=None, keep_last=None)
     return parameter_count(outline(settings, find_start(settings), world).config)
 
 
 def assert_same_run(settings, name, file, steps=None):
     ours = parse(program(name).settings, ["--config", str(CONFIGS / file)], name, "")
-    mine, theirs = ({key: values_of(side).get(key) for key in MATHS.split()} for side in (ours, settings))
+    mine, theirs = ({key: flag_values(side).get(key) for key in MATHS.split()} for side in (ours, settings))
     assert mine == theirs and rates(ours, steps) == rates(settings, steps)
 
 
@@ -89,7 +89,9 @@ def test_prefix_lm(calls):
     run, schedule = settings.run, rates(settings)
     assert parameters(settings, 16) == 355_871_744 and run_end(run)[0] == 152_972
     assert [batch_size(run, 32 * steps) for steps in (0, 4166, 4167)] == [32, 32, 64]
-    assert run_end(changed(settings, train_iters=13_828).run)[1] == 2_000_320 and batch_size(run, 2_000_320) == 512
+    assert (
+        run_end(with_flags_set(settings, train_iters=13_828).run)[1] == 2_000_320 and batch_size(run, 2_000_320) == 512
+    )
     for samples in (0, 100_000, 183_105, 2_000_320, 40_000_000, 73_242_187):
         cosine = 1e-5 + 2.9e-4 * (1 + math.cos(math.pi * (samples - 183_105) / (73_242_187 - 183_105))) / 2
         assert schedule.at(0, samples) == pytest.approx(3e-4 * samples / 183_105 if samples < 183_105 else cosine)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from megalm.cli.arguments import parse
 from megalm.compat.run import main
 from megalm.compat.table import native_flags, read
-from megalm.config.flags import values_of
+from megalm.config.flags import flag_values
 from megalm.errors import UserError
 from support.compat import flags, isolate, program, resolved
 
@@ -41,7 +41,7 @@ def test_the_printed_yaml_is_the_same_run(name, capsys, tmp_path):
     )
     assert main(program(name), shlex.split(f"{LEAST[name]} --dp 2 --print-config")) == 0
     (tmp_path / "run.yaml").write_text(capsys.readouterr().out)
-    again = values_of(parse(program(name).settings, ["--config", "run.yaml"], name, ""))
+    again = flag_values(parse(program(name).settings, ["--config", "run.yaml"], name, ""))
     wanted = {key: value for key, value in printed(name, "--dp 2").items() if value is not None and value != ()}
     assert {key: again[key] for key in wanted} == wanted | {"print_config": False}
     assert [path.name for path in tmp_path.iterdir()] == ["run.yaml"]

@@ -13,10 +13,10 @@ from megalm.cli.arguments import as_yaml, parse
 from megalm.config.architecture import resolve_model
 from megalm.config.deepspeed import notices
 from megalm.config.deepspeed_file import tuning_in
-from megalm.config.flags import values_of
-from megalm.config.schedules import rate_schedule
+from megalm.config.flags import flag_values
+from megalm.config.schedules import build_lr_schedule
 from megalm.config.settings import Settings
-from megalm.config.validation import settle
+from megalm.config.validation import resolve_settings
 from megalm.errors import UserError
 
 pytest.importorskip("deepspeed")
@@ -31,19 +31,19 @@ def asked(flags):
 def settled(flags):
     before = asked(MODEL + flags)
     model = resolve_model(before.model, None, 100, 16)
-    after = settle(before, model, 16, None)
-    assert settle(after, model, 16, None) == after
+    after = resolve_settings(before, model, 16, None)
+    assert resolve_settings(after, model, 16, None) == after
     return after
 
 
 def rates(flags, steps):
     after = settled(flags)
-    schedule = rate_schedule(after.optimizer, after.run, 40, 40 * 32)
+    schedule = build_lr_schedule(after.optimizer, after.run, 40, 40 * 32)
     return [schedule.at(step, step * 32) for step in range(steps)]
 
 
 def assert_has(after, **expected):
-    assert {name: values_of(after)[name] for name in expected} == expected
+    assert {name: flag_values(after)[name] for name in expected} == expected
 
 
 @pytest.fixture(scope="module")

@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megalm.config.schedules import batch_size, rate_schedule, run_end
+from megalm.config.schedules import batch_size, build_lr_schedule, run_end
 from megalm.config.settings import OptimizerFlags, RunFlags
 
 PREFIX_LM = RunFlags(global_batch_size=512, rampup_batch_size=(32, 32, 2_000_000), train_samples=73_242_187)
 
 
 def rates(steps=100, **flags):
-    return rate_schedule(OptimizerFlags(**flags), RunFlags(train_iters=steps), steps, 32 * steps)
+    return build_lr_schedule(OptimizerFlags(**flags), RunFlags(train_iters=steps), steps, 32 * steps)
 
 
 def test_bigsciences_ramp():
@@ -25,7 +25,7 @@ def test_bigsciences_ramp():
 
 def test_bigsciences_rates_count_samples():
     flags = OptimizerFlags(min_lr=1e-5, lr_decay_style="cosine", lr_warmup_samples=183_105, lr_decay_samples=73_242_187)
-    schedule = rate_schedule(flags, PREFIX_LM, *run_end(PREFIX_LM))
+    schedule = build_lr_schedule(flags, PREFIX_LM, *run_end(PREFIX_LM))
     assert [schedule.at(7, n) for n in (0, 183_105, 10**9)] == pytest.approx([0, 3e-4, 1e-5])
     expected = 1e-5 + 2.9e-4 * (1 + math.cos(math.pi * (3e7 - 183_105) / (73_242_187 - 183_105))) / 2
     assert schedule.at(7, 30_000_000) == pytest.approx(expected)

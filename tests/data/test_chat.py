@@ -10,7 +10,7 @@ import transformers
 from megalm.cli.main import main
 from megalm.config.tokenizer import TokenizerFlags
 from megalm.data.chat import CHATML, CHATML_TOKENS, Chat, read_template
-from megalm.data.rows import Malformed
+from megalm.data.rows import MalformedRow
 from megalm.data.tokenizer import load_tokenizer, tokenizer_in
 from megalm.errors import UserError
 from support.finetuning import END, byte_tokenizer
@@ -107,7 +107,7 @@ def test_a_sentencepiece_model_takes_a_template_and_tokens(tmp_path):
     ],
 )
 def test_a_template_runs_in_a_sandbox_and_its_failure_is_the_rows(template, words):
-    with pytest.raises(Malformed, match=words):
+    with pytest.raises(MalformedRow, match=words):
         chat_with(template).render(MESSAGES)
 
 

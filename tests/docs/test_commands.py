@@ -15,7 +15,7 @@ import megalm.cli
 from megalm.cli.arguments import parse
 from megalm.cli.main import COMMANDS, main
 from megalm.compat import run as compat
-from megalm.config.flags import flags_of, values_of
+from megalm.config.flags import flag_values, flags_of
 from support.compat import isolate, program
 from support.manual import PAGES, ours_in, steps_of
 from support.manual_files import copy_for, write_stand_ins
@@ -82,7 +82,7 @@ def ranks_for(command, words):
         return 0
     if "dp" not in {flag.name for flag in flags_of(settings)}:
         return 0
-    values = values_of(parse(settings, words, command, ""))
+    values = flag_values(parse(settings, words, command, ""))
     return math.prod(values.get(axis) or 1 for axis in ("tp", "pp", "cp", "dp"))
 
 

@@ -6,15 +6,16 @@ import pytest
 import torch
 import transformers
 
+from megalm.config.generation import SamplingParams
 from megalm.engine import generation
-from megalm.engine.generation import Sampling, generate
+from megalm.engine.generation import generate
 from megalm.engine.loader import Loader
 from megalm.engine.model import Model
 from megalm.engine.saving import find_source
 from megalm.engine.step import train_step
 from megalm.engine.train import mesh_for
 from megalm.errors import UserError
-from megalm.model.cache import Cache
+from megalm.model.cache import KVCache
 from megalm.tasks.language import NextToken
 from support.generation import generated, random_prompts, their_greedy, their_log_probs
 from support.models import FAMILIES, tiny_model
@@ -22,8 +23,8 @@ from support.training import build_model, job_of, on_ranks, random_examples
 
 PROMPTS = random_prompts()
 STOPS = tuple(range(0, 211, 9))
-GREEDY = Sampling(10, greedy=True, stop_tokens=STOPS)
-SAMPLED = Sampling(10, temperature=0.7, stop_tokens=STOPS, seed=3)
+GREEDY = SamplingParams(10, greedy=True, stop_tokens=STOPS)
+SAMPLED = SamplingParams(10, temperature=0.7, stop_tokens=STOPS, seed=3)
 TRUNCATED = replace(SAMPLED, top_k=150, top_p=0.8)
 
 
@@ -119,8 +120,8 @@ def test_a_sample_depends_on_seed_and_row_and_not_on_the_batch(saved, monkeypatc
 
 
 def test_finished_rows_leave_the_batch(saved, monkeypatch):
-    model, decode, widths = here(saved("llama")[0]), Cache.decode, []
-    monkeypatch.setattr(Cache, "decode", lambda self, n, q, *kv: widths.append(len(q)) or decode(self, n, q, *kv))
+    model, decode, widths = here(saved("llama")[0]), KVCache.decode, []
+    monkeypatch.setattr(KVCache, "decode", lambda self, n, q, *kv: widths.append(len(q)) or decode(self, n, q, *kv))
     completions = generate(model, PROMPTS, range(len(PROMPTS)), SAMPLED)
     assert sum(widths) == 4 * sum(len(tokens) - 1 for tokens, _ in completions)
     assert all(len(t) == 10 or t[-1] in STOPS for t in tokens_of(completions))
@@ -130,7 +131,7 @@ def test_finished_rows_leave_the_batch(saved, monkeypatch):
 def test_learned_positions_end_a_completion(saved):
     flags, theirs, _ = saved("gpt2")
     prompts = random_prompts((60, 4, 63))
-    completions = generate(here(flags), prompts, range(3), Sampling(8, greedy=True))
+    completions = generate(here(flags), prompts, range(3), SamplingParams(8, greedy=True))
     assert tokens_of(completions) == [their_greedy(theirs, p, n) for p, n in zip(prompts, (4, 8, 1), strict=True)]
 
 
@@ -171,5 +172,5 @@ def test_real_models_agree_with_transformers(name, tp):
     prompts = [np.array(tokenizer.encode(text)) for text in ("The capital of France is", "def fibonacci(n):\n    if n")]
     expected = [their_greedy(theirs, prompt, 12) for prompt in prompts]
     for layout in ("", f"--tp {tp}", "--pp 2"):
-        (completions,) = generated(f"--init-from {name} {layout}", prompts, Sampling(12, greedy=True))
+        (completions,) = generated(f"--init-from {name} {layout}", prompts, SamplingParams(12, greedy=True))
         assert tokens_of(completions) == expected, layout

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megalm.checkpoint.source import open_source
+from megalm.checkpoint.source import open_model
 from megalm.errors import UserError
 from megalm.tasks.pretrain import Pretrain
 from megalm.tasks.pretrain_job import open_corpus, prepare
@@ -133,7 +133,7 @@ def test_warm_starts(flags, tmp_path, precision):
         )
         after = stored(tmp_path / name)
         torch.testing.assert_close(after["weight"], before["weight"], atol=0, rtol=0)
-        assert lines[0]["step"] == 1 and open_source(str(tmp_path / name)).optimizer_step == (4 if extra else 1)
+        assert lines[0]["step"] == 1 and open_model(str(tmp_path / name)).optimizer_step == (4 if extra else 1)
     # Both took the same gradient, so their moments differ by just what one of them inherited.
     fresh, warm = (stored(tmp_path / name)["exp_avg"] for name in "bc")
     for name, moment in before["exp_avg"].items():
@@ -249,7 +249,7 @@ def test_a_skipped_step_leaves_weights_and_moments_untouched(flags, tmp_path):
     lines = pretrain(flags("a", "--dp 2 --train-iters 4 --save-interval 3"), InfiniteGradient)
     assert (lines[3]["skipped"], lines[3]["grad_norm"]) == (1, None)
     torch.testing.assert_close(stored(tmp_path / "a"), stored(tmp_path / "a/step-00000003"), atol=0, rtol=0)
-    assert open_source(str(tmp_path / "a")).optimizer_step == 3
+    assert open_model(str(tmp_path / "a")).optimizer_step == 3
 
 
 def test_passing_over_a_step_uses_its_data_and_not_its_rate(flags):

@@ -2,13 +2,13 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from megalm.config.generation import Sampling
+from megalm.config.generation import SamplingParams
 from megalm.engine.sampling import gumbel, sample
-from megalm.parallel.seeds import seed_of
+from megalm.parallel.seeds import derive_seed
 from megalm_kernels import VocabShard
 
 VOCAB, PADDED, ROWS, POSITIONS = 150, 192, 500, 40
-KEYS = torch.tensor([seed_of(row) for row in range(ROWS)])
+KEYS = torch.tensor([derive_seed(row) for row in range(ROWS)])
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ KEYS = torch.tensor([seed_of(row) for row in range(ROWS)])
     ],
 )
 def test_frequencies_match_the_softmax(options):
-    sampling = Sampling(1, **options)
+    sampling = SamplingParams(1, **options)
     logits = torch.randn(PADDED, generator=torch.Generator().manual_seed(0))
     logits[VOCAB:] = 50  # Filler would win every draw.
     kept = scaled = logits[None, :VOCAB] / sampling.temperature
@@ -50,4 +50,4 @@ def test_the_noise_is_uncorrelated_between_rows_and_positions():
 @pytest.mark.parametrize("options", [dict(temperature=0), dict(top_k=0), dict(top_p=1.5), dict(batch_size=0)])
 def test_impossible_settings_are_refused(options):
     with pytest.raises(ValueError, match="positive"):
-        Sampling(1, **options)
+        SamplingParams(1, **options)

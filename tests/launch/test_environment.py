@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from megalm.errors import UserError
 from megalm.launch import cpu, devices
 from megalm.launch.devices import Devices, choose_device
-from megalm.launch.environment import Ranks, first_host, given_ranks, meeting_point
+from megalm.launch.environment import Ranks, first_host, launcher_ranks, rendezvous_address
 
 SRUN = (
     "SLURM_PROCID=9 SLURM_NTASKS=11 SLURM_STEP_NUM_TASKS=11 SLURM_LOCALID=1 SLURM_NODEID=2 SLURM_JOB_ID=77 "
@@ -37,7 +37,7 @@ def environment(monkeypatch):
 )
 def test_ranks_come_from_the_innermost_launcher(environment, variables, expected):
     environment(variables)
-    assert given_ranks() == expected
+    assert launcher_ranks() == expected
 
 
 @pytest.mark.parametrize(
@@ -46,19 +46,19 @@ def test_ranks_come_from_the_innermost_launcher(environment, variables, expected
 def test_impossible_ranks_are_refused(environment, variables, cause):
     environment(variables)
     with pytest.raises(UserError, match=cause):
-        given_ranks()
+        launcher_ranks()
 
 
 def test_srun_needs_no_address_and_jobs_on_one_node_differ(environment):
     environment(SRUN)
-    address, port = meeting_point()
+    address, port = rendezvous_address()
     environment(f"{SRUN} SLURM_JOB_ID=78")
-    assert address == "gpu07" and meeting_point()[1] != port
+    assert address == "gpu07" and rendezvous_address()[1] != port
     environment(f"{SRUN} MASTER_ADDR=head MASTER_PORT=1234")
-    assert meeting_point() == ("head", 1234)
+    assert rendezvous_address() == ("head", 1234)
     environment("RANK=0 WORLD_SIZE=2")
     with pytest.raises(UserError, match="MASTER_ADDR"):
-        meeting_point()
+        rendezvous_address()
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from megalm.errors import UserError
 from megalm.launch.devices import Devices
 from megalm.launch.environment import LOOPBACK
-from megalm.launch.start import launch, once
+from megalm.launch.start import fail_together, launch
 from support.launched import entry
 from support.ranks import run_ranks
 
@@ -77,9 +77,9 @@ def refuse():
 
 
 def test_once_only_raises_in_a_single_process():
-    assert once(max, 1, 2) == 2
+    assert fail_together(max, 1, 2) == 2
     with pytest.raises(UserError):
-        once(refuse)
+        fail_together(refuse)
 
 
 @pytest.mark.parametrize("number", [signal.SIGUSR1, pytest.param(signal.SIGTERM, marks=slow)])

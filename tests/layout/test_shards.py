@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from megalm.config.architecture import ModelFlags, resolve_model
 from megalm.layout.buckets import buckets_of
-from megalm.layout.dealing import deal
+from megalm.layout.dealing import balance_across_ranks
 from megalm.layout.ranks import Layout
-from megalm.layout.shards import Share, parameter_count, stage_specs, whole_shapes
+from megalm.layout.shards import TPRank, global_shapes, parameter_count, stage_specs
 from megalm.layout.stages import balanced_layers, stage_costs, stages_of
-from megalm.parallel.pieces import pieces_of
+from megalm.parallel.pieces import shards_of
 
 quick = settings(derandomize=True, deadline=None, max_examples=60)
 
@@ -40,13 +40,15 @@ def test_published_parameter_counts():
 def test_owned_pieces_cover_every_tensor_once(arch, tp, groups, pp, cuts, vocab, ffn, untied):
     sizes = dict(num_layers=3, hidden_size=8, num_attention_heads=4, num_query_groups=groups, ffn_hidden_size=ffn)
     config = config_of(arch=arch, vocab_size=vocab, untie_embeddings_and_output_weights=untied, **sizes)
-    counts = {name: torch.zeros(shape) for name, shape in whole_shapes(config).items()}
+    counts = {name: torch.zeros(shape) for name, shape in global_shapes(config).items()}
     for tp_rank, pp_rank in itertools.product(range(tp), range(pp)):
         (stage,) = stages_of(balanced_layers(config, 16, pp), pp, pp_rank).values()
-        for spec in stage_specs(config, Share(tp_rank, tp), list(stage.layers), stage.first, stage.last).values():
+        for spec in stage_specs(config, TPRank(tp_rank, tp), list(stage.layers), stage.first, stage.last).values():
             for stretch in torch.arange(spec.numel).tensor_split(min(cuts, spec.numel)):
-                for piece in pieces_of("weight", spec, int(stretch[0]), stretch, tp_rank, True):
-                    place = tuple(slice(at, at + n) for at, n in zip(piece.corner, piece.view.shape, strict=True))
+                for piece in shards_of("weight", spec, int(stretch[0]), stretch, tp_rank, True):
+                    place = tuple(
+                        slice(at, at + n) for at, n in zip(piece.global_offset, piece.view.shape, strict=True)
+                    )
                     counts[piece.name][place] += piece.owned
     assert all((count == 1).all() for count in counts.values())
 
@@ -65,7 +67,7 @@ def test_buckets_do_not_overlap_and_a_tied_matrix_is_cut_alike_on_both_stages():
     config = replace(config_of(arch="llama", num_layers=4, hidden_size=512, vocab_size=999), tied=True)
     tied = []
     for first in (True, False):
-        specs = stage_specs(config, Share(), [0, 1, 2] if first else [3], first, not first)
+        specs = stage_specs(config, TPRank(), [0, 1, 2] if first else [3], first, not first)
         buckets = buckets_of(specs, 3)
         assert sorted(name for bucket in buckets for name in bucket.starts) == sorted(specs)
         for bucket in buckets:
@@ -88,7 +90,7 @@ def test_tp_ranks_are_neighbours_and_replicas_span_cp_and_dp():
 @quick
 @given(st.lists(st.integers(0, 1000), max_size=40), st.integers(1, 6))
 def test_dealing_loses_nothing_and_evens_the_load(costs, replicas):
-    hands = deal(costs, replicas)
+    hands = balance_across_ranks(costs, replicas)
     assert sorted(itertools.chain(*hands)) == list(range(len(costs)))
     assert max(map(len, hands)) == -(-len(costs) // replicas)
     loads = [sum(costs[example] for example in hand) for hand in hands]
@@ -96,5 +98,5 @@ def test_dealing_loses_nothing_and_evens_the_load(costs, replicas):
 
 
 def test_dealing_parts_heavy_rows_and_leaves_equal_ones_where_they_were_read():
-    assert deal([9, 1, 9, 1], 2) == [[0, 1], [2, 3]]
-    assert deal([5] * 6, 3) == [[0, 3], [1, 4], [2, 5]]
+    assert balance_across_ranks([9, 1, 9, 1], 2) == [[0, 1], [2, 3]]
+    assert balance_across_ranks([5] * 6, 3) == [[0, 3], [1, 4], [2, 5]]

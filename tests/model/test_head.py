@@ -5,15 +5,16 @@ import pytest
 import torch
 from torch import nn
 
+from megalm.config.generation import SamplingParams
 from megalm.data.batch import pack
 from megalm.data.example import Example
-from megalm.engine.generation import Sampling, generate
+from megalm.engine.generation import generate
 from megalm.engine.runner import run_schedule
 from megalm.engine.train import mesh_for
 from megalm.layout.shards import VOCABULARY_MULTIPLE
 from megalm.model.head import LMHead
-from megalm.parallel.layers import Site
-from megalm.parallel.sinks import Backlog, Sink
+from megalm.parallel.layers import BuildContext
+from megalm.parallel.sinks import MainGrad, WeightGradStore
 from megalm_kernels import Kernels
 from support.generation import random_prompts
 from support.models import VOCAB, tiny_model
@@ -25,12 +26,12 @@ TEMPERATURE = 0.7
 class OneWeight:
     def __init__(self, weight, sunk):
         self.weight = nn.Parameter(weight)
-        self.into = Sink(torch.zeros(weight.shape), Backlog()) if sunk else None
+        self.into = MainGrad(torch.zeros(weight.shape), WeightGradStore()) if sunk else None
 
     def parameter(self, name):
         return self.weight
 
-    def sink(self, name):
+    def main_grad(self, name):
         return self.into
 
 
@@ -39,8 +40,8 @@ def _check_gradients(job, dtype, tolerance):
     torch.manual_seed(0)
     hidden, weight = torch.randn(20, 16).to(dtype), (torch.randn(VOCAB, 16) / 4).to(dtype)
     targets, advantages, old = torch.randint(VOCAB, (20,)), torch.randn(20), torch.randn(20) - 6
-    start, size = mesh.share.span(VOCAB, VOCABULARY_MULTIPLE)
-    shard = torch.zeros(mesh.share.width(VOCAB, VOCABULARY_MULTIPLE), 16, dtype=dtype)
+    start, size = mesh.tp_rank.span(VOCAB, VOCABULARY_MULTIPLE)
+    shard = torch.zeros(mesh.tp_rank.width(VOCAB, VOCABULARY_MULTIPLE), 16, dtype=dtype)
     shard[:size] = weight[start : start + size]
 
     def loss(log_probs, rows):
@@ -53,7 +54,7 @@ def _check_gradients(job, dtype, tolerance):
         (total := loss(expected, slice(None)).sum()).backward()
         for fused, sunk in ((False, False), (False, True), (True, False), (True, True)):
             weights, inputs = OneWeight(shard.clone(), sunk), hidden.clone().requires_grad_()
-            head = LMHead(job.config, Site(mesh, Kernels(), weights), block_rows=4)
+            head = LMHead(job.config, BuildContext(mesh, Kernels(), weights), block_rows=4)
             if fused:
                 value, log_probs = head.token_loss(inputs, scored, targets, loss, TEMPERATURE)
             else:
@@ -81,7 +82,7 @@ def test_log_probs_and_token_losses_have_the_gradients_of_a_log_softmax(tp, dtyp
 
 def _sampled_and_recomputed(job):
     model, prompts, examples, found = build_model(job), random_prompts(), [], []
-    completions = generate(model, prompts, range(len(prompts)), Sampling(9, temperature=TEMPERATURE))
+    completions = generate(model, prompts, range(len(prompts)), SamplingParams(9, temperature=TEMPERATURE))
     for prompt, completion in zip(prompts, completions, strict=True):
         whole = np.concatenate([prompt, completion.tokens])
         places = np.arange(len(whole) - 1)

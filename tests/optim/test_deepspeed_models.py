@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks import zero
-from megalm.config.flags import changed
+from megalm.config.flags import with_flags_set
 from megalm.engine.loader import Loader
 from megalm.engine.model import Model
 from megalm.engine.step import forward_only, read_sums, train_step
@@ -42,9 +42,11 @@ def present(model):
 def _policy_and_reference(job):
     policy = build_model(job)
     frozen = Model(job.config, job.settings, policy.mesh, frozen=True)
-    for piece in frozen.backend.pieces():
+    for piece in frozen.backend.shards():
         whole = torch.load(f"{job.settings.start.init_from}/wholes.pt")[piece.name]
-        piece.view.copy_(whole[tuple(slice(at, at + n) for at, n in zip(piece.corner, piece.view.shape, strict=True))])
+        piece.view.copy_(
+            whole[tuple(slice(at, at + n) for at, n in zip(piece.global_offset, piece.view.shape, strict=True))]
+        )
     frozen.backend.after_load(0)
     load, losses, shares = load_for(policy), [], []
     for step in (1, 2):
@@ -82,9 +84,9 @@ def test_a_frozen_model_beside_one_that_trains_and_is_gathered(tmp_path, flags, 
 
 def _offloaded_reference(job):
     trained = build_model(job)
-    frozen = Model(job.config, changed(job.settings, offload_parameters=True), trained.mesh, frozen=True)
+    frozen = Model(job.config, with_flags_set(job.settings, offload_parameters=True), trained.mesh, frozen=True)
     frozen.initialise()
-    assert {piece.view.dtype for piece in frozen.backend.pieces()} == {torch.bfloat16}
+    assert {piece.view.dtype for piece in frozen.backend.shards()} == {torch.bfloat16}
     return evaluated(trained), evaluated(frozen), present(frozen)
 
 

@@ -4,11 +4,11 @@ import zlib
 
 import torch
 
-from megalm.checkpoint.store import Store
+from megalm.checkpoint.store import Checkpointer
 from megalm.config.model import PRESETS, ModelConfig
-from megalm.layout.shards import Share, stage_specs, whole_shapes
+from megalm.layout.shards import TPRank, global_shapes, stage_specs
 from megalm.parallel.mesh import Group
-from megalm.parallel.pieces import Piece, pieces_of
+from megalm.parallel.pieces import TensorShard, shards_of
 
 KINDS = ("weight", "exp_avg", "exp_avg_sq")
 STATE = {"run": "abc", "optimizer_step": 7, "dtype": "float32"}
@@ -25,16 +25,16 @@ def tensors_of(config, step=0, kinds=KINDS):
     return {
         (kind, name): torch.randn(shape, generator=torch.manual_seed(zlib.crc32(f"{step}{kind}{name}".encode())))
         for kind in kinds
-        for name, shape in whole_shapes(config).items()
+        for name, shape in global_shapes(config).items()
     }
 
 
 def whole_pieces(tensors):
-    return [Piece(*key, tuple(tensor.shape), (0,) * tensor.ndim, tensor, True) for key, tensor in tensors.items()]
+    return [TensorShard(*key, tuple(tensor.shape), (0,) * tensor.ndim, tensor, True) for key, tensor in tensors.items()]
 
 
 def window(tensors, piece):
-    spans = tuple(slice(start, start + size) for start, size in zip(piece.corner, piece.view.shape, strict=True))
+    spans = tuple(slice(start, start + size) for start, size in zip(piece.global_offset, piece.view.shape, strict=True))
     return tensors[piece.kind, piece.name][spans]
 
 
@@ -42,10 +42,10 @@ def rank_pieces(config, tp, dp, rank, tensors=None, kinds=KINDS):
     """A rank's pieces under TP and flat ZeRO shards, holding `tensors`' values or else zeros."""
     replica, tp_rank = divmod(rank, tp)
     pieces = []
-    for spec in stage_specs(config, Share(tp_rank, tp), list(range(config.num_layers)), True, True).values():
+    for spec in stage_specs(config, TPRank(tp_rank, tp), list(range(config.num_layers)), True, True).values():
         start, stop = (spec.numel * part // dp for part in (replica, replica + 1))
         for kind in kinds:
-            pieces += pieces_of(kind, spec, start, torch.zeros(stop - start), tp_rank, True)
+            pieces += shards_of(kind, spec, start, torch.zeros(stop - start), tp_rank, True)
     for piece in pieces if tensors else ():
         piece.view.copy_(window(tensors, piece))
     return pieces
@@ -58,7 +58,7 @@ def holds(source, tensors):
 
 
 def open_store(folder, host=None, **options):
-    return Store(folder, host or Group(), **{"keep_last": None, "keep_every": None} | options)
+    return Checkpointer(folder, host or Group(), **{"keep_last": None, "keep_every": None} | options)
 
 
 def save_steps(folder, steps, config=None, files=None, state=STATE, **options):

@@ -5,7 +5,7 @@ import os
 import shlex
 
 from megalm.compat.run import settings_of, translate
-from megalm.config.flags import values_of
+from megalm.config.flags import flag_values
 from megalm.errors import UserError
 
 MEANINGFUL = ("ACCELERATE_", "FSDP_", "WANDB_", "SLURM_", "TORCHELASTIC_", "HF_", "LOGIT_BLOCK_SIZE", "RANK")
@@ -22,7 +22,7 @@ def resolved(name, words):
 
 
 def flags(name, words):
-    return values_of(resolved(name, words)[0])
+    return flag_values(resolved(name, words)[0])
 
 
 def isolate(monkeypatch, folder):

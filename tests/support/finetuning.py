@@ -14,7 +14,7 @@ from megalm.config.finetune import SftSettings
 from megalm.data.tokenizer_kinds import JsonTokenizer
 from megalm.engine.train import train
 from megalm.tasks.finetune_job import prepare
-from megalm.tasks.sft import Sft
+from megalm.tasks.sft import SFT
 from megalm.tasks.sft_rows import RECIPE
 from support.training import metrics_in, on_ranks, this_device
 
@@ -22,13 +22,13 @@ END = "<|endoftext|>"
 WORDS = ["the", "of", "and", "to", "that", "for", "with", "was", "this", "have", "from", "one", "not", "but", "what"]
 
 
-class Stamped(Sft):
+class Stamped(SFT):
     """Finishes by noting a number that depends on the weights, unless a file `die` has it killed first."""
 
     def finish(self, model, say):
         if os.path.exists("die"):
             os.kill(os.getpid(), signal.SIGKILL)
-        size = sum(piece.view.abs().sum() for piece in model.backend.pieces() if piece.kind == "weight")
+        size = sum(piece.view.abs().sum() for piece in model.backend.shards() if piece.kind == "weight")
         return replace(model.config, pad_token_id=int(size) % model.config.vocab_size)
 
 

@@ -9,8 +9,8 @@ import time
 
 from megalm.errors import UserError
 from megalm.launch.devices import choose_device
-from megalm.launch.environment import given_ranks
-from megalm.launch.start import begin, launch, once
+from megalm.launch.environment import launcher_ranks
+from megalm.launch.start import begin, fail_together, launch
 
 MINUTES = float(os.environ.get("MINUTES", 1))
 
@@ -61,11 +61,11 @@ def entry(device, behaviour):
 
 
 def validate(behaviour):
-    if behaviour == "invalid" or (behaviour == "invalid-on-one" and given_ranks().rank == 1):
+    if behaviour == "invalid" or (behaviour == "invalid-on-one" and launcher_ranks().rank == 1):
         raise UserError("bad flag")
     if behaviour == f"slow-{os.environ.get('SLURM_PROCID')}":
         time.sleep(3 * 60 * MINUTES)
-    if behaviour == "die-early" and given_ranks().rank == 1:
+    if behaviour == "die-early" and launcher_ranks().rank == 1:
         signal.raise_signal(signal.SIGKILL)
 
 
@@ -73,9 +73,9 @@ if __name__ == "__main__":
     from support import launched
 
     world, behaviour = int(sys.argv[1]), sys.argv[2]
-    if given_ranks():
+    if launcher_ranks():
         begin()
-    once(validate, behaviour)
+    fail_together(validate, behaviour)
     try:
         sys.exit(launch(world, choose_device(True, world, False, None), MINUTES, launched.entry, behaviour))
     except KeyboardInterrupt:

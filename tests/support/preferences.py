@@ -9,7 +9,7 @@ import transformers
 from megalm.cli.arguments import parse
 from megalm.config.preferences import RaterSettings, RewardSettings
 from megalm.config.selection import ScoreConfig
-from megalm.engine.job import make_job
+from megalm.engine.job import resolve_run
 from megalm.engine.origin import find_start
 from megalm.engine.vocabulary import Vocabulary
 from megalm.tasks import rater_rows, reward_rows
@@ -33,7 +33,7 @@ def tiny_folder(folder, labels=0, **tokenizer):
 def classifier_job(flags):
     """A job that needs no data, for a model with a scalar head."""
     settings = settings_of(COMMON + flags)
-    return make_job(settings, find_start(settings), Vocabulary(), 32, None)
+    return resolve_run(settings, find_start(settings), Vocabulary(), 32, None)
 
 
 def their_scores(folder, texts):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from megalm.checkpoint.source import open_source
+from megalm.checkpoint.source import open_model
 from megalm.cli.arguments import parse
 from megalm.config.settings import PretrainSettings
 from megalm.data.batch import pack
@@ -20,8 +20,8 @@ from megalm.engine.runner import run_schedule
 from megalm.engine.saving import find_source
 from megalm.engine.step import read_sums, train_step
 from megalm.engine.train import mesh_for, train
-from megalm.layout.shards import whole_shapes
-from megalm.parallel.pieces import FIRST_MOMENT, SECOND_MOMENT, WEIGHT, Piece
+from megalm.layout.shards import global_shapes
+from megalm.parallel.pieces import EXP_AVG, EXP_AVG_SQ, WEIGHT, TensorShard
 from megalm.tasks.language import NextToken
 from megalm.tasks.pretrain import Pretrain
 from megalm.tasks.pretrain_job import outline, prepare
@@ -85,7 +85,10 @@ def token_logits(job, examples):
 
 
 def pieces_here(model):
-    return [(p.kind, p.name, p.whole, p.corner, p.view.detach().cpu().clone(), p.owned) for p in model.backend.pieces()]
+    return [
+        (p.kind, p.name, p.global_shape, p.global_offset, p.view.detach().cpu().clone(), p.owned)
+        for p in model.backend.shards()
+    ]
 
 
 def assemble(pieces_by_rank):
@@ -135,7 +138,7 @@ def run_steps(flags, examples, loss_scale=1.0, **options):
     )
     # After one step Adam's first moment is (1 - beta1) x the gradient, on every back end.
     gradients = {
-        name: moment / (1 - job.settings.optimizer.adam_beta1) for name, moment in assemble(first)[FIRST_MOMENT].items()
+        name: moment / (1 - job.settings.optimizer.adam_beta1) for name, moment in assemble(first)[EXP_AVG].items()
     }
     return Result(losses[0], norms[0], gradients, assemble(last)[WEIGHT])
 
@@ -163,13 +166,13 @@ def metrics_in(path):
         return [json.loads(line) for line in file]
 
 
-def stored(folder, kinds=(WEIGHT, FIRST_MOMENT, SECOND_MOMENT)):
+def stored(folder, kinds=(WEIGHT, EXP_AVG, EXP_AVG_SQ)):
     """A checkpoint's whole tensors, by kind and name."""
-    source = open_source(str(folder))
-    shapes = whole_shapes(source.config)
+    source = open_model(str(folder))
+    shapes = global_shapes(source.config)
     tensors = {kind: {name: torch.empty(shape) for name, shape in shapes.items()} for kind in kinds}
     source.read_into(
-        Piece(kind, name, shape, (0,) * len(shape), tensors[kind][name], True)
+        TensorShard(kind, name, shape, (0,) * len(shape), tensors[kind][name], True)
         for kind in kinds
         for name, shape in shapes.items()
     )

@@ -14,7 +14,7 @@ import pytest
 import torch
 import transformers
 
-from megalm.checkpoint.source import open_source
+from megalm.checkpoint.source import open_model
 from megalm.cli.arguments import parse
 from megalm.cli.main import main
 from megalm.config.settings import PretrainSettings
@@ -104,8 +104,8 @@ def test_work_after_the_last_step_is_saved_and_made_up_for_after_a_kill():
     Path("die").unlink()
     for _ in range(2):
         finetune(BEST, recipe)
-        best, last = (open_source(f"run/step-{step:08}").config.pad_token_id for step in steps_in("run"))
-        assert None not in (best, last) and best != last and open_source("out").config.pad_token_id == best
+        best, last = (open_model(f"run/step-{step:08}").config.pad_token_id for step in steps_in("run"))
+        assert None not in (best, last) and best != last and open_model("out").config.pad_token_id == best
 
 
 def test_a_finished_command_exits_at_once_unless_its_export_is_missing(capsys, monkeypatch):

@@ -13,14 +13,14 @@ import torch
 import transformers
 
 from megalm.checkpoint.index import open_step
-from megalm.checkpoint.source import open_source
+from megalm.checkpoint.source import open_model
 from megalm.cli.arguments import parse
 from megalm.config.ppo import PpoSettings, frozen_settings
 from megalm.engine.train import train
 from megalm.errors import UserError
-from megalm.layout.shards import whole_shapes
-from megalm.parallel.pieces import Piece
-from megalm.tasks.ppo import Ppo
+from megalm.layout.shards import global_shapes
+from megalm.parallel.pieces import TensorShard
+from megalm.tasks.ppo import PPO
 from megalm.tasks.ppo_function import call_function
 from megalm.tasks.ppo_rows import prompt_of
 from support.finetuning import END, byte_tokenizer, write_rows
@@ -62,9 +62,9 @@ def alone(home, tmp_path, monkeypatch):
 
 
 def both_models(run):
-    source = open_step(open_source(run).folder, "value")
-    value = {name: torch.empty(shape) for name, shape in whole_shapes(source.config).items()}
-    source.read_into(Piece("weight", name, t.shape, (0,) * t.dim(), t, True) for name, t in value.items())
+    source = open_step(open_model(run).folder, "value")
+    value = {name: torch.empty(shape) for name, shape in global_shapes(source.config).items()}
+    source.read_into(TensorShard("weight", name, t.shape, (0,) * t.dim(), t, True) for name, t in value.items())
     return stored(run, ["weight"]), value
 
 
@@ -88,7 +88,7 @@ def test_a_layout_follows_one_process(alone, layout):
     assert_follows(ppo(f"{WHOLE} {layout} --save run --metrics-file run.jsonl"), alone, 1e-5)
 
 
-class Doomed(Ppo):
+class Doomed(PPO):
     def take(self, samples, following, step, *more):
         taken = super().take(samples, following, step, *more)
         if step == 3:  # The second save has waited for the first, which is therefore whole.
@@ -166,7 +166,7 @@ def test_a_reward_function_is_called_once_for_each_row(alone):
 
 
 def test_a_failure_on_one_rank_is_every_ranks(alone):
-    first, second = on_ranks(ppo_job(f"{DATA} {RUN} --reward-function rules.py:fussy --dp 2"), _train, Ppo)
+    first, second = on_ranks(ppo_job(f"{DATA} {RUN} --reward-function rules.py:fussy --dp 2"), _train, PPO)
     assert first == second and "rules.py:10: ZeroDivisionError" in first
 
 

@@ -7,7 +7,7 @@ import torch
 from megalm.cli.arguments import parse
 from megalm.config.ppo import PpoSettings
 from megalm.engine.step import read_sums
-from megalm.tasks.ppo import Ppo
+from megalm.tasks.ppo import PPO
 from megalm.tasks.ppo_maths import adapted, targets_of
 from megalm.tasks.ppo_rows import prompt_of
 from support.ppo import FLAGS, NEW, ROWS, PlainPpo, ppo_job, write_world
@@ -37,7 +37,7 @@ def test_the_adaptive_coefficient(kl, error):
 
 
 def _updates(job, count):
-    task, model, updates = Ppo(job, None), build_model(job), []
+    task, model, updates = PPO(job, None), build_model(job), []
     models = task.update(model, None).models
     for step in range(1, count + 1):
         samples = range((step - 1) * ROWS, step * ROWS)

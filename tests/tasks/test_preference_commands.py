@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from megalm.checkpoint.source import open_source
+from megalm.checkpoint.source import open_model
 from megalm.cli.main import main
 from megalm.data.chat import CHATML, CHATML_TOKENS
 from megalm.errors import UserError
@@ -114,7 +114,7 @@ def test_a_reward_run_is_evaluated_normalized_and_exported(base, tmp_path):
     assert lines[-1]["eval_loss"] == pytest.approx(np.logaddexp(0, scores[1::2] - scores[::2]).mean(), abs=1e-5)
     offset = their_scores(tmp_path / "out", [tokens("of", word) for word in WORDS[:5]]).mean()
     for name in ("out", "run"):
-        assert open_source(str(tmp_path / name)).config.score_offset == pytest.approx(offset, abs=1e-5)
+        assert open_model(str(tmp_path / name)).config.score_offset == pytest.approx(offset, abs=1e-5)
 
     # The model that it started from padded with its end token, at which transformers would not look.
     theirs = getattr(transformers, CLASSIFIER).from_pretrained(tmp_path / "out")

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from megalm.data.example import texts_apart
 from megalm.engine.loader import Loader
 from megalm.engine.step import forward_only, read_sums, train_step
-from megalm.parallel.pieces import FIRST_MOMENT, WEIGHT
+from megalm.parallel.pieces import EXP_AVG, WEIGHT
 from megalm.tasks.rater import Judgments
 from megalm.tasks.reward import Preference
 from support.models import VOCAB, tiny_model
@@ -125,7 +125,7 @@ def test_every_layout_matches_transformers(cases, case, layout):
     folder, objective, examples, reference, expected = cases(case)
     results = on_ranks(classifier_job(f"--init-from {folder} {layout}"), evaluate_and_train, objective, examples)
     metrics, counted, losses, norms, first, last = zip(*results, strict=True)
-    gradients = {name: moment / 0.1 for name, moment in assemble(first)[FIRST_MOMENT].items()}
+    gradients = {name: moment / 0.1 for name, moment in assemble(first)[EXP_AVG].items()}
     assert_same(Result(losses[0], norms[0], gradients, assemble(last)[WEIGHT]), reference)
     assert {name: metrics[0][name] for name in expected} == pytest.approx(
         {name: float(value) for name, value in expected.items()}, abs=1e-5

@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 
-from megalm.checkpoint.source import open_source
+from megalm.checkpoint.source import open_model
 from megalm.errors import UserError
-from megalm.parallel.pieces import FIRST_MOMENT, WEIGHT, Piece
+from megalm.parallel.pieces import EXP_AVG, WEIGHT, TensorShard
 from support.finetuning import WORDS, byte_tokenizer, finetune, write_rows
 from support.models import tiny_model
 from support.oracle import canonical
@@ -39,9 +39,9 @@ def their_loss(model, rows):
 
 
 def stored(folder, kind=WEIGHT):
-    source = open_source(str(folder))
+    source = open_model(str(folder))
     tensors = {name: torch.empty(whole.shape) for name, whole in source.weights.items()}
-    source.read_into(Piece(kind, name, t.shape, (0,) * t.dim(), t, True) for name, t in tensors.items())
+    source.read_into(TensorShard(kind, name, t.shape, (0,) * t.dim(), t, True) for name, t in tensors.items())
     return tensors
 
 
@@ -79,7 +79,7 @@ def test_loss_gradients_and_evaluation_match_transformers(case, tmp_path, layout
         pytest.importorskip("deepspeed")
     step, evaluation = finetune(f"{flags} {layout} --save {tmp_path}/run --metrics-file {tmp_path}/metrics")
     assert {name: (step | evaluation)[name] for name in expected} == pytest.approx(expected, abs=1e-5)
-    gradients = {name: moment / 0.1 for name, moment in stored(tmp_path / "run", FIRST_MOMENT).items()}
+    gradients = {name: moment / 0.1 for name, moment in stored(tmp_path / "run", EXP_AVG).items()}
     torch.testing.assert_close(gradients, canonical(model, lambda parameter: parameter.grad), atol=1e-5, rtol=0)
 
 
@@ -111,7 +111,7 @@ def test_added_tokens_start_at_the_mean_and_are_exported_with_the_template(tmp_p
 def test_a_short_run_lowers_smollm2s_held_out_loss(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
-        open_source(name)
+        open_model(name)
     except UserError as error:
         pytest.skip(str(error))
     rows = [

@@ -10,8 +10,8 @@ import pytest
 from megalm.cli.arguments import parse
 from megalm.cli.main import main
 from megalm.config.finetune import SftSettings, last_step
-from megalm.config.flags import changed
-from megalm.config.schedules import rate_schedule
+from megalm.config.flags import with_flags_set
+from megalm.config.schedules import build_lr_schedule
 from megalm.errors import UserError
 from support.finetuning import END, byte_tokenizer, finetune_job, write_rows
 
@@ -159,7 +159,7 @@ def test_the_tldr_recipe_has_911_steps_on_a_cosine():
     recipe = Path(__file__).parents[2] / "configs/tldr-sft.yaml"
     settings = parse(SftSettings, ["--config", str(recipe)], "sft", "")
     assert last_step(settings.run, 116_722) == 911
-    rates = rate_schedule(settings.optimizer, changed(settings, train_iters=911).run, 911, 911 * 128)
+    rates = build_lr_schedule(settings.optimizer, with_flags_set(settings, train_iters=911).run, 911, 911 * 128)
     for k in (0, 300, 910):
         assert rates.at(k, k * 128) == pytest.approx(3e-6 * (1 + math.cos(math.pi * k / 911)) / 2)
 

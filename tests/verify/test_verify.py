@@ -124,8 +124,8 @@ def mask_dropped():
 
 
 def bias_added_on_every_rank():
-    forward = layers.RowLinear.forward
-    layers.RowLinear.forward = lambda self, inputs: forward(self, inputs) + self.bias.detach()
+    forward = layers.RowParallelLinear.forward
+    layers.RowParallelLinear.forward = lambda self, inputs: forward(self, inputs) + self.bias.detach()
 
 
 def everything_decays():
@@ -136,7 +136,7 @@ def streams_depend_on_the_rank():
     from megalm.engine.model import Model
 
     def by_rank(self):
-        initialise((p for p in self.backend.pieces() if p.kind == "weight"), self.specs, 1234 + self.mesh.pp.rank)
+        initialise((p for p in self.backend.shards() if p.kind == "weight"), self.specs, 1234 + self.mesh.pp.rank)
 
     Model.initialise = by_rank
 

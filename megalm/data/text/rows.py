@@ -17,8 +17,6 @@ from megalm.data.text.streams import Chunks, chunks_of, decompressed, peek
 from megalm.data.text.table_rows import hub_rows, is_table, table_rows
 from megalm.errors import UserError
 
-__all__ = ["BadRow", "Reader", "Row", "read_rows"]
-
 EXAMPLES = 3
 
 

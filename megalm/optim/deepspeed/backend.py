@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from megalm.layout.shards import ShardSpec
-from megalm.optim.backend import Blueprint
+from megalm.optim.backend import BackendConfig
 from megalm.optim.deepspeed.partitions import GroupPartitions, ParameterPartitions
-from megalm.optim.deepspeed.weights import ZeroWeights
+from megalm.optim.deepspeed.weights import DeepSpeedWeights
 from megalm.optim.gradients import global_norm
 from megalm.parallel.collectives import all_reduce
 from megalm.parallel.mesh import Group
-from megalm.parallel.pieces import FIRST_MOMENT, SECOND_MOMENT, WEIGHT, Piece, pieces_of, rectangles
+from megalm.parallel.pieces import EXP_AVG, EXP_AVG_SQ, WEIGHT, TensorShard, rectangles, shards_of
 from megalm.parallel.sinks import Work
 
 
@@ -31,18 +31,18 @@ class _Seed(torch.autograd.Function):
         return ctx.saved_tensors[0], None
 
 
-class ZeroBackend(ZeroWeights):
-    def __init__(self, plan: Blueprint) -> None:
+class DeepSpeedBackend(DeepSpeedWeights):
+    def __init__(self, plan: BackendConfig) -> None:
         super().__init__(plan)
         zero = self.engine.optimizer
         self.offloaded = plan.settings.layout.offload_optimizer
-        self.speaks_for_replicas = bool(self.stage) or plan.mesh.replicas.rank == 0
+        self.speaks_for_replicas = bool(self.stage) or plan.mesh.dp_cp.rank == 0
         self.partitions = (ParameterPartitions if self.stage == 3 else GroupPartitions)(zero, self.sharers.rank)
         # DeepSpeed's norm counts a parameter whole or not at all, but a fused QKV may hold copies of KV heads.
         self.partitions.measure_with(self._finish_gradients)
         zero.check_overflow = lambda *_, **__: None  # That norm already tells every rank.
         for master in self.partitions.masters:
-            moments = {kind: torch.zeros_like(master) for kind in (FIRST_MOMENT, SECOND_MOMENT)}
+            moments = {kind: torch.zeros_like(master) for kind in (EXP_AVG, EXP_AVG_SQ)}
             self.adam.state[master] = {"step": master.new_zeros(()), **moments}
 
     def _optimizer(self) -> torch.optim.Optimizer:
@@ -83,7 +83,7 @@ class ZeroBackend(ZeroWeights):
         partial_views: dict[int, list[Tensor]] = {}
         for spec, start, flat in self._gradients():
             if not self.stage:
-                self._sum([flat], mesh.replicas)
+                self._sum([flat], mesh.dp_cp)
             tied += [flat] * spec.tied
             for part, _, view in rectangles(spec, start, flat):
                 if part.partial:
@@ -92,7 +92,7 @@ class ZeroBackend(ZeroWeights):
                     counted.append(view)
         for copies, views in sorted(partial_views.items()):
             self._sum(views, mesh.copies[copies])
-        self._sum(tied, mesh.ends)
+        self._sum(tied, mesh.embedding)
         if self.offloaded and counted:
             counted = [torch.cat([vector_norm(view, dim=-1).flatten() for view in counted]).to(mesh.device)[:, None]]
         self.norm = global_norm(counted, mesh) / self.factor
@@ -122,13 +122,13 @@ class ZeroBackend(ZeroWeights):
             if part.data_ptr() != view.data_ptr():
                 view.copy_(part.view_as(view))
 
-    def pieces(self) -> Iterator[Piece]:
+    def shards(self) -> Iterator[TensorShard]:
         for master, fragments in zip(self.partitions.masters, self.partitions.fragments, strict=True):
             state = self.adam.state[master]
-            for kind in (WEIGHT, FIRST_MOMENT, SECOND_MOMENT):
+            for kind in (WEIGHT, EXP_AVG, EXP_AVG_SQ):
                 for fragment in fragments:
                     spec, flat = self.specs[fragment.parameter], fragment.of(state.get(kind, master))
-                    yield from pieces_of(kind, spec, fragment.start, flat, self.mesh.tp.rank, self.speaks_for_replicas)
+                    yield from shards_of(kind, spec, fragment.start, flat, self.mesh.tp.rank, self.speaks_for_replicas)
 
     def optimizer_step(self) -> int:
         return int(self.adam.state[self.partitions.masters[0]]["step"])

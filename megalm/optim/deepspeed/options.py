@@ -7,12 +7,12 @@ import torch
 
 from megalm.config.deepspeed_file import tuning_in
 from megalm.layout.shards import unit_of
-from megalm.optim.backend import Blueprint
+from megalm.optim.backend import BackendConfig
 
 LARGEST_BUCKET = 200_000_000
 
 
-def options_for(plan: Blueprint) -> dict[str, Any]:
+def options_for(plan: BackendConfig) -> dict[str, Any]:
     """The batch, the rate, the loss scale and clipping are the trainer's, so DeepSpeed's own are all neutral."""
     return {
         "train_micro_batch_size_per_gpu": 1,
@@ -29,7 +29,7 @@ def options_for(plan: Blueprint) -> dict[str, Any]:
     }
 
 
-def _zero(plan: Blueprint) -> dict[str, Any]:
+def _zero(plan: BackendConfig) -> dict[str, Any]:
     layout, on_gpu = plan.settings.layout, plan.mesh.device.type == "cuda"
     stage = layout.zero_stage or 1  # Stage 0 is stage 1 with nobody to share with.
     units: Counter[str] = Counter()

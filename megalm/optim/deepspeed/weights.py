@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megalm.optim.backend import Blueprint
+from megalm.optim.backend import BackendConfig
 from megalm.optim.deepspeed.library import Sharers, library, start_engine
 from megalm.optim.deepspeed.options import options_for
 from megalm.optim.deepspeed.partitions import parts_of
 from megalm.optim.deepspeed.units import Gatherer, Units
 from megalm.optim.frozen import Untrained
 from megalm.parallel.mesh import Group
-from megalm.parallel.pieces import WEIGHT, Piece, pieces_of
+from megalm.parallel.pieces import WEIGHT, TensorShard, shards_of
 
 
-class ZeroWeights(Untrained):
-    def __init__(self, plan: Blueprint) -> None:
+class DeepSpeedWeights(Untrained):
+    def __init__(self, plan: BackendConfig) -> None:
         self.plan, self.mesh, self.stage = plan, plan.mesh, plan.settings.layout.zero_stage
-        self.sharers = plan.mesh.replicas if self.stage else Group()
+        self.sharers = plan.mesh.dp_cp if self.stage else Group()
         options = options_for(plan)
         with library(plan.mesh.device, self.sharers) as sharers:
             self.parameters = dict(self._zeros(options, sharers))
@@ -95,10 +95,10 @@ class ZeroWeights(Untrained):
             self.gatherer = gatherer
             self.offload.partition_all_parameters()
 
-    def pieces(self) -> Iterator[Piece]:
+    def shards(self) -> Iterator[TensorShard]:
         for parameter, start, size, _ in parts_of(list(self.parameters.values()), self.sharers.rank):
             flat = parameter.ds_tensor[:size]  # type: ignore[attr-defined]
-            yield from pieces_of(WEIGHT, self.specs[parameter], start, flat, self.mesh.tp.rank, owned=True)
+            yield from shards_of(WEIGHT, self.specs[parameter], start, flat, self.mesh.tp.rank, owned=True)
 
     def after_load(self, optimizer_step: int) -> None:
         if self.stage == 3:
