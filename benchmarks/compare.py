@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from megalm.launch.cpu import start_up_variables
 from megalm.launch.environment import ON_LOOPBACK, Ranks, exported, variables_of
-from megalm.launch.malloc import start_up_variables
 
 
 @dataclass
@@ -112,7 +112,7 @@ def _rank(side: Side, rank: int, folder: str, pipe: Connection) -> None:
     import torch.distributed as dist
 
     from megalm.launch.cpu import threads_for
-    from megalm.report.memory import peak_memory_bytes
+    from megalm.metrics.hardware import peak_memory_bytes
 
     torch.set_num_threads(threads_for(ranks))
     on_gpu = torch.cuda.is_available()

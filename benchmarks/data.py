@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from megalm.config.data import DataFlags, MaskFlags
-from megalm.data.corpus import Corpus
-from megalm.data.indexed import write_index
-from megalm.data.sources import open_sources
+from megalm.data.pretraining.corpus import Corpus
+from megalm.data.pretraining.indexed import write_index
+from megalm.data.pretraining.sources import open_sources
 
 SEQ_LENGTH, BATCH, VOCABULARY, EOD = 2048, 16, 50_257, 0
 SOURCES = 12

@@ -12,21 +12,20 @@ from typing import Any
 
 from benchmarks.compare import Side, race, speedup, table, this_device
 from benchmarks.workloads import LR, set_up_as_a_rank
-from megalm.cli.arguments import parse
-from megalm.engine.loader import Loader
-from megalm.engine.model import Model
-from megalm.engine.origin import find_start
-from megalm.engine.step import read_sums, train_step
-from megalm.engine.train import mesh_for
-from megalm.engine.weights import warm_start
-from megalm.tasks.finetune_job import prepare
+from megalm.cli.parser import parse
+from megalm.tasks.finetune.data import prepare
+from megalm.training.loader import Loader
+from megalm.training.model import Model, warm_start
+from megalm.training.start import find_start
+from megalm.training.step import read_sums, train_step
+from megalm.training.trainer import mesh_for
 
 BATCH, PAD = 8, 0
 Rows = list[dict[str, list[int]]]
 
 
 def megalm_steps(task: str, settings: type, folder: str, rows: Rows, flags: str = "") -> Iterator[float]:
-    recipe, data = importlib.import_module(f"megalm.tasks.{task}_rows").RECIPE, Path(folder, "rows.jsonl")
+    recipe, data = importlib.import_module(f"megalm.tasks.{task}.data").RECIPE, Path(folder, "rows.jsonl")
     data.write_text("\n".join(map(json.dumps, rows)))
     paths = ["--init-from", folder, "--train-data", str(data), "--data-cache-path", folder]
     flags += f" --global-batch-size {BATCH} --weight-decay 0{set_up_as_a_rank()}"

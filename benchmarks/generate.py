@@ -1,4 +1,4 @@
-"""SamplingParams from the whole vocabulary, beside transformers' `generate`."""
+"""Sampling from the whole vocabulary, beside transformers' `generate`."""
 
 import shlex
 import zlib
@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.compare import Side, race, speedup, table, this_device
 from benchmarks.workloads import LLAMA, LLAMA_1B, Workload, megalm_model, saved, transformers_model
-from megalm.config.generation import SamplingParams
-from megalm.engine.generation import generate
+from megalm.inference.config import SamplingParams
+from megalm.inference.generate import generate
 
 BATCH, PROMPT, NEW, TEMPERATURE = 16, 64, 53, 0.7
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from megalm.outputs import atomic_write
+from megalm.files import atomic_write
 
 REPORT = Path("runs/gpu-check.md")
 PYTEST = ("pytest", "-q", "-m", "gpu", "--tb=short", "--continue-on-collection-errors")
@@ -19,7 +19,7 @@ PARTS = (
     ("Kernel tests", (*PYTEST, "tests/kernels"), ("pytest", "pytest_timeout", "hypothesis", "triton"), 110),
     (
         "Parity with transformers",
-        (*PYTEST, "tests/engine/test_parity.py"),
+        (*PYTEST, "tests/training/test_parity.py"),
         ("pytest", "pytest_timeout", "transformers"),
         170,
     ),

@@ -15,18 +15,18 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megalm.cli.arguments import parse
-from megalm.config.settings import PretrainSettings
-from megalm.data.masks import Row, make_example
-from megalm.engine.job import Run
-from megalm.engine.loader import Loader
-from megalm.engine.model import Model
-from megalm.engine.origin import find_start
-from megalm.engine.step import train_step
-from megalm.engine.train import mesh_for
-from megalm.parallel.collectives import host_all_reduce
-from megalm.tasks.language import NextToken
-from megalm.tasks.pretrain_job import outline
+from megalm.cli.parser import parse
+from megalm.data.pretraining.masks import Row, make_example
+from megalm.distributed.collectives import host_all_reduce
+from megalm.tasks.pretrain.config import PretrainSettings
+from megalm.tasks.pretrain.data import outline
+from megalm.tasks.pretrain.task import NextToken
+from megalm.training.loader import Loader
+from megalm.training.model import Model
+from megalm.training.run import Run
+from megalm.training.start import find_start
+from megalm.training.step import train_step
+from megalm.training.trainer import mesh_for
 
 
 class LiveTensors(TorchDispatchMode):

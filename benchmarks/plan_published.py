@@ -5,10 +5,10 @@ docs/planning.md gives the sources.
 
 from typing import NamedTuple
 
-from megalm.cli.arguments import parse
+from megalm.cli.parser import parse
 from megalm.cli.plan import given_values
-from megalm.config.plan import PlanSettings
 from megalm.plan.candidate import Problem
+from megalm.plan.config import PlanSettings
 from megalm.plan.machine import GIB
 from megalm.plan.problem import find_machine, find_model
 from megalm.plan.search import Plan, every_candidate, plan_of

@@ -20,17 +20,16 @@ PEERS = {"transformers": False, "transformers, with logits_to_keep": True}
 
 def ours(folder: str, prompts: list[list[int]]) -> Iterator[float]:
     """The first update decodes greedily, so that both sides learn from the same tokens."""
-    from megalm.cli.arguments import parse
-    from megalm.config.ppo import PpoSettings
-    from megalm.engine.model import Model
-    from megalm.engine.origin import find_start
-    from megalm.engine.step import read_sums
-    from megalm.engine.train import mesh_for
-    from megalm.engine.weights import warm_start
-    from megalm.launch import malloc
-    from megalm.tasks.finetune_job import prepare
-    from megalm.tasks.ppo import PPO
-    from megalm.tasks.ppo_job import RECIPE
+    from megalm.cli.parser import parse
+    from megalm.launch import cpu as malloc
+    from megalm.tasks.finetune.data import prepare
+    from megalm.tasks.rl.ppo.config import PpoSettings
+    from megalm.tasks.rl.ppo.data import RECIPE
+    from megalm.tasks.rl.ppo.task import PPO
+    from megalm.training.model import Model, warm_start
+    from megalm.training.start import find_start
+    from megalm.training.step import read_sums
+    from megalm.training.trainer import mesh_for
 
     device, data, size = this_device(), Path(folder, "rows.jsonl"), len(prompts)
     if device.type == "cpu":  # As the command sets up its ranks.

@@ -11,8 +11,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from megalm.data.indexed import open_indexed
-from megalm.data.preprocess_workers import usable_cores
+from megalm.data.preprocess.pipeline import usable_cores
+from megalm.data.pretraining.indexed import open_indexed
 
 ROOT = Path(__file__).resolve().parents[1]
 MEGALM = [sys.executable, "-m", "megalm"]

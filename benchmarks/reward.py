@@ -8,8 +8,8 @@ import torch
 from benchmarks.compare import Side
 from benchmarks.finetuning import BATCH, PAD, in_micro_batches, megalm_steps, raced, trl_steps
 from benchmarks.workloads import LLAMA, Workload, saved
-from megalm.config.preferences import RewardSettings
-from megalm.tasks.reward_rows import RANKED
+from megalm.tasks.reward.config import RewardSettings
+from megalm.tasks.reward.data import RANKED
 
 
 def classifier(folder: str) -> Any:

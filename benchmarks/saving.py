@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.compare import table
 from benchmarks.workloads import megalm_model
-from megalm.checkpoint.store import Checkpointer
+from megalm.checkpoint.save import Checkpointer
 
 SMOLLM2_135M = (
     "--arch llama --num-layers 30 --hidden-size 576 --ffn-hidden-size 1536 --num-attention-heads 9 "

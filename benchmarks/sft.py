@@ -5,7 +5,7 @@ import numpy as np
 from benchmarks.compare import Side
 from benchmarks.finetuning import BATCH, in_micro_batches, megalm_steps, raced, trl_steps
 from benchmarks.workloads import LLAMA, Workload, saved, transformers_model
-from megalm.config.finetune import SftSettings
+from megalm.tasks.sft.config import SftSettings
 
 
 def run(workload: Workload = LLAMA, repeats: int = 3, shortest: int = 30, longest: int = 500) -> str:

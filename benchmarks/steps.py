@@ -7,8 +7,8 @@ import torch
 
 from benchmarks.compare import Side, race, speedup, table, this_device
 from benchmarks.workloads import GPT2, LLAMA, LLAMA_1B, Workload, job_for, megalm_steps, saved, transformers_steps
-from megalm.layout.flops import model_flops
-from megalm.report.peak import peak_flops
+from megalm.metrics.hardware import peak_flops
+from megalm.models.spec import model_flops
 
 SIDE, COUNT = 2048, 8
 

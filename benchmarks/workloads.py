@@ -12,20 +12,20 @@ import numpy as np
 import torch
 
 from benchmarks.compare import this_device
-from megalm.cli.arguments import parse
+from megalm.cli.parser import parse
 from megalm.config.data import MaskFlags
-from megalm.config.settings import PretrainSettings
 from megalm.data.example import Example
-from megalm.data.masks import Row, make_example
-from megalm.engine.job import Run
-from megalm.engine.loader import Loader
-from megalm.engine.model import Model
-from megalm.engine.origin import find_start
-from megalm.engine.step import read_sums, train_step
-from megalm.engine.train import mesh_for
-from megalm.launch import malloc
-from megalm.tasks.language import NextToken
-from megalm.tasks.pretrain_job import outline
+from megalm.data.pretraining.masks import Row, make_example
+from megalm.launch import cpu as malloc
+from megalm.tasks.pretrain.config import PretrainSettings
+from megalm.tasks.pretrain.data import outline
+from megalm.tasks.pretrain.task import NextToken
+from megalm.training.loader import Loader
+from megalm.training.model import Model
+from megalm.training.run import Run
+from megalm.training.start import find_start
+from megalm.training.step import read_sums, train_step
+from megalm.training.trainer import mesh_for
 
 LR, END = 1e-4, 0
 

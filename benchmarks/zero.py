@@ -53,18 +53,18 @@ def _measure(rank: int, words: list[str], folder: str) -> None:
     import torch
     import torch.distributed as dist
 
-    from megalm.cli.arguments import parse
-    from megalm.config.settings import PretrainSettings
+    from megalm.cli.parser import parse
     from megalm.data.example import Example
-    from megalm.engine.loader import Loader
-    from megalm.engine.model import Model
-    from megalm.engine.origin import find_start
-    from megalm.engine.step import train_step
-    from megalm.engine.train import mesh_for
-    from megalm.layout.shards import parameter_count
-    from megalm.parallel.collectives import host_all_reduce
-    from megalm.tasks.language import NextToken
-    from megalm.tasks.pretrain_job import outline
+    from megalm.distributed.collectives import host_all_reduce
+    from megalm.models.spec import parameter_count
+    from megalm.tasks.pretrain.config import PretrainSettings
+    from megalm.tasks.pretrain.data import outline
+    from megalm.tasks.pretrain.task import NextToken
+    from megalm.training.loader import Loader
+    from megalm.training.model import Model
+    from megalm.training.start import find_start
+    from megalm.training.step import train_step
+    from megalm.training.trainer import mesh_for
 
     settings = parse(PretrainSettings, words, "pretrain", "")
     job = outline(settings, find_start(settings), None)

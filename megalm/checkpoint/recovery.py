@@ -1,15 +1,15 @@
-"""Finds the newest save whose every byte is right. The ranks share the reading, and all get the same answer."""
+"""Finds the newest checkpoint whose checksums all hold. The ranks share the reading, and all get the same answer."""
 
 from functools import partial
 from pathlib import Path
 
-from megalm.checkpoint.agreement import on_all_ranks, on_rank_zero
-from megalm.checkpoint.base import ModelSource
-from megalm.checkpoint.files import BLOCK, Damaged
-from megalm.checkpoint.index import open_step
-from megalm.checkpoint.steps import candidates, none_whole, set_aside
+from megalm.checkpoint.format import open_step
+from megalm.checkpoint.run_folder import candidates, none_whole, set_aside
+from megalm.checkpoint.source import ModelSource
+from megalm.checkpoint.tensor_files import BLOCK, Damaged
+from megalm.distributed.collectives import on_all_ranks, on_rank_zero
+from megalm.distributed.mesh import Group
 from megalm.errors import UserError
-from megalm.parallel.mesh import Group
 
 STRETCH = 16 * BLOCK  # What one rank checks at a time.
 

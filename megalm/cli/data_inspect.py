@@ -6,18 +6,18 @@ from itertools import groupby
 
 import numpy as np
 
-from megalm.cli.arguments import parse
+from megalm.cli.parser import parse
 from megalm.config.data import DataFlags, MaskFlags, check_data
 from megalm.config.flags import flag
-from megalm.config.tokenizer import TokenizerFlags
-from megalm.data.census import Census, take_census
-from megalm.data.corpus import Corpus
+from megalm.config.settings import TokenizerFlags
 from megalm.data.example import Example
-from megalm.data.mds import Mds
-from megalm.data.record import Record
-from megalm.data.sources import DataSource, open_sources
-from megalm.data.tokenizer import Tokenizer, load_tokenizer
+from megalm.data.pretraining.corpus import Corpus
+from megalm.data.pretraining.mds import Mds
+from megalm.data.pretraining.record import Record
+from megalm.data.pretraining.sources import DataSource, open_sources
+from megalm.data.pretraining.statistics import Census, take_census
 from megalm.errors import UserError
+from megalm.tokenizer.load import Tokenizer, load_tokenizer
 
 ABOUT = "Counts and checks tokenized data, and shows a sample as training would see it."
 SHOWN_LENGTH = 256

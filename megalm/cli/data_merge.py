@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from megalm.cli.arguments import parse
+from megalm.cli.parser import parse
 from megalm.config.flags import flag
-from megalm.data.merge import merge, open_inputs
-from megalm.data.sources import find_prefixes
+from megalm.data.preprocess.merge import merge, open_inputs
+from megalm.data.pretraining.sources import find_prefixes
 from megalm.errors import UserError
 
 ABOUT = "Joins .bin/.idx data sets into PREFIX.bin and PREFIX.idx."

@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Sequence
 
-from megalm.cli.arguments import parse
-from megalm.config.selection import SelectConfig
+from megalm.cli.parser import parse
+from megalm.data.select import SelectConfig
 
 ABOUT = "Samples documents by a score, up to a token budget, into a file that `megalm preprocess` takes."
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from megalm.cli.arguments import parse
+from megalm.cli.parser import parse
 from megalm.config.flags import flag
-from megalm.config.huggingface import DROPOUTS, from_hf, to_hf
 from megalm.errors import UserError
+from megalm.models.families.hf_config import DROPOUTS, from_hf, to_hf
 
 ABOUT = "Writes a checkpoint as a Hugging Face folder: safetensors, config.json and the tokenizer."
 SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?")
@@ -32,10 +32,10 @@ class ExportFlags:
 def main(words: Sequence[str]) -> None:
     flags = parse(ExportFlags, words, "export", ABOUT)
     shard_bytes, load, out = _bytes(flags.max_shard_size), Path(flags.load).expanduser(), Path(flags.to_hf).expanduser()
-    from megalm.checkpoint.hf_export import check_destination, export
+    from megalm.checkpoint.hf.export import check_destination, export
+    from megalm.checkpoint.load import open_model
     from megalm.checkpoint.recovery import newest_intact
-    from megalm.checkpoint.source import open_model
-    from megalm.parallel.mesh import Group
+    from megalm.distributed.mesh import Group
 
     check_destination(out, load, flags.overwrite)
     source, notices = newest_intact(load, Group(), repair=False) if flags.load and load.is_dir() else (None, [])

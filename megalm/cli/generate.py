@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from megalm.cli.arguments import parse
-from megalm.config.generation import GenerateSettings
+from megalm.cli.parser import parse
 from megalm.launch.start import fail_together, launch
+from megalm.tasks.generate.config import GenerateSettings
 
 ABOUT = "Continues a prompt, a chat, or each row of a file."
 REPLACED = {
@@ -17,8 +17,11 @@ REPLACED = {
 
 def main(words: Sequence[str]) -> int:
     settings = fail_together(parse, GenerateSettings, words, "generate", ABOUT, REPLACED)
-    from megalm.cli.training import launcher_world, placed  # After parsing, so that --help is quick.
-    from megalm.tasks.generation_job import prepare
+    from megalm.cli.train import (
+        launcher_world,  # After parsing, so that --help is quick.
+        placed,
+    )
+    from megalm.tasks.generate.data import prepare
 
     job, request = fail_together(prepare, settings, launcher_world())
     job, devices = fail_together(placed, job)
@@ -26,6 +29,6 @@ def main(words: Sequence[str]) -> int:
 
 
 def _run(*arguments: Any) -> None:
-    from megalm.tasks.generation import run
+    from megalm.tasks.generate.task import run
 
     run(*arguments)

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from megalm.config.submit import TASKS
 from megalm.errors import UserError
+from megalm.launch.slurm.options import TASKS
 
 # Each module has `main(words)`, and is imported only when its command runs.
 COMMANDS = {

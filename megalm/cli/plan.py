@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import field, fields, is_dataclass, make_dataclass
 from typing import Any
 
-from megalm.cli.arguments import parse
+from megalm.cli.parser import parse
 from megalm.cli.pretrain import DEMO, is_demo
 from megalm.config.flags import build_settings, flag_values
 from megalm.config.megatron import REPLACED
-from megalm.config.plan import PlanSettings
-from megalm.config.settings import PretrainSettings
 from megalm.errors import UserError
+from megalm.plan.config import PlanSettings
+from megalm.tasks.pretrain.config import PretrainSettings
 
 ABOUT = (
     "Estimates the memory and step time of every layout, and prints the fastest that fit and the command to run. "

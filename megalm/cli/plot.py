@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from megalm.cli.arguments import parse
+from megalm.cli.parser import parse
 from megalm.config.flags import flag
 from megalm.errors import UserError
-from megalm.outputs import atomic_write
-from megalm.report.metrics import read_metrics
+from megalm.files import atomic_write
+from megalm.metrics.jsonl import read_metrics
 
 FORMATS = (".png", ".svg", ".pdf")
 
@@ -35,7 +35,7 @@ def main(words: Sequence[str]) -> None:
         raise UserError(f"{output} exists. Name another --output, or add --overwrite.")
     if importlib.util.find_spec("matplotlib") is None:
         raise UserError('plotting needs the extra `plot`. Run `pip install ".[plot]"` in the checkout.')
-    from megalm.report import plots
+    from megalm.metrics import plots
 
     for name, records in runs.items():
         if not any(plots.points(records, field) for field in plots.CURVES):

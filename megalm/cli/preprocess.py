@@ -4,8 +4,8 @@ import sys
 import time
 from collections.abc import Sequence
 
-from megalm.cli.arguments import parse
-from megalm.config.preprocess import PreprocessConfig
+from megalm.cli.parser import parse
+from megalm.data.preprocess.config import PreprocessConfig
 
 ABOUT = (
     "Tokenizes text into Megatron's .bin/.idx. After a kill or an error, the same command keeps the finished inputs."
@@ -30,7 +30,7 @@ REPLACED = {
 
 def main(words: Sequence[str]) -> None:
     config = parse(PreprocessConfig, words, "preprocess", ABOUT, REPLACED)
-    from megalm.data.preprocess import preprocess
+    from megalm.data.preprocess.pipeline import preprocess
 
     start = time.monotonic()
     summary = preprocess(config)

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from megalm.cli.arguments import parse
+from megalm.cli.parser import parse
 from megalm.config.flags import non_default, with_flags_set
 from megalm.config.megatron import REPLACED
-from megalm.config.settings import PretrainSettings
 from megalm.launch.start import fail_together
+from megalm.tasks.pretrain.config import PretrainSettings
 
 ABOUT = "Trains a language model. With no model, data or --config at all, it trains a small demo model."
-TASK = "megalm.tasks.pretrain:Pretrain"
+TASK = "megalm.tasks.pretrain.task:Pretrain"
 DEMO_DATA = "python-library"
 DEMO = (
     "--arch llama --num-layers 4 --hidden-size 128 --num-attention-heads 8 --num-query-groups 4 --vocab-size 257 "
@@ -22,9 +22,13 @@ DEMO = (
 
 def main(words: Sequence[str]) -> int:
     settings = fail_together(_parse, words)
-    from megalm.cli.training import launcher_world, print_config, start  # After parsing, so that --help is quick.
-    from megalm.engine.origin import find_start
-    from megalm.tasks.pretrain_job import outline, prepare
+    from megalm.cli.train import (
+        launcher_world,  # After parsing, so that --help is quick.
+        print_config,
+        start,
+    )
+    from megalm.tasks.pretrain.data import outline, prepare
+    from megalm.training.start import find_start
 
     demo = is_demo(settings, words)
     if demo:
@@ -35,7 +39,7 @@ def main(words: Sequence[str]) -> int:
     if not demo:
         return start(fail_together(prepare, settings, launcher_world()), TASK)
 
-    from megalm.data.embedded import END_OF_DOCUMENT, write_bytes
+    from megalm.data.builtin_corpus import END_OF_DOCUMENT, write_bytes
 
     with tempfile.TemporaryDirectory(prefix="megalm-demo-") as folder:
         prefix = write_bytes(Path(folder, DEMO_DATA))
@@ -58,7 +62,7 @@ def is_demo(settings: PretrainSettings, words: Sequence[str]) -> bool:
     named = non_default(settings.model) + non_default(settings.start) + non_default(settings.tokenizer)
     if paths or named or any(word.partition("=")[0] == "--config" for word in words):
         return False
-    from megalm.checkpoint.steps import peek
+    from megalm.checkpoint.run_folder import peek
 
     source = (
         fail_together(peek, Path(saving.load)) if saving.load else None

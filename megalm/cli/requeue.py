@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from megalm.errors import UserError
-from megalm.launch.requeue import run_and_requeue
+from megalm.launch.slurm.requeue import run_and_requeue
 
 USAGE = """usage: exec megalm requeue COMMAND...
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from megalm.cli.arguments import parse
+from megalm.cli.parser import parse
 from megalm.config.flags import flag
 from megalm.config.settings import ScheduleName
+from megalm.distributed.pipeline.schedules import BACKWARD, FORWARD, WEIGHTS, schedule
+from megalm.distributed.pipeline.simulator import Timeline, simulate
 from megalm.errors import UserError
-from megalm.layout.schedules import BACKWARD, FORWARD, WEIGHTS, schedule
-from megalm.layout.simulator import Timeline, simulate
 
 LETTERS = {FORWARD: "F", BACKWARD: "B", WEIGHTS: "W"}
 

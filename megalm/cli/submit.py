@@ -11,15 +11,15 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
-from megalm.checkpoint.publish import check_publishing
-from megalm.cli.arguments import parse
+from megalm.checkpoint.hf.publish import check_publishing
+from megalm.cli.parser import parse
 from megalm.config.flags import BOOLEANS, flags_of, non_default
-from megalm.config.reports import ReportFlags
-from megalm.config.settings import LayoutFlags, PretrainSettings
-from megalm.config.submit import Stage, count, seeds_of, stages_of
+from megalm.config.settings import LayoutFlags, ReportFlags
 from megalm.errors import UserError
-from megalm.launch import sbatch
-from megalm.launch.seeds import SEED, per_seed, with_flags
+from megalm.launch.slurm import sbatch
+from megalm.launch.slurm.options import Stage, count, seeds_of, stages_of
+from megalm.launch.slurm.sbatch import SEED, per_seed, with_flags
+from megalm.tasks.pretrain.config import PretrainSettings
 
 USAGE = """usage: megalm submit --nodes N --gpus-per-node G [SLURM OPTIONS] [TASK] FLAGS [--then TASK FLAGS]...
 
@@ -156,7 +156,7 @@ def _inside(path: str, folders: Sequence[str]) -> bool:
 
 
 def _check_data(words: Sequence[str], world: int) -> None:
-    from megalm.tasks.pretrain_job import prepare
+    from megalm.tasks.pretrain.data import prepare
 
     settings = parse(PretrainSettings, words, "pretrain", "")
     if (

@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Sequence
 
-from megalm.cli.arguments import parse
-from megalm.config.preprocess import TrainTokenizerConfig
+from megalm.cli.parser import parse
+from megalm.data.preprocess.config import TrainTokenizerConfig
 
 ABOUT = "Trains a tokenizer on text, and writes a folder that works as --tokenizer-model and in transformers."
 REPLACED = dict.fromkeys(("tokenizer_type", "model_type", "type"), "use --kind bpe or --kind sentencepiece.")
@@ -12,7 +12,7 @@ REPLACED = dict.fromkeys(("tokenizer_type", "model_type", "type"), "use --kind b
 
 def main(words: Sequence[str]) -> None:
     config = parse(TrainTokenizerConfig, words, "train-tokenizer", ABOUT, REPLACED)
-    from megalm.data.tokenizer_training import train_tokenizer
+    from megalm.tokenizer.train import train_tokenizer
 
     trained = train_tokenizer(config)
     size = trained.tokenizer.vocab_size

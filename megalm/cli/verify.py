@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from megalm.cli.arguments import parse
+from megalm.cli.parser import parse
 from megalm.cli.pretrain import DEMO, is_demo
 from megalm.config.megatron import REPLACED
-from megalm.config.verify import VerifySettings
 from megalm.launch.start import fail_together, launch
+from megalm.verify.trial import VerifySettings
 
 if TYPE_CHECKING:
     from megalm.verify.trial import Trial
@@ -21,7 +21,11 @@ ABOUT = (
 
 def main(words: Sequence[str]) -> int:
     settings = fail_together(_parse, words)
-    from megalm.cli.training import launcher_world, placed, print_config  # After parsing, so that --help is quick.
+    from megalm.cli.train import (
+        launcher_world,  # After parsing, so that --help is quick.
+        placed,
+        print_config,
+    )
     from megalm.verify.trial import prepare_trial
 
     demo = is_demo(settings, words)
@@ -30,8 +34,8 @@ def main(words: Sequence[str]) -> int:
     trial = fail_together(prepare_trial, settings, launcher_world())
     job, run = trial.job, settings.run
     if run.print_config:
-        from megalm.engine.origin import find_start
-        from megalm.tasks.pretrain_job import outline
+        from megalm.tasks.pretrain.data import outline
+        from megalm.training.start import find_start
 
         return print_config(fail_together(lambda: outline(settings, find_start(settings), launcher_world())))
     job = replace(job, notices=(*["note: no model was given, so this checks the demo's."] * demo, *job.notices))

@@ -2,11 +2,9 @@
 
 import os
 
-from megalm.compat.folder import EXPORT
-from megalm.compat.ranks import global_batch
-from megalm.compat.run import run
+from megalm.compat.run import EXPORT, global_batch, run
 from megalm.compat.table import Call, Option, Program, Values
-from megalm.config.settings import PretrainSettings
+from megalm.tasks.pretrain.config import PretrainSettings
 
 SWITCHES = """deepspeed-activation-checkpointing log-timers-to-tensorboard log-batch-size-to-tensorboard
 log-validation-ppl-to-tensorboard log-params-norm log-num-zeros-in-grad no-masked-softmax-fusion no-bias-gelu-fusion

@@ -4,17 +4,16 @@ import os
 import re
 from pathlib import Path
 
-from megalm.checkpoint.hf_import import OPTIMIZER_FILES
-from megalm.checkpoint.steps import candidates
+from megalm.checkpoint.hf.load import OPTIMIZER_FILES
+from megalm.checkpoint.run_folder import candidates
 from megalm.compat import trainer
-from megalm.compat.folder import NEVER
-from megalm.compat.run import run
+from megalm.compat.run import NEVER, run
 from megalm.compat.table import Call, Option, Program, Values
-from megalm.config.settings import PretrainSettings
 from megalm.data.cache import open_cache
-from megalm.data.indexed import recent_maps
-from megalm.data.sources import open_data_source
+from megalm.data.pretraining.indexed import recent_maps
+from megalm.data.pretraining.sources import open_data_source
 from megalm.errors import UserError
+from megalm.tasks.pretrain.config import PretrainSettings
 
 SOURCE = re.compile(r"(?P<path>.*?)((?P<mark>[@#])(?P<amount>\d*\.?\d+(e-?\d+)?))?", re.DOTALL)
 

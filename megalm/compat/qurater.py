@@ -7,9 +7,9 @@ from megalm.compat import trainer
 from megalm.compat.run import run
 from megalm.compat.splits import splits_of
 from megalm.compat.table import Call, Option, Program, Values
-from megalm.config.finetune import HELD_OUT
-from megalm.config.preferences import RaterSettings
 from megalm.errors import UserError
+from megalm.tasks.finetune.config import HELD_OUT
+from megalm.tasks.rater.config import RaterSettings
 
 METRICS = {
     "loss": "loss",

@@ -1,18 +1,141 @@
-"""Runs the megalm command that another trainer's command line stands for."""
+"""Runs the megalm command that another trainer's command line stands for, with that trainer's launcher and folder."""
 
+import itertools
+import math
 import os
+import shutil
 import sys
+import time
 from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
 from typing import Any, NoReturn
 
+from megalm.checkpoint.hf.publish import linked_files
+from megalm.checkpoint.lock import RESTART_COUNTS, Lease
 from megalm.cli import main as cli
-from megalm.cli.arguments import as_yaml, parse
+from megalm.cli.parser import as_yaml, parse
 from megalm.compat.table import Call, Program, Values, read, words_of
 from megalm.config.deepspeed import apply_deepspeed_config
 from megalm.config.flags import flag_name, with_flags_set
 from megalm.errors import UserError
 from megalm.launch.environment import launcher_ranks
 from megalm.launch.start import begin, fail_together
+
+# In the order of torch's codes, which start at 1.
+FSDP_STAGES = {"FULL_SHARD": 3, "SHARD_GRAD_OP": 2, "NO_SHARD": 0, "HYBRID_SHARD": 3, "HYBRID_SHARD_ZERO2": 2}
+PRECISIONS = {"no": "fp32", "fp16": "fp16", "bf16": "bf16"}
+
+
+def global_batch(call: Call, each: int, sharing: int = 1) -> int:
+    """Upstream's batch, in which every `sharing` ranks take `each` samples. megalm's layout flags only cut it anew."""
+    if "global_batch_size" in call.native:
+        return int(call.native["global_batch_size"])
+    ranks, layout = launcher_ranks(), {"cp": sharing} | call.native
+    world = ranks.world if ranks else math.prod(layout.get(axis, 1) for axis in ("dp", "tp", "pp", "cp"))
+    if each * world % sharing:
+        raise UserError(f"{world} ranks cannot share rows in groups of {sharing}. Start a multiple of {sharing}.")
+    return each * world // sharing
+
+
+def fsdp_stage(call: Call, strategy: str | None = None) -> int:
+    """The ZeRO stage for a strategy's name, or else for FSDP_SHARDING_STRATEGY."""
+    typed = (strategy or os.environ.get("FSDP_SHARDING_STRATEGY") or "FULL_SHARD").upper().strip("_")
+    name = {str(code): name for code, name in enumerate(FSDP_STAGES, 1)}.get(typed, typed)
+    if name not in FSDP_STAGES:
+        raise UserError(f"FSDP_SHARDING_STRATEGY cannot be {typed!r}. Use 1 to 5, or {', '.join(FSDP_STAGES)}.")
+    if name.startswith("HYBRID") and "zero_stage" not in call.native:
+        call.notes.append(f"FSDP's {name} becomes ZeRO stage {FSDP_STAGES[name]}, over all ranks and not each node's")
+    return FSDP_STAGES[name]
+
+
+def accelerate_values(call: Call) -> Values:
+    """`accelerate launch` hands its configuration file to the ranks as variables."""
+    precision = _variable("MIXED_PRECISION") or "no"
+    if precision not in PRECISIONS:
+        raise UserError(f"accelerate's mixed_precision cannot be {precision}. Use {', '.join(PRECISIONS)}.")
+    values: Values = {PRECISIONS[precision]: True, "clip_grad": 0}
+    if _variable("USE_FSDP") == "true":
+        return values | {"zero_stage": fsdp_stage(call)}
+    if _variable("USE_DEEPSPEED") != "true":
+        return values
+    return values | {
+        "deepspeed": True,
+        "deepspeed_config": _variable("DEEPSPEED_CONFIG_FILE"),
+        "zero_stage": _variable("DEEPSPEED_ZERO_STAGE") or 2,
+        "clip_grad": _variable("GRADIENT_CLIPPING") or 0,
+        "offload_optimizer": _offloads("OPTIMIZER"),
+        "offload_parameters": _offloads("PARAM"),
+    }
+
+
+def _variable(name: str) -> str | None:
+    value = os.environ.get(f"ACCELERATE_{name}", "")
+    return None if value.lower() in ("", "none", "auto") else value
+
+
+def _offloads(part: str) -> bool:
+    device = _variable(f"DEEPSPEED_OFFLOAD_{part}_DEVICE")
+    if device not in (None, "cpu"):
+        raise UserError(f"accelerate's offload_{part.lower()}_device cannot be {device}. Use cpu or none.")
+    return device == "cpu"
+
+
+CHECKPOINTS, EXPORT, METRICS = "checkpoints", "huggingface", "metrics.jsonl"
+NEVER = 10**9  # As an interval, only at the end. As a number of batches, all of them.
+MOVED = "compat/moved-aside"  # A key in the ranks' store.
+
+
+def outputs_in(call: Call, folder: str) -> Values:
+    save = call.native.get("save") or os.path.join(folder, CHECKPOINTS)
+    places = {"save": save, "export_to": os.path.join(save, EXPORT), "export_links": folder}
+    return places | {"metrics_file": os.path.join(folder, METRICS)}
+
+
+def run_in(name: str) -> str:
+    """The megalm run inside an output folder; any other name as it is."""
+    inside = os.path.join(name, CHECKPOINTS)
+    return inside if os.path.isdir(inside) else name
+
+
+def start_afresh(call: Call, values: Values) -> None:
+    """Moves an earlier run aside, on the first rank and before the others look. A restarted job keeps its own."""
+    if call.printing or any(os.environ.get(name, "0") not in ("", "0") for name in RESTART_COUNTS):
+        return
+    ranks = launcher_ranks()
+    if ranks is None or ranks.rank == 0:
+        _move_aside(call, values | call.native)
+    if ranks:
+        from megalm.launch.external import check_in
+
+        store = check_in(ranks).connection(timedelta(minutes=call.native.get("distributed_timeout_minutes", 30)))
+        if ranks.rank == 0:
+            store.set(MOVED, "")
+        while not store.check([MOVED]):
+            time.sleep(0.1)
+
+
+def _move_aside(call: Call, values: Values) -> None:
+    folder, save = Path(values["export_links"]), Path(values["save"])
+    old = [*linked_files(folder), save, Path(values["metrics_file"])]
+    if values.get("tensorboard_dir"):
+        old += Path(values["tensorboard_dir"]).glob("events.out.tfevents.*.megalm")
+    old = [path for path in old if path.exists()]
+    if not old:
+        return
+    for name in filter(None, map(values.get, ("init_from", "model_config", "tokenizer_model", "load"))):
+        if Path(name).resolve() == folder.resolve() or Path(name).resolve().is_relative_to(save.resolve()):
+            raise UserError(f"--overwrite_output_dir would move this run's input {name}. Use another --output_dir.")
+    if folder.resolve().is_relative_to(save.resolve()):
+        raise UserError(f"--overwrite_output_dir cannot move --save {save} into itself. Drop one of them.")
+    if save.exists():
+        Lease(save).release()  # Refuses while another job is writing there.
+    aside = next(path for number in itertools.count(1) if not (path := folder / f"earlier-{number}").exists())
+    aside.mkdir(parents=True)
+    for path in old:
+        shutil.move(path, aside / path.name)
+    call.notes.append(f"--overwrite_output_dir moved the earlier run to {aside}")
+
 
 MODELS = ("init_from", "model_config", "reward_model")
 

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from megalm.compat.table import Call
-from megalm.config.preprocess import ReadFlags
+from megalm.config.data import ReadFlags
 from megalm.data.cache import Cache, open_cache
-from megalm.data.text.inputs import list_inputs
+from megalm.data.readers.inputs import list_inputs
 from megalm.errors import UserError
 
 Splits = dict[str, tuple[str, ...]]  # For each split, its inputs in the form PATH[@SPLIT].

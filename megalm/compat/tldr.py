@@ -3,14 +3,13 @@
 import os
 import re
 
-from megalm.compat.folder import NEVER, outputs_in
-from megalm.compat.ranks import accelerate_values, global_batch
+from megalm.compat.run import NEVER, accelerate_values, global_batch, outputs_in
 from megalm.compat.splits import Splits, split_in, splits_of
 from megalm.compat.table import Call, Option, Values
 from megalm.compat.trainer import SCHEDULES
-from megalm.config.tokenizer import TokenizerFlags
-from megalm.data.tokenizer import load_tokenizer
+from megalm.config.settings import TokenizerFlags
 from megalm.errors import UserError
+from megalm.tokenizer.load import load_tokenizer
 
 MODEL = "EleutherAI/pythia-160m"
 QUERIES = "cleanrl/summarize_from_feedback_tldr_3_filtered_oai_preprocessing_1704563162"

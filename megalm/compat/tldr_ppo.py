@@ -3,8 +3,8 @@
 from megalm.compat import tldr
 from megalm.compat.run import run
 from megalm.compat.table import Call, Option, Program, Values
-from megalm.config.ppo import PpoSettings
 from megalm.errors import UserError
+from megalm.tasks.rl.ppo.config import PpoSettings
 
 OFFLOADED = "EleutherAI/pythia-6.9b-deduped"  # Upstream knows by this name that the frozen models do not fit.
 

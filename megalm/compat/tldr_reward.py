@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-from megalm.checkpoint.steps import peek
+from megalm.checkpoint.run_folder import peek
 from megalm.compat import tldr
-from megalm.compat.folder import run_in
-from megalm.compat.run import run
+from megalm.compat.run import run, run_in
 from megalm.compat.splits import split_in, splits_of
 from megalm.compat.table import Call, Option, Program, Values
-from megalm.config.preferences import RewardSettings
-from megalm.tasks.reward_rows import REFERENCE_TOKENS
+from megalm.tasks.reward.config import RewardSettings
+from megalm.tasks.reward.data import REFERENCE_TOKENS
 
 OPTIONS = tldr.stage_options("reward", "models/reward_model", accumulation=8) | {
     "label_dataset": Option(str, "cleanrl/summarize_from_feedback_oai_preprocessing_1704563162"),

@@ -3,8 +3,8 @@
 from megalm.compat import tldr
 from megalm.compat.run import run
 from megalm.compat.table import Call, Option, Program, Values
-from megalm.config.finetune import SftSettings
-from megalm.tasks.reward_rows import REFERENCE_TOKENS
+from megalm.tasks.reward.data import REFERENCE_TOKENS
+from megalm.tasks.sft.config import SftSettings
 
 OPTIONS = tldr.stage_options("sft", "models/sft_model", accumulation=16) | {
     "response_length": Option(int, tldr.RESPONSE_LENGTH, least=1),

@@ -7,8 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from megalm.compat.folder import NEVER, outputs_in, run_in
-from megalm.compat.ranks import FSDP_STAGES, fsdp_stage, global_batch
+from megalm.compat.run import FSDP_STAGES, NEVER, fsdp_stage, global_batch, outputs_in, run_in
 from megalm.compat.table import Call, Option, Values
 from megalm.config.flags import BOOLEANS
 from megalm.errors import UserError

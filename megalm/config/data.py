@@ -1,10 +1,12 @@
 """Which tokens a run reads, and which of them see each other and are scored."""
 
+import codecs
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Literal
 
 from megalm.config.flags import flag, flag_name
 from megalm.errors import UserError
@@ -111,3 +113,31 @@ def _number(word: str) -> Fraction | None:
     except ValueError:
         return None
     return Fraction(repr(value)) if math.isfinite(value) else None
+
+
+INPUT_HELP = "files, folders, quoted globs, or Hugging Face data sets; taken in sorted order"
+
+
+@dataclass(frozen=True)
+class ReadFlags:
+    """Reading."""
+
+    input_format: Literal["jsonl", "json", "text", "csv", "tsv", "tsv-unquoted"] | None = flag(
+        None, "for text files (default: told from each file's content and name)"
+    )
+    encoding: str | None = flag(None, "of text files without a byte-order mark, such as cp1252 (default: UTF-8 or 16)")
+    text_unit: Literal["file", "paragraph", "line"] = flag("file", "what makes one document in plain text")
+    skip_bad_lines: bool = flag(False, "count broken records and go on")
+    max_record_mb: int = flag(32, "the size limit of one record, in millions of characters", least=1, below=2000)
+    dataset_config: str | None = flag(None, "the configuration of a data set on the hub")
+    dataset_split: str | None = flag(None, "the split of a Hugging Face data set (default: train)")
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+        except LookupError:
+            raise UserError(f"--encoding {self.encoding} is unknown. Use a name such as cp1252 or gb18030.") from None
+
+    @property
+    def record_limit(self) -> int:
+        return self.max_record_mb * 10**6

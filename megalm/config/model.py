@@ -1,88 +1,134 @@
-"""The decoder's architecture, with every setting resolved."""
+"""The model's flags, and how they settle into a ModelConfig."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-Arch = Literal["gpt2", "neox", "llama", "mistral", "qwen2", "qwen3"]
+from megalm.config.flags import flag, flag_name, flag_values
+from megalm.errors import UserError
+from megalm.models.config import PRESETS, Arch, ModelConfig, RotaryScaling
 
 
 @dataclass(frozen=True)
-class RotaryScaling:
-    kind: Literal["linear", "llama3", "yarn"]
-    factor: float
-    original_length: int | None = None  # llama3 and yarn
-    low_freq_factor: float = 1.0  # llama3
-    high_freq_factor: float = 4.0
-    beta_fast: float = 32.0  # yarn
-    beta_slow: float = 1.0
-    truncate: bool = True
-    attention_factor: float | None = None  # None is 0.1 ln(factor) + 1
+class ModelFlags:
+    """Model."""
+
+    arch: Arch | None = flag(None, "the family (default: gpt2)")
+    num_layers: int | None = flag(None, "(default: 12)", least=1)
+    hidden_size: int | None = flag(None, "(default: 768)", least=1)
+    ffn_hidden_size: int | None = flag(None, "the MLP's width (default: 4 x hidden; 8/3 x with SwiGLU)", least=1)
+    num_attention_heads: int | None = flag(None, "(default: one for every 64 of the hidden size)", least=1)
+    num_query_groups: int | None = flag(None, "key/value heads (default: one for each head)", least=1)
+    kv_channels: int | None = flag(None, "the size of a head (default: hidden size / heads)", least=1)
+    vocab_size: int | None = flag(None, "(default: the tokenizer's)", least=1)
+    max_position_embeddings: int | None = flag(None, "(default: the sequence length)", least=1)
+    normalization: Literal["LayerNorm", "RMSNorm"] | None = flag(None, "(default: the family's)")
+    norm_epsilon: float | None = flag(None, "(default: the family's)", aliases=("layernorm-epsilon",), above=0)
+    swiglu: bool | None = flag(None, "a gated MLP (default: the family's)")
+    rotary_percent: float | None = flag(None, "the rotated share of a head; 0 is learned positions", least=0)
+    rotary_base: float | None = flag(None, "(default: 10000)", above=1)
+    rotary_scaling: Literal["none", "linear", "llama3", "yarn"] | None = flag(None, "stretches rotary positions")
+    rotary_scaling_factor: float | None = flag(None, "by how much", aliases=("rope-scaling-factor",), least=1)
+    rotary_original_length: int | None = flag(None, "the length before llama3 or yarn scaling", least=1)
+    untie_embeddings_and_output_weights: bool | None = flag(None, "(default: tied for gpt2 only)")
+    hidden_dropout: float | None = flag(None, "on embeddings and residual branches", least=0, below=1)
+    attention_dropout: float | None = flag(None, "(default: 0.1 for gpt2, else 0)", least=0, below=1)
+    init_method_std: float | None = flag(None, "of fresh weights (default: 0.02)", above=0)
 
 
-@dataclass(frozen=True)
-class ModelConfig:
-    arch: Arch
-    num_layers: int
-    hidden_size: int
-    ffn_hidden_size: int
-    num_attention_heads: int
-    num_query_groups: int
-    kv_channels: int
-    vocab_size: int
-    max_position_embeddings: int
-    normalization: Literal["LayerNorm", "RMSNorm"] = "RMSNorm"
-    norm_epsilon: float = 1e-5
-    activation: Literal["gelu", "gelu_tanh", "swiglu"] = "swiglu"
-    rotary_percent: float = 1.0  # 0 is learned positions
-    rotary_base: float = 10000.0
-    rotary_scaling: RotaryScaling | None = None
-    parallel_residual: bool = False
-    qkv_bias: bool = False
-    attention_output_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    tied: bool = False
-    num_labels: int = 0  # The outputs of a scalar head; 0 is a language model.
-    label_names: tuple[str, ...] = ()  # One for each output, if they have names.
-    score_bias: bool = False
-    score_offset: float = 0.0  # Subtracted from a reward model's scores.
-    score_std: float | None = None  # Of a fresh scalar head; None is init_method_std.
-    sliding_window: int | None = None  # Never applied: longer rows are refused.
-    embedding_dropout: float = 0.0
-    hidden_dropout: float = 0.0
-    attention_dropout: float = 0.0
-    init_method_std: float = 0.02
-    bos_token_id: int | None = None
-    eos_token_ids: tuple[int, ...] = ()
-    pad_token_id: int | None = None
-
-    @property
-    def rotary_channels(self) -> int:
-        return int(self.kv_channels * self.rotary_percent)
-
-    @property
-    def is_reward_model(self) -> bool:
-        """A rater has several outputs, or one that is named after its criterion."""
-        return self.num_labels == 1 and not self.label_names
-
-    @classmethod
-    def from_json(cls, entries: dict[str, Any]) -> "ModelConfig":
-        """The inverse of `dataclasses.asdict`, after a trip through JSON."""
-        scaling = entries["rotary_scaling"] and RotaryScaling(**entries["rotary_scaling"])
-        entries = {name: tuple(value) if isinstance(value, list) else value for name, value in entries.items()}
-        entries["rotary_scaling"] = scaling
-        return cls(**entries)
+def resolve_model(flags: ModelFlags, base: ModelConfig | None, vocab_size: int | None, seq_length: int) -> ModelConfig:
+    """Flags override `base`. Without one they override the family's preset, and `vocab_size` is the tokenizer's."""
+    fields = ModelConfig.__dataclass_fields__
+    chosen = {name: value for name, value in flag_values(flags).items() if name in fields and value is not None}
+    chosen.pop("rotary_scaling", None)
+    if flags.hidden_dropout is not None:
+        chosen["embedding_dropout"] = flags.hidden_dropout
+    if flags.untie_embeddings_and_output_weights is not None:
+        chosen["tied"] = not flags.untie_embeddings_and_output_weights
+    if flags.swiglu or (flags.swiglu is False and (base or _fresh(chosen, 1, 1)).activation == "swiglu"):
+        chosen["activation"] = "swiglu" if flags.swiglu else "gelu"
+    if base and flags.arch not in (None, base.arch):
+        raise UserError(f"--arch {flags.arch} does not match the {base.arch} model that the run starts from. Drop it.")
+    config = replace(base, **chosen) if base else _fresh(chosen, vocab_size, seq_length)
+    config = replace(config, rotary_scaling=_scaling(flags, base or config))
+    if config.rotary_percent and flags.max_position_embeddings is None:
+        config = replace(config, max_position_embeddings=max(config.max_position_embeddings, seq_length))
+    _check(config, flags, seq_length)
+    return config
 
 
-_BIASED = {"normalization": "LayerNorm", "qkv_bias": True, "attention_output_bias": True, "mlp_bias": True}
-_DROPOUT = {"embedding_dropout": 0.1, "hidden_dropout": 0.1, "attention_dropout": 0.1}
+def differences(old: ModelConfig, new: ModelConfig) -> list[str]:
+    """What makes `new` another model. A rotary model's length is only a note for its export."""
+    same = {"bos_token_id", "eos_token_ids", "pad_token_id", "score_offset", "score_std"}
+    same |= {"max_position_embeddings"} if old.rotary_percent else set()
+    before, after = asdict(old), asdict(new)
+    return [
+        f"{name} {before[name]} -> {after[name]}" for name in before if before[name] != after[name] and name not in same
+    ]
 
-# What each family changes from the defaults above, which are Llama's.
-PRESETS: dict[str, dict[str, Any]] = {
-    "gpt2": {**_BIASED, **_DROPOUT, "activation": "gelu_tanh", "rotary_percent": 0.0, "tied": True},
-    "neox": {**_BIASED, "activation": "gelu", "rotary_percent": 0.25, "parallel_residual": True},
-    "llama": {},
-    "mistral": {},
-    "qwen2": {"qkv_bias": True, "norm_epsilon": 1e-6},
-    "qwen3": {"qk_norm": True, "norm_epsilon": 1e-6},
-}
+
+def _fresh(chosen: dict[str, Any], vocab_size: int | None, seq_length: int) -> ModelConfig:
+    values = {"arch": "gpt2", "num_layers": 12, "hidden_size": 768, **PRESETS[chosen.get("arch", "gpt2")], **chosen}
+    hidden = values["hidden_size"]
+    heads = values.setdefault("num_attention_heads", max(1, hidden // 64))
+    if "kv_channels" not in values and hidden % heads:
+        fitting = min((n for n in range(1, hidden + 1) if hidden % n == 0), key=lambda n: abs(n - heads))
+        raise UserError(
+            f"--hidden-size {hidden} is not a multiple of --num-attention-heads {heads}. "
+            f"Use {fitting} heads, or give --kv-channels."
+        )
+    if values.setdefault("vocab_size", vocab_size) is None:
+        raise UserError("the vocabulary's size is unknown. Give --vocab-size, or a tokenizer with --tokenizer-model.")
+    gated = values.get("activation", "swiglu") == "swiglu"
+    derived = {
+        "ffn_hidden_size": max(64, 8 * hidden // 3 // 64 * 64) if gated else 4 * hidden,
+        "num_query_groups": heads,
+        "kv_channels": hidden // heads,
+        "max_position_embeddings": seq_length,
+    }
+    return ModelConfig(**derived | values)
+
+
+def _scaling(flags: ModelFlags, base: ModelConfig) -> RotaryScaling | None:
+    old = base.rotary_scaling
+    kind = flags.rotary_scaling or (old.kind if old else "none")
+    factor, length = flags.rotary_scaling_factor, flags.rotary_original_length
+    if kind == "none":
+        if factor or length:
+            raise UserError("--rotary-scaling-factor and --rotary-original-length need --rotary-scaling, such as yarn.")
+        return None
+    if kind == "linear" and length:
+        raise UserError("--rotary-original-length has no effect on linear scaling. Drop it, or use llama3 or yarn.")
+    if old and old.kind == kind:
+        return replace(old, factor=factor or old.factor, original_length=length or old.original_length)
+    if factor is None:
+        raise UserError(f"--rotary-scaling {kind} needs --rotary-scaling-factor, such as 8.")
+    length = length or (old and old.original_length) or base.max_position_embeddings
+    return RotaryScaling(kind, factor, None if kind == "linear" else length)
+
+
+def _check(config: ModelConfig, flags: ModelFlags, seq_length: int) -> None:
+    heads, groups = config.num_attention_heads, config.num_query_groups
+    if heads % groups:
+        fitting = ", ".join(str(n) for n in range(1, heads + 1) if heads % n == 0)
+        raise UserError(f"--num-query-groups {groups} does not divide --num-attention-heads {heads}. Use {fitting}.")
+    if config.rotary_percent > 1:
+        raise UserError(f"--rotary-percent is a share from 0 to 1, not {config.rotary_percent}.")
+    if config.rotary_percent and (config.rotary_channels % 2 or not config.rotary_channels):
+        raise UserError(
+            f"--rotary-percent {config.rotary_percent} of a head of {config.kv_channels} is {config.rotary_channels} "
+            f"channels, but they rotate in pairs. Use --kv-channels {-(-config.kv_channels // 8) * 8}."
+        )
+    if not config.rotary_percent:
+        for name in ("rotary_base", "rotary_scaling"):
+            if getattr(flags, name) not in (None, "none"):
+                raise UserError(f"{flag_name(name)} has no effect on learned positions. Use --arch llama or neox.")
+        if seq_length > config.max_position_embeddings:
+            raise UserError(
+                f"--seq-length {seq_length} is more than the model's {config.max_position_embeddings} learned "
+                f"positions (--max-position-embeddings). Use --seq-length {config.max_position_embeddings}."
+            )
+    if config.sliding_window and seq_length > config.sliding_window:
+        raise UserError(
+            f"this model attends through a sliding window of {config.sliding_window} tokens, which megalm does not "
+            f"apply. Use --seq-length {config.sliding_window} or less."
+        )

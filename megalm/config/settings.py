@@ -1,15 +1,87 @@
-"""The flags that every training command shares. None means that a default is worked out from the others."""
+"""The flags that every training command shares. A default of None is derived from other flags."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
-from megalm.config.architecture import ModelFlags
-from megalm.config.data import DataFlags, MaskFlags
-from megalm.config.export import ExportFlags
-from megalm.config.flags import flag
-from megalm.config.reports import ReportFlags
-from megalm.config.tokenizer import TokenizerFlags
+from megalm.config.flags import flag, flag_values
+from megalm.config.model import ModelFlags
 from megalm.errors import UserError
+
+
+@dataclass(frozen=True)
+class ReportFlags:
+    """Reports."""
+
+    log_interval: int = flag(10, "steps between reports", least=1)
+    tensorboard_dir: str | None = flag(None, "folder for TensorBoard events", path=True)
+    metrics_file: str | None = flag(None, "file that gets a line of JSON at each report and evaluation", path=True)
+    wandb_project: str | None = flag(None, "log to this Weights & Biases project; WANDB_* variables apply")
+    wandb_exp_name: str | None = flag(None, "the run's name there")
+    wandb_entity: str | None = flag(None, "its team or user")
+    wandb_save_dir: str | None = flag(None, "the folder for W&B's own files")
+    push_to_hub: str | None = flag(None, "upload the folder of --export-to to this Hugging Face repository")
+    hub_public: bool = flag(False, "make that repository public, if it is new")
+
+    @property
+    def wandb(self) -> bool:
+        return any((self.wandb_project, self.wandb_exp_name, self.wandb_entity, self.wandb_save_dir))
+
+
+@dataclass(frozen=True)
+class ExportFlags:
+    """Saving."""
+
+    export_to: str | None = flag(None, "once the run has finished, write its model here as a Hugging Face folder")
+    export_links: str | None = flag(
+        None, "also link the export's files into this folder, which may hold --save and logs"
+    )
+
+    def __post_init__(self) -> None:
+        if not self.export_links:
+            return
+        if not self.export_to:
+            raise UserError("--export-links needs --export-to, the folder whose files it links.")
+        if Path(self.export_links).expanduser().resolve().is_relative_to(Path(self.export_to).expanduser().resolve()):
+            raise UserError("--export-to is written whole, so --export-links cannot be in it. Name another folder.")
+
+
+def export_folder(settings: Any, key: str = "export_to") -> Path | None:
+    name = flag_values(settings).get(key)
+    return Path(name).expanduser() if name else None
+
+
+@dataclass(frozen=True)
+class TokenizerFlags:
+    """Tokenizer."""
+
+    tokenizer_type: (
+        Literal[
+            "HuggingFaceTokenizer",
+            "GPT2BPETokenizer",
+            "SentencePieceTokenizer",
+            "GPTSentencePieceTokenizer",
+            "Llama2Tokenizer",
+            "PretrainedFromHF",  # BigScience's name
+            "HFTokenizer",  # GPT-NeoX's two
+            "SPMTokenizer",
+        ]
+        | None
+    ) = flag(None, "inferred from the files when left out")
+    tokenizer_model: str | None = flag(
+        None,
+        "a tokenizer.json, a SentencePiece model, a folder that holds one, or a hub name",
+        aliases=("--tokenizer-name-or-path",),
+    )
+    vocab_file: str | None = flag(None, "GPT-2's vocab.json")
+    merge_file: str | None = flag(None, "GPT-2's merges.txt", aliases=("--merges-file",))
+    eod_token: str | None = flag(None, "what ends a document: an id or a token's text (default: the tokenizer's own)")
+
+    @property
+    def given(self) -> bool:
+        """Whether a tokenizer is named. --eod-token alone names none."""
+        return any((self.tokenizer_type, self.tokenizer_model, self.vocab_file, self.merge_file))
+
 
 ScheduleName = Literal["1f1b", "interleaved", "zero-bubble"]
 
@@ -177,19 +249,3 @@ class Settings:
     saving: SavingFlags = field(default_factory=SavingFlags)
     export: ExportFlags = field(default_factory=ExportFlags)
     reports: ReportFlags = field(default_factory=ReportFlags)
-
-
-@dataclass(frozen=True)
-class PretrainReportFlags:
-    """Reports."""
-
-    loss_by_position: int | None = flag(
-        None, "evaluations also give the loss in so many bands of context length", least=1
-    )
-
-
-@dataclass(frozen=True)
-class PretrainSettings(Settings):
-    data: DataFlags = field(default_factory=DataFlags)
-    masks: MaskFlags = field(default_factory=MaskFlags)
-    evaluation: PretrainReportFlags = field(default_factory=PretrainReportFlags)

@@ -6,9 +6,9 @@ from typing import TypeVar
 
 from megalm.config.deepspeed import apply_deepspeed_config, check_installed
 from megalm.config.flags import flag_name, non_default, with_flags_set
-from megalm.config.model import ModelConfig
 from megalm.config.settings import LayoutFlags, RunFlags, Settings, SpeedFlags
 from megalm.errors import UserError
+from megalm.models.config import ModelConfig
 
 S = TypeVar("S", bound=Settings)
 MICRO_BATCH_TOKENS = 4096

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megalm.data.example import Example
-from megalm.parallel.mesh import Group, Mesh
+from megalm.distributed.mesh import Group, Mesh
 from megalm_kernels import Segments
 
 

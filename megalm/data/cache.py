@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike
 
-from megalm.data.indexed import map_file
+from megalm.data.pretraining.indexed import map_file
 from megalm.data.shuffle import Key
 from megalm.errors import UserError
-from megalm.outputs import atomic_write
+from megalm.files import atomic_write
 
 VERSION = 1
 CHECKSUM_BYTES = 4

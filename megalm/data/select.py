@@ -1,14 +1,17 @@
-"""Draws documents without replacement, with odds of exp(score / temperature), until a token budget is met.
+"""`megalm data select`: samples documents without replacement, with odds of exp(score / temperature).
 
 That is the same as adding Gumbel noise to each score and taking the highest. Scores and lengths wait in a temporary
 file, and the lowest key that is taken is found 16 bits at a time, so memory does not grow with the corpus.
 """
 
+import base64
+import json
 import math
+import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import partial
 from itertools import zip_longest
@@ -17,12 +20,65 @@ from typing import IO, Any
 
 import numpy as np
 
-from megalm.config.selection import SelectConfig
-from megalm.data.select_files import checked_inputs, line_of
-from megalm.data.text.inputs import Input
-from megalm.data.text.rows import BadRow, Reader, Row
+from megalm.config.data import INPUT_HELP, ReadFlags
+from megalm.config.flags import flag
+from megalm.data.readers.formats import COMPRESSED, EXTENSIONS
+from megalm.data.readers.inputs import Input, list_inputs
+from megalm.data.readers.reader import BadRow, Reader, Row
 from megalm.errors import UserError
-from megalm.outputs import atomic_write
+from megalm.files import atomic_write
+
+TOKENS_FIELD = "num_tokens"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectConfig:
+    """Selection."""
+
+    input: tuple[str, ...] = flag(help=INPUT_HELP)
+    output: str = flag(help="the JSON Lines file to write: the chosen rows, whole and in their order")
+    score_field: str = flag("score", "the column to choose by; rows with nothing in it are left out")
+    token_budget: int = flag(help="documents are drawn until they hold so many tokens", least=1)
+    tokens_field: str = flag(TOKENS_FIELD, "the column with each document's length, as `megalm score` writes it")
+    temperature: float = flag(1.0, "in standard deviations of the score; 0 takes the best", least=0)
+    seed: int = flag(1234, "of the draw", least=0)
+    overwrite: bool = flag(False, "replace the output")
+    read: ReadFlags = field(default_factory=ReadFlags)
+
+
+def checked_inputs(names: Sequence[str], flags: ReadFlags, output: Path, overwrite: bool) -> list[Input]:
+    """The inputs, once it is sure that writing `output` loses nothing."""
+    inputs, suffix = list_inputs(names, flags), output.suffix.lower()
+    if output.exists() and not output.is_file():
+        raise UserError(f"--output {output} is a folder or a device. Name a file, such as rows.jsonl.")
+    if suffix in COMPRESSED or EXTENSIONS.get(suffix, "jsonl") != "jsonl":
+        raise UserError(f"--output is written as plain JSON Lines, not {suffix}. End its name with .jsonl.")
+    for source in inputs:
+        if not source.on_hub and source.size() is None:
+            raise UserError(f"{source.name} is a pipe, but the input is read more than once. Save it as a file.")
+        if not source.on_hub and output.exists() and os.path.samefile(source.name, output):
+            raise UserError(f"--output {output} is also an input. Name another file, outside the input's folder.")
+    if output.exists() and not overwrite:
+        raise UserError(f"{output} already exists. Add --overwrite to replace it.")
+    return inputs
+
+
+def line_of(fields: dict[str, Any]) -> bytes:
+    try:
+        return json.dumps(fields, ensure_ascii=False, default=_as_text).encode() + b"\n"
+    except UnicodeEncodeError:  # Half of a surrogate pair can only be written as an escape.
+        return json.dumps(fields, default=_as_text).encode() + b"\n"
+
+
+def _as_text(value: Any) -> str:
+    """For what a table has and JSON has not: dates, decimals and bytes."""
+    if not isinstance(value, bytes):
+        return str(value.isoformat() if hasattr(value, "isoformat") else value)
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return base64.b64encode(value).decode()
+
 
 CHUNK = 1 << 16  # Documents held at once.
 ENTRY = np.dtype([("score", "f8"), ("tokens", "i8")])

@@ -2,10 +2,13 @@
 
 import os
 import re
+import signal
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
 
 from megalm.errors import UserError
 
@@ -110,3 +113,17 @@ def _number(name: str) -> int:
         return int(text)
     except ValueError:
         raise UserError(f"the environment variable {name} must be a whole number, not {text!r}.") from None
+
+
+# These ask a run to save and stop, so they must reach the ranks and end nothing on the way.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+HANDLED_SIGNALS = (signal.SIGINT, *STOP_SIGNALS)
+
+
+@dataclass(frozen=True)
+class LaunchSpec:
+    kind: str
+    timeout: timedelta
+    entry: Callable[..., None]
+    args: tuple[Any, ...]
+    tp: int = 1

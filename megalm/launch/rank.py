@@ -5,11 +5,11 @@ import traceback
 import torch
 import torch.distributed as dist
 
-from megalm.engine.stopping import GRACE
 from megalm.errors import UserError
-from megalm.launch import cpu, malloc
-from megalm.launch.environment import Ranks, exported, gpus_bound_to_tasks, variables_of
-from megalm.launch.job import LaunchSpec
+from megalm.launch import cpu
+from megalm.launch import cpu as malloc
+from megalm.launch.environment import LaunchSpec, Ranks, exported, gpus_bound_to_tasks, variables_of
+from megalm.training.callbacks.stop import GRACE
 
 
 def run(job: LaunchSpec, ranks: Ranks, store: dist.Store) -> None:

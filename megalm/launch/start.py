@@ -13,15 +13,24 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from megalm.errors import UserError
+from megalm.launch.cpu import restart_if_on_cpu, start_up_variables
 from megalm.launch.devices import Devices
-from megalm.launch.environment import ON_LOOPBACK, Ranks, exported, launcher_ranks, under_torchrun, without_torchrun
-from megalm.launch.job import HANDLED_SIGNALS, STOP_SIGNALS, LaunchSpec
-from megalm.launch.malloc import restart_if_on_cpu, start_up_variables
+from megalm.launch.environment import (
+    HANDLED_SIGNALS,
+    ON_LOOPBACK,
+    STOP_SIGNALS,
+    LaunchSpec,
+    Ranks,
+    exported,
+    launcher_ranks,
+    under_torchrun,
+    without_torchrun,
+)
 
 T = TypeVar("T")
 
 # Takes this process's import path first, so that it finds the same megalm and the entry's module.
-KEEPER = "import sys; sys.path[:] = sys.argv[2:]; from megalm.launch.keeper import main; main(int(sys.argv[1]))"
+KEEPER = "import sys; sys.path[:] = sys.argv[2:]; from megalm.launch.supervisor import main; main(int(sys.argv[1]))"
 
 
 def begin() -> None:
@@ -29,7 +38,7 @@ def begin() -> None:
     restart_if_on_cpu()
     with suppress(UserError):  # `launch` reports it.
         if ranks := launcher_ranks():
-            from megalm.launch import given
+            from megalm.launch import external as given
 
             given.check_in(ranks)
 
@@ -53,7 +62,7 @@ def launch(
     if under_torchrun():
         threading.Thread(target=_stop_when_orphaned, args=(os.getppid(),), daemon=True).start()
     if ranks := launcher_ranks():
-        from megalm.launch import given
+        from megalm.launch import external as given
 
         fail_together(_check_world, ranks, world)
         return given.run(job, ranks)
@@ -69,7 +78,7 @@ def fail_together(function: Callable[..., T], *args: Any) -> T:
         return function(*args)
     except Exception as error:
         if not _group_exists() and (ranks := launcher_ranks()):
-            from megalm.launch import given
+            from megalm.launch import external as given
 
             given.refuse(error, ranks)
         raise

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from megalm.config.flags import flag_name
-from megalm.config.schedules import run_end
 from megalm.errors import UserError
-from megalm.layout.shards import parameter_count
+from megalm.models.spec import parameter_count
 from megalm.plan.candidate import Problem
 from megalm.plan.machine import GIB
 from megalm.plan.search import Plan, first_refusal, smallest
 from megalm.plan.timing import utilisation
+from megalm.training.progress import run_end
 
 MOST_GPUS = 1 << 17
 PARTS = ("weights", "gradients", "optimizer", "activations")

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from megalm.config.model import ModelConfig
-from megalm.config.settings import PretrainSettings
-from megalm.layout.buckets import buckets_of
-from megalm.layout.ranks import Layout
-from megalm.layout.shards import VOCABULARY_MULTIPLE, TPRank, stage_specs
-from megalm.layout.stages import Stage, stages_of
+from megalm.distributed.layout import Layout
+from megalm.distributed.pipeline.stages import Stage, stages_of
+from megalm.distributed.sharding import VOCABULARY_MULTIPLE, TPRank
+from megalm.models.config import ModelConfig
+from megalm.models.spec import stage_specs
+from megalm.optim.buckets import buckets_of
 from megalm.plan.machine import Machine
+from megalm.tasks.pretrain.config import PretrainSettings
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from megalm.errors import UserError
-from megalm.report.devices import Gpu, known_gpus
+from megalm.metrics.devices import Gpu, known_gpus
 
 GIB = 1 << 30
 # Beside the tensors: the CUDA context, library workspaces and NCCL's buffers; or Python and torch on a CPU.

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from megalm.layout.ranks import Layout
-from megalm.parallel.collectives import (
+from megalm.distributed.collectives import (
     all_gather,
     all_reduce,
     all_to_all,
@@ -20,8 +19,9 @@ from megalm.parallel.collectives import (
     reduce_scatter,
     send,
 )
-from megalm.parallel.mesh import Group, build_mesh
-from megalm.report.peak import cpu_has_bf16
+from megalm.distributed.layout import Layout
+from megalm.distributed.mesh import Group, build_mesh
+from megalm.metrics.hardware import cpu_has_bf16
 from megalm_kernels import Segments, attention
 
 OPERATIONS_IN_A_LAYER = 150  # Small torch calls that cost the host as much as a layer's forward pass.

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from megalm.layout.schedules import BACKWARD, FORWARD, ORDERS, WEIGHTS
+from megalm.distributed.pipeline.schedules import BACKWARD, FORWARD, ORDERS, WEIGHTS
 from megalm.plan.candidate import Candidate, bucket_numbers
 
 LARGEST_BUCKET = 2e8  # What DeepSpeed reduces at once.

@@ -1,25 +1,30 @@
 """From the flags to a problem: the model from its config alone, and the machine."""
 
+import json
+import os
+import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from megalm.checkpoint.source import open_model
-from megalm.checkpoint.steps import peek
-from megalm.config.deepspeed import apply_deepspeed_config
-from megalm.config.deepspeed_file import read_entries
+from megalm.checkpoint.load import open_model
+from megalm.checkpoint.run_folder import peek
+from megalm.config.deepspeed import apply_deepspeed_config, read_entries
 from megalm.config.flags import flag_values, with_flags_set
-from megalm.config.model import ModelConfig
-from megalm.config.plan import PlanFlags
-from megalm.config.settings import LayoutFlags, PretrainSettings, RunFlags, SpeedFlags
-from megalm.data.sources import open_sources
-from megalm.data.tokenizer import load_tokenizer
-from megalm.engine.origin import Start
+from megalm.config.settings import LayoutFlags, RunFlags, SpeedFlags
+from megalm.data.pretraining.sources import open_sources
 from megalm.errors import UserError
 from megalm.launch.cpu import usable_cores
-from megalm.launch.devices import choose_device, find_gpus
-from megalm.plan.local import local_machine
+from megalm.launch.devices import Devices, choose_device, find_gpus
+from megalm.launch.start import launch
+from megalm.metrics.devices import recognise
+from megalm.models.config import ModelConfig
+from megalm.plan.config import PlanFlags
 from megalm.plan.machine import Machine, find_gpu, machine_of
-from megalm.tasks.pretrain_job import outline
+from megalm.tasks.pretrain.config import PretrainSettings
+from megalm.tasks.pretrain.data import outline
+from megalm.tokenizer.load import load_tokenizer
+from megalm.training.start import Start
 
 USUAL_VOCABULARY = 50257
 LOCAL = ("local", "cpu")
@@ -83,3 +88,37 @@ def _vocabulary_size(settings: PretrainSettings) -> int | None:
     except (UserError, OSError):  # The data may well be on the cluster only.
         return None
     return record.vocab_size if record else None
+
+
+MOST_RANKS = 8  # More than these are not started: their figures are scaled from these ranks'.
+
+
+def local_machine(devices: Devices, ranks: int, precision: str) -> Machine:
+    """The ranks measure all at once, so each sees only its share of the cores and of the memory's bandwidth."""
+    started, gpu = min(ranks, MOST_RANKS), devices.kind == "cuda"
+    with tempfile.TemporaryDirectory(prefix="megalm-plan-") as folder:
+        path = Path(folder, "rates.json")
+        if launch(started, devices, 5.0, _measure, precision, path):
+            raise UserError("this machine could not be measured. Name a GPU in --device.")
+        found = json.loads(path.read_text())
+    name, memory, itemsize = found.pop("name"), found.pop("memory"), 4 if precision == "float32" else 2
+    if gpu:
+        listed = recognise(name)
+        peak = machine_of(listed, itemsize, ranks).peak if listed else found["matmul"]
+        return Machine(name, True, itemsize, memory, peak, **found)
+    machine, share = Machine(name, False, itemsize, _memory() / ranks, found["matmul"], **found), started / ranks
+    rates = {rate: getattr(machine, rate) * share for rate in ("peak", "matmul", "attention", "bandwidth")}
+    links = {collective: rate * share for collective, rate in machine.links.items()}
+    return replace(machine, **rates, links=links, crowding=max(1.0, ranks / usable_cores()))
+
+
+def _measure(device: Any, precision: str, path: Path) -> None:
+    from megalm.plan.measure import measure
+
+    measure(device, precision, path)
+
+
+def _memory() -> int:
+    installed, limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), Path("/sys/fs/cgroup/memory.max")
+    allowed = limit.read_text().strip() if limit.exists() else ""
+    return min(installed, int(allowed)) if allowed.isdecimal() else installed

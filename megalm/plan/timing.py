@@ -3,8 +3,8 @@
 from itertools import accumulate
 from typing import NamedTuple
 
-from megalm.layout.flops import layer_flops, model_flops
-from megalm.layout.schedules import BACKWARD, FORWARD, WEIGHTS, compute_orders, finish_times
+from megalm.distributed.pipeline.schedules import BACKWARD, FORWARD, WEIGHTS, compute_orders, finish_times
+from megalm.models.spec import layer_flops, model_flops
 from megalm.plan.candidate import Candidate, bucket_numbers
 from megalm.plan.machine import HOST_LINK
 

@@ -1,24 +1,124 @@
-"""What each rank does: the trainer's own steps. The first rank also runs the reference, and judges."""
+"""Runs the trainer's steps on each rank. Rank 0 also runs the reference and compares the two."""
 
 import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from megalm.engine.loader import Loader
-from megalm.engine.model import Model
-from megalm.engine.step import read_sums, train_step
-from megalm.engine.train import mesh_for
+from megalm.checkpoint.load import open_model
+from megalm.data.example import Example
+from megalm.data.pretraining.masks import Row, make_example
+from megalm.distributed.collectives import all_reduce, host_all_reduce
+from megalm.distributed.mesh import Group
+from megalm.distributed.seeds import derive_seed
+from megalm.distributed.sharding import EXP_AVG, WEIGHT, TensorShard, TPRank
 from megalm.errors import UserError
-from megalm.parallel.collectives import host_all_reduce
-from megalm.parallel.mesh import Group
-from megalm.parallel.pieces import EXP_AVG, WEIGHT
-from megalm.tasks.language import NextToken
+from megalm.models.initialization import initialise
+from megalm.models.spec import global_shapes, stage_specs
+from megalm.tasks.pretrain.task import NextToken, Pretrain
+from megalm.training.loader import Loader
+from megalm.training.model import Model
+from megalm.training.run import Run
+from megalm.training.step import read_sums, train_step
+from megalm.training.trainer import mesh_for
 from megalm.verify.reference import Check, Observed, Reference
-from megalm.verify.samples import reader
 from megalm.verify.trial import Trial
-from megalm.verify.wholes import assemble, load_start, whole_start
+
+Read = Callable[[Sequence[int]], list[Example]]
+
+
+def reader(trial: Trial) -> Read:
+    if trial.data is None:
+        return lambda indices: list(map(partial(_random, trial.job), indices))
+    task, ids = Pretrain(trial.data, None), trial.job.config.vocab_size  # A shrunk model may have fewer than the data.
+    return lambda indices: [replace(e, tokens=e.tokens % ids, targets=e.targets % ids) for e in task.step(indices)]
+
+
+def _random(job: Run, index: int) -> Example:
+    """A few documents. Each row has its own share of scored tokens, and every fourth has none."""
+    key, length = (job.settings.run.seed, index), job.seq_length
+    generator = np.random.default_rng(key)
+    tokens = generator.integers(0, job.config.vocab_size, length + 1)
+    ends = np.unique(generator.integers(1, length + 1, 3))
+    scored = generator.random(length + 1) < (1.0, 0.3, 0.7, 0.0)[index % 4]
+    return make_example(Row(tokens, ends, scored), length, job.settings.masks, None, key)
+
+
+JITTER = 0.05
+
+
+def load_start(model: Model, weights: str | None) -> None:
+    if weights:
+        model.load(open_model(weights), moments=False)
+        return
+    model.initialise()
+    _jitter(piece for piece in model.backend.shards() if piece.kind == WEIGHT)
+    model.backend.after_load(0)
+
+
+def whole_start(job: Run, weights: str | None, device: torch.device) -> dict[str, Tensor]:
+    """What one process would start from."""
+    config = job.config
+    pieces = [
+        TensorShard(WEIGHT, name, shape, (0,) * len(shape), torch.zeros(shape, device=device), True)
+        for name, shape in global_shapes(config).items()
+    ]
+    if weights:
+        open_model(weights).read_into(pieces)
+    else:
+        specs = stage_specs(config, TPRank(), list(range(config.num_layers)), True, True)
+        initialise(pieces, specs, job.settings.run.seed)
+        _jitter(pieces)
+    return {piece.name: piece.view for piece in pieces}
+
+
+def assemble(model: Model, kind: str) -> tuple[dict[str, Tensor], list[str]]:
+    """The whole tensors, on the first rank; and on every rank, what is wrong with the way they are held."""
+    host, mine = model.mesh.host, defaultdict(list)
+    for piece in model.backend.shards():
+        if piece.kind == kind:
+            mine[piece.name].append(piece)
+    shapes, wholes, counts = global_shapes(model.config), {}, []
+    for name, shape in shapes.items():
+        whole = torch.zeros(shape)
+        for piece in mine[name]:
+            if piece.owned:
+                _part(whole, piece).copy_(piece.view)
+        whole = all_reduce(whole, host).wait()
+        owned = sum(piece.view.numel() for piece in mine[name] if piece.owned)
+        unequal = sum(not _part(whole, piece).allclose(piece.view.cpu(), 0, 0, equal_nan=True) for piece in mine[name])
+        counts.append((owned - whole.numel() * (host.rank == 0), unequal))
+        if host.rank == 0:
+            wholes[name] = whole.to(model.mesh.device)
+    faults = [
+        f"{name} is not held exactly once" if surplus else f"the ranks' copies of {name} differ"
+        for name, (surplus, unequal) in zip(shapes, host_all_reduce(counts, host), strict=True)
+        if surplus or unequal
+    ]
+    return wholes, faults
+
+
+def _part(whole: Tensor, piece: TensorShard) -> Tensor:
+    return whole[
+        tuple(slice(start, start + size) for start, size in zip(piece.global_offset, piece.view.shape, strict=True))
+    ]
+
+
+def _jitter(pieces: Iterable[TensorShard]) -> None:
+    """Biases of zero and norm weights of one would hide a bias that is added twice, or a norm in the wrong place."""
+    for piece in pieces:
+        if len(piece.global_shape) == 1:
+            noise = torch.randn(
+                piece.global_shape, generator=torch.Generator().manual_seed(derive_seed("jitter", piece.name))
+            )
+            piece.view.add_(_part(JITTER * noise, piece).to(piece.view.device))
+
 
 MOST_LISTED = 6
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megalm.config.model import ModelConfig
 from megalm.data.example import Example
+from megalm.models.config import ModelConfig
 
 
 class PlainDecoder:

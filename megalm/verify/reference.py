@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megalm.config.model import ModelConfig
 from megalm.config.settings import OptimizerFlags
 from megalm.data.example import Example
+from megalm.models.config import ModelConfig
 from megalm.verify.plain import PlainDecoder
 
 Tensors = Mapping[str, Tensor]

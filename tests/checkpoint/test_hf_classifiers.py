@@ -6,13 +6,13 @@ import pytest
 import torch
 import transformers
 
-from megalm.checkpoint.files import header, read_header
-from megalm.checkpoint.hf_export import export
-from megalm.checkpoint.slices import StoredShard, StoredTensor
-from megalm.checkpoint.source import open_model
-from megalm.config.huggingface import from_hf
+from megalm.checkpoint.hf.export import export
+from megalm.checkpoint.load import open_model
+from megalm.checkpoint.source import StoredShard, StoredTensor
+from megalm.checkpoint.tensor_files import header, read_header
 from megalm.errors import UserError
-from megalm.tasks.scores import score_texts
+from megalm.inference.forward import score_texts
+from megalm.models.families.hf_config import from_hf
 from support.models import FAMILIES, tiny_model
 from support.preferences import classifier_job, tiny_folder
 from support.training import build_model, on_ranks

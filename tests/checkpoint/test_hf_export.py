@@ -10,11 +10,11 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from megalm.checkpoint import hf_export
-from megalm.checkpoint.source import open_model
+from megalm.checkpoint.hf import export as hf_export
+from megalm.checkpoint.load import open_model
 from megalm.cli.main import main
-from megalm.data.hub import resolve_folder
 from megalm.errors import UserError
+from megalm.hub import resolve_folder
 from support.checkpoints import (
     STATE,
     flip,
@@ -179,7 +179,7 @@ def test_the_script_s_help_needs_no_torch(tmp_path):
 
 PEAK = """
 import re, sys, torch
-import megalm.checkpoint.hf_export
+import megalm.checkpoint.hf.export
 from megalm.cli.main import main
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 before = peak()

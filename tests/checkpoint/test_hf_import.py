@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from megalm.checkpoint import files
-from megalm.checkpoint.source import open_model
+from megalm.checkpoint import tensor_files as files
+from megalm.checkpoint.load import open_model
+from megalm.distributed.sharding import TensorShard
 from megalm.errors import UserError
-from megalm.parallel.pieces import TensorShard
 from support.checkpoints import holds, rank_pieces, window
 from support.huggingface import MODELS, our_tensors, their_model
 

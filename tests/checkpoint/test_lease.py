@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from megalm.checkpoint import lease
-from megalm.checkpoint import store as store_module
+from megalm.checkpoint import lock as lease
+from megalm.checkpoint import save as store_module
 from megalm.errors import UserError
 from support.checkpoints import STATE, names_in, open_store, small_config, tensors_of, whole_pieces
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from megalm.checkpoint.load import open_model
 from megalm.checkpoint.recovery import newest_intact, verify_checksums
-from megalm.checkpoint.source import open_model
+from megalm.distributed.mesh import Group
 from megalm.errors import UserError
-from megalm.parallel.mesh import Group
 from support.checkpoints import (
     STATE,
     flip,

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
+from megalm.checkpoint.load import open_model
 from megalm.checkpoint.recovery import newest_intact, verify_checksums
-from megalm.checkpoint.source import open_model
-from megalm.checkpoint.steps import peek
+from megalm.checkpoint.run_folder import peek
+from megalm.distributed.mesh import Group
 from megalm.errors import UserError
-from megalm.parallel.mesh import Group
 from support.checkpoints import flip, holds, names_in, save_steps, small_config, tensors_of
 
 SHARD = "rank-00000.safetensors"
@@ -103,7 +103,7 @@ def test_a_copy_has_the_same_identity_under_any_name(run, tmp_path):
 
 
 def test_opening_needs_no_torch(run):
-    code = f"from megalm.checkpoint.source import *; assert open_source({str(run)!r}).optimizer_step == 7"
+    code = f"from megalm.checkpoint.load import *; assert open_model({str(run)!r}).optimizer_step == 7"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run(
         [sys.executable, "-c", f"import sys; sys.modules['torch'] = None; {code}"], env=environment, check=True

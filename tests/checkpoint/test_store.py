@@ -13,13 +13,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from megalm.checkpoint import files, slices, snapshot
-from megalm.checkpoint import store as store_module
+from megalm.checkpoint import save as snapshot
+from megalm.checkpoint import save as store_module
+from megalm.checkpoint import source as slices
+from megalm.checkpoint import tensor_files as files
+from megalm.checkpoint.load import open_model
 from megalm.checkpoint.recovery import newest_intact
-from megalm.checkpoint.source import open_model
-from megalm.config.model import RotaryScaling
+from megalm.distributed.mesh import Group
 from megalm.errors import UserError
-from megalm.parallel.mesh import Group
+from megalm.models.config import RotaryScaling
 from support.checkpoints import (
     STATE,
     flip,

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from megalm.cli.main import main
-from megalm.data import merge
-from megalm.data.indexed import open_indexed, write_index
-from megalm.data.record import Record, read_record, write_record
+from megalm.data.preprocess import merge
+from megalm.data.pretraining.indexed import open_indexed, write_index
+from megalm.data.pretraining.record import Record, read_record, write_record
 from support.corpora import counting, write_mds, write_pair
 
 

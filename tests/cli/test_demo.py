@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from megalm.cli import demo
+from megalm.cli.demo import pretrain as demo
 from megalm.cli.main import main
 
 

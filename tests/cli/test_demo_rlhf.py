@@ -3,8 +3,7 @@ import statistics
 
 import pytest
 
-from megalm.cli.demo_rlhf import samples_of
-from megalm.cli.demo_rlhf_data import make_rows, true_score
+from megalm.cli.demo.rlhf import make_rows, samples_of, true_score
 from megalm.cli.main import main
 
 

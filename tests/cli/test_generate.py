@@ -8,10 +8,10 @@ import tokenizers
 import transformers
 
 from megalm.cli.main import main
-from megalm.config.generation import SamplingParams
-from megalm.data.tokenizer import tokenizer_in
-from megalm.report.rouge import rouge
-from megalm.tasks.generation import evaluate_generation
+from megalm.inference.completions import evaluate_generation
+from megalm.inference.config import SamplingParams
+from megalm.metrics.samples import rouge
+from megalm.tokenizer.load import tokenizer_in
 from support.generation import their_greedy
 from support.models import tiny_model
 from support.ranks import run_ranks

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from megalm.cli.main import main
-from megalm.report.plots import draw
+from megalm.metrics.plots import draw
 
 RECORDS = [
     {"step": 1, "loss": 5.0},

@@ -10,11 +10,11 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megalm.cli.arguments import as_yaml
 from megalm.cli.main import main
+from megalm.cli.parser import as_yaml
 from megalm.config.flags import flag_values
 from megalm.errors import UserError
-from megalm.tasks.pretrain_job import prepare
+from megalm.tasks.pretrain.data import prepare
 from support.training import settings_of
 
 ROOT = Path(__file__).resolve().parents[2]

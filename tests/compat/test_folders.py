@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from megalm.checkpoint.lease import Lease
+from megalm.checkpoint.hf import publish as links
+from megalm.checkpoint.lock import Lease
 from megalm.cli import main as cli
 from megalm.compat.run import main
 from megalm.compat.splits import splits_of
 from megalm.compat.table import read
-from megalm.config.export import ExportFlags
-from megalm.data.indexed import open_indexed, recent_maps
-from megalm.engine import links
+from megalm.config.settings import ExportFlags
+from megalm.data.pretraining.indexed import open_indexed, recent_maps
 from megalm.errors import UserError
 from support.compat import flags, isolate, program, resolved
 from support.corpora import write_mds

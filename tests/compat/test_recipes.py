@@ -7,13 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from megalm.cli.arguments import parse
-from megalm.config.finetune import last_step
+from megalm.cli.parser import parse
 from megalm.config.flags import flag_values, with_flags_set
-from megalm.config.schedules import batch_size, build_lr_schedule, run_end
-from megalm.engine.origin import find_start
-from megalm.layout.shards import parameter_count
-from megalm.tasks.pretrain_job import outline
+from megalm.models.spec import parameter_count
+from megalm.optim.lr_schedule import build_lr_schedule
+from megalm.tasks.finetune.config import last_step
+from megalm.tasks.pretrain.data import outline
+from megalm.training.progress import batch_size, run_end
+from megalm.training.start import find_start
 from support.compat import isolate, program, resolved
 
 pytestmark = pytest.mark.shared

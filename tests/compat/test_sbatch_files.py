@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from megalm.cli.arguments import parse
-from megalm.config.finetune import SftSettings
-from megalm.config.ppo import PpoSettings
-from megalm.config.preferences import RaterSettings, RewardSettings
-from megalm.config.settings import PretrainSettings
+from megalm.cli.parser import parse
+from megalm.tasks.pretrain.config import PretrainSettings
+from megalm.tasks.rater.config import RaterSettings
+from megalm.tasks.reward.config import RewardSettings
+from megalm.tasks.rl.ppo.config import PpoSettings
+from megalm.tasks.sft.config import SftSettings
 
 ROOT = Path(__file__).resolve().parents[2]
 SETTINGS = dict(pretrain=PretrainSettings, sft=SftSettings, reward=RewardSettings, rater=RaterSettings, ppo=PpoSettings)

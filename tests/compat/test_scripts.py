@@ -160,7 +160,7 @@ def test_qurater(site):
 def hub(site):
     """The stand-in for the hub, under any repository's name."""
 
-    class AnyName(runpy.run_path(str(ROOT / "tests/report/test_services.py"))["Hub"]):
+    class AnyName(runpy.run_path(str(ROOT / "tests/metrics/test_services.py"))["Hub"]):
         def answer(self, hub, body):
             if commit := re.fullmatch("/api/models/me/(.*)/commit/main", self.path):
                 hub.commits.append(commit[1])

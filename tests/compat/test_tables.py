@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from megalm.cli.arguments import parse
+from megalm.cli.parser import parse
 from megalm.compat.run import main
 from megalm.compat.table import native_flags, read
 from megalm.config.flags import flag_values

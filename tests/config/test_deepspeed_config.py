@@ -9,15 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megalm.cli.arguments import as_yaml, parse
-from megalm.config.architecture import resolve_model
-from megalm.config.deepspeed import notices
-from megalm.config.deepspeed_file import tuning_in
+from megalm.cli.parser import as_yaml, parse
+from megalm.config.deepspeed import notices, tuning_in
 from megalm.config.flags import flag_values
-from megalm.config.schedules import build_lr_schedule
+from megalm.config.model import resolve_model
 from megalm.config.settings import Settings
 from megalm.config.validation import resolve_settings
 from megalm.errors import UserError
+from megalm.optim.lr_schedule import build_lr_schedule
 
 pytest.importorskip("deepspeed")
 

@@ -5,8 +5,8 @@ import torch
 
 from megalm.data.batch import pack
 from megalm.data.example import texts_apart
-from megalm.layout.ranks import Layout
-from megalm.parallel.mesh import Group, build_mesh
+from megalm.distributed.layout import Layout
+from megalm.distributed.mesh import Group, build_mesh
 
 
 def test_extras_are_cut_like_tokens_while_labels_and_marks_stay_whole():

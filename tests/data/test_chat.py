@@ -8,11 +8,11 @@ import pytest
 import transformers
 
 from megalm.cli.main import main
-from megalm.config.tokenizer import TokenizerFlags
-from megalm.data.chat import CHATML, CHATML_TOKENS, Chat, read_template
-from megalm.data.rows import MalformedRow
-from megalm.data.tokenizer import load_tokenizer, tokenizer_in
+from megalm.config.settings import TokenizerFlags
+from megalm.data.rows.chat import CHATML, CHATML_TOKENS, Chat, read_template
+from megalm.data.rows.encode import MalformedRow
 from megalm.errors import UserError
+from megalm.tokenizer.load import load_tokenizer, tokenizer_in
 from support.finetuning import END, byte_tokenizer
 
 # The user says what the assistant will, and one answer holds the word that heads it.

@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megalm.config.data import DataFlags
-from megalm.data import samples
-from megalm.data.corpus import short_names
-from megalm.data.record import Record, write_record
-from megalm.data.sources import open_sources
+from megalm.data.pretraining import samples
+from megalm.data.pretraining.corpus import short_names
+from megalm.data.pretraining.record import Record, write_record
+from megalm.data.pretraining.sources import open_sources
 from megalm.errors import UserError
 from support.corpora import corpus_of, counting, spans, write_mds, write_pair
 

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megalm.data.embedded import _cut, documents
+from megalm.data.builtin_corpus import _cut, documents
 
 
 def test_a_few_megabytes_of_prose_and_code_in_a_fixed_mixed_order():

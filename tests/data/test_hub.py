@@ -3,8 +3,8 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
-from megalm.data.hub import resolve_folder
 from megalm.errors import UserError
+from megalm.hub import resolve_folder
 
 
 @pytest.fixture

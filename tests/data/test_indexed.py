@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megalm.data.indexed import open_indexed, token_dtype, write_index
+from megalm.data.pretraining.indexed import open_indexed, token_dtype, write_index
 from megalm.errors import UserError
 from support.corpora import TYPE_CODES, corpus_of, counting, spans, write_pair
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megalm.config.data import MaskFlags
-from megalm.data.masks import Row, make_example
-from megalm.data.record import Record, write_record
+from megalm.data.pretraining.masks import Row, make_example
+from megalm.data.pretraining.record import Record, write_record
 from megalm.errors import UserError
 from support.corpora import EOD, corpus_of, counting, write_mds, write_pair
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megalm.config.data import DataFlags
-from megalm.data import mds
-from megalm.data.sources import open_sources
+from megalm.data.pretraining import mds
+from megalm.data.pretraining.sources import open_sources
 from megalm.errors import UserError
 from support.corpora import corpus_of, spans, write_mds
 

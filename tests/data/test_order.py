@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megalm.data.blend import Blend
+from megalm.data.pretraining.blend import Blend
 from megalm.data.shuffle import Shuffle
 
 WEIGHTS = st.lists(st.sampled_from([0, 1, 2, 7, 1000, 10**12]), min_size=1, max_size=12).filter(any)

@@ -18,9 +18,9 @@ import pytest
 import tokenizers
 
 from megalm.cli.main import main
-from megalm.data import preprocess as module
-from megalm.data.indexed import open_indexed
-from megalm.data.record import read_record
+from megalm.data.preprocess import pipeline as module
+from megalm.data.pretraining.indexed import open_indexed
+from megalm.data.pretraining.record import read_record
 from support.text_forms import FORMS, jsonl, write_form
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, normalizers
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
 
-from megalm.data import preprocess_words
-from megalm.data.preprocess_words import LLAMA_3, QWEN_2, WordCache, word_pattern
-from megalm.data.tokenizer_kinds import JsonTokenizer
+from megalm.data.preprocess import word_cache as preprocess_words
+from megalm.data.preprocess.word_cache import LLAMA_3, QWEN_2, WordCache, word_pattern
+from megalm.tokenizer.backends import JsonTokenizer
 
 PLAIN, BYTES = ByteLevel(add_prefix_space=False), ByteLevel(add_prefix_space=False, use_regex=False)
 STEPS = {

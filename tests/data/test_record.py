@@ -4,9 +4,9 @@ import shutil
 import pytest
 import tokenizers
 
-from megalm.data.record import Record, keep_tokenizer, read_record, record_path, write_record
-from megalm.data.tokenizer_kinds import JsonTokenizer
+from megalm.data.pretraining.record import Record, keep_tokenizer, read_record, record_path, write_record
 from megalm.errors import UserError
+from megalm.tokenizer.backends import JsonTokenizer
 
 TOKENIZER = JsonTokenizer(tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "$": 1}, "a")), {"eos_token": "$"})
 

@@ -11,11 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megalm.config.preprocess import ReadFlags
+from megalm.config.data import ReadFlags
 from megalm.data.cache import Cache
-from megalm.data.rows import Encoded, Reading, encode_rows, find_inputs
-from megalm.data.rows_cache import cached_rows
-from megalm.data.rows_order import hold_out, in_epochs
+from megalm.data.rows.dataset import cached_rows, hold_out, in_epochs
+from megalm.data.rows.encode import Encoded, Reading, encode_rows, find_inputs
 from support.finetuning import write_rows
 
 
@@ -80,7 +79,7 @@ def test_one_of_many_builds(path):
 
 def test_a_waiter_takes_over_from_a_builder_that_is_killed(tmp_path):
     program = (
-        "import pathlib, sys; from megalm.data.rows_cache import cached_rows; "
+        "import pathlib, sys; from megalm.data.rows.dataset import cached_rows; "
         "cached_rows(pathlib.Path(sys.argv[1]), {'tokens': '<i4'}, lambda _: (print(flush=True), input()))"
     )
     pipes = dict(

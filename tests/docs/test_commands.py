@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import megalm.cli
-from megalm.cli.arguments import parse
 from megalm.cli.main import COMMANDS, main
+from megalm.cli.parser import parse
 from megalm.compat import run as compat
 from megalm.config.flags import flag_values, flags_of
 from support.compat import isolate, program
@@ -26,7 +26,7 @@ from tools.flag_reference import grammar
 pytestmark = pytest.mark.slow
 
 NEW_COMMAND = re.compile(r'"""`megalm (\w+)`')  # A block that starts so is a new file in megalm/cli.
-PRELOAD = ("megalm.engine.train", "megalm.cli.training")
+PRELOAD = ("megalm.training.trainer", "megalm.cli.train")
 
 
 def is_run(step):
@@ -87,7 +87,7 @@ def ranks_for(command, words):
 
 
 def on_a_rank(words, commands):
-    from megalm.data import hub
+    from megalm import hub
 
     hub._snapshot = lambda name, patterns: pytest.fail(f"{name} needs a stand-in in support/manual_files.py")
     COMMANDS.update(commands)

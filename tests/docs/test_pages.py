@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from megalm.cli.arguments import parse
 from megalm.cli.main import COMMANDS, main
-from megalm.config import submit
+from megalm.cli.parser import parse
 from megalm.config.flags import flags_of
+from megalm.launch.slurm import options as submit
 from support.compat import program
 from support.manual import PAGES, ROOT, Step, ours_in, prose_of, steps_of
 from support.manual_steps import RUN, appended_to, filled, why_not

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from megalm.launch.malloc import NO_CACHE, start_up_variables
+from megalm.launch.cpu import NO_CACHE, start_up_variables
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc's allocator")
 

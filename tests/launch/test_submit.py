@@ -11,13 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megalm.cli.main import main
-from megalm.config.submit import Stage, minutes_of, stages_of
-from megalm.engine.mailbox import JOB_WARNING, SIGTERM, STOP_FILE, Stop
 from megalm.launch.environment import gpus_bound_to_tasks
-from megalm.launch.meeting import straddling
-from megalm.launch.requeue import why_not
-from megalm.launch.sbatch import script
-from megalm.launch.seeds import per_seed
+from megalm.launch.rendezvous import straddling
+from megalm.launch.slurm.options import Stage, minutes_of, stages_of
+from megalm.launch.slurm.requeue import why_not
+from megalm.launch.slurm.sbatch import per_seed, script
+from megalm.training.mailbox import JOB_WARNING, SIGTERM, STOP_FILE, Stop
 
 
 @pytest.fixture

@@ -7,12 +7,12 @@ import torch
 
 from benchmarks import zero
 from megalm.config.flags import with_flags_set
-from megalm.engine.loader import Loader
-from megalm.engine.model import Model
-from megalm.engine.step import forward_only, read_sums, train_step
-from megalm.engine.task import Loss
-from megalm.parallel.pieces import WEIGHT
-from megalm.tasks.language import NextToken
+from megalm.distributed.sharding import WEIGHT
+from megalm.tasks.pretrain.task import NextToken
+from megalm.training.loader import Loader
+from megalm.training.model import Model
+from megalm.training.step import forward_only, read_sums, train_step
+from megalm.training.task import Loss
 from support.models import tiny_model
 from support.oracle import canonical, loss_of, reference_steps
 from support.training import assemble, build_model, job_of, on_ranks, pieces_here, random_examples

@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-from megalm.engine.loader import Loader
-from megalm.engine.step import train_step
-from megalm.tasks.language import NextToken
+from megalm.tasks.pretrain.task import NextToken
+from megalm.training.loader import Loader
+from megalm.training.step import train_step
 from support.models import tiny_model
 from support.oracle import reference_steps
 from support.training import assemble, build_model, job_of, on_ranks, pieces_here, random_examples, run_steps

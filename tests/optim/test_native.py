@@ -1,9 +1,9 @@
 from megalm.config.settings import LossScaleFlags
 from megalm.data.batch import pack
-from megalm.engine.step import train_step
-from megalm.optim.flat import FlatBucket
-from megalm.optim.scale import LossScale
-from megalm.tasks.language import NextToken
+from megalm.optim.loss_scale import LossScale
+from megalm.optim.zero import FlatBucket
+from megalm.tasks.pretrain.task import NextToken
+from megalm.training.step import train_step
 from support.training import build_model, job_of, on_ranks, random_examples
 
 WIDE = "--arch llama --num-layers 4 --hidden-size 512 --ffn-hidden-size 2304 --vocab-size 211 "

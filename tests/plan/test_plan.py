@@ -6,21 +6,21 @@ import sys
 
 import pytest
 
-from megalm.cli.arguments import parse
 from megalm.cli.main import main
+from megalm.cli.parser import parse
 from megalm.cli.plan import given_values
-from megalm.config.plan import PlanSettings
-from megalm.config.settings import PretrainSettings
-from megalm.engine.origin import find_start
-from megalm.layout.schedules import schedule
-from megalm.layout.simulator import simulate
+from megalm.distributed.pipeline.schedules import schedule
+from megalm.distributed.pipeline.simulator import simulate
+from megalm.metrics.devices import recognise
 from megalm.plan.candidate import Problem
+from megalm.plan.config import PlanSettings
 from megalm.plan.memory import _moments
 from megalm.plan.problem import find_machine, find_model
 from megalm.plan.search import best_plans, every_candidate, plan_of
 from megalm.plan.timing import least_step_time
-from megalm.report.devices import recognise
-from megalm.tasks.pretrain_job import outline
+from megalm.tasks.pretrain.config import PretrainSettings
+from megalm.tasks.pretrain.data import outline
+from megalm.training.start import find_start
 
 LLAMA_405B = (
     "--arch llama --num-layers 126 --hidden-size 16384 --ffn-hidden-size 53248 --num-attention-heads 128 "

@@ -4,11 +4,11 @@ import zlib
 
 import torch
 
-from megalm.checkpoint.store import Checkpointer
-from megalm.config.model import PRESETS, ModelConfig
-from megalm.layout.shards import TPRank, global_shapes, stage_specs
-from megalm.parallel.mesh import Group
-from megalm.parallel.pieces import TensorShard, shards_of
+from megalm.checkpoint.save import Checkpointer
+from megalm.distributed.mesh import Group
+from megalm.distributed.sharding import TensorShard, TPRank, shards_of
+from megalm.models.config import PRESETS, ModelConfig
+from megalm.models.spec import global_shapes, stage_specs
 
 KINDS = ("weight", "exp_avg", "exp_avg_sq")
 STATE = {"run": "abc", "optimizer_step": 7, "dtype": "float32"}

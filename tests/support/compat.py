@@ -36,5 +36,5 @@ def isolate(monkeypatch, folder):
         raise UserError(f"{name} is not here.")
 
     # The hub's client reads HF_HUB_OFFLINE only once, which may have been before this.
-    monkeypatch.setattr("megalm.data.hub._snapshot", unreachable)
+    monkeypatch.setattr("megalm.hub._snapshot", unreachable)
     monkeypatch.setattr("megalm.compat.splits._ask_hub", unreachable)

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from megalm.config.data import DataFlags, MaskFlags, check_data
-from megalm.data.corpus import Corpus
-from megalm.data.sources import open_sources
+from megalm.data.pretraining.corpus import Corpus
+from megalm.data.pretraining.sources import open_sources
 
 EOD = 0
 TYPE_CODES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint16": 8}

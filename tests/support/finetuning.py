@@ -9,13 +9,13 @@ from dataclasses import replace
 
 import tokenizers
 
-from megalm.cli.arguments import parse
-from megalm.config.finetune import SftSettings
-from megalm.data.tokenizer_kinds import JsonTokenizer
-from megalm.engine.train import train
-from megalm.tasks.finetune_job import prepare
-from megalm.tasks.sft import SFT
-from megalm.tasks.sft_rows import RECIPE
+from megalm.cli.parser import parse
+from megalm.tasks.finetune.data import prepare
+from megalm.tasks.sft.config import SftSettings
+from megalm.tasks.sft.data import RECIPE
+from megalm.tasks.sft.task import SFT
+from megalm.tokenizer.backends import JsonTokenizer
+from megalm.training.trainer import train
 from support.training import metrics_in, on_ranks, this_device
 
 END = "<|endoftext|>"

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from megalm.engine.generation import generate
+from megalm.inference.generate import generate
 from support.training import build_model, job_of, on_ranks
 
 

@@ -3,9 +3,9 @@
 import torch
 import transformers
 
-from megalm.config.ppo import PpoSettings
-from megalm.data.rows_order import in_epochs
-from megalm.tasks.ppo_job import RECIPE
+from megalm.data.rows.dataset import in_epochs
+from megalm.tasks.rl.ppo.config import PpoSettings
+from megalm.tasks.rl.ppo.data import RECIPE
 from support.finetuning import WORDS, byte_tokenizer, finetune, finetune_job, write_rows
 from support.huggingface import our_tensors
 from support.models import tiny_model

@@ -6,15 +6,17 @@ import shlex
 import torch
 import transformers
 
-from megalm.cli.arguments import parse
-from megalm.config.preferences import RaterSettings, RewardSettings
-from megalm.config.selection import ScoreConfig
-from megalm.engine.job import resolve_run
-from megalm.engine.origin import find_start
-from megalm.engine.vocabulary import Vocabulary
-from megalm.tasks import rater_rows, reward_rows
-from megalm.tasks.score import score
-from megalm.tasks.score_job import prepare
+from megalm.cli.parser import parse
+from megalm.tasks.rater import data as rater_rows
+from megalm.tasks.rater.config import RaterSettings
+from megalm.tasks.reward import data as reward_rows
+from megalm.tasks.reward.config import RewardSettings
+from megalm.tasks.score.config import ScoreConfig
+from megalm.tasks.score.data import prepare
+from megalm.tasks.score.task import score
+from megalm.tokenizer.resolve import Vocabulary
+from megalm.training.run import resolve_run
+from megalm.training.start import find_start
 from support.finetuning import byte_tokenizer
 from support.models import tiny_model
 from support.training import COMMON, on_ranks, settings_of, this_device

@@ -8,23 +8,21 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from megalm.checkpoint.source import open_model
-from megalm.cli.arguments import parse
-from megalm.config.settings import PretrainSettings
+from megalm.checkpoint.load import open_model
+from megalm.cli.parser import parse
 from megalm.data.batch import pack
 from megalm.data.example import Example
-from megalm.engine.loader import Loader
-from megalm.engine.model import Model
-from megalm.engine.origin import find_start
-from megalm.engine.runner import run_schedule
-from megalm.engine.saving import find_source
-from megalm.engine.step import read_sums, train_step
-from megalm.engine.train import mesh_for, train
-from megalm.layout.shards import global_shapes
-from megalm.parallel.pieces import EXP_AVG, EXP_AVG_SQ, WEIGHT, TensorShard
-from megalm.tasks.language import NextToken
-from megalm.tasks.pretrain import Pretrain
-from megalm.tasks.pretrain_job import outline, prepare
+from megalm.distributed.sharding import EXP_AVG, EXP_AVG_SQ, WEIGHT, TensorShard
+from megalm.models.spec import global_shapes
+from megalm.tasks.pretrain.config import PretrainSettings
+from megalm.tasks.pretrain.data import outline, prepare
+from megalm.tasks.pretrain.task import NextToken, Pretrain
+from megalm.training.callbacks.checkpoint import find_source
+from megalm.training.loader import Loader
+from megalm.training.model import Model
+from megalm.training.start import find_start
+from megalm.training.step import read_sums, run_schedule, train_step
+from megalm.training.trainer import mesh_for, train
 from support.ranks import run_ranks
 
 # A large epsilon keeps Adam from blowing rounding noise in tiny gradients up to whole steps.

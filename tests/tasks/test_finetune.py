@@ -14,14 +14,14 @@ import pytest
 import torch
 import transformers
 
-from megalm.checkpoint.source import open_model
-from megalm.cli.arguments import parse
+from megalm.checkpoint.load import open_model
 from megalm.cli.main import main
-from megalm.config.settings import PretrainSettings
-from megalm.data.embedded import write_bytes
+from megalm.cli.parser import parse
+from megalm.data.builtin_corpus import write_bytes
 from megalm.errors import UserError
-from megalm.tasks import pretrain_job
-from megalm.tasks.sft_rows import RECIPE
+from megalm.tasks.pretrain import data as pretrain_job
+from megalm.tasks.pretrain.config import PretrainSettings
+from megalm.tasks.sft.data import RECIPE
 from support.finetuning import WORDS, byte_tokenizer, finetune, finetune_job, run_job, write_rows
 from support.ranks import RankFailure
 from support.training import metrics_in
@@ -112,7 +112,7 @@ def test_a_finished_command_exits_at_once_unless_its_export_is_missing(capsys, m
     job = finetune_job(f"{SAVED} --no-bf16")
     run_job(job, RECIPE.task)
     launches = []
-    monkeypatch.setattr("megalm.cli.training.launch", lambda *args, **_: launches.append(args))
+    monkeypatch.setattr("megalm.cli.train.launch", lambda *args, **_: launches.append(args))
     assert main(["sft", *SAVED.split()]) == 0 and not launches
     assert "the run is finished at step 7" in capsys.readouterr().out
     shutil.rmtree("out")
@@ -134,7 +134,8 @@ def test_pretraining_exports_and_is_no_run_for_sft_to_resume():
         "--train-iters 1 --eval-iters 0 --data-cache-path cache --save run --export-to out"
     )
     run_job(
-        pretrain_job.prepare(parse(PretrainSettings, flags.split(), "", ""), None), "megalm.tasks.pretrain:Pretrain"
+        pretrain_job.prepare(parse(PretrainSettings, flags.split(), "", ""), None),
+        "megalm.tasks.pretrain.task:Pretrain",
     )
     assert transformers.AutoModelForCausalLM.from_pretrained("out")(torch.tensor([[1]])).logits.shape == (1, 1, 300)
     with pytest.raises(UserError, match="of a pretraining run"):

@@ -12,17 +12,17 @@ import pytest
 import torch
 import transformers
 
-from megalm.checkpoint.index import open_step
-from megalm.checkpoint.source import open_model
-from megalm.cli.arguments import parse
-from megalm.config.ppo import PpoSettings, frozen_settings
-from megalm.engine.train import train
+from megalm.checkpoint.format import open_step
+from megalm.checkpoint.load import open_model
+from megalm.cli.parser import parse
+from megalm.distributed.sharding import TensorShard
 from megalm.errors import UserError
-from megalm.layout.shards import global_shapes
-from megalm.parallel.pieces import TensorShard
-from megalm.tasks.ppo import PPO
-from megalm.tasks.ppo_function import call_function
-from megalm.tasks.ppo_rows import prompt_of
+from megalm.models.spec import global_shapes
+from megalm.tasks.rl.ppo.config import PpoSettings, frozen_settings
+from megalm.tasks.rl.ppo.data import prompt_of
+from megalm.tasks.rl.ppo.task import PPO
+from megalm.tasks.rl.rewards import call_function
+from megalm.training.trainer import train
 from support.finetuning import END, byte_tokenizer, write_rows
 from support.ppo import DATA, FLAGS, ROWS, RUN, ppo, ppo_job, write_world
 from support.ranks import RankFailure

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from megalm.cli.arguments import parse
-from megalm.config.ppo import PpoSettings
-from megalm.engine.step import read_sums
-from megalm.tasks.ppo import PPO
-from megalm.tasks.ppo_maths import adapted, targets_of
-from megalm.tasks.ppo_rows import prompt_of
+from megalm.cli.parser import parse
+from megalm.tasks.rl.ppo.config import PpoSettings
+from megalm.tasks.rl.ppo.data import prompt_of
+from megalm.tasks.rl.ppo.loss import adapted, targets_of
+from megalm.tasks.rl.ppo.task import PPO
+from megalm.training.step import read_sums
 from support.ppo import FLAGS, NEW, ROWS, PlainPpo, ppo_job, write_world
 from support.training import assemble, build_model, on_ranks, pieces_here
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers
 
-from megalm.checkpoint.source import open_model
+from megalm.checkpoint.load import open_model
 from megalm.cli.main import main
-from megalm.data.chat import CHATML, CHATML_TOKENS
+from megalm.data.rows.chat import CHATML, CHATML_TOKENS
 from megalm.errors import UserError
-from megalm.tasks.reward_rows import texts_of
+from megalm.tasks.reward.data import texts_of
 from support.finetuning import END, WORDS, finetune, finetune_job, write_rows
 from support.preferences import CLASSIFIER, RATER, REWARD, their_scores, tiny_folder
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import transformers
 
-from megalm.data.embedded import documents
+from megalm.data.builtin_corpus import documents
 from support.finetuning import byte_tokenizer, finetune, write_rows
 from support.preferences import RATER, REWARD, run_score, their_scores
 

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from megalm.data.example import texts_apart
-from megalm.engine.loader import Loader
-from megalm.engine.step import forward_only, read_sums, train_step
-from megalm.parallel.pieces import EXP_AVG, WEIGHT
-from megalm.tasks.rater import Judgments
-from megalm.tasks.reward import Preference
+from megalm.distributed.sharding import EXP_AVG, WEIGHT
+from megalm.tasks.rater.task import Judgments
+from megalm.tasks.reward.task import Preference
+from megalm.training.loader import Loader
+from megalm.training.step import forward_only, read_sums, train_step
 from support.models import VOCAB, tiny_model
 from support.oracle import reference_steps
 from support.preferences import classifier_job

@@ -7,10 +7,10 @@ import pytest
 import tokenizers
 import transformers
 
-from megalm.cli.arguments import parse
-from megalm.config.generation import GenerateSettings
+from megalm.cli.parser import parse
 from megalm.errors import UserError
-from megalm.tasks import generation_job
+from megalm.tasks.generate import data as generation_job
+from megalm.tasks.generate.config import GenerateSettings
 from support.finetuning import END, byte_tokenizer, finetune, finetune_job, write_rows
 from support.generation import their_greedy
 from support.models import tiny_model

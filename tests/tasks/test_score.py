@@ -5,14 +5,14 @@ import signal
 import numpy as np
 import pytest
 
-from megalm.cli.arguments import parse
 from megalm.cli.main import main
-from megalm.config.selection import ScoreConfig
-from megalm.data.chat import CHATML
+from megalm.cli.parser import parse
+from megalm.data.draft import Draft
+from megalm.data.rows.chat import CHATML
 from megalm.errors import UserError
-from megalm.tasks.score import score
-from megalm.tasks.score_draft import Draft
-from megalm.tasks.score_job import prepare
+from megalm.tasks.score.config import ScoreConfig
+from megalm.tasks.score.data import prepare
+from megalm.tasks.score.task import score
 from support.finetuning import WORDS, write_rows
 from support.preferences import run_score, their_scores, tiny_folder
 from support.ranks import RankFailure

@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 
-from megalm.checkpoint.source import open_model
+from megalm.checkpoint.load import open_model
+from megalm.distributed.sharding import EXP_AVG, WEIGHT, TensorShard
 from megalm.errors import UserError
-from megalm.parallel.pieces import EXP_AVG, WEIGHT, TensorShard
 from support.finetuning import WORDS, byte_tokenizer, finetune, write_rows
 from support.models import tiny_model
 from support.oracle import canonical

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from megalm.cli.arguments import parse
 from megalm.cli.main import main
-from megalm.config.finetune import SftSettings, last_step
+from megalm.cli.parser import parse
 from megalm.config.flags import with_flags_set
-from megalm.config.schedules import build_lr_schedule
 from megalm.errors import UserError
+from megalm.optim.lr_schedule import build_lr_schedule
+from megalm.tasks.finetune.config import last_step
+from megalm.tasks.sft.config import SftSettings
 from support.finetuning import END, byte_tokenizer, finetune_job, write_rows
 
 TOKENIZER = byte_tokenizer()

@@ -6,16 +6,18 @@ import pytest
 import torch
 
 from megalm.cli import verify
-from megalm.cli.arguments import parse
-from megalm.config.verify import VerifySettings
-from megalm.engine import loader
+from megalm.cli.parser import parse
+from megalm.distributed import tensor_parallel as layers
+from megalm.distributed.sharding import ShardSpec
 from megalm.errors import UserError
-from megalm.layout.shards import ShardSpec, parameter_count
-from megalm.model.initial import initialise
-from megalm.optim import flat, gradients, native
-from megalm.parallel import layers
+from megalm.models.initialization import initialise
+from megalm.models.spec import parameter_count
+from megalm.optim import grad_sync as gradients
+from megalm.optim import zero as flat
+from megalm.optim import zero as native
+from megalm.training import loader
 from megalm.verify.plain import PlainDecoder
-from megalm.verify.trial import prepare_trial
+from megalm.verify.trial import VerifySettings, prepare_trial
 from megalm_kernels import Segments
 from support.models import tiny_model
 from support.oracle import canonical, loss_of
@@ -133,7 +135,7 @@ def everything_decays():
 
 
 def streams_depend_on_the_rank():
-    from megalm.engine.model import Model
+    from megalm.training.model import Model
 
     def by_rank(self):
         initialise((p for p in self.backend.shards() if p.kind == "weight"), self.specs, 1234 + self.mesh.pp.rank)
@@ -162,7 +164,7 @@ def test_faults_are_named(fault, flags, named):
 
 @pytest.mark.slow
 def test_a_start_and_data_are_used_and_nothing_is_written(tmp_path, capfd):
-    from megalm.data.embedded import write_bytes
+    from megalm.data.builtin_corpus import write_bytes
 
     tiny_model("gpt2", tmp_path / "model", vocab_size=257, resid_pdrop=0.1)
     data = write_bytes(tmp_path / "text")

@@ -1,0 +1,164 @@
+"""Writes any `Source` as a Hugging Face folder, holding one tensor in memory at a time."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megalm.checkpoint.hf.load import CONFIG
+from megalm.checkpoint.hf.names import Fused, their_tensors
+from megalm.checkpoint.run_folder import is_step
+from megalm.checkpoint.source import ModelSource, some_of
+from megalm.checkpoint.tensor_files import DTYPES, Damaged, bytes_of, header, read_json, write_file
+from megalm.distributed.sharding import WEIGHT, TensorShard
+from megalm.errors import UserError
+from megalm.files import atomic_write
+from megalm.models.config import ModelConfig
+from megalm.models.families.hf_config import to_hf
+from megalm.tokenizer.load import Tokenizer, tokenizer_in
+
+MANIFEST, VERSION = "megalm_export.json", 1
+SHARD_BYTES = 5 * 10**9
+
+
+def export(
+    source: ModelSource, out: Path, dtype: str | None = None, shard_bytes: int = SHARD_BYTES, overwrite: bool = False
+) -> None:
+    """`out` appears whole or not at all."""
+    out, dtype = out.resolve(), dtype or source.dtype
+    check_destination(out, source.folder, overwrite)
+    config, files = as_classifier(source) if source.config.num_labels else (source.config, source.files())
+    files |= {CONFIG: _json(to_hf(config, dtype))}
+    tensors = their_tensors(config)
+    sizes = {name: math.prod(fused.shape) * DTYPES[dtype][1] for name, fused in tensors.items()}
+    shards = _shards(sizes, shard_bytes)
+    if len(shards) > 1:
+        places = {name: file for file, names in shards.items() for name in names}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+        files["model.safetensors.index.json"] = _json(index)
+    origin = {"identity": source.identity, "step": source.step, "run": (source.state or {}).get("run")}
+    if source.state:  # The tokenizer's files say only how the model was prompted before megalm trained it.
+        origin["bos"] = source.state.get("vocabulary", {}).get("bos")
+    files[MANIFEST] = _json({"version": VERSION, "source": origin, "files": [*shards, *files, MANIFEST]})
+    replaced = out.with_name(f"{out.name}.replaced-{os.urandom(4).hex()}")
+    try:
+        with atomic_write(out) as aside:
+            aside.mkdir()
+            for file, names in shards.items():
+                write_file(aside / file, _contents(source, {name: tensors[name] for name in names}, dtype))
+            for file, data in files.items():
+                (aside / file).write_bytes(data)
+            check_destination(out, source.folder, overwrite)  # Again: a large export takes minutes.
+            if out.exists() and any(out.iterdir()):
+                out.rename(replaced)
+    except OSError as error:
+        raise UserError(f"cannot write {out}: {error.strerror}.") from None
+    finally:
+        if replaced.exists() and not out.exists():
+            replaced.rename(out)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def check_destination(out: Path, source: Path, overwrite: bool) -> None:
+    """Only an earlier export, to which nothing has been added, is ever replaced."""
+    out, source = out.resolve(), source.resolve()
+    if source.is_relative_to(out):
+        raise UserError(f"--to-hf {out} would replace its own input. Use another folder.")
+    if any(map(is_step, (out, *out.parents))):
+        raise UserError(f"--to-hf {out} is a checkpoint, or inside one. Use another folder.")
+    if not out.exists():
+        return
+    if not out.is_dir():
+        raise UserError(f"--to-hf {out} is a file. Use a new or empty folder.")
+    try:
+        exported = read_json(out / MANIFEST).get("files", [])
+    except Damaged:
+        exported = []
+    others = sorted(path.name for path in out.iterdir() if path.name not in exported or path.is_dir())
+    if others:
+        raise UserError(
+            f"--to-hf {out} holds {some_of(others)}, which no export wrote and even --overwrite does not discard. "
+            "Use a new or empty folder."
+        )
+    if exported and not overwrite:
+        raise UserError(f"--to-hf {out} already holds an export. Add --overwrite to replace it.")
+
+
+def _shards(sizes: dict[str, int], limit: int) -> dict[str, list[str]]:
+    """Tensors by file. One that is over the limit gets a file to itself."""
+    groups: list[list[str]] = []
+    room = 0
+    for name, size in sizes.items():
+        if size > room:
+            groups.append([])
+            room = limit
+        groups[-1].append(name)
+        room -= size
+    if len(groups) == 1:
+        return {"model.safetensors": groups[0]}
+    return {f"model-{number:05d}-of-{len(groups):05d}.safetensors": names for number, names in enumerate(groups, 1)}
+
+
+def _contents(source: ModelSource, tensors: dict[str, Fused], dtype: str) -> Iterator[bytes | memoryview]:
+    yield header({name: (dtype, fused.shape) for name, fused in tensors.items()})[0]
+    for name, fused in tensors.items():
+        tensor = torch.empty(fused.shape, dtype=getattr(torch, dtype), device="cpu")
+        outputs = tensor.T if fused.transposed else tensor
+        source.read_into(
+            TensorShard(
+                WEIGHT, run.name, run.global_shape, run.global_offset, outputs[run.at : run.at + run.size], True
+            )
+            for run in fused.runs
+        )
+        if not all(map(math.isfinite, tensor.aminmax())):
+            advice = " Use --dtype bfloat16 or float32." if dtype == "float16" else ""
+            raise UserError(f"{name} of {source.folder} is not finite in {dtype}.{advice}")
+        yield bytes_of(tensor)
+
+
+def _json(entries: dict[str, Any]) -> bytes:
+    return (json.dumps(entries, indent=2) + "\n").encode()
+
+
+def as_classifier(source: ModelSource) -> tuple[ModelConfig, dict[str, bytes]]:
+    """The model's settings and the tokenizer's files, which agree on the padding."""
+    files, tokenizer = source.files(), tokenizer_in(source.folder)
+    files.pop("generation_config.json", None)
+    pad, token = _padding(source.config, tokenizer)
+    for name in files.keys() & {"tokenizer_config.json", "special_tokens_map.json"}:
+        entries = {key: value for key, value in json.loads(files[name]).items() if key != "pad_token"}
+        files[name] = json.dumps(entries | ({"pad_token": token} if token else {}), indent=2).encode() + b"\n"
+    return replace(_without_score_bias(source), pad_token_id=pad), files
+
+
+def _padding(config: ModelConfig, tokenizer: Tokenizer | None) -> tuple[int | None, str | None]:
+    """transformers reads the last token that is not padding, so a reward model's end token must not pad.
+
+    An id that is no special token is not named to the tokenizer, which would then split text differently.
+    """
+    special = {tokenizer.vocabulary[token]: token for token in tokenizer.special_tokens()} if tokenizer else {}
+    named = [tokenizer.vocabulary.get(tokenizer.config.get("pad_token") or "")] if tokenizer else []
+    ends = {*config.eos_token_ids, tokenizer and tokenizer.eod} if config.is_reward_model else set()
+    preferred = [config.pad_token_id, *named]
+    last_rows = range(config.vocab_size - 1, config.vocab_size - 2 - len(ends), -1)
+    choices = [*(pad for pad in preferred if pad in special), *special, *preferred, *last_rows]
+    pad = next((pad for pad in choices if pad is not None and 0 <= pad < config.vocab_size and pad not in ends), None)
+    return pad, None if pad is None else special.get(pad)
+
+
+def _without_score_bias(source: ModelSource) -> ModelConfig:
+    """transformers' heads have no bias, so it becomes part of the offset."""
+    config = source.config
+    if not config.score_bias:
+        return config
+    if config.num_labels > 1:
+        raise UserError(f"transformers cannot express the bias of each of the {config.num_labels} outputs.")
+    bias = torch.empty(1, dtype=torch.float64, device="cpu")
+    source.read_into([TensorShard(WEIGHT, "score.bias", (1,), (0,), bias, True)])
+    return replace(config, score_bias=False, score_offset=config.score_offset - bias.item())

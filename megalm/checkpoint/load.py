@@ -1,0 +1,21 @@
+"""Opens what --init-from, --model-config or --load names. Needs no torch, except for pytorch_model.bin."""
+
+from pathlib import Path
+
+from megalm.checkpoint.format import INDEX
+from megalm.checkpoint.hf.load import open_huggingface
+from megalm.checkpoint.run_folder import peek
+from megalm.checkpoint.source import ModelSource
+from megalm.errors import UserError
+
+
+def open_model(name: str, weights: bool = True) -> ModelSource:
+    """A megalm run's or step's folder, or a Hugging Face folder, config.json or hub name.
+
+    With `weights` false, a Hugging Face model gives its architecture alone, and no weights are downloaded.
+    """
+    path = Path(name).expanduser()
+    if path.is_file() and path.suffix != ".json":
+        raise UserError(f"{name} is one file of a model. Give its folder, {path.parent}.")
+    folder = path.parent if path.name == INDEX else path
+    return (peek(folder) if name and folder.is_dir() else None) or open_huggingface(name, weights)

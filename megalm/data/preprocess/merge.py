@@ -1,0 +1,83 @@
+"""Joins .bin/.idx pairs into one, in bounded memory."""
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from megalm.data.pretraining.indexed import CODES, Indexed, chunks, open_indexed, recent_maps, write_index
+from megalm.data.pretraining.record import Record, read_record, record_path, write_record
+from megalm.data.pretraining.sources import common_record
+from megalm.errors import UserError
+from megalm.files import atomic_write
+
+Progress = Callable[[int], object]
+
+
+def open_inputs(prefixes: Sequence[str], output: str, overwrite: bool) -> tuple[list[Indexed], Record | None]:
+    """The inputs, and the record that holds for all of them. Refuses a merge that would lose something."""
+    mapped = recent_maps()
+    files = [open_indexed(prefix, mapped) for prefix in prefixes]
+    for suffix in (".bin", ".idx"):
+        target = Path(output + suffix)
+        if target.exists() and any(target.samefile(prefix + suffix) for prefix in prefixes):
+            raise UserError(f"{target} is one of the inputs. Choose another --output-prefix.")
+        if target.exists() and not overwrite:
+            raise UserError(f"{target} exists. Choose another --output-prefix, or add --overwrite.")
+    for file in files:
+        if file.has_modes:
+            raise UserError(f"{file.prefix} is multimodal, and a merge would lose its modes. Leave it out.")
+    records = [read_record(prefix) for prefix in prefixes]
+    record = common_record(zip(prefixes, records, strict=True))
+    if record is None or None in records:
+        return files, None
+    if len({other.eod for other in records if other}) > 1:
+        raise UserError("the inputs end their documents with different tokens. Preprocess them with one --eod-token.")
+    return files, replace(record, appended_eod=all(other and other.appended_eod for other in records))
+
+
+def merge(files: Sequence[Indexed], record: Record | None, output: str, progress: Progress) -> None:
+    """Tokens get the narrowest type that holds every input's. `progress` is told of the tokens copied."""
+    dtype = np.result_type(*(file.dtype for file in files))
+    dtype = dtype if dtype in CODES else np.dtype("<i8")
+    index_path = Path(output + ".idx")
+    # Left in this order, the .idx is renamed last, so that nothing loads before all is there.
+    with atomic_write(index_path) as index, atomic_write(Path(output + ".bin")) as tokens, ExitStack() as stack:
+        for file in files:
+            file.verify()
+        scratch = [stack.enter_context(tempfile.TemporaryFile(dir=index.parent)) for _ in range(2)]
+        lengths = _spooled(scratch[0], "<i4", (file.lengths[part] for file in files for part in chunks(file.count)))
+        write_index(index, dtype, lengths, _spooled(scratch[1], "<i8", _documents(files)))
+        with tokens.open("wb") as target:
+            for file in files:
+                with open(file.prefix + ".bin", "rb") as source:
+                    while len(block := np.fromfile(source, file.dtype, 1 << 22)):
+                        target.write(block.astype(dtype, copy=False).data)
+                        progress(len(block))
+        index_path.unlink(missing_ok=True)
+        if record:
+            write_record(output, record, (tokens, index))
+        else:
+            record_path(output).unlink(missing_ok=True)
+
+
+def _documents(files: Sequence[Indexed]) -> Iterator[np.ndarray]:
+    yield np.zeros(1, np.int64)
+    before = 0
+    for file in files:
+        firsts = file.documents
+        ascending = all((np.diff(firsts[part.start : part.stop + 1]) >= 0).all() for part in chunks(len(firsts)))
+        if not (len(firsts) and firsts[0] == 0 and firsts[-1] == file.count and ascending):
+            raise UserError(f"{file.prefix}.idx has a damaged list of documents. Copy or preprocess it again.")
+        yield from (before + firsts[1:][part] for part in chunks(len(firsts) - 1))
+        before += file.count
+
+
+def _spooled(file: IO[bytes], dtype: str, parts: Iterable[np.ndarray]) -> np.ndarray:
+    file.writelines(part.astype(dtype).tobytes() for part in parts)
+    file.flush()
+    return np.memmap(file, dtype, "r") if file.tell() else np.zeros(0, dtype)

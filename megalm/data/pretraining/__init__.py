@@ -1,0 +1,1 @@
+"""Tokenized corpora: .bin/.idx and MDS, split, blended and cut into samples."""

@@ -1,0 +1,205 @@
+"""A run's training and evaluation samples: sources, split, blended and masked."""
+
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from megalm.config.data import SPLITS, DataFlags, MaskFlags, split_shares
+from megalm.data.example import Example
+from megalm.data.pretraining.blend import SETTINGS, Cursor, Position, carry_over, differences, percent, restore
+from megalm.data.pretraining.masks import Row, make_example
+from megalm.data.pretraining.mds import Mds
+from megalm.data.pretraining.samples import RowSamples, Samples, samples_of
+from megalm.data.pretraining.sources import Sources, WeightedSource
+from megalm.data.pretraining.statistics import check_boundaries, contents
+from megalm.data.shuffle import Key
+from megalm.errors import UserError
+
+DESCRIBED = 24
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    """One source's part of the validation or test split."""
+
+    name: str
+    weight: float  # The weights of a split's sets sum to 1.
+    size: int
+    examples: Callable[[Sequence[int]], list[Example]]  # Numbers from `size` on start the same pass again.
+
+
+class Corpus:
+    """Sample i is a function of the data, the seed and i, so every rank builds its own Corpus."""
+
+    def __init__(
+        self,
+        sources: Sources,
+        data: DataFlags,
+        masks: MaskFlags,
+        *,
+        seq_length: int,
+        seed: int,
+        vocab_size: int,
+        eod: int | None,
+        position: dict[str, Any] | None = None,
+        consumed: int = 0,
+    ) -> None:
+        self._parts, self._masks, self._eod = sources.parts, masks, eod
+        self._seq_length, self._seed, self._vocab_size = seq_length, seed, vocab_size
+        for source in dict.fromkeys(part.source for split in SPLITS for part in self._parts[split]):
+            check_boundaries(source, masks, eod)
+        self._samples = {split: self._samples_of(split) for split in SPLITS}
+        self._position = self._first_position(data)
+        self.changes: list[str] = []
+        if position is not None:
+            self._resume(restore(position), consumed, data.allow_data_change)
+
+    def train(self, indices: Sequence[int]) -> list[Example]:
+        wanted: dict[str, dict[int, int]] = defaultdict(dict)
+        for index in map(int, indices):
+            identity, number = self._position.locate(index)
+            wanted[identity][index] = number
+        examples = {}
+        for identity, numbers in wanted.items():
+            samples = self._samples["train"][identity]
+            for index, row in zip(numbers, samples.read(list(numbers.values())), strict=True):
+                examples[index] = self._example(samples, row, ("train", index))
+        return [examples[int(index)] for index in indices]
+
+    def evaluation(self, split: Literal["valid", "test"]) -> list[EvalSet]:
+        listed = list(self._samples[split].values())
+        kept = [place for place, samples in enumerate(listed) if samples.size]
+        names = short_names([samples.source.name for samples in listed])
+        shares = _shares([self._parts[split][place] for place in kept], [listed[place] for place in kept])
+        return [
+            EvalSet(names[place], float(share), listed[place].size, partial(self._evaluate, split, listed[place]))
+            for place, share in zip(kept, shares, strict=True)
+        ]
+
+    def position(self, consumed: int) -> dict[str, Any]:
+        """What a checkpoint taken after `consumed` samples must hold."""
+        return self._position.stored(consumed)
+
+    def describe(self, total_samples: int) -> list[str]:
+        """A line for each source, for a run that ends after `total_samples`; then any warnings."""
+        cursors = self._position.after(max(total_samples, self._position.start))
+        if len(cursors) > DESCRIBED:
+            cursors.sort(key=lambda cursor: -cursor.taken / cursor.size)
+        lines = [
+            f"{cursor.name}: {contents(self._samples['train'][cursor.identity], self._seq_length)}; "
+            f"{percent(cursor.share)} of the samples; {cursor.taken / cursor.size:.3g} epochs"
+            for cursor in cursors[:DESCRIBED]
+        ]
+        if rest := cursors[DESCRIBED:]:
+            lines.append(f"{len(rest)} more sources: at most {rest[0].taken / rest[0].size:.3g} epochs each")
+        return lines + self._warnings()
+
+    def _samples_of(self, split: str) -> dict[str, Samples]:
+        """By identity. A source that is listed twice is two sources, each with an order of its own."""
+        listed, copies = {}, Counter[str]()
+        for part in self._parts[split]:
+            copy = copies[part.source.fingerprint] = copies[part.source.fingerprint] + 1
+            samples = samples_of(part.source, part.numbers, self._seq_length, (self._seed, split, copy))
+            listed[f"{part.source.fingerprint}-{copy}"] = samples
+        return listed
+
+    def _first_position(self, data: DataFlags) -> Position:
+        listed = self._samples["train"]
+        for samples in listed.values():
+            if not samples.size:
+                raise UserError(self._too_small(samples))
+        cursors = []
+        shares = _shares(self._parts["train"], list(listed.values()))
+        for (identity, samples), share in zip(listed.items(), shares, strict=True):
+            cut_at = None if isinstance(samples, RowSamples) else self._seq_length
+            order = json.dumps([self._seed, samples.numbers.start, samples.numbers.stop, cut_at])
+            cursors.append(Cursor(identity, samples.source.name, str(share), samples.size, order))
+        split = ",".join(f"{float(100 * share):.15g}" for share in split_shares(data))
+        return Position(0, cursors, [], dict(zip(SETTINGS, (split, self._seed, self._seq_length), strict=True)))
+
+    def _too_small(self, samples: Samples) -> str:
+        source, numbers = samples.source, samples.numbers
+        if not source.count:
+            return f"{source.name} is empty. Leave it out."
+        if isinstance(source, Mds) or not numbers:
+            return f"--split leaves nothing of {source.name} for training. Raise its first number, or add data."
+        tokens = source.token_count(numbers)
+        return f"{source.name} has {tokens:,} tokens for training, and one sample takes {self._seq_length + 1:,}. " + (
+            f"Use --seq-length {tokens - 1} or less, or add data." if tokens > 1 else "Add data."
+        )
+
+    def _resume(self, stored: Position, consumed: int, allowed: bool) -> None:
+        self.changes = differences(stored, self._position)
+        if self.changes and not allowed:
+            raise UserError(
+                f"the data is not the checkpoint's: {'; '.join(self.changes)}. Go back to its settings, "
+                "or add --allow-data-change to go on from where each source stopped."
+            )
+        if self.changes:
+            self._position, notes = carry_over(stored, self._position, consumed)
+            self.changes += notes
+        else:
+            self._position = stored.renamed({cursor.identity: cursor.name for cursor in self._position.cursors})
+
+    def _evaluate(self, split: str, samples: Samples, indices: Sequence[int]) -> list[Example]:
+        numbers = [int(index) % samples.size for index in indices]
+        rows = zip(numbers, samples.read(numbers), strict=True)
+        return [self._example(samples, row, (split, number)) for number, row in rows]
+
+    def _example(self, samples: Samples, row: Row, key: Key) -> Example:
+        example = make_example(row, self._seq_length, self._masks, self._eod, (self._seed, "prefix", *key))
+        # Seen as unsigned, a negative id is a very large one.
+        if max(example.tokens.view(np.uint64).max(), example.targets.view(np.uint64)[-1]) >= self._vocab_size:
+            wrong = next(token for token in row.tokens.tolist() if not 0 <= token < self._vocab_size)
+            raise UserError(
+                f"{samples.source.name} holds the token id {wrong}, and the model's vocabulary has "
+                f"{self._vocab_size:,}. Use the tokenizer that made the data, or a larger --vocab-size."
+            )
+        return example
+
+    def _warnings(self) -> list[str]:
+        lines = []
+        packed = {p.source: p.source.packed_bytes for p in self._parts["train"] if isinstance(p.source, Mds)}
+        if large := [source for source, size in packed.items() if size and not source.small]:
+            gigabytes = sum(packed[source] for source in large) / 1e9
+            lines.append(f"compressed shards are unpacked into {large[0].cache.folder}: up to {gigabytes:,.2f} GB")
+        trained = {part.source.fingerprint: part.numbers for part in self._parts["train"]}
+        for part in (*self._parts["valid"], *self._parts["test"]):
+            if part.numbers and part.numbers.start in trained.get(part.source.fingerprint, ()):
+                lines.append(f"warning: {part.source.name} is evaluated on, and is also in the training data")
+        if self._masks.prefix_lm and not self._masks.loss_on_targets_only:
+            lines.append("warning: without --loss-on-targets-only, prefix positions are scored on tokens that they see")
+        return list(dict.fromkeys(lines))
+
+
+def short_names(paths: Sequence[str]) -> list[str]:
+    """The last parts of each path, as few as tell the paths apart. Repeats of one path are numbered."""
+    parts = [os.path.abspath(path).removesuffix(".idx").removesuffix(".bin").strip("/").split("/") for path in paths]
+    depth = 1
+    while len({tuple(part[-depth:]) for part in parts}) < len(set(map(tuple, parts))):
+        depth += 1
+    names: dict[str, None] = {}
+    for part in parts:
+        name = stem = "/".join(part[-depth:]).removesuffix("_text_document")
+        copy = 1
+        while name in names:
+            copy += 1
+            name = f"{stem}-{copy}"
+        names[name] = None
+    return list(names)
+
+
+def _shares(parts: Sequence[WeightedSource], samples: Sequence[Samples]) -> list[Fraction]:
+    """Without weights, all the sources finish an epoch together, which takes tokens in proportion to their sizes."""
+    weights = [part.weight or Fraction(0) for part in parts]
+    if not any(weights):
+        weights = [Fraction(one.size) for one in samples]
+    total = sum(weights)
+    return [weight / total for weight in weights]

@@ -1,0 +1,114 @@
+"""The small file beside a .bin/.idx pair that says which tokenizer made it."""
+
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from megalm.errors import UserError
+from megalm.files import atomic_write
+from megalm.tokenizer.load import Tokenizer, tokenizer_in
+
+VERSION = 1
+SUFFIX = ".record.json"
+TOKENIZER_FOLDER = re.compile(r"tokenizer-[0-9a-f]{16}")
+FIELDS = {"fingerprint": (str,), "vocab_size": (int,), "eod": (int, type(None)), "appended_eod": (bool,)}
+STAMP_BLOCKS, STAMP_BLOCK_BYTES = 16, 4096
+
+
+@dataclass(frozen=True)
+class Record:
+    fingerprint: str
+    vocab_size: int
+    eod: int | None
+    appended_eod: bool
+    tokenizer_folder: Path | None = field(default=None, compare=False)
+
+    def tokenizer_files(self) -> dict[str, bytes] | None:
+        """The copy kept beside the data, or None if it was left behind or has been changed."""
+        return _intact_files(self.tokenizer_folder) if self.tokenizer_folder else None
+
+    def tokenizer(self) -> Tokenizer | None:
+        return tokenizer_in(self.tokenizer_folder) if self.tokenizer_folder and self.tokenizer_files() else None
+
+
+def record_path(prefix: str | Path) -> Path:
+    return Path(f"{prefix}{SUFFIX}")
+
+
+def read_record(prefix: str | Path) -> Record | None:
+    """None if the data has no record, or if the one under its name was written for other data."""
+    path = record_path(prefix)
+    try:
+        entries = json.loads(path.read_bytes())
+        if entries["version"] != VERSION:
+            raise UserError(
+                f"{path} has version {entries['version']}, and this megalm reads {VERSION}. Upgrade megalm."
+            )
+        if entries["data"] != _stamp(Path(f"{prefix}.bin"), Path(f"{prefix}.idx")):
+            return None
+        if any(type(entries[name]) not in kinds for name, kinds in FIELDS.items()):
+            raise TypeError
+        copy = entries["tokenizer"]
+        folder = path.resolve().parent / copy if TOKENIZER_FOLDER.fullmatch(copy or "") else None
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged. Delete it and name the tokenizer with --tokenizer-model.") from None
+    return Record(**{name: entries[name] for name in FIELDS}, tokenizer_folder=folder)
+
+
+def write_record(prefix: str | Path, record: Record, data: tuple[Path, Path] | None = None) -> None:
+    """Describes the finished pair at `prefix`, or the .bin and .idx in `data` that are about to be renamed to it."""
+    path, files = record_path(prefix), record.tokenizer_files()
+    entries = {
+        "version": VERSION,
+        **{name: getattr(record, name) for name in FIELDS},
+        "tokenizer": keep_tokenizer(files, path.parent).name if files else None,
+        "data": _stamp(*(data or (Path(f"{prefix}.bin"), Path(f"{prefix}.idx")))),
+    }
+    with atomic_write(path) as aside:
+        aside.write_text(json.dumps(entries, indent=2) + "\n")
+
+
+def keep_tokenizer(files: Mapping[str, bytes], parent: Path) -> Path:
+    """Stores the files in a folder named by their content, so all the data in `parent` shares one copy."""
+    folder = parent / folder_name(files)
+    if folder.is_dir() and not _intact_files(folder):
+        shutil.rmtree(folder)
+    if not folder.is_dir():
+        try:
+            with atomic_write(folder) as aside:
+                aside.mkdir()
+                for name, content in files.items():
+                    (aside / name).write_bytes(content)
+        except OSError:
+            if not _intact_files(folder):  # Otherwise another shard's job has just stored it.
+                raise
+    return folder
+
+
+def folder_name(files: Mapping[str, bytes]) -> str:
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    return "tokenizer-" + hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _intact_files(folder: Path) -> dict[str, bytes] | None:
+    files = {path.name: path.read_bytes() for path in folder.glob("tokenizer*") if path.is_file()}
+    return files if folder_name(files) == folder.name else None
+
+
+def _stamp(*paths: Path) -> str:
+    """A digest of sizes and evenly spread blocks: it survives copying, and costs the same for terabytes."""
+    digest = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        digest.update(size.to_bytes(8, "little"))
+        with path.open("rb") as file:
+            for block in range(STAMP_BLOCKS):
+                file.seek(max(size - STAMP_BLOCK_BYTES, 0) * block // (STAMP_BLOCKS - 1))
+                digest.update(file.read(STAMP_BLOCK_BYTES))
+    return digest.hexdigest()[:32]

@@ -1,0 +1,177 @@
+"""Finds and opens the data sets that the data flags name. Only headers are read."""
+
+import glob
+import hashlib
+import os
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from megalm.config.data import SPLITS, DataFlags, split_shares, weighted_paths
+from megalm.config.flags import flag_name
+from megalm.data.cache import Cache, open_cache
+from megalm.data.pretraining.indexed import Indexed, Mapper, chunks, open_indexed, recent_maps
+from megalm.data.pretraining.mds import Mds
+from megalm.data.pretraining.record import Record, read_record
+from megalm.errors import UserError
+
+CACHED_FROM = 1 << 16  # Tables for fewer documents are built in milliseconds.
+
+
+class Documents:
+    """As in Megatron's GPT training, each stored sequence counts as a document."""
+
+    def __init__(self, name: str, files: Sequence[Indexed], record: Record | None, cache: Cache) -> None:
+        self.name, self.files, self.record, self.cache = name, files, record, cache
+        self.fingerprint = _digest([file.fingerprint for file in files])
+        # The fingerprint samples the content, so tables also depend on when the files were written.
+        self.edition = _digest([(file.fingerprint, file.modified) for file in files])
+        self._firsts = [0, *accumulate(file.count for file in files)]
+        self._first_tokens = [0, *accumulate(file.token_count for file in files)]
+        self.count = self._firsts[-1]
+        self._joined: np.ndarray | None = None
+        self._verified = False
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        part = bisect_right(self._firsts, number) - 1
+        return self.files[part][number - self._firsts[part]]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        if len(self.files) == 1:
+            return self.files[0].lengths
+        if self._joined is None:
+            keep = self.cache.chosen or self.count >= CACHED_FROM
+            self._joined = self.cache.table("lengths", (self.edition,), "<i4", self.length_chunks, keep)
+        return self._joined
+
+    def length_chunks(self) -> Iterator[np.ndarray]:
+        self.verify()
+        return (file.lengths[part] for file in self.files for part in chunks(file.count))
+
+    def token_count(self, numbers: range) -> int:
+        return self._tokens_before(numbers.stop) - self._tokens_before(numbers.start)
+
+    def verify(self) -> None:
+        if not self._verified:
+            for file in self.files:
+                file.verify()
+            self._verified = True
+
+    def _tokens_before(self, number: int) -> int:
+        if number == self.count:
+            return self._first_tokens[-1]
+        part = bisect_right(self._firsts, number) - 1
+        return self._first_tokens[part] + self.files[part].span(number - self._firsts[part])[0]
+
+
+def _digest(parts: Sequence[object]) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+PAIR = (".bin", ".idx")
+
+DataSource = Documents | Mds
+
+
+@dataclass(frozen=True)
+class WeightedSource:
+    """The documents or rows that one source gives to one split."""
+
+    source: DataSource
+    numbers: range
+    weight: Fraction | None
+
+
+@dataclass(frozen=True)
+class Sources:
+    parts: dict[str, list[WeightedSource]]  # by split
+    record: Record | None  # of the tokenizer, if any source has one
+
+
+def open_sources(data: DataFlags) -> Sources:
+    if not (data.data_path or data.train_data_path):
+        raise UserError(
+            "there is no data to train on. Give --data-path, such as the prefix that preprocessing printed."
+        )
+    cache, mapped = open_cache(data.data_cache_path), recent_maps()
+
+    def opened(name: str) -> list[tuple[Fraction | None, DataSource]]:
+        paths = weighted_paths(getattr(data, name), flag_name(name))
+        return [(weight, open_data_source(path, cache, mapped)) for weight, path in paths]
+
+    parts: dict[str, list[WeightedSource]] = {}
+    divided, shares = opened("data_path"), split_shares(data)
+    for place, split in enumerate(SPLITS):
+        low, high = sum(shares[:place]), sum(shares[: place + 1])
+        parts[split] = [
+            WeightedSource(s, range(round(low * s.count), round(high * s.count)), weight) for weight, s in divided
+        ]
+        parts[split] += [
+            WeightedSource(source, range(source.count), weight) for weight, source in opened(f"{split}_data_path")
+        ]
+    records = ((part.source.name, part.source.record) for split in SPLITS for part in parts[split])
+    return Sources(parts, common_record(records))
+
+
+def open_data_source(path: str, cache: Cache, mapped: Mapper) -> DataSource:
+    folder = Path(os.path.expanduser(path))
+    if (folder / "index.json").is_file() and not os.path.isfile(f"{folder}.idx"):
+        return Mds(path, folder, cache, mapped)
+    prefixes = find_prefixes(path)
+    files = [open_indexed(prefix, mapped) for prefix in prefixes]
+    return Documents(path, files, common_record((prefix, read_record(prefix)) for prefix in prefixes), cache)
+
+
+def find_prefixes(given: str) -> list[str]:
+    """The .bin/.idx prefixes that a prefix, one of its two files, a folder or a glob stands for, sorted."""
+    path = os.path.expanduser(given)
+    if any(os.path.isfile(path + suffix) for suffix in PAIR):
+        return [path]
+    if os.path.isfile(path):
+        files = [path]
+    elif os.path.isdir(path):
+        files = glob.glob(os.path.join(glob.escape(path), "*"))
+    else:
+        files = [file for suffix in ("", *PAIR) for file in glob.glob(path + suffix, recursive=True)]
+    # A file without its partner counts, so that it is reported and not passed over.
+    prefixes = sorted({file[: -len(".idx")] for file in files if file.endswith(PAIR)})
+    if not prefixes:
+        raise UserError(_not_data(given, path, files))
+    return prefixes
+
+
+def common_record(records: Iterable[tuple[str, Record | None]]) -> Record | None:
+    """The record that the named data share. Data without one is taken on trust."""
+    known = [(name, record) for name, record in records if record is not None]
+    for name, record in known:
+        if record.fingerprint != known[0][1].fingerprint:
+            raise UserError(
+                f"{known[0][0]} and {name} were made with different tokenizers. Preprocess both with the same one."
+            )
+    with_files = (record for _, record in known if record.tokenizer_folder and record.tokenizer_folder.is_dir())
+    return next(with_files, known[0][1] if known else None)
+
+
+def _not_data(given: str, path: str, files: list[str]) -> str:
+    if os.path.isfile(path):
+        return f"{given} is not tokenized data. Run `megalm preprocess` on text, and give the prefix that it prints."
+    if os.path.isfile(os.path.join(path, "index.json")):
+        return f"{given} is an MDS folder, and .bin/.idx data is needed here."
+    inside = [file for file in sorted(files) if os.path.isfile(os.path.join(file, "index.json"))]
+    if inside:
+        return f"{given} holds or matches MDS folders. Give each as a source of its own, such as {inside[0]}."
+    near = sorted(glob.glob(glob.escape(path) + "*.idx")) or sorted(glob.glob(glob.escape(path) + "/*/*.idx"))
+    if near:
+        return f"there is no data at {given}. Did you mean {near[0][: -len('.idx')]}?"
+    if os.path.isdir(path):
+        return f"the folder {given} holds neither .bin/.idx files nor an MDS index.json."
+    hint = " Give each weight and path as a word, or a YAML list item, of its own." if " " in given else ""
+    return (
+        f"there is no data at {given}. Give a .bin/.idx prefix, an MDS folder, or a folder or glob of prefixes.{hint}"
+    )

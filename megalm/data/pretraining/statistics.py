@@ -1,0 +1,101 @@
+"""Counts and checks what a tokenized data set holds."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from megalm.config.data import MaskFlags
+from megalm.data.pretraining.mds import Mds
+from megalm.data.pretraining.samples import RowSamples, Samples
+from megalm.data.pretraining.sources import DataSource
+from megalm.errors import UserError
+
+EDGES = 2 ** np.arange(33, dtype=np.int64)
+
+
+@dataclass
+class Census:
+    # Entry k counts the documents whose length has k binary digits.
+    histogram: np.ndarray = field(default_factory=lambda: np.zeros(len(EDGES) + 1, np.int64))
+    tokens: int = 0
+    longest: int = 0
+    longest_row: int = 0
+    cut: int = 0  # tokens of MDS rows beyond the sequence length
+    masked: int = 0  # tokens that an MDS mask leaves unscored
+
+    @property
+    def documents(self) -> int:
+        return int(self.histogram.sum())
+
+    def add(self, lengths: np.ndarray) -> None:
+        self.histogram += np.bincount(EDGES.searchsorted(lengths, "right"), minlength=len(self.histogram))
+        self.tokens += int(lengths.sum(dtype=np.int64))
+        self.longest = max(self.longest, int(lengths.max(initial=0)))
+
+
+def take_census(source: DataSource, seq_length: int | None) -> Census:
+    census = Census()
+    if not isinstance(source, Mds):
+        for lengths in source.length_chunks():
+            census.add(lengths)
+        return census
+    for row in source.scan():
+        census.add(np.array([len(row.tokens)]) if row.ends is None else np.diff(row.ends, prepend=0))
+        census.longest_row = max(census.longest_row, len(row.tokens))
+        census.cut += max(len(row.tokens) - seq_length - 1, 0) if seq_length else 0
+        census.masked += 0 if row.mask is None else int((row.mask == 0).sum())
+    return census
+
+
+PROBES = 32
+PROBED_TOKENS = 1 << 20
+COUNTED_ROWS = 4096
+
+
+def check_boundaries(source: DataSource, masks: MaskFlags, eod: int | None) -> None:
+    """Refuses document masks on a source that does not show where its documents end."""
+    if not masks.document_flags or not source.count or (isinstance(source, Mds) and source.has_boundaries):
+        return
+    flags = " ".join(masks.document_flags)
+    if eod is None:
+        raise UserError(
+            f"for {flags}, the token that ends the documents of {source.name} must be known. "
+            "Give --eod-token, or a tokenizer that has an end token."
+        )
+    probed: Iterable[np.ndarray]
+    if isinstance(source, Mds):
+        probed = (source[number].tokens for number in _two_runs(range(source.count)))
+    else:
+        probed = (source[number] for number in _spread(source.count))
+    # Where none was appended, only a token in every document, such as a leading one, marks boundaries.
+    record = source.record
+    enough = all if record and record.eod == eod and not record.appended_eod else any
+    if not enough((tokens[-PROBED_TOKENS:] == eod).any() or tokens[0] == eod for tokens in probed if len(tokens)):
+        raise UserError(
+            f"the documents of {source.name} do not end with token {eod}, so {flags} cannot find them. "
+            "Preprocess with --append-eod, or give the right --eod-token."
+        )
+
+
+def contents(samples: Samples, seq_length: int) -> str:
+    if not isinstance(samples, RowSamples):
+        return f"{samples.source.token_count(samples.numbers):,} tokens in {len(samples.numbers):,} documents"
+    source, numbers = samples.source, samples.numbers
+    probed = numbers if source.small and len(numbers) <= COUNTED_ROWS else _two_runs(numbers)
+    lengths = np.array([len(source[number].tokens) for number in probed])
+    tokens, cut = (
+        int(counts.sum()) * len(numbers) // len(probed) for counts in (lengths, np.maximum(lengths - seq_length - 1, 0))
+    )
+    about = "" if len(probed) == len(numbers) else "about "
+    return f"{about}{tokens:,} tokens in {len(numbers):,} rows, {about}{cut:,} of them cut by --seq-length"
+
+
+def _spread(count: int) -> list[int]:
+    """The first few numbers, and others from all over, up to the last."""
+    return sorted({*range(min(count, PROBES)), *((count - 1) * probe // PROBES for probe in range(PROBES + 1))})
+
+
+def _two_runs(numbers: range) -> list[int]:
+    """Neighbours, since each shard that is touched may have to be unpacked."""
+    return sorted({*numbers[:PROBES], *numbers[len(numbers) // 2 :][:PROBES]})

@@ -1,0 +1,41 @@
+"""What every reader yields."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from megalm.config.data import ReadFlags
+
+
+@dataclass(slots=True)
+class Row:
+    fields: dict[str, Any]
+    file: str
+    line: int  # Where the record starts, from 1. In Parquet and data sets, the row's number.
+    unit: str = "line"
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}, {self.unit} {self.line}"
+
+
+@dataclass(slots=True)
+class BadRow:
+    """A record that cannot be used, though the ones after it can."""
+
+    where: str
+    problem: str
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.problem}"
+
+
+def too_large(flags: ReadFlags, advice: str = "Raise the limit with --max-record-mb") -> str:
+    return f"the record is over the limit of {flags.max_record_mb} million characters. {advice}"
+
+
+def missing_keys(wanted: Iterable[str], found: Iterable[str]) -> str:
+    found = list(found)
+    missing = " or ".join(repr(key) for key in wanted if key not in found)
+    shown = ", ".join(repr(key[:40]) for key in found[:20]) + (", ..." if len(found) > 20 else "")
+    return f"no key {missing}. The keys found are: {shown or 'none'}"

@@ -1,0 +1,1 @@
+"""Fine-tuning data: rows, encoded by a task and cached."""

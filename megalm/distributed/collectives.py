@@ -1,0 +1,119 @@
+"""Collectives over a Group, along the first dimension. Each starts at once, and `wait` gives its result."""
+
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megalm.distributed.mesh import Group
+from megalm.errors import UserError
+
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Pending(NamedTuple):
+    result: Tensor
+    group: Group
+    work: Any = None
+
+    def wait(self, reason: str = "comm") -> Tensor:
+        if self.work is not None:
+            with self.group.stopwatch.timing(reason):
+                self.work.wait()
+        return self.result
+
+
+def _start(operation: Callable[..., Any], group: Group, result: Tensor, *inputs: Tensor) -> Pending:
+    if torch.compiler.is_compiling():  # The compiler places the wait itself.
+        operation(result, *inputs, group=group.handle)
+        return Pending(result, group)
+    return Pending(result, group, operation(result, *inputs, group=group.handle, async_op=True))
+
+
+def all_reduce(tensor: Tensor, group: Group) -> Pending:
+    """In place, if the tensor is contiguous: gloo is silently wrong on any other."""
+    return _start(dist.all_reduce, group, tensor.contiguous()) if group.size > 1 else Pending(tensor, group)
+
+
+def all_gather(tensor: Tensor, group: Group, out: Tensor | None = None) -> Pending:
+    if group.size == 1:
+        return Pending(tensor, group)
+    out = tensor.new_empty((group.size * len(tensor), *tensor.shape[1:])) if out is None else out
+    return _start(_all_gather, group, out, tensor.contiguous())
+
+
+def reduce_scatter(tensor: Tensor, group: Group, out: Tensor | None = None) -> Pending:
+    if group.size == 1:
+        return Pending(tensor, group)
+    out = tensor.new_empty((len(tensor) // group.size, *tensor.shape[1:])) if out is None else out
+    return _start(_reduce_scatter, group, out, tensor.contiguous())
+
+
+def all_to_all(tensor: Tensor, group: Group) -> Pending:
+    tensor = tensor.contiguous()
+    return _start(dist.all_to_all_single, group, torch.empty_like(tensor), tensor)
+
+
+def broadcast(tensor: Tensor, group: Group, source: int) -> Pending:
+    if group.size == 1:
+        return Pending(tensor, group)
+    tensor = tensor.contiguous()
+    return Pending(tensor, group, dist.broadcast(tensor, group.ranks[source], group.handle, async_op=True))
+
+
+def send(tensor: Tensor, group: Group, peer: int) -> Pending:
+    tensor = tensor.contiguous()
+    return Pending(tensor, group, dist.isend(tensor, group.ranks[peer], group.handle))
+
+
+def receive(out: Tensor, group: Group, peer: int) -> Pending:
+    return Pending(out, group, dist.irecv(out, group.ranks[peer], group.handle))
+
+
+def host_all_reduce(values: Any, host: Group, largest: bool = False) -> np.ndarray:
+    """The sum, or the largest, of each number over all ranks. It never touches the device."""
+    array = np.array(values, dtype=np.float64)
+    if host.size > 1:
+        dist.all_reduce(torch.from_numpy(array), dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, host.handle)
+    return array
+
+
+def on_all_ranks(group: Group, work: Callable[[], Any], first_only: bool = False) -> list[Any]:
+    """Every rank's result, which is JSON. If any rank's `work` raises a UserError, all raise the first one.
+
+    With `first_only`, for large results, the other ranks get an empty list.
+    """
+    try:
+        failed, message = False, json.dumps(work())
+    except UserError as error:
+        failed, message = True, json.dumps(str(error))
+    data = torch.frombuffer(bytearray(message.encode()), dtype=torch.uint8)
+    reports = _gather(group, torch.tensor([failed, len(data)], device="cpu"))
+    failures, sizes = torch.stack(reports).T.tolist()
+    padded = torch.cat([data, data.new_zeros(max(sizes) - len(data))])
+    received = _gather(group, padded, first_only and not any(failures))
+    results = [json.loads(row[:size].numpy().tobytes()) for row, size in zip(received, sizes, strict=False)]
+    if any(failures):
+        raise UserError(results[failures.index(1)])
+    return results
+
+
+def on_rank_zero(group: Group, work: Callable[[], Any]) -> Any:
+    """Only the first rank does the work; all get its result, or its UserError."""
+    return on_all_ranks(group, lambda: work() if group.rank == 0 else None)[0]
+
+
+def _gather(group: Group, mine: torch.Tensor, first_only: bool = False) -> list[torch.Tensor]:
+    if group.size == 1:
+        return [mine]
+    received = [] if first_only and group.rank else [torch.empty_like(mine) for _ in group.ranks]
+    if first_only:
+        dist.gather(mine, received or None, dst=group.ranks[0], group=group.handle)
+    else:
+        dist.all_gather(received, mine, group=group.handle)
+    return received

@@ -1,0 +1,41 @@
+"""How text is sampled. Needs no torch."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from megalm.models.config import ModelConfig
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float | None = None  # Applied to what top_k leaves.
+    greedy: bool = False
+    stop_tokens: tuple[int, ...] = ()
+    seed: int = 0
+    batch_size: int | None = None  # The most rows in one rank's cache at once; None is all of them.
+
+    def __post_init__(self) -> None:
+        sizes = (self.max_new_tokens, self.temperature, self.top_k, self.top_p, self.batch_size)
+        if any(size is not None and not size > 0 for size in sizes) or (self.top_p or 0) > 1:
+            raise ValueError(f"sizes and the temperature must be positive, and top_p at most 1: {self}")
+
+
+def longest_text(config: ModelConfig) -> int | None:
+    """The most tokens in a prompt and its completion. Rotary positions have no hard limit."""
+    limits = (None if config.rotary_percent else config.max_position_embeddings, config.sliding_window)
+    return min((limit for limit in limits if limit), default=None)
+
+
+def prompt_problem(prompt: Collection[int], config: ModelConfig) -> str | None:
+    """Why the model cannot continue these tokens, if it cannot."""
+    limit = longest_text(config)
+    if not len(prompt):
+        return "the prompt has no tokens. Give some text to continue"
+    if limit and len(prompt) >= limit:
+        return f"the prompt has {len(prompt)} tokens, and the model's positions end at {limit}. Use at most {limit - 1}"
+    if min(prompt) < 0 or max(prompt) >= config.vocab_size:
+        return f"the prompt has ids outside the model's vocabulary of {config.vocab_size}. Use its own tokenizer"
+    return None

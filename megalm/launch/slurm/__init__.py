@@ -1,0 +1,1 @@
+"""Slurm: sbatch files and requeueing."""

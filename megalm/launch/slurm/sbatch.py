@@ -1,0 +1,167 @@
+"""Writes sbatch files, with separate outputs for each seed of an array, and submits them."""
+
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from megalm.errors import UserError
+from megalm.files import atomic_write
+from megalm.launch.slurm.options import OURS, Options, Stage, count, minutes_of
+
+SEED = "{seed}"
+FOLDERS = ("export-links", "save", "export-to", "tensorboard-dir", "profile-dir", "samples-dir")
+NAMES = ("wandb-exp-name", "push-to-hub")
+
+
+def per_seed(values: Mapping[str, str], moved: dict[str, str]) -> dict[str, str]:
+    """The flags that must differ between seeds. `moved` gathers, over the stages, where each output folder went."""
+    changes = {"seed": SEED}
+    for name in FOLDERS:
+        if name in values and SEED not in values[name] and _followed(values[name], moved) is None:
+            moved[values[name]] = os.path.join(values[name], f"seed-{SEED}")
+    for name, value in values.items():
+        if SEED in value:
+            changes[name] = value
+        elif name in NAMES:
+            changes[name] = f"{value}-seed-{SEED}"
+        elif _takes_a_path(name) and (followed := _followed(value, moved)):
+            changes[name] = followed
+        elif name in ("metrics-file", "stop-file"):
+            changes[name] = os.path.join(os.path.dirname(value), f"seed-{SEED}", os.path.basename(value))
+    return changes
+
+
+def with_flags(words: Sequence[str], changes: Mapping[str, str]) -> list[str]:
+    """The words with these flags, which take one value each, set anew."""
+    kept, replaced = [], False
+    for word in words:
+        if word.startswith("--"):
+            replaced = word[2:].partition("=")[0].replace("_", "-") in changes
+        if not replaced:
+            kept.append(word)
+    return [*kept, *(word for name, value in changes.items() for word in (f"--{name}", value))]
+
+
+def _takes_a_path(name: str) -> bool:
+    return name in (*FOLDERS, "load", "init-from") or name.endswith(("-model", "-config", "-file"))
+
+
+def _followed(path: str, moved: Mapping[str, str]) -> str | None:
+    for old, new in moved.items():
+        if Path(os.path.abspath(path)).is_relative_to(os.path.abspath(old)):
+            return os.path.normpath(os.path.join(new, os.path.relpath(path, old)))
+    return None
+
+
+WARN_MINUTES, WIDTH = 5, 100
+REFUSED = {
+    "ntasks": "Use --nodes with --gpus-per-node, or with --ntasks-per-node on CPUs.",
+    "gpus": "Use --nodes with --gpus-per-node.",
+    "ntasks-per-gpu": "There is one task for each GPU: use --gpus-per-node.",
+    "wrap": "The command is megalm's.",
+}
+
+
+def script(stage: Stage, tasks_per_node: int, seeds: Sequence[int], saves: bool) -> str:
+    options = _directives(stage, tasks_per_node, len(seeds), saves)
+    megalm = f"{shlex.quote(sys.executable)} -m megalm"
+    # srun does not take the job's --cpus-per-task in every version of Slurm, and it does take an --export=NONE.
+    srun = ["srun", "--kill-on-bad-exit"] + ["--export=ALL"] * ("export" in options)
+    srun += [f"--cpus-per-task={count(options, 'cpus-per-task', 1)}"] * ("cpus-per-task" in options)
+    command = [f"exec {megalm} requeue {' '.join(srun)}", f"{megalm} {stage.task}", *_rows(stage.words, bool(seeds))]
+    lines = [
+        "#!/bin/bash",
+        *(f"#SBATCH --{name}" + ("" if value is None else f"={_for_sbatch(value)}") for name, value in options.items()),
+        "set -eu",
+        f"cd {shlex.quote(str(Path.cwd()))}",
+        *([f"seeds=({' '.join(map(str, seeds))})", "seed=${seeds[SLURM_ARRAY_TASK_ID]}"] if seeds else []),
+        " \\\n    ".join(command),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _directives(stage: Stage, tasks_per_node: int, seeds: int, saves: bool) -> Options:
+    given = {name: value for name, value in stage.options.items() if name not in OURS}
+    for name in REFUSED.keys() & given.keys():
+        raise UserError(f"megalm submit cannot take --{name}. {REFUSED[name]}")
+    if count(given, "gpus-per-node", 1, least=0) == 0:
+        del given["gpus-per-node"]
+    options: Options = {"job-name": f"megalm-{stage.task}", "nodes": "1", "ntasks-per-node": str(tasks_per_node)}
+    if seeds:
+        options["array"] = f"0-{seeds - 1}"
+    if saves and "signal" not in given:
+        warning, limit = count(stage.options, "warn-minutes", WARN_MINUTES), minutes_of(given.get("time") or "0")
+        if limit is not None and limit <= warning + 1:  # Slurm may send the warning a minute early.
+            raise UserError(
+                f"--time {given['time']} leaves no time to train before the warning, {warning} minutes from its end. "
+                "Give a longer --time, or a shorter --warn-minutes."
+            )
+        options["signal"] = f"B:USR1@{60 * warning}"
+    elif "warn-minutes" in stage.options:
+        raise UserError("--warn-minutes needs --save, and cannot go with --signal. Drop it.")
+    if not {"requeue", "no-requeue"} & given.keys():
+        options["requeue" if saves else "no-requeue"] = None
+    return options | {"open-mode": "append"} | given
+
+
+def _for_sbatch(value: str) -> str:
+    """sbatch reads these lines itself, and unlike a shell it obeys a backslash inside any quotes."""
+    if not value.isprintable():
+        raise UserError(f"a Slurm option cannot hold a line break or another control character, as {value!r} does.")
+    return value if shlex.quote(value) == value else '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+
+
+def _rows(words: Sequence[str], seeded: bool) -> list[str]:
+    """Quoted for the shell, in lines that keep each flag with its values."""
+    flags: list[str] = []
+    for word in words:
+        parts = word.split(SEED) if seeded else [word]
+        quoted = '"$seed"'.join(shlex.quote(part) if part or not word else "" for part in parts)
+        if flags and not word.startswith("--"):
+            flags[-1] += f" {quoted}"
+        else:
+            flags.append(quoted)
+    rows: list[str] = []
+    for flag in flags:
+        if rows and len(rows[-1]) + len(flag) < WIDTH:
+            rows[-1] += f" {flag}"
+        else:
+            rows.append(flag)
+    return rows
+
+
+def waiting_for(job: str, array: bool) -> list[str]:
+    """A job succeeds only when its run is finished, so success is the thing to wait for."""
+    return [f"--dependency={'aftercorr' if array else 'afterok'}:{job}", "--kill-on-invalid-dep=yes"]
+
+
+def submit_chain(scripts: Sequence[tuple[str, str]], array: bool) -> None:
+    """Submits each task's script to start after the one before. If Slurm refuses one, none is left in the queue."""
+    if not shutil.which("sbatch"):
+        raise UserError("sbatch is not on the PATH. Run this on the cluster, or add --dry-run to see the file.")
+    jobs: list[str] = []
+    for task, text in scripts:
+        # Named by its content, so that it never replaces another job's.
+        content = text.encode(errors="surrogateescape")
+        path = Path(f"megalm-{task}-{hashlib.sha256(content).hexdigest()[:8]}.sbatch")
+        with atomic_write(path) as aside:
+            aside.write_bytes(content)
+        command = ["sbatch", "--parsable", *(waiting_for(jobs[-1], array) if jobs else []), str(path)]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        job = done.stdout.strip().rpartition("\n")[2].partition(";")[0]
+        if done.returncode and job.isdecimal():  # With --wait, sbatch ends as the job does.
+            raise UserError(f"job {job} ({path}) ended with status {done.returncode}. See its log.")
+        if done.returncode:
+            if jobs:
+                subprocess.run(["scancel", *jobs], check=False)
+            cancelled = " The stages before it are cancelled." if jobs else ""
+            raise UserError(f"Slurm refused {path} ({' '.join(done.stderr.split())}).{cancelled}")
+        print(done.stderr, end="", file=sys.stderr)
+        print(f"submitted {path} as job {job}" + (f", to follow job {jobs[-1]}" if jobs else ""))
+        jobs.append(job)

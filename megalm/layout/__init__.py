@@ -1,1 +1,0 @@
-"""Pure arithmetic of layouts: ranks, shards, stages, schedules and FLOPs."""

@@ -1,0 +1,1 @@
+"""Where a run's metrics go: the console, a JSONL file, TensorBoard, Weights & Biases and plots."""

@@ -1,0 +1,93 @@
+"""Progress for people: a bar on a terminal, plain lines anywhere else."""
+
+import importlib.util
+import re
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from megalm.metrics.jsonl import Record, kind_of
+
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+BAR = "{percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {remaining} left"
+
+# The fields of a step's line, in order. Those that a record lacks are left out.
+FIELDS: dict[str, Callable[[Any], str]] = {
+    "loss": "loss {:.4f}".format,
+    "score": "score {:.3f}".format,
+    "kl": "KL {:.3f}".format,
+    "grad_norm": "grad norm {:.3f}".format,
+    "lr": "lr {:.2e}".format,
+    "batch_size": "batch {:,}".format,
+    "tokens_per_s": "{:,.0f} tokens/s".format,
+    "tflops": "{:.3g} TFLOP/s".format,
+    "mfu": "MFU {:.1%}".format,
+    "data_wait": "data wait {:.0%}".format,
+    "comm_wait": "comm wait {:.0%}".format,
+    "pipeline_wait": "pipeline wait {:.0%}".format,
+    "loss_scale": "loss scale {:g}".format,
+    "skipped": "skipped {:d}".format,
+    "peak_memory_bytes": lambda size: f"peak {size / 2**30:.2f} GiB",
+}
+
+
+class Console:
+    def __init__(self, last_step: int) -> None:
+        self.last_step = last_step
+        self.wants_bar = sys.stdout.isatty() and importlib.util.find_spec("tqdm") is not None
+        self.bar: Any = None
+
+    def say(self, line: str) -> None:
+        # Lines quote file names, which must not drive the terminal or be unprintable in its encoding.
+        encoding = sys.stdout.encoding or "utf-8"
+        line = (
+            CONTROL.sub(lambda found: ascii(found[0])[1:-1], line).encode(encoding, "backslashreplace").decode(encoding)
+        )
+        if self.bar is None:
+            print(line, flush=True)
+        else:
+            self.bar.write(line, file=sys.stdout)
+
+    def tick(self, step: int) -> None:
+        if not self.wants_bar:
+            return
+        if self.bar is None:  # Started after a step, so that set-up does not count towards the time left.
+            from tqdm import tqdm
+
+            tqdm.set_lock(threading.RLock())  # Its own lock is a semaphore, which a killed rank would leak.
+            self.bar = tqdm(
+                initial=step, total=self.last_step, file=sys.stdout, bar_format=BAR, dynamic_ncols=True, smoothing=0.05
+            )
+        self.bar.update(step - self.bar.n)
+
+    def step(self, record: Record) -> None:
+        shown = {name: form(record[name]) for name, form in FIELDS.items() if record.get(name) is not None}
+        self.tick(record["step"])
+        if self.bar is not None:
+            self.bar.set_postfix_str(", ".join(shown[name] for name in ("loss", "tokens_per_s") if name in shown))
+            return
+        left = (self.last_step - record["step"]) * (record.get("step_time") or 0)
+        place = f"step {record['step']:>{len(str(self.last_step))}}/{self.last_step}"
+        self.say(" | ".join([place, *shown.values(), *([f"{duration(left)} left"] if left else [])]))
+
+    def evaluation(self, record: Record) -> None:
+        kind = kind_of(record)
+        scores = (
+            f"{name.removeprefix(f'{kind}_').replace('/', ' on ', 1)} {value:{'.4f' if abs(value) < 100 else '.5g'}}"
+            for name, value in record.items()
+            if name.startswith(f"{kind}_") and isinstance(value, int | float)
+        )
+        self.say(" | ".join([f"{'test' if kind == 'test' else 'validation'} at step {record['step']}", *scores]))
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+        self.bar, self.wants_bar = None, False
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    return f"{days}d {hours:02}h" if days else f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s"

@@ -1,0 +1,79 @@
+"""Loss curves from metrics records."""
+
+from collections.abc import Mapping, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from megalm.metrics.jsonl import Record
+
+# A label is a file's name, so a dollar sign in it is not mathematics.
+STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "text.usetex": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+CURVES: dict[str, tuple[str, dict[str, Any]]] = {
+    "loss": ("training", {"linewidth": 1.2}),
+    "eval_loss": ("validation", {"marker": "o", "linestyle": "--", "markersize": 5}),
+    "test_loss": ("test", {"marker": "*", "linestyle": "", "markersize": 11}),
+}
+PANELS = {"score": "Score", "kl": "KL from the reference"}  # For PPO, whose loss says little.
+POSITIONS = ("eval_loss_by_position", "test_loss_by_position")
+
+
+def points(records: Sequence[Record], field: str) -> list[tuple[int, float]]:
+    return [(record["step"], record[field]) for record in records if isinstance(record.get(field), int | float)]
+
+
+def draw(runs: Mapping[str, Sequence[Record]]) -> Figure:
+    """Loss by step for each named run and, where a run has it, its score, KL and last loss by position."""
+    by_position = {
+        name: found[-1]
+        for name, records in runs.items()
+        if (
+            found := [(record["step"], record[field]) for record in records for field in POSITIONS if record.get(field)]
+        )
+    }
+    everything = [record for records in runs.values() for record in records]
+    titles = {"loss": next(iter(runs)) if len(runs) == 1 else "Loss"}
+    titles |= {metric: title for metric, title in PANELS.items() if points(everything, metric)}
+    count = len(titles) + bool(by_position)
+    figure = Figure(figsize=(4 + 4 * count, 4.5), dpi=140, layout="constrained")
+    panels = figure.subplots(1, count, squeeze=False)[0]
+    for number, (name, records) in enumerate(runs.items()):
+        prefix = f"{name}: " if len(runs) > 1 else ""
+        for (panel, metric), (shade, field) in product(zip(panels, titles, strict=False), enumerate(CURVES)):
+            if curve := points(records, field.replace("loss", metric)):
+                (label, style), colour = CURVES[field], f"C{number if prefix else shade}"
+                marker = {"marker": "."} if len(curve) == 1 else {}
+                panel.plot(*zip(*curve, strict=True), color=colour, label=prefix + label, **(marker | style))
+        if name in by_position:
+            step, losses = by_position[name]
+            panels[-1].plot(*zip(*losses, strict=True), "o-", color=f"C{number}", label=f"{prefix}step {step}")
+    for panel, (metric, title) in zip(panels, titles.items(), strict=False):
+        _finish(panel, "step", metric, title)
+    if by_position:
+        _finish(panels[-1], "position in the row", "loss", "Loss by position")
+    return figure
+
+
+def save(runs: Mapping[str, Sequence[Record]], path: Path, form: str) -> None:
+    with matplotlib.rc_context(STYLE):
+        draw(runs).savefig(path, format=form)
+
+
+def _finish(panel: Any, across: str, up: str, title: str) -> None:
+    panel.set(xlabel=across, ylabel=up, title=title)
+    panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    panel.grid(alpha=0.3)
+    # Labels are set afterwards, since a legend leaves out any that starts with an underscore.
+    legend = panel.legend(panel.lines, ["label"] * len(panel.lines), frameon=False)
+    for text, line in zip(legend.get_texts(), panel.lines, strict=True):
+        text.set_text(line.get_label())

@@ -1,0 +1,71 @@
+"""Weights & Biases. Whatever goes wrong in its client costs a warning, never the run."""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from megalm.config.settings import ReportFlags
+from megalm.metrics.jsonl import Record, scalars_of
+
+FINISH_SECONDS = 60
+
+
+class WandbLog:
+    def __init__(self, flags: ReportFlags, run: str, settings: Mapping[str, Any], say: Callable[[str], None]) -> None:
+        """`run` is the id that checkpoints keep, so a resume continues the same W&B run."""
+        self.say = say
+        self.run: Any = None
+        for mode, then in ((None, "Logging offline; `wandb sync` uploads it."), ("offline", "Training goes on.")):
+            try:
+                self.run = _start(flags, run, settings, mode)
+                self.first_step = self.run.step
+                return
+            except Exception as error:
+                self._warn(error, then)
+
+    def write(self, record: Record) -> None:
+        # W&B cannot withdraw steps, so those that a killed run logged after its last save stay as they were.
+        if self.run is None or record["step"] < self.first_step:
+            return
+        try:
+            self.run.log(dict(scalars_of(record)), step=record["step"])
+        except Exception as error:
+            self._warn(error, "Training goes on without it.")
+            self.run = None
+
+    def close(self) -> None:
+        try:
+            if self.run is not None:
+                self.run.finish(exit_code=int(sys.exception() is not None))
+        except Exception as error:
+            self._warn(error, "`wandb sync` uploads what is missing.")
+
+    def _warn(self, error: Exception, then: str) -> None:
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        self.say(f"warning: Weights & Biases failed ({cause}). {then}")
+
+
+def _start(flags: ReportFlags, run: str, settings: Mapping[str, Any], mode: str | None) -> Any:
+    """The client reads a WANDB_* variable for each argument that is None."""
+    wandb = importlib.import_module("wandb")
+
+    if flags.wandb_save_dir:
+        Path(flags.wandb_save_dir).mkdir(parents=True, exist_ok=True)
+    # By default it would wrap our console, and wait for ever to finish if the network has gone.
+    ours = {"console": "off", "finish_timeout": FINISH_SECONDS}
+    usable = {name: value for name, value in ours.items() if name in wandb.Settings.model_fields}
+    return wandb.init(
+        project=flags.wandb_project,
+        entity=flags.wandb_entity,
+        name=flags.wandb_exp_name,
+        dir=flags.wandb_save_dir,
+        id=os.environ.get("WANDB_RUN_ID") or run or None,
+        resume=None if os.environ.get("WANDB_RESUME") else "allow",
+        config=dict(settings),
+        allow_val_change=True,
+        mode=mode,
+        settings=wandb.Settings(**{k: v for k, v in usable.items() if f"WANDB_{k.upper()}" not in os.environ}),
+    )

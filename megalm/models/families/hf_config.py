@@ -1,0 +1,341 @@
+"""Hugging Face's config.json, in both directions. Each family is a row of one table."""
+
+import dataclasses
+import json
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from megalm.errors import UserError
+from megalm.models.config import PRESETS, ModelConfig, RotaryScaling
+
+Keys = dict[str, tuple[str, Any]]  # Our field: their key, and transformers' default for it.
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    architecture: str
+    keys: Keys
+    activations: dict[str, str]  # Theirs: ours. An export uses the first spelling.
+    fixed: dict[str, Any] = field(default_factory=dict)  # Keys for which we compute only this value.
+
+
+def _keys(vocabulary: int, hidden: int, layers: int, heads: int, inner: int | None, length: int) -> Keys:
+    return {
+        "vocab_size": ("vocab_size", vocabulary),
+        "hidden_size": ("hidden_size", hidden),
+        "num_layers": ("num_hidden_layers", layers),
+        "num_attention_heads": ("num_attention_heads", heads),
+        "ffn_hidden_size": ("intermediate_size", inner),
+        "max_position_embeddings": ("max_position_embeddings", length),
+        "activation": ("hidden_act", "silu"),
+        "norm_epsilon": ("rms_norm_eps", 1e-6),
+        "attention_dropout": ("attention_dropout", 0.0),
+        "init_method_std": ("initializer_range", 0.02),
+        "tied": ("tie_word_embeddings", False),
+        "bos_token_id": ("bos_token_id", 1),
+        "eos_token_ids": ("eos_token_id", 2),
+        "pad_token_id": ("pad_token_id", None),
+    }
+
+
+_GELUS = {"gelu": "gelu", "gelu_python": "gelu"} | dict.fromkeys(
+    ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"), "gelu_tanh"
+)
+_GATED = {"silu": "swiglu", "swish": "swiglu"}
+_ATTENTION_BIAS = ("qkv_bias", "attention_output_bias")
+_GPT2: Keys = _keys(50257, 768, 12, 12, None, 1024) | {
+    "hidden_size": ("n_embd", 768),
+    "num_layers": ("n_layer", 12),
+    "num_attention_heads": ("n_head", 12),
+    "ffn_hidden_size": ("n_inner", None),
+    "max_position_embeddings": ("n_positions", 1024),
+    "activation": ("activation_function", "gelu_new"),
+    "norm_epsilon": ("layer_norm_epsilon", 1e-5),
+    "embedding_dropout": ("embd_pdrop", 0.1),
+    "hidden_dropout": ("resid_pdrop", 0.1),
+    "attention_dropout": ("attn_pdrop", 0.1),
+    "tied": ("tie_word_embeddings", True),
+    "bos_token_id": ("bos_token_id", 50256),
+    "eos_token_ids": ("eos_token_id", 50256),
+}
+_NEOX: Keys = _keys(50432, 6144, 44, 64, 24576, 2048) | {
+    "activation": ("hidden_act", "gelu"),
+    "norm_epsilon": ("layer_norm_eps", 1e-5),
+    "embedding_dropout": ("hidden_dropout", 0.0),
+    "hidden_dropout": ("hidden_dropout", 0.0),
+    "parallel_residual": ("use_parallel_residual", True),
+    "rotary_percent": ("rotary_pct", 0.25),
+    "rotary_base": ("rotary_emb_base", 10000.0),
+    "bos_token_id": ("bos_token_id", 0),
+    **dict.fromkeys(_ATTENTION_BIAS, ("attention_bias", True)),
+}
+_GROUPED: Keys = {
+    "num_query_groups": ("num_key_value_heads", None),
+    "kv_channels": ("head_dim", None),
+    "rotary_base": ("rope_theta", 10000.0),
+}
+_UNBIASED: Keys = dict.fromkeys(_ATTENTION_BIAS, ("attention_bias", False))
+_LLAMA: Keys = _keys(32000, 4096, 32, 32, 11008, 2048) | _GROUPED | _UNBIASED | {"mlp_bias": ("mlp_bias", False)}
+_MISTRAL: Keys = _keys(32000, 4096, 32, 32, 14336, 131072) | {
+    **_GROUPED,
+    "num_query_groups": ("num_key_value_heads", 8),
+    "sliding_window": ("sliding_window", 4096),
+}
+_QWEN2: Keys = _keys(151936, 4096, 32, 32, 22016, 32768) | {
+    **_GROUPED,
+    "num_query_groups": ("num_key_value_heads", 32),
+    "sliding_window": ("sliding_window", 4096),
+    "bos_token_id": ("bos_token_id", None),
+    "eos_token_ids": ("eos_token_id", None),
+}
+_QWEN3: Keys = _QWEN2 | _UNBIASED | {"kv_channels": ("head_dim", 128)}
+_PLAIN_ATTENTION = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
+
+FAMILIES = {
+    "gpt2": Family("gpt2", "GPT2LMHeadModel", _GPT2, _GELUS, _PLAIN_ATTENTION),
+    "neox": Family("gpt_neox", "GPTNeoXForCausalLM", _NEOX, _GELUS),
+    "llama": Family("llama", "LlamaForCausalLM", _LLAMA, _GATED),
+    "mistral": Family("mistral", "MistralForCausalLM", _MISTRAL, _GATED),
+    "qwen2": Family("qwen2", "Qwen2ForCausalLM", _QWEN2, _GATED, {"use_mrope": False}),
+    "qwen3": Family("qwen3", "Qwen3ForCausalLM", _QWEN3, _GATED),
+}
+FIXED: dict[str, Any] = {
+    "quantization_config": None,
+    "add_cross_attention": False,
+    "is_encoder_decoder": False,
+    "is_causal": True,
+    "rope_interleaved": False,
+    "pruned_heads": {},
+    "per_layer_config": None,
+    "dual_chunk_attention_config": None,
+}
+ALIASES = {
+    "n_embd": "hidden_size",
+    "n_layer": "num_hidden_layers",
+    "n_head": "num_attention_heads",
+    "n_positions": "max_position_embeddings",
+}
+SCALING_KEYS = {
+    "linear": (),
+    "llama3": ("low_freq_factor", "high_freq_factor"),
+    "yarn": ("beta_fast", "beta_slow", "truncate", "attention_factor"),
+}
+DROPOUTS = ("embedding_dropout", "hidden_dropout", "attention_dropout")
+_NULLABLE = ("num_query_groups", "kv_channels", "ffn_hidden_size", "sliding_window")
+_TYPES = {entry.name: entry.type for entry in dataclasses.fields(ModelConfig)}
+
+
+def from_hf(config_json: dict[str, Any]) -> ModelConfig:
+    """The model that transformers would build from this config.json."""
+    arch = next((arch for arch, row in FAMILIES.items() if row.model_type == config_json.get("model_type")), None)
+    if arch is None:
+        known = ", ".join(row.model_type for row in FAMILIES.values())
+        raise _unsupported("model_type", config_json.get("model_type"), known)
+    family = FAMILIES[arch]
+    for key, only in (FIXED | family.fixed).items():
+        if config_json.get(key) not in (None, only):
+            raise _unsupported(key, config_json[key], json.dumps(only))
+    values: dict[str, Any] = {"arch": arch, **PRESETS[arch]}
+    for name, (key, default) in family.keys.items():
+        key = ALIASES[key] if ALIASES.get(key) in config_json else key
+        values[name] = _read(name, key, config_json.get(key, default), family)
+    hidden, heads = values["hidden_size"], values["num_attention_heads"]
+    if "kv_channels" not in family.keys and hidden % heads:
+        raise UserError(f"config.json has a hidden size of {hidden}, which its {heads} heads do not divide.")
+    for name, value in {
+        "num_query_groups": heads,
+        "kv_channels": hidden // heads,
+        "ffn_hidden_size": 4 * hidden,
+    }.items():
+        values[name] = values.get(name) or value
+    if heads % values["num_query_groups"]:
+        raise _unsupported("num_key_value_heads", values["num_query_groups"], f"a divisor of the {heads} heads")
+    if "rotary_base" in family.keys:
+        values |= _rotary(config_json, family, values)
+    if "sliding_window" in family.keys:
+        values["sliding_window"] = _window(config_json, arch, values["sliding_window"], values["num_layers"])
+    return ModelConfig(**values | head_from_hf(config_json))
+
+
+def to_hf(config: ModelConfig, dtype: Any) -> dict[str, Any]:
+    """In transformers 4's spellings, which 5 also reads. Dropout that the family lacks is left out."""
+    family = FAMILIES[config.arch]
+    precision = str(dtype).removeprefix("torch.")
+    entries: dict[str, Any] = {"architectures": [family.architecture], "model_type": family.model_type}
+    entries |= {key: getattr(config, name) for name, (key, _) in family.keys.items()}
+    spellings = [theirs for theirs, ours in family.activations.items() if ours == config.activation]
+    entries[family.keys["activation"][0]] = (spellings or list(family.activations))[0]
+    ends = config.eos_token_ids
+    entries["eos_token_id"] = ends[0] if len(ends) == 1 else list(ends) or None
+    if "rotary_base" in family.keys:
+        entries["rope_scaling"] = config.rotary_scaling and _scaling_json(config.rotary_scaling, config)
+    if config.arch.startswith("qwen"):
+        entries |= {"use_sliding_window": config.sliding_window is not None, "max_window_layers": 0}
+    if config.arch in ("gpt2", "neox", "llama") and config.hidden_size % config.num_attention_heads:
+        raise UserError(f"transformers' {family.model_type} needs a hidden size that is a multiple of the heads.")
+    entries |= head_to_hf(config, family.architecture)
+    _check_nothing_lost(config, from_hf(entries))
+    return entries | {"torch_dtype": precision, "dtype": precision}
+
+
+def _check_nothing_lost(config: ModelConfig, theirs: ModelConfig) -> None:
+    harmless = {*DROPOUTS, "rotary_scaling", "label_names", "score_std", "score_bias"}  # The bias joins the offset.
+    harmless |= set() if config.rotary_percent else {"rotary_base"}
+    lost = [name for name in _TYPES if name not in harmless and getattr(config, name) != getattr(theirs, name)]
+    if lost:
+        settings = ", ".join(f"{name} {getattr(config, name)} (it has {getattr(theirs, name)})" for name in lost)
+        raise UserError(
+            f"transformers' {FAMILIES[config.arch].model_type} cannot express this model's {settings}. "
+            "The checkpoint still works in megalm; to export, train with an --arch that has these settings."
+        )
+
+
+def _unsupported(key: str, value: Any, supported: str) -> UserError:
+    return UserError(f'config.json has "{key}": {json.dumps(value)}, which megalm cannot honour. It takes {supported}.')
+
+
+def _positive(key: str, value: Any) -> float:
+    if type(value) not in (int, float) or not 0 < value < math.inf:
+        raise _unsupported(key, value, "a positive number")
+    return float(value)
+
+
+def _read(name: str, key: str, value: Any, family: Family) -> Any:
+    if name == "activation":
+        if not isinstance(value, str) or value not in family.activations:
+            raise _unsupported(key, value, ", ".join(family.activations))
+        return family.activations[value]
+    if "token_id" in name:
+        given = [] if value is None else value if isinstance(value, list) and name == "eos_token_ids" else [value]
+        if any(type(token) is not int for token in given):
+            raise _unsupported(key, value, "a token id or null")
+        tokens = tuple(token for token in given if token >= 0)  # Early Llama files say -1 for none.
+        return tokens if name == "eos_token_ids" else next(iter(tokens), None)
+    if name in DROPOUTS or name == "init_method_std":
+        if value is not None and (type(value) not in (int, float) or not 0 <= value <= 1):
+            raise _unsupported(key, value, "a number from 0 to 1")
+        return float(value or 0)
+    if _TYPES[name] is bool:
+        if value not in (True, False, None):
+            raise _unsupported(key, value, "true or false")
+        return bool(value)
+    if _TYPES[name] is float:
+        return _positive(key, value)
+    if value is None and name in _NULLABLE:
+        return None
+    if not _positive(key, value).is_integer():
+        raise _unsupported(key, value, "a whole number")
+    return int(value)
+
+
+def _rotary(entries: dict[str, Any], family: Family, values: dict[str, Any]) -> dict[str, Any]:
+    key = "rope_scaling" if entries.get("rope_scaling") else "rope_parameters"
+    given = entries.get(key) or {}
+    if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
+        raise _unsupported(key, given, "one set of rotary settings for all layers")
+    rope = {name: value for name, value in given.items() if value is not None}
+
+    def setting(name: str, theirs: str) -> float:
+        """The new spelling outranks the family's old one, which outranks the generic old one."""
+        old = family.keys[name][0] if name in family.keys else theirs
+        return _positive(theirs, rope.get(theirs, entries.get(old) or entries.get(theirs) or values.get(name, 1.0)))
+
+    percent = setting("rotary_percent", "partial_rotary_factor")
+    if percent > 1 or (percent != 1 and "rotary_percent" not in family.keys):
+        raise _unsupported("partial_rotary_factor", percent, "1, or less for gpt_neox")
+    scaling = _scaling(rope, entries, values["max_position_embeddings"])
+    return {"rotary_percent": percent, "rotary_base": setting("rotary_base", "rope_theta"), "rotary_scaling": scaling}
+
+
+def _scaling(rope: dict[str, Any], entries: dict[str, Any], length: int) -> RotaryScaling | None:
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "default":
+        return None
+    if not isinstance(kind, str) or kind not in SCALING_KEYS:
+        raise _unsupported("rope_type", kind, ", ".join(("default", *SCALING_KEYS)))
+    if kind == "linear":
+        return RotaryScaling("linear", _positive("factor", rope.get("factor")))
+    key = "original_max_position_embeddings"
+    original = int(_positive(key, entries.get(key) or rope.get(key, length)))
+    factor = _positive("factor", rope.get("factor", length / original if kind == "yarn" else None))
+    more: dict[str, Any] = {
+        name: bool(rope[name]) if name == "truncate" else _positive(name, rope[name])
+        for name in SCALING_KEYS[kind]
+        if name in rope
+    }
+    if kind == "yarn" and "attention_factor" not in more:
+        if factor < 1:
+            raise _unsupported("factor", factor, "1 or more for yarn")
+        if rope.get("mscale") and rope.get("mscale_all_dim"):
+            some, every = (
+                0.1 * _positive(key, rope[key]) * math.log(factor) + 1 for key in ("mscale", "mscale_all_dim")
+            )
+            more["attention_factor"] = some / every
+    return RotaryScaling("yarn" if kind == "yarn" else "llama3", factor, original, **more)
+
+
+def _scaling_json(scaling: RotaryScaling, config: ModelConfig) -> dict[str, Any]:
+    entries = {"rope_type": scaling.kind, "type": scaling.kind, "factor": float(scaling.factor)}
+    if scaling.kind != "linear":
+        entries["original_max_position_embeddings"] = scaling.original_length or config.max_position_embeddings
+    given = {name: getattr(scaling, name) for name in SCALING_KEYS[scaling.kind]}
+    # Older releases warn about `truncate`, so it is written only when it is false.
+    return entries | {name: value for name, value in given.items() if value is not None and value is not True}
+
+
+def _window(entries: dict[str, Any], arch: str, window: int | None, layers: int) -> int | None:
+    if arch.startswith("qwen") and not entries.get("use_sliding_window"):
+        return None
+    first = (entries.get("max_window_layers", 28) or 0) if arch.startswith("qwen") else 0
+    given = entries.get("layer_types")
+    sliding = {kind != "full_attention" for kind in given} if given else {layer >= first for layer in range(layers)}
+    if window and len(sliding) > 1:
+        key = "layer_types" if given else "max_window_layers"
+        raise _unsupported(key, given or first, "a sliding window on all layers or on none")
+    return window if True in sliding else None
+
+
+CLASSIFIER = "ForSequenceClassification"
+
+
+def head_from_hf(entries: dict[str, Any]) -> dict[str, Any]:
+    """ModelConfig's fields; none for a language model."""
+    architectures = entries.get("architectures")
+    if not (isinstance(architectures, list) and any(str(name).endswith(CLASSIFIER) for name in architectures)):
+        return {}
+    labels, offset = entries.get("id2label") or {}, entries.get("score_offset", 0.0)
+    if not isinstance(labels, dict) or set(labels) != set(map(str, range(len(labels)))):
+        raise _bad_head_key("id2label", labels, "a name for each number from 0")
+    count = entries.get("num_labels") or len(labels) or 2  # transformers leaves out its default of two.
+    if type(count) is not int or count < 1:
+        raise _bad_head_key("num_labels", count, "a positive whole number")
+    if type(offset) not in (int, float) or not math.isfinite(offset):
+        raise _bad_head_key("score_offset", offset, "a number")
+    names = tuple(str(labels[str(number)]) for number in range(len(labels)))
+    named = len(set(names)) == count and names != _unnamed(count)
+    return {"num_labels": count, "label_names": names if named else (), "score_offset": float(offset)}
+
+
+def head_to_hf(config: ModelConfig, language_model: str) -> dict[str, Any]:
+    """`language_model` is the name of the family's class."""
+    if not config.num_labels:
+        return {}
+    names = config.label_names or _unnamed(config.num_labels)
+    return {
+        "architectures": [re.sub("ForCausalLM|LMHeadModel", CLASSIFIER, language_model)],
+        "id2label": {str(number): name for number, name in enumerate(names)},
+        "label2id": {name: number for number, name in enumerate(names)},
+        "problem_type": "regression",  # Else a pipeline would put a softmax or sigmoid on the scores.
+        "score_offset": config.score_offset,
+    }
+
+
+def _unnamed(count: int) -> tuple[str, ...]:
+    return tuple(f"LABEL_{number}" for number in range(count))
+
+
+def _bad_head_key(key: str, value: Any, wanted: str) -> UserError:
+    return UserError(f'config.json has "{key}": {json.dumps(value)}, but it takes {wanted}.')

@@ -1,1 +1,0 @@
-"""Process groups, differentiable collectives, sharded layers and gradient sinks."""

@@ -1,0 +1,108 @@
+"""The flags of the commands that train on rows: SFT, reward models, raters and PPO."""
+
+from dataclasses import dataclass, field, replace
+
+from megalm.config.data import ReadFlags
+from megalm.config.flags import flag, flag_name
+from megalm.config.settings import RunFlags, Settings
+from megalm.errors import UserError
+from megalm.training.progress import batch_size, run_end
+
+HELD_OUT = "validation"  # The name of the set that --eval-share makes.
+
+
+@dataclass(frozen=True)
+class FinetuneRunFlags(RunFlags):
+    """Run."""
+
+    train_iters: int | None = flag(None, "the run's length in steps", least=1, rivals=("train_samples", "epochs"))
+    train_samples: int | None = flag(None, "the run's length in examples", least=1, rivals=("train_iters", "epochs"))
+    eval_iters: int | None = flag(  # type: ignore[assignment]
+        None, "global batches in an evaluation; 0 turns it off (default: every example, once)", least=0
+    )
+    epochs: float | None = flag(
+        None, "the run's length in passes over the data (default: 1)", above=0, rivals=("train_iters", "train_samples")
+    )
+    keep_best: str | None = flag(
+        None, "a metric such as loss or accuracy/NAME: its best evaluated step is saved, kept and exported"
+    )
+
+
+@dataclass(frozen=True)
+class RowFlags:
+    """Data."""
+
+    train_data: tuple[str, ...] = flag((), "PATH[@SPLIT] ...: files, folders, quoted globs or Hugging Face data sets")
+    eval_data: tuple[str, ...] = flag((), "[NAME=]PATH[@SPLIT] ...: each set is reported apart, and all are pooled")
+    eval_share: float | None = flag(None, f"hold this share of --train-data out, as `{HELD_OUT}`", above=0, below=1)
+    columns: tuple[str, ...] = flag((), "OURS=THEIRS ...: read the column THEIRS as OURS, such as prompt=question")
+    seq_length: int | None = flag(None, "longer texts are cut (default: the model's length, at most 2048)", least=1)
+    data_cache_path: str | None = flag(None, "folder for the encoded rows (default: ~/.cache/megalm/data)")
+    allow_data_change: bool = flag(False, "resume with other data, held-out share, seed or sequence length")
+
+
+@dataclass(frozen=True)
+class ChatFlags:
+    """Prompts and chats."""
+
+    prepend_bos: bool | None = flag(None, "start each text prompt with BOS (default: as the model was trained)")
+    chat_template: str | None = flag(None, "a Jinja file, or chatml (default: the tokenizer's own)")
+    add_special_tokens: tuple[str, ...] = flag((), "tokens to add to the tokenizer; the embedding grows if it must")
+
+
+@dataclass(frozen=True)
+class FinetuneSettings(Settings):
+    run: FinetuneRunFlags = field(default_factory=FinetuneRunFlags)
+    data: RowFlags = field(default_factory=RowFlags)
+    reading: ReadFlags = field(default_factory=ReadFlags)
+    chat: ChatFlags = field(default_factory=ChatFlags)
+
+
+@dataclass(frozen=True)
+class SampleFlags:
+    """Sampling in evaluations."""
+
+    eval_temperature: float | None = flag(None, "(default: --temperature in PPO; greedy in SFT)", least=1e-6)
+    samples_dir: str | None = flag(None, "a folder for each evaluation's completions, as a CSV table")
+
+
+def check_evaluated(settings: FinetuneSettings, names: list[str]) -> None:
+    """Refuses these flags, which are given, in a run that never evaluates."""
+    if names and not ((settings.data.eval_data or settings.data.eval_share) and settings.run.eval_iters != 0):
+        raise UserError(
+            f"{flag_name(names[0])} needs an evaluation. Give --eval-data or --eval-share, and no --eval-iters 0."
+        )
+
+
+def check_finetune(settings: FinetuneSettings) -> None:
+    """Refuses flags that cannot work or would have no effect. Reads nothing."""
+    run, data = settings.run, settings.data
+    renamed_columns(data.columns)
+    if run.epochs and (run.train_iters or run.train_samples):
+        other = "--train-iters" if run.train_iters else "--train-samples"
+        raise UserError(f"--epochs and {other} both set the run's length. Give one.")
+    check_evaluated(settings, [name for name in ("keep_best", "skip_train") if getattr(run, name)])
+    if run.keep_best and not settings.saving.save:
+        raise UserError("--keep-best needs --save, the folder to keep it in.")
+
+
+def renamed_columns(words: tuple[str, ...]) -> dict[str, str]:
+    pairs = [word.partition("=")[::2] for word in words]
+    if not all(ours and theirs for ours, theirs in pairs):
+        raise UserError(f"--columns takes pairs such as prompt=question, not {' '.join(words)!r}.")
+    return dict(pairs)
+
+
+def last_step(run: FinetuneRunFlags, examples: int, step: int = 0, samples: int = 0, first: int = 0) -> int:
+    """Where --epochs end, for a run that has come so far and began this data at sample `first`.
+
+    Batches run on from one epoch into the next, so only the run's last one can be incomplete. It is left out.
+    """
+    wanted = int(round((run.epochs or 1) * examples, 6))
+    last, _ = run_end(replace(run, train_iters=None, train_samples=first + wanted), step, samples)
+    if wanted < batch_size(run, first):
+        raise UserError(
+            f"{examples:,} training examples for --epochs {run.epochs or 1:g} do not fill one batch of "
+            f"{batch_size(run, first)}. Use --global-batch-size {max(1, wanted)} or less, or more epochs."
+        )
+    return last

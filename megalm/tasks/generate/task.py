@@ -1,0 +1,63 @@
+"""Generation over all replicas: for `megalm generate`, and for the evaluations of fine-tuning and PPO."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+import numpy as np
+import torch
+
+from megalm.files import atomic_write
+from megalm.inference.completions import complete, completion_text
+from megalm.metrics.samples import printable
+from megalm.tasks.generate.data import Prompt, Request
+from megalm.training.callbacks.checkpoint import find_source
+from megalm.training.model import Model
+from megalm.training.run import Run
+from megalm.training.trainer import mesh_for
+
+VERSION = 1
+BATCHES_AT_ONCE = 8  # Prompts are sorted by length within so many batches, and written when those are done.
+
+
+def run(device: torch.device, job: Run, request: Request) -> None:
+    """What each rank of `megalm generate` does."""
+    model = Model(job.config, job.settings, mesh_for(job, device), frozen=True)
+    source, notices = find_source(job, None, model.mesh.host)
+    assert source is not None
+    model.load(source, moments=False)
+    results = _results(model, request)
+    if model.mesh.world.rank:
+        for _ in results:
+            pass
+        return
+    for notice in (*job.notices, *model.kernels.notices, *notices):
+        print(notice, file=sys.stderr)
+    tokenizer, stops = request.tokenizer, request.sampling.stop_tokens
+    with ExitStack() as stack:
+        aside = request.output and stack.enter_context(atomic_write(request.output))
+        file = aside and stack.enter_context(open(aside, "w", encoding="utf-8", errors="backslashreplace"))
+        for row, (prompt, tokens) in enumerate(results):
+            text = completion_text(tokenizer, prompt.tokens, tokens, stops)
+            if file:
+                record = {"input": prompt.fields, "completion": text, "tokens": len(tokens)}
+                record |= {"stopped": int(tokens[-1]) in stops, "version": VERSION}
+                file.write(json.dumps(record, ensure_ascii=False, default=str) + "\n")
+            else:
+                _show(f"--- {row + 1}\n" * (len(request.prompts) > 1) + prompt.shown + text)
+    if request.output:
+        _show(f"Wrote {len(request.prompts):,} completion{'s' * (len(request.prompts) > 1)} to {request.output}.")
+
+
+def _results(model: Model, request: Request) -> Iterator[tuple[Prompt, np.ndarray]]:
+    size = BATCHES_AT_ONCE * (request.sampling.batch_size or len(request.prompts)) * model.mesh.dp_cp.size
+    for start in range(0, len(request.prompts), size):
+        prompts = request.prompts[start : start + size]
+        completions = complete(model, [prompt.tokens for prompt in prompts], request.sampling, start)
+        yield from zip(prompts, completions, strict=True)
+
+
+def _show(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)

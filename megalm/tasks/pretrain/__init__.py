@@ -1,0 +1,1 @@
+"""`megalm pretrain`."""

@@ -1,0 +1,25 @@
+"""The flags of `megalm pretrain`."""
+
+from dataclasses import dataclass, field
+
+from megalm.config.data import DataFlags, MaskFlags
+from megalm.config.flags import flag
+from megalm.config.settings import (
+    Settings,
+)
+
+
+@dataclass(frozen=True)
+class PretrainReportFlags:
+    """Reports."""
+
+    loss_by_position: int | None = flag(
+        None, "evaluations also give the loss in so many bands of context length", least=1
+    )
+
+
+@dataclass(frozen=True)
+class PretrainSettings(Settings):
+    data: DataFlags = field(default_factory=DataFlags)
+    masks: MaskFlags = field(default_factory=MaskFlags)
+    evaluation: PretrainReportFlags = field(default_factory=PretrainReportFlags)

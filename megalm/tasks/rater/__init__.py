@@ -1,0 +1,1 @@
+"""`megalm rater`: trains a quality rater."""

@@ -1,0 +1,30 @@
+"""The flags of `megalm rater`."""
+
+from dataclasses import dataclass, field
+
+from megalm.config.flags import flag
+from megalm.errors import UserError
+from megalm.tasks.finetune.config import FinetuneSettings
+
+
+@dataclass(frozen=True)
+class RaterFlags:
+    """Rater."""
+
+    label_field: tuple[str, ...] = flag((), "a column for each criterion: entry [a][b] is the chance that b beats a")
+    confidence_threshold: float = flag(0.0, "train only on entries at least half of this away from 0.5", least=0)
+    label_temperature: float = flag(1.0, "the labels' log-odds are divided by this", above=0)
+
+
+@dataclass(frozen=True)
+class RaterSettings(FinetuneSettings):
+    rater: RaterFlags = field(default_factory=RaterFlags)
+
+    def __post_init__(self) -> None:
+        criteria = self.rater.label_field
+        if not criteria or len(set(criteria)) < len(criteria):
+            raise UserError("--label-field must name the column of each criterion, once.")
+        if self.rater.confidence_threshold > 1:
+            raise UserError("--confidence-threshold goes from 0 to 1. Use 0.5, say, for chances beyond 0.25 and 0.75.")
+        if self.chat.chat_template:
+            raise UserError("a rater reads plain texts, so --chat-template has no effect. Drop it.")

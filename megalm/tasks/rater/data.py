@@ -1,0 +1,94 @@
+"""What `megalm rater` makes of a row: its texts, and a matrix of judgments for each criterion. Needs no torch."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from megalm.data.rows.dataset import Arrays
+from megalm.data.rows.encode import Dropped, Encoded, MalformedRow
+from megalm.data.rows.fields import field_of, list_of, shortened, text_of
+from megalm.errors import UserError
+from megalm.models.config import ModelConfig
+from megalm.tasks.finetune.data import Extra, Recipe, named_sets
+from megalm.tasks.reward.data import texts_of
+from megalm.tokenizer.load import Tokenizer
+from megalm.training.run import Run
+
+VERSION = 1
+MISSING = -100
+ROUNDING = 1e-6  # 0.9 in fp32 is a little less than 0.9.
+UNFILTERED = ", evaluated with its unconfident rows"
+
+
+def confident(chances: np.ndarray, confidence: float) -> np.ndarray:
+    """False for NaN, which stands for no judgment."""
+    return np.asarray(np.abs(chances - 0.5) >= confidence / 2 - ROUNDING)
+
+
+class JudgmentEncoder:
+    dtypes: Mapping[str, str] = {"tokens": "<i4", "lengths": "<i4", "judged": "<f8"}
+
+    def __init__(self, job: Run, tokenizer: Tokenizer | None, filtered: bool = True) -> None:
+        if tokenizer is None:
+            raise UserError("the rows are text, but the model comes with no tokenizer. Give --tokenizer-model.")
+        self.tokenizer, self.seq_length, self.criteria = tokenizer, job.seq_length, job.settings.rater.label_field
+        self.confidence = job.settings.rater.confidence_threshold * filtered
+        self.key = ["rater", VERSION, self.criteria, self.confidence, self.seq_length]
+
+    def encode(self, fields: Mapping[str, Any]) -> Encoded | Dropped:
+        texts = [text_of(text, "texts") for text in list_of(field_of(fields, "texts"), "texts")]
+        if len(texts) < 2:
+            raise MalformedRow("'texts' needs two or more texts to compare")
+        judged = np.stack([_matrix(field_of(fields, name), name, len(texts)) for name in self.criteria])
+        if np.isnan(judged).all():
+            return Dropped("nothing is judged")
+        if not confident(judged, self.confidence).any():
+            return Dropped(f"no judgment reaches --confidence-threshold {self.confidence:g}")
+        whole = self.tokenizer.encode_batch(texts)
+        if not all(whole):
+            return Dropped("a text is empty")
+        cut = [tokens[: self.seq_length] for tokens in whole]
+        arrays = {"tokens": np.concatenate(cut), "lengths": np.array([len(text) for text in cut]), "judged": judged}
+        return Encoded(arrays, truncated=cut != whole)
+
+    def show(self, arrays: Arrays) -> list[str]:
+        texts, spell = [text.tolist() for text in texts_of(arrays)], self.tokenizer.decode
+        chances = arrays["judged"].reshape(-1, len(texts), len(texts))[:, 0, 1]
+        said = ", ".join(f"{name} {chance:.2f}" for name, chance in zip(self.criteria, chances, strict=True))
+        return [
+            *(
+                f"first example, text {number}, scored at [[ ]]: {shortened(f'{spell(ids[:-1])}[[{spell(ids[-1:])}]]')}"
+                for number, ids in enumerate(texts[:2])
+            ),
+            f"the chance that text 1 beats text 0: {said}",
+        ]
+
+
+def _matrix(value: Any, name: str, count: int) -> np.ndarray:
+    """NaN on the diagonal, and wherever a judgment is missing."""
+    if value is None or value == "":
+        return np.full((count, count), np.nan)
+    rows = list_of(value, name)
+    if len(rows) != count or not all(isinstance(row, list) and len(row) == count for row in rows):
+        raise MalformedRow(f"{name!r} must be a {count} x {count} matrix, as there are {count} texts")
+    for entry in (entry for row in rows for entry in row if entry is not None and entry == entry):
+        if type(entry) not in (int, float) or not (0 <= entry <= 1 or entry == MISSING):
+            raise MalformedRow(f"{name!r} holds {str(entry)[:40]!r}, not a chance from 0 to 1, or {MISSING} for none")
+    matrix = np.array(rows, np.float64)
+    return np.where((matrix == MISSING) | np.eye(count, dtype=bool), np.nan, matrix)
+
+
+def _with_heads(settings: Any, config: ModelConfig) -> ModelConfig:
+    names = settings.rater.label_field
+    return replace(config, num_labels=len(names), label_names=names, score_bias=False, score_offset=0.0, score_std=None)
+
+
+def _unfiltered(job: Run, tokenizer: Tokenizer | None) -> Extra:
+    """The threshold chooses what to learn from. The sets of --eval-data are measured whole."""
+    sets = named_sets(job.settings.data.eval_data) if job.settings.rater.confidence_threshold else {}
+    return {name + UNFILTERED: (paths, JudgmentEncoder(job, tokenizer, False)) for name, paths in sets.items()}
+
+
+RECIPE = Recipe("megalm.tasks.rater.task:Rater", JudgmentEncoder, _with_heads, _unfiltered)

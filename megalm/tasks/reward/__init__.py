@@ -1,0 +1,1 @@
+"""`megalm reward`: trains a reward model."""

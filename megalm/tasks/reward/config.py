@@ -1,0 +1,29 @@
+"""The flags of `megalm reward` and `megalm rater`."""
+
+from dataclasses import dataclass, field
+
+from megalm.config.flags import flag
+from megalm.errors import UserError
+from megalm.tasks.finetune.config import FinetuneSettings
+
+
+@dataclass(frozen=True)
+class RewardFlags:
+    """Reward model."""
+
+    accuracy_by: tuple[str, ...] = flag((), "also evaluate for each value of these columns; a.b is a key inside a")
+    normalize: bool = flag(True, "after training, set the offset so that the reference answers average zero")
+    reference_data: tuple[str, ...] = flag((), "PATH[@SPLIT] ...: the reference answers (default: the chosen ones)")
+    pad_token_id: int | None = flag(None, "ready token columns are padded with this id, on either side", least=0)
+
+
+@dataclass(frozen=True)
+class RewardSettings(FinetuneSettings):
+    reward: RewardFlags = field(default_factory=RewardFlags)
+
+    def __post_init__(self) -> None:
+        reward, data = self.reward, self.data
+        if reward.reference_data and (self.run.skip_train or not reward.normalize):
+            raise UserError("--reference-data has no effect with --no-normalize or --skip-train. Drop it.")
+        if reward.accuracy_by and (self.run.eval_iters == 0 or not (data.eval_data or data.eval_share)):
+            raise UserError("--accuracy-by needs an evaluation. Give --eval-data or --eval-share.")

@@ -1,0 +1,159 @@
+"""What `megalm reward` makes of a row: the chosen and the rejected text, or one reference answer. Needs no torch."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from megalm.data.rows.chat import Chat
+from megalm.data.rows.dataset import Arrays, Subset
+from megalm.data.rows.encode import Dropped, Encoded, MalformedRow
+from megalm.data.rows.fields import check_ids, field_of, integers_of, messages_of, real_span, shortened, text_of
+from megalm.errors import UserError
+from megalm.models.config import ModelConfig
+from megalm.tasks.finetune.data import Extra, Recipe
+from megalm.tokenizer.load import Tokenizer
+from megalm.tokenizer.resolve import BOS_IS_FOR_TEXT, with_bos
+from megalm.training.run import Run
+
+VERSION = 1
+REFERENCES = "--reference-data"
+MOST_GROUPS = 200
+# The TL;DR data's token columns: as released, as they were before, and in its set of queries.
+RANKED, UNRANKED = ("query_chosen_token", "query_rejected_token"), ("query_response0_token", "query_response1_token")
+REFERENCE_TOKENS = "query_reference_response_token"
+Fields = Mapping[str, Any]
+
+
+def exchange(chat: Chat, fields: Fields, name: str) -> tuple[list[str], bool]:
+    """The prompt and the answer in column `name`, as pieces to tokenize apart, and whether they are a chat."""
+    prompt, answer = fields.get("prompt"), field_of(fields, name)
+    if name != "messages" and not (isinstance(prompt, list) or isinstance(answer, list)):
+        return [text_of("" if prompt is None else prompt, "prompt"), text_of(answer, name)], False
+    plain = isinstance(answer, str) and name != "messages"
+    messages = messages_of([{"role": "assistant", "content": answer}] if plain else answer, name)
+    # Some data sets have the whole chat in each answer, and the prompt again beside them.
+    if prompt and name != "messages" and messages[0]["role"] == "assistant":
+        asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = messages_of(asked, "prompt") + messages
+    return [chat.render(messages)], True
+
+
+class PairEncoder:
+    dtypes: Mapping[str, str] = {"tokens": "<i4", "lengths": "<i4", "groups": "u1"}
+
+    def __init__(self, job: Run, tokenizer: Tokenizer | None) -> None:
+        flags, self.seq_length, self.vocab_size = job.settings.reward, job.seq_length, job.config.vocab_size
+        self.pad, self.by, self.chat = flags.pad_token_id, flags.accuracy_by, Chat(tokenizer) if tokenizer else None
+        self.eod = next((token for token in (job.vocabulary.eod, *job.config.eos_token_ids) if token is not None), None)
+        self.key = [type(self).__name__, VERSION, self.pad, self.by, self.seq_length, self.vocab_size, self.eod]
+        self.bos, self.bos_flagged = job.vocabulary.bos, job.settings.chat.prepend_bos is not None
+        self.key += [self.bos, self.bos_flagged]
+
+    def encode(self, fields: Fields) -> Encoded | Dropped:
+        whole = [self._tokens(fields, name) for name in self._columns(fields)]
+        # A text that is cut keeps its last token, where the score is read.
+        texts = [np.append(text[:-1][: self.seq_length - 1], text[-1]) for text in whole]
+        if len(texts) == 2 and np.array_equal(texts[0], texts[1]):
+            cut = f"the answers differ only after --seq-length {self.seq_length}"
+            return Dropped("the answers are the same" if np.array_equal(whole[0], whole[1]) else cut)
+        groups = [f"{column}={value}" for column in self.by if (value := _inside(fields, column)) is not None]
+        arrays = {"tokens": np.concatenate(texts), "lengths": np.array([len(text) for text in texts])}
+        arrays["groups"] = np.frombuffer(json.dumps(groups).encode(), np.uint8)
+        return Encoded(arrays, truncated=max(map(len, whole)) > self.seq_length)
+
+    def show(self, arrays: Arrays) -> list[str]:
+        spell = self.chat.tokenizer.decode if self.chat else lambda ids: json.dumps(ids)[1:-1]
+        return [
+            f"first example, {name}, scored at [[ ]]: {shortened(f'{spell(ids[:-1])}[[{spell(ids[-1:])}]]')}"
+            for name, ids in zip(("chosen", "rejected"), (text.tolist() for text in texts_of(arrays)), strict=False)
+        ]
+
+    def _columns(self, fields: Fields) -> Sequence[str]:
+        if fields.get(RANKED[0]) is not None:
+            return RANKED
+        if fields.get(UNRANKED[0]) is None:
+            return "chosen", "rejected"
+        choice = str(field_of(fields, "choice")).strip()
+        if choice not in ("0", "1"):
+            raise MalformedRow(f"'choice' must be 0 or 1, the number of the better answer, not {choice[:40]!r}")
+        return UNRANKED if choice == "0" else UNRANKED[::-1]
+
+    def _tokens(self, fields: Fields, name: str) -> np.ndarray:
+        tokens = self._ready(fields, name) if name.endswith("_token") else self._tokenized(fields, name)
+        if not len(tokens):
+            raise MalformedRow(f"{name!r} has no tokens")
+        check_ids(tokens, name, self.vocab_size)
+        return tokens
+
+    def _ready(self, fields: Fields, name: str) -> np.ndarray:
+        if self.bos_flagged:
+            raise UserError(BOS_IS_FOR_TEXT)
+        if self.pad is None:  # TL;DR's padding is within the model's vocabulary, so nothing else would notice.
+            raise UserError(f"the column {name!r} is padded. Give --pad-token-id, which is 50277 in the TL;DR data.")
+        tokens = integers_of(field_of(fields, name), name)
+        return tokens[real_span(tokens, self.pad, self.eod)]
+
+    def _tokenized(self, fields: Fields, name: str) -> np.ndarray:
+        field_of(fields, name)
+        if self.pad is not None and not isinstance(self, ReferenceEncoder):
+            raise UserError(f"--pad-token-id is for rows of token ids, such as {RANKED[0]!r}. Drop it.")
+        if self.chat is None:
+            raise UserError("the rows are text, but the model comes with no tokenizer. Give --tokenizer-model.")
+        pieces, is_chat = exchange(self.chat, fields, name)
+        if is_chat and self.bos_flagged:
+            raise UserError(BOS_IS_FOR_TEXT)
+        if self.eod is None and not is_chat:
+            raise UserError(f"the tokenizer has no end token for answers. {self.chat.tokenizer.eod_advice()}")
+        tokens = [token for piece in self.chat.tokenizer.encode_batch(pieces) for token in piece]
+        return np.array(tokens if is_chat else [*with_bos(tokens, self.bos), self.eod], np.int64)
+
+
+class ReferenceEncoder(PairEncoder):
+    def _columns(self, fields: Fields) -> Sequence[str]:
+        names = (REFERENCE_TOKENS, "messages", "completion", RANKED[0], "chosen")
+        return [next((name for name in names if fields.get(name) is not None), "completion")]
+
+
+def texts_of(arrays: Arrays) -> list[np.ndarray]:
+    return np.split(arrays["tokens"], np.cumsum(arrays["lengths"])[:-1])
+
+
+def groups_of(arrays: Arrays) -> list[str]:
+    return list(json.loads(arrays["groups"].tobytes()))
+
+
+def groups_in(parts: Iterable[Subset], columns: Sequence[str]) -> list[str]:
+    """Each COLUMN=VALUE of --accuracy-by that some example has."""
+    rows = (part.read([index])[0] for part in parts if columns for index in range(len(part)))
+    groups = sorted({name for arrays in rows for name in groups_of(arrays)})
+    for column in columns:
+        count = sum(name.startswith(f"{column}=") for name in groups)
+        if not 0 < count <= MOST_GROUPS:
+            raise UserError(
+                f"--accuracy-by {column} has {count:,} values in the evaluation's rows. "
+                f"Name a column with 1 to {MOST_GROUPS}."
+            )
+    return groups
+
+
+def _inside(fields: Any, column: str) -> Any:
+    if not isinstance(fields, Mapping):
+        return None
+    outer, dot, inner = column.partition(".")
+    return fields.get(column) if column in fields or not dot else _inside(fields.get(outer), inner)
+
+
+def _with_head(settings: Any, config: ModelConfig) -> ModelConfig:
+    """A bias would cancel in every pair, so the head has none: the offset takes its place."""
+    return replace(config, num_labels=1, label_names=(), score_bias=False, score_std=(config.hidden_size + 1) ** -0.5)
+
+
+def _references(job: Run, tokenizer: Tokenizer | None) -> Extra:
+    paths = job.settings.reward.reference_data
+    return {REFERENCES: (paths, ReferenceEncoder(job, tokenizer))} if paths else {}
+
+
+RECIPE = Recipe("megalm.tasks.reward.task:Reward", PairEncoder, _with_head, _references, prompted=True)

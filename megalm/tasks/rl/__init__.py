@@ -1,0 +1,1 @@
+"""Reinforcement learning: rollouts, rewards and the algorithms that use them."""

@@ -1,0 +1,127 @@
+"""The flags of `megalm ppo`."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from megalm.config.flags import flag, flag_name, non_default, with_flags_set
+from megalm.config.settings import OptimizerFlags
+from megalm.errors import UserError
+from megalm.tasks.finetune.config import FinetuneSettings, SampleFlags, check_evaluated
+
+
+@dataclass(frozen=True)
+class ScoringFlags:
+    """Reward."""
+
+    reward_model: str | None = flag(None, "from `megalm reward`, or a Hugging Face one", rivals=("reward_function",))
+    reward_function: str | None = flag(
+        None, "MODULE:NAME or FILE.py:NAME, called as f(prompts, completions, **columns)", rivals=("reward_model",)
+    )
+    missing_eos_penalty: str = flag("-1", "the score that a completion with no end token gets instead, or none")
+    kl_coef: float = flag(0.05, "the cost of a nat of divergence from --init-from", least=0)
+    kl_target: float | None = flag(None, "adapt --kl-coef until a completion has this divergence", above=0)
+    kl_horizon: int = flag(10000, "--kl-coef adapts by at most a fifth in so many completions", least=1)
+    whiten_rewards: bool = flag(False, "scale each update's rewards to unit variance, keeping their mean")
+
+    @property
+    def unfinished_score(self) -> float | None:
+        try:
+            score = None if self.missing_eos_penalty.lower() == "none" else float(self.missing_eos_penalty)
+        except ValueError:
+            score = math.nan
+        if not math.isfinite(score or 0):
+            raise UserError(f"--missing-eos-penalty takes a number or none, not {self.missing_eos_penalty!r}.")
+        return score
+
+    def __post_init__(self) -> None:
+        _ = self.unfinished_score
+        if (self.reward_model is None) == (self.reward_function is None):
+            raise UserError("give either --reward-model DIR or --reward-function MODULE:NAME.")
+        if self.kl_horizon != ScoringFlags.kl_horizon and not self.kl_target:
+            raise UserError("--kl-horizon has no effect without --kl-target. Drop it, or add a target such as 6.")
+        if self.kl_target and not self.kl_coef:
+            raise UserError("--kl-target adapts --kl-coef by factors, so it cannot start at 0. Use 0.05, say.")
+
+
+@dataclass(frozen=True)
+class PpoFlags:
+    """PPO."""
+
+    max_new_tokens: int = flag(128, "the most in a completion, with its end token", least=1)
+    temperature: float = flag(0.7, "divides the policy's and the reference's logits", least=1e-6)
+    rollout_batch_size: int = flag(64, "completions that a replica samples at once", least=1)
+    ppo_epochs: int = flag(4, "passes over each update's completions", least=1)
+    minibatches: int = flag(1, "optimizer steps in each of those passes", least=1)
+    gamma: float = flag(1.0, "the discount", least=0)
+    gae_lambda: float = flag(0.95, "0 trusts the value model, and 1 the rewards", least=0)
+    clip_range: float = flag(0.2, "of the probability ratio, around 1", above=0)
+    value_clip_range: float = flag(0.2, "of a value, around the rollout's", above=0)
+    value_coef: float = flag(0.1, "the weight of the value loss", above=0)
+    token_column: str | None = flag(None, "a column of ready token ids, in place of `prompt`")
+    pad_token_id: int | None = flag(None, "that column is padded with this id, on either side", least=0)
+
+    def __post_init__(self) -> None:
+        for name in ("gamma", "gae_lambda"):
+            if getattr(self, name) > 1:
+                raise UserError(f"{flag_name(name)} goes from 0 to 1, not to {getattr(self, name):g}.")
+        if self.pad_token_id is not None and not self.token_column:
+            raise UserError("--pad-token-id is for rows of token ids. Name their column with --token-column.")
+
+
+@dataclass(frozen=True)
+class FrozenFlags:
+    """The frozen reference and reward models."""
+
+    frozen_dtype: Literal["bf16", "fp16", "fp32"] | None = flag(None, "(default: the one that the run computes in)")
+    shard_frozen: bool | None = flag(None, "split them over the replicas, with DeepSpeed (default: at ZeRO stage 3)")
+    offload_frozen: bool | None = flag(None, "keep them in host memory between uses (default: --offload-parameters)")
+
+
+@dataclass(frozen=True)
+class PpoOptimizerFlags(OptimizerFlags):
+    """Optimizer."""
+
+    lr: float = flag(3e-6, "the peak learning rate, of the policy and the value model", least=0)
+
+
+@dataclass(frozen=True)
+class PpoSettings(FinetuneSettings):
+    optimizer: PpoOptimizerFlags = field(default_factory=PpoOptimizerFlags)
+    scoring: ScoringFlags = field(kw_only=True)
+    ppo: PpoFlags = field(default_factory=PpoFlags)
+    frozen: FrozenFlags = field(default_factory=FrozenFlags)
+    samples: SampleFlags = field(default_factory=SampleFlags)
+
+    def __post_init__(self) -> None:
+        check_evaluated(self, non_default(self.samples))
+        count, run = self.ppo.minibatches, self.run
+        for size in (run.global_batch_size, *run.rampup_batch_size[:2]):
+            if size % count:
+                raise UserError(
+                    f"--minibatches {count} does not divide a batch of {size}. Use {math.gcd(size, count)}."
+                )
+        for name in ("hidden_dropout", "attention_dropout"):
+            if getattr(self.model, name):
+                raise UserError(
+                    f"PPO must train on the very probabilities that it sampled from. Drop {flag_name(name)}."
+                )
+        if self.scoring.kl_target and 5 * self.scoring.kl_horizon <= run.global_batch_size:
+            raise UserError(
+                f"so short a --kl-horizon can turn --kl-coef negative. Use {run.global_batch_size} or more."
+            )
+
+
+def frozen_settings(settings: PpoSettings) -> PpoSettings:
+    """Those of the reference and reward models, from the policy's settled ones."""
+    flags, layout = settings.frozen, settings.layout
+    sharded = layout.zero_stage == 3 if flags.shard_frozen is None else flags.shard_frozen
+    return with_flags_set(
+        settings,
+        zero_stage=3 * sharded,
+        deepspeed=sharded,
+        deepspeed_config=layout.deepspeed_config if layout.zero_stage == 3 else None,
+        offload_optimizer=False,
+        offload_parameters=layout.offload_parameters if flags.offload_frozen is None else flags.offload_frozen,
+        **{name: name == flags.frozen_dtype for name in ("bf16", "fp16", "fp32") if flags.frozen_dtype},
+    )

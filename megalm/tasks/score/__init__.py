@@ -1,0 +1,1 @@
+"""`megalm score`: runs a reward model or rater over a corpus."""

@@ -1,0 +1,1 @@
+"""`megalm sft`: supervised fine-tuning."""

@@ -1,0 +1,151 @@
+"""What `megalm sft` makes of a row: its tokens, and which of them are scored. Needs no torch."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from megalm.data.readers.row import missing_keys
+from megalm.data.rows.chat import Chat
+from megalm.data.rows.dataset import Arrays
+from megalm.data.rows.encode import Dropped, Encoded, MalformedRow
+from megalm.data.rows.fields import (
+    check_ids,
+    field_of,
+    integers_of,
+    list_of,
+    messages_of,
+    real_span,
+    shortened,
+    text_of,
+)
+from megalm.errors import UserError
+from megalm.tasks.finetune.data import Recipe
+from megalm.tokenizer.load import Tokenizer
+from megalm.tokenizer.resolve import BOS_IS_FOR_TEXT, with_bos
+from megalm.training.run import Run
+from megalm.training.start import Start
+
+VERSION = 2
+IGNORED = -100  # In a `labels` column.
+SHOWN_STRETCHES = 8
+Fields = Mapping[str, Any]
+Turns = tuple[Any, np.ndarray]  # Tokens, and for each the number from 1 of the answer that it is in, or 0.
+
+
+class SftEncoder:
+    dtypes: Mapping[str, str] = {"tokens": "<i4", "scored": "?", "asked": "<i4"}  # How many precede the last answer.
+    forms = (("messages",), ("prompt", "completion"), ("input_ids",))
+
+    def __init__(self, job: Run, tokenizer: Tokenizer | None) -> None:
+        self.flags, self.seq_length, self.vocab_size = job.settings.sft, job.seq_length, job.config.vocab_size
+        self.chat = Chat(tokenizer) if tokenizer else None
+        self.eod = next((token for token in (job.vocabulary.eod, *job.config.eos_token_ids) if token is not None), None)
+        self.bos, self.bos_flagged = job.vocabulary.bos, job.settings.chat.prepend_bos is not None
+        self.key = ["sft", VERSION, asdict(self.flags), self.seq_length, self.vocab_size, self.eod]
+        self.key += [self.bos, self.bos_flagged]
+
+    def encode(self, fields: Fields) -> Encoded | Dropped:
+        tokens, turns = self._form(fields)
+        scored = {"assistant": turns > 0, "last": turns == turns.max(initial=1), "all": turns >= 0}[self.flags.loss_on]
+        scored[:1] = False  # Nothing comes before the first token to predict it.
+        if not scored.any():
+            return Dropped("no token is scored")
+        if not scored[: self.seq_length].any():
+            return Dropped(f"the answer starts after --seq-length {self.seq_length}")
+        end = np.flatnonzero(scored[: self.seq_length])[-1] + 1  # What follows the last scored token changes no loss.
+        asked = self._prompt_length(fields, tokens) if self.flags.prompt_column else turns[:end].argmax()
+        arrays = {"tokens": tokens[:end], "scored": scored[:end], "asked": np.array([asked])}
+        return Encoded(arrays, truncated=bool(scored[end:].any()))
+
+    def show(self, arrays: Arrays) -> list[str]:
+        stretches = []
+        for scored, pairs in groupby(
+            zip(arrays["scored"], arrays["tokens"].tolist(), strict=True), lambda pair: pair[0]
+        ):
+            ids = [token for _, token in pairs]
+            text = shortened(self.chat.tokenizer.decode(ids) if self.chat else json.dumps(ids)[1:-1])
+            stretches.append(f"[[{text}]]" if scored else text)
+        more = " ..." * (len(stretches) > SHOWN_STRETCHES)
+        return [f"first example, with the scored part in [[ ]]: {''.join(stretches[:SHOWN_STRETCHES])}{more}"]
+
+    def _prompt_length(self, fields: Fields, tokens: Any) -> int:
+        name = self.flags.prompt_column
+        prompt = integers_of(field_of(fields, name), name)
+        length = len(prompt[real_span(prompt, self.flags.pad_token_id, None)])
+        if length >= len(tokens):
+            raise MalformedRow(f"{name!r} has {length} tokens, and so is not the start of a row of {len(tokens)}")
+        return length
+
+    def _form(self, fields: Fields) -> Turns:
+        has = {name for name, value in fields.items() if value is not None}
+        ready = self.flags.token_column or "input_ids" in has
+        if self.bos_flagged and (ready or "messages" in has or isinstance(fields.get("prompt"), list)):
+            raise UserError(BOS_IS_FOR_TEXT)
+        if ready:
+            return self._ready(fields, self.flags.token_column or "input_ids")
+        if self.flags.pad_token_id is not None:
+            raise UserError("--pad-token-id is for rows of token ids. Name their column with --token-column.")
+        if "messages" not in has and not fields.keys() >= {"prompt", "completion"}:
+            raise MalformedRow(
+                "a row needs 'messages', 'prompt' and 'completion', or 'input_ids', but has "
+                f"{missing_keys(['messages', 'prompt', 'completion'], has)}. --columns OURS=THEIRS renames them"
+            )
+        if self.chat is None:
+            raise UserError("the rows are text, but the model comes with no tokenizer. Give --tokenizer-model.")
+        tools = list_of(fields["tools"], "tools") if fields.get("tools") else None
+        if "messages" in has:
+            return self.chat.turns(messages_of(fields["messages"], "messages"), tools)
+        prompt, completion = fields["prompt"], fields["completion"]
+        if isinstance(prompt, list) or isinstance(completion, list):
+            asked, answered = (
+                messages_of([{"role": role, "content": value}] if isinstance(value, str) else value, name)
+                for name, role, value in (("prompt", "user", prompt), ("completion", "assistant", completion))
+            )
+            tokens, turns = self.chat.turns(asked + answered, tools)
+            return tokens, np.maximum(0, turns - sum(message["role"] == "assistant" for message in asked))
+        if self.eod is None:
+            raise UserError(f"the tokenizer has no end token for completions. {self.chat.tokenizer.eod_advice()}")
+        first, second = self.chat.tokenizer.encode_batch([text_of(prompt, "prompt"), text_of(completion, "completion")])
+        asking = with_bos(first, self.bos)
+        return [*asking, *second, self.eod], np.repeat([0, 1], [len(asking), len(second) + 1])
+
+    def _ready(self, fields: Fields, name: str) -> Turns:
+        """Padding is known by its place: an `attention_mask`, or the runs of --pad-token-id at the two ends."""
+        tokens = integers_of(field_of(fields, name), name)
+        beside = {
+            other: integers_of(fields[other], other)
+            for other in ("attention_mask", "labels", "assistant_masks", "completion_mask")
+            if fields.get(other) is not None
+        }
+        for other, values in beside.items():
+            if len(values) != len(tokens):
+                raise MalformedRow(f"{other!r} has {len(values)} entries for the {len(tokens)} of {name!r}")
+        real: Any = real_span(tokens, self.flags.pad_token_id, self.eod)
+        real = beside.pop("attention_mask") != 0 if "attention_mask" in beside else real
+        try:
+            check_ids(tokens[real], name, self.vocab_size)
+        except MalformedRow as error:
+            raise MalformedRow(f"{error}. If that is padding, give --pad-token-id") from None
+        scored = np.ones(len(tokens), bool)
+        if "labels" in beside:
+            scored = (labels := beside.pop("labels")) != IGNORED
+            if (labels != tokens)[real][scored[real]].any():
+                raise MalformedRow(f"each of 'labels' must be {IGNORED} or the token of {name!r} in the same place")
+        for mask in beside.values():
+            scored &= mask != 0
+        starts = np.diff(scored[real].astype(np.int64), prepend=0) > 0
+        return tokens[real], np.cumsum(starts) * scored[real]
+
+
+def _decoder(job: Run, start: Start, tokenizer: Tokenizer | None) -> Tokenizer | None:
+    """The ranks need the tokenizer only for sampled answers."""
+    if job.settings.sft.eval_new_tokens and tokenizer is None:
+        raise UserError("--eval-new-tokens compares texts, and so needs a tokenizer. Give --tokenizer-model.")
+    return tokenizer if job.settings.sft.eval_new_tokens else None
+
+
+RECIPE = Recipe("megalm.tasks.sft.task:SFT", SftEncoder, prompted=True, ready=_decoder)

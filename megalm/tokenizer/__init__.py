@@ -1,0 +1,1 @@
+"""Loading, choosing and training tokenizers."""

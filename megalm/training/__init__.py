@@ -1,0 +1,1 @@
+"""Trains any task on any layout: the run, the trainer, the step and the callbacks."""
