@@ -27,10 +27,11 @@ def flag(
     rivals: tuple[str, ...] = (),
     path: bool = False,
 ) -> Any:
-    """A field that is a flag; required if it has no default.
+    """Declares a dataclass field as a command-line flag, which is required if it has no default.
 
-    Its type is bool, int, float, str or a Literal, or `tuple[one of those, ...]`; any may be `| None`.
-    `rivals` name the other ways to say the same thing: given on the command line, it displaces them from --config.
+    The field's type is bool, int, float, str or a Literal, or `tuple[one of those, ...]`; any may be `| None`.
+    `least` is an inclusive bound; `above` and `below` are exclusive. `path` expands a leading `~`.
+    `rivals` are mutually exclusive flags: this flag on the command line removes them from the --config file's values.
     """
     limits = {"least": least, "above": above, "below": below}
     details = {"help": help, "aliases": aliases, "positional": positional, "rivals": rivals, "path": path, **limits}
@@ -58,14 +59,15 @@ class Flag:
     rivals: tuple[str, ...]
     path: bool
 
-    def read(self, entry: Any) -> Any:
-        """The value of words from a command line, or of an entry in a YAML file."""
+    def read(self, entry: Any, shown_as: str | None = None) -> Any:
+        """Converts and validates this flag's text. An error calls the flag `shown_as`, or else by its own name."""
+        name = shown_as or flag_name(self.name)
         if not self.many:
-            return self._read_one(entry)
-        return tuple(self._read_one(word) for word in (entry if isinstance(entry, list | tuple) else [entry]))
+            return self._read_one(entry, name)
+        return tuple(self._read_one(word, name) for word in (entry if isinstance(entry, list | tuple) else [entry]))
 
-    def _read_one(self, entry: Any) -> Any:
-        name, text = flag_name(self.name), str(entry)
+    def _read_one(self, entry: Any, name: str) -> Any:
+        text = str(entry)
         if isinstance(entry, list | dict):
             raise UserError(f"{name} takes one value, not {text}.")
         if self.choices:
@@ -78,8 +80,8 @@ class Flag:
                 raise UserError(f"{name} takes true or false, not {text!r}.")
             return BOOLEANS[text.lower()]
         if self.kind is str:
-            return os.path.expanduser(text) if self.path else text  # No shell does it in a file, or after `=`.
-        number = _number(text, self.kind)
+            return os.path.expanduser(text) if self.path else text  # Shells leave `~` in YAML and `--x=~`.
+        number = _parse_number(text, self.kind)
         if number is None:
             raise UserError(f"{name} takes a {'whole ' if self.kind is int else ''}number, not {text!r}.")
         if self.least is not None and number < self.least:
@@ -91,15 +93,15 @@ class Flag:
         return number
 
 
-def _number(text: str, kind: type) -> float | None:
+def _parse_number(text: str, kind: type) -> float | None:
     try:
-        return int(text) if kind is int else _finite(text)
+        return int(text) if kind is int else _parse_finite(text)
     except ValueError:
-        number = _finite(text)
+        number = _parse_finite(text)
         return int(number) if number is not None and number.is_integer() else None
 
 
-def _finite(text: str) -> float | None:
+def _parse_finite(text: str) -> float | None:
     try:
         return float(text) if math.isfinite(float(text)) else None
     except ValueError:
@@ -140,7 +142,7 @@ def build_settings(settings: type, values: dict[str, Any]) -> Any:
 
 
 def flag_values(settings: Any) -> dict[str, Any]:
-    """Every flag's value, by name: the inverse of `assemble`."""
+    """Every flag's value, by name: the inverse of `build_settings`."""
     values: dict[str, Any] = {}
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
@@ -149,12 +151,12 @@ def flag_values(settings: Any) -> dict[str, Any]:
 
 
 def with_flags_set(settings: T, **values: Any) -> T:
-    """A copy with these flags set, whichever groups they are in."""
+    """A copy of the settings with these flags set, whichever groups they are in."""
     result: T = build_settings(type(settings), flag_values(settings) | values)
     return result
 
 
 def non_default(group: Any) -> list[str]:
-    """The flags that differ from their defaults."""
+    """The names of the flags in a group whose values differ from their defaults."""
     values = flag_values(group)
     return [flag.name for flag in flags_of(type(group)) if values[flag.name] != flag.default]

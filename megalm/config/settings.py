@@ -1,4 +1,4 @@
-"""The flags that every training command shares. A default of None is derived from other flags."""
+"""The flags that every training command shares. A flag left at None gets its value from other flags."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,15 +13,15 @@ from megalm.errors import UserError
 class ReportFlags:
     """Reports."""
 
-    log_interval: int = flag(10, "steps between reports", least=1)
+    log_interval: int = flag(10, "steps between logs of the training metrics", least=1)
     tensorboard_dir: str | None = flag(None, "folder for TensorBoard events", path=True)
-    metrics_file: str | None = flag(None, "file that gets a line of JSON at each report and evaluation", path=True)
+    metrics_file: str | None = flag(None, "JSONL file that gets the metrics of each log and evaluation", path=True)
     wandb_project: str | None = flag(None, "log to this Weights & Biases project; WANDB_* variables apply")
-    wandb_exp_name: str | None = flag(None, "the run's name there")
-    wandb_entity: str | None = flag(None, "its team or user")
-    wandb_save_dir: str | None = flag(None, "the folder for W&B's own files")
+    wandb_exp_name: str | None = flag(None, "the run's name in Weights & Biases")
+    wandb_entity: str | None = flag(None, "the Weights & Biases team or user that owns the project")
+    wandb_save_dir: str | None = flag(None, "folder for Weights & Biases' local files")
     push_to_hub: str | None = flag(None, "upload the folder of --export-to to this Hugging Face repository")
-    hub_public: bool = flag(False, "make that repository public, if it is new")
+    hub_public: bool = flag(False, "if --push-to-hub creates the repository, make it public")
 
     @property
     def wandb(self) -> bool:
@@ -32,9 +32,9 @@ class ReportFlags:
 class ExportFlags:
     """Saving."""
 
-    export_to: str | None = flag(None, "once the run has finished, write its model here as a Hugging Face folder")
+    export_to: str | None = flag(None, "when training finishes, write the model here in Hugging Face format")
     export_links: str | None = flag(
-        None, "also link the export's files into this folder, which may hold --save and logs"
+        None, "also link the files of --export-to into this folder, which may hold --save and logs"
     )
 
     def __post_init__(self) -> None:
@@ -62,24 +62,24 @@ class TokenizerFlags:
             "SentencePieceTokenizer",
             "GPTSentencePieceTokenizer",
             "Llama2Tokenizer",
-            "PretrainedFromHF",  # BigScience's name
-            "HFTokenizer",  # GPT-NeoX's two
-            "SPMTokenizer",
+            "PretrainedFromHF",  # BigScience's name for HuggingFaceTokenizer
+            "HFTokenizer",  # GPT-NeoX's name for HuggingFaceTokenizer
+            "SPMTokenizer",  # GPT-NeoX's name for SentencePieceTokenizer
         ]
         | None
-    ) = flag(None, "inferred from the files when left out")
+    ) = flag(None, "the kind of tokenizer (default: inferred from its files)")
     tokenizer_model: str | None = flag(
         None,
-        "a tokenizer.json, a SentencePiece model, a folder that holds one, or a hub name",
+        "the tokenizer: a tokenizer.json, a SentencePiece model, a folder that holds one, or a hub name",
         aliases=("--tokenizer-name-or-path",),
     )
-    vocab_file: str | None = flag(None, "GPT-2's vocab.json")
-    merge_file: str | None = flag(None, "GPT-2's merges.txt", aliases=("--merges-file",))
-    eod_token: str | None = flag(None, "what ends a document: an id or a token's text (default: the tokenizer's own)")
+    vocab_file: str | None = flag(None, "the vocab.json of a GPT-2 BPE tokenizer")
+    merge_file: str | None = flag(None, "the merges.txt of a GPT-2 BPE tokenizer", aliases=("--merges-file",))
+    eod_token: str | None = flag(None, "the end-of-document token, as an id or as text (default: the tokenizer's)")
 
     @property
     def given(self) -> bool:
-        """Whether a tokenizer is named. --eod-token alone names none."""
+        """Whether the flags name a tokenizer. --eod-token alone does not."""
         return any((self.tokenizer_type, self.tokenizer_model, self.vocab_file, self.merge_file))
 
 
@@ -91,31 +91,33 @@ class StartFlags:
     """Start from."""
 
     init_from: str | None = flag(
-        None, "architecture and weights: a Hugging Face folder or hub name, or a checkpoint", path=True
+        None, "take architecture and weights from this Hugging Face folder, hub name or checkpoint", path=True
     )
-    init_optimizer: bool = flag(False, "with --init-from, take Adam's moments too; the run still starts at step 0")
-    model_config: str | None = flag(None, "like --init-from, but with fresh weights", path=True)
+    init_optimizer: bool = flag(False, "also load the optimizer state of --init-from; the run starts at step 0")
+    model_config: str | None = flag(None, "like --init-from, but randomly initialise the weights", path=True)
 
 
 @dataclass(frozen=True)
 class RunFlags:
     """Run."""
 
-    micro_batch_size: int | None = flag(None, "samples in one pass (default: up to 4096 tokens' worth)", least=1)
-    global_batch_size: int = flag(32, "samples in one step, over all replicas", least=1)
-    rampup_batch_size: tuple[int, ...] = flag((), "START INCREMENT SAMPLES: grow to the global batch size", least=1)
-    train_iters: int | None = flag(None, "the run's length in steps", least=1, rivals=("train_samples",))
-    train_samples: int | None = flag(None, "the run's length in samples", least=1, rivals=("train_iters",))
+    micro_batch_size: int | None = flag(None, "samples per forward pass (default: up to 4096 tokens' worth)", least=1)
+    global_batch_size: int = flag(32, "samples in one optimizer step, over all DP ranks", least=1)
+    rampup_batch_size: tuple[int, ...] = flag(
+        (), "START INCREMENT SAMPLES: grow the global batch from START, by INCREMENT, over SAMPLES", least=1
+    )
+    train_iters: int | None = flag(None, "optimizer steps to train for", least=1, rivals=("train_samples",))
+    train_samples: int | None = flag(None, "samples to train on", least=1, rivals=("train_iters",))
     eval_interval: int = flag(1000, "steps between evaluations; there is also one at the end", least=1)
-    eval_iters: int = flag(100, "global batches in an evaluation, at most one pass; 0 turns it off", least=0)
-    seed: int = flag(1234, "for weights, sample order and dropout", least=0)
+    eval_iters: int = flag(100, "global batches in an evaluation, capped at one epoch; 0 turns it off", least=0)
+    seed: int = flag(1234, "random seed for weight initialisation, sample order and dropout", least=0)
     bf16: bool | None = flag(None, "compute in bf16 (the default on a GPU that has it)", rivals=("fp16", "fp32"))
-    fp16: bool = flag(False, "compute in fp16, with a loss scale", rivals=("bf16", "fp32"))
+    fp16: bool = flag(False, "compute in fp16, with loss scaling", rivals=("bf16", "fp32"))
     fp32: bool = flag(False, "compute in fp32 (the default on a CPU)", rivals=("bf16", "fp16"))
     cpu: bool = flag(False, "use the CPU even if there are GPUs")
-    skip_train: bool = flag(False, "only evaluate")
-    iterations_to_skip: tuple[int, ...] = flag((), "steps, from 1, whose data is passed over", least=1)
-    overwrite: bool = flag(False, "replace another run's reports or export")
+    skip_train: bool = flag(False, "evaluate the model without training it")
+    iterations_to_skip: tuple[int, ...] = flag((), "skip the batches of these steps, counted from 1", least=1)
+    overwrite: bool = flag(False, "replace another run's metrics or exported model")
     print_config: bool = flag(False, "print the resolved settings as YAML, and exit")
 
     def uses_bf16(self, on_gpu: bool, gpu_has_bf16: bool) -> bool:
@@ -129,33 +131,45 @@ class OptimizerFlags:
     """Optimizer."""
 
     lr: float = flag(3e-4, "the peak learning rate", least=0)
-    min_lr: float = flag(0.0, "the rate at the end of the decay", least=0)
-    lr_decay_style: Literal["constant", "linear", "cosine", "WSD"] = flag("linear", "after the warm-up")
+    min_lr: float = flag(0.0, "the learning rate at the end of the decay", least=0)
+    lr_decay_style: Literal["constant", "linear", "cosine", "WSD"] = flag(
+        "linear", "how the learning rate decays after the warm-up; WSD is warmup-stable-decay"
+    )
     lr_warmup_iters: int | None = flag(
-        None, "the warm-up's length in steps", least=0, rivals=("lr_warmup_samples", "lr_warmup_fraction")
+        None, "steps of learning-rate warm-up", least=0, rivals=("lr_warmup_samples", "lr_warmup_fraction")
     )
     lr_warmup_samples: int | None = flag(
-        None, "the warm-up's length in samples", least=0, rivals=("lr_warmup_iters", "lr_warmup_fraction")
+        None, "samples of learning-rate warm-up", least=0, rivals=("lr_warmup_iters", "lr_warmup_fraction")
     )
     lr_warmup_fraction: float | None = flag(
-        None, "of the decay's length", least=0, below=1, rivals=("lr_warmup_iters", "lr_warmup_samples")
+        None,
+        "learning-rate warm-up as a fraction of the decay's length",
+        least=0,
+        below=1,
+        rivals=("lr_warmup_iters", "lr_warmup_samples"),
     )
-    lr_warmup_init: float = flag(0.0, "the rate that the warm-up starts from", least=0)
-    lr_warmup_style: Literal["linear", "log"] = flag("linear", "the shape of the warm-up")
-    lr_lag: bool = flag(False, "count steps as DeepSpeed's schedulers do: one behind, and a warm-up of at least 2")
+    lr_warmup_init: float = flag(0.0, "the learning rate at the start of the warm-up", least=0)
+    lr_warmup_style: Literal["linear", "log"] = flag("linear", "how the learning rate rises during the warm-up")
+    lr_lag: bool = flag(False, "delay the learning rate by a step and warm up for at least 2, as DeepSpeed does")
     lr_decay_iters: int | None = flag(
-        None, "the step at which the decay ends (default: the run's last)", least=1, rivals=("lr_decay_samples",)
+        None, "step at which the learning-rate decay ends (default: the last)", least=1, rivals=("lr_decay_samples",)
     )
-    lr_decay_samples: int | None = flag(None, "the same in samples", least=1, rivals=("lr_decay_iters",))
-    lr_wsd_decay_iters: int | None = flag(None, "WSD decays over so many last steps", least=1)
-    lr_wsd_decay_samples: int | None = flag(None, "the same in samples", least=1)
-    lr_wsd_decay_style: Literal["exponential", "linear", "cosine"] = flag("exponential", "the shape of WSD's decay")
-    weight_decay: float = flag(0.01, "decoupled, as in AdamW", least=0)
-    weight_decay_on: Literal["matrices", "all"] = flag("matrices", "matrices spares biases and norms")
-    adam_beta1: float = flag(0.9, "the decay of the gradient's running mean", least=0, below=1)
-    adam_beta2: float = flag(0.999, "the decay of its square's", least=0, below=1)
-    adam_eps: float = flag(1e-8, "added to the update's denominator", above=0)
-    clip_grad: float = flag(1.0, "the limit of the global gradient norm; 0 turns clipping off", least=0)
+    lr_decay_samples: int | None = flag(
+        None, "sample at which the learning-rate decay ends (default: the last)", least=1, rivals=("lr_decay_iters",)
+    )
+    lr_wsd_decay_iters: int | None = flag(None, "steps in the final decay of the WSD learning-rate schedule", least=1)
+    lr_wsd_decay_samples: int | None = flag(None, "samples in the WSD learning-rate schedule's final decay", least=1)
+    lr_wsd_decay_style: Literal["exponential", "linear", "cosine"] = flag(
+        "exponential", "how the learning rate falls in the final decay of the WSD schedule"
+    )
+    weight_decay: float = flag(0.01, "AdamW's decoupled weight decay", least=0)
+    weight_decay_on: Literal["matrices", "all"] = flag(
+        "matrices", "what gets weight decay; matrices skips biases and norms"
+    )
+    adam_beta1: float = flag(0.9, "Adam's decay rate for the first moment", least=0, below=1)
+    adam_beta2: float = flag(0.999, "Adam's decay rate for the second moment", least=0, below=1)
+    adam_eps: float = flag(1e-8, "the epsilon that Adam adds to its denominator", above=0)
+    clip_grad: float = flag(1.0, "clip the global gradient norm to this value; 0 turns clipping off", least=0)
 
     def decay_of(self, matrix: bool) -> float:
         return self.weight_decay if matrix or self.weight_decay_on == "all" else 0.0
@@ -165,55 +179,62 @@ class OptimizerFlags:
 class LossScaleFlags:
     """Loss scale, for fp16."""
 
-    loss_scale: float | None = flag(None, "a constant scale (default: a dynamic one)", above=0)
-    initial_loss_scale: float = flag(65536.0, "where a dynamic scale starts", above=0)
-    min_loss_scale: float = flag(1.0, "the lowest that it may fall", above=0)
-    loss_scale_window: int = flag(1000, "clean steps before the scale doubles", least=1)
-    hysteresis: int = flag(2, "overflows before the scale halves", least=1)
+    loss_scale: float | None = flag(None, "a static loss scale for fp16 (default: dynamic loss scaling)", above=0)
+    initial_loss_scale: float = flag(65536.0, "the initial value of the dynamic loss scale", above=0)
+    min_loss_scale: float = flag(1.0, "the minimum of the dynamic loss scale", above=0)
+    loss_scale_window: int = flag(1000, "steps without overflow before the dynamic loss scale doubles", least=1)
+    hysteresis: int = flag(2, "gradient overflows before the dynamic loss scale halves", least=1)
 
 
 @dataclass(frozen=True)
 class LayoutFlags:
     """Layout."""
 
-    tp: int = flag(1, "tensor parallelism", aliases=("tensor-model-parallel-size",), least=1)
-    pp: int = flag(1, "pipeline stages", aliases=("pipeline-model-parallel-size",), least=1)
-    cp: int = flag(1, "context parallelism: ranks that share a row", aliases=("context-parallel-size",), least=1)
-    dp: int | None = flag(None, "replicas (default: as many as the launcher's ranks allow)", least=1)
-    sequence_parallel: bool = flag(False, "split norms and residuals along the sequence, over the TP ranks")
-    pipeline_schedule: ScheduleName = flag("1f1b", "see `megalm schedule`")
+    tp: int = flag(1, "tensor-parallel size", aliases=("tensor-model-parallel-size",), least=1)
+    pp: int = flag(1, "pipeline-parallel size", aliases=("pipeline-model-parallel-size",), least=1)
+    cp: int = flag(1, "context-parallel size: ranks per sequence", aliases=("context-parallel-size",), least=1)
+    dp: int | None = flag(None, "data-parallel size (default: as large as the launcher's ranks allow)", least=1)
+    sequence_parallel: bool = flag(False, "split norm and residual activations along the sequence across TP ranks")
+    pipeline_schedule: ScheduleName = flag("1f1b", "the pipeline-parallel schedule; `megalm schedule` draws each one")
     pipeline_chunks: int | None = flag(
-        None, "for each rank, when interleaved (default: 2)", aliases=("num-virtual-stages-per-pipeline-rank",), least=1
+        None,
+        "virtual stages per PP rank in the interleaved schedule (default: 2)",
+        aliases=("num-virtual-stages-per-pipeline-rank",),
+        least=1,
     )
-    pipeline_layers: tuple[int, ...] = flag((), "the layers of each stage (default: balanced by cost)", least=0)
-    zero_stage: Literal[0, 1, 2, 3] | None = flag(None, "(default: 1 with several replicas); 2 and 3 use DeepSpeed")
-    deepspeed: bool = flag(False, "let DeepSpeed hold the weights and optimizer; the next three flags imply it")
+    pipeline_layers: tuple[int, ...] = flag((), "layer count of each pipeline stage (default: by FLOPs)", least=0)
+    zero_stage: Literal[0, 1, 2, 3] | None = flag(None, "ZeRO stage; 2 and 3 use DeepSpeed (default: 1 if DP x CP > 1)")
+    deepspeed: bool = flag(False, "train with DeepSpeed's ZeRO optimizer, even at --zero-stage 0 or 1")
     deepspeed_config: str | None = flag(
-        None, 'a DeepSpeed JSON file; its values, unless "auto", overrule the flags', path=True
+        None, 'a DeepSpeed JSON config, whose values override flags unless "auto"; implies --deepspeed', path=True
     )
-    offload_optimizer: bool = flag(False, "keep master weights and moments in host memory, and update them there")
-    offload_parameters: bool = flag(False, "with --zero-stage 3, keep the weights in host memory between uses")
-    distributed_backend: Literal["nccl", "gloo"] | None = flag(None, "(default: nccl on GPUs, gloo on CPUs)")
-    distributed_timeout_minutes: float = flag(30.0, "how long a rank waits for the others", above=0)
+    offload_optimizer: bool = flag(False, "keep and update the optimizer state on the CPU; implies --deepspeed")
+    offload_parameters: bool = flag(False, "with --zero-stage 3, keep the weights in CPU memory between uses")
+    distributed_backend: Literal["nccl", "gloo"] | None = flag(
+        None, "torch.distributed's backend (default: nccl on GPUs, gloo on CPUs)"
+    )
+    distributed_timeout_minutes: float = flag(30.0, "how long a rank waits in a collective before failing", above=0)
 
 
 @dataclass(frozen=True)
 class SpeedFlags:
     """Speed and memory."""
 
-    kernels: Literal["auto", "triton", "torch"] = flag("auto", "auto is Triton on a GPU")
-    compile: bool = flag(False, "run each layer through torch.compile")
-    logit_block_size: int | None = flag(None, "rows of logits held at once (default: 4096 on a GPU)", least=1)
-    checkpoint_activations: bool = flag(False, "keep only each layer's input, and recompute the rest")
-    recompute_granularity: Literal["full", "selective"] | None = flag(
-        None, "full is --checkpoint-activations; selective recomputes only norms and activations"
+    kernels: Literal["auto", "triton", "torch"] = flag("auto", "the fused kernels to use; auto is Triton on a GPU")
+    compile: bool = flag(False, "compile each transformer layer with torch.compile")
+    logit_block_size: int | None = flag(
+        None, "tokens whose logits the loss holds in memory at once (default: 4096 on a GPU)", least=1
     )
-    offload_activations: bool = flag(False, "with full recomputation, keep the layers' inputs in host memory")
-    mlp_tiles: int = flag(1, "compute the MLP in so many parts of the sequence, one at a time", least=1)
+    checkpoint_activations: bool = flag(False, "full activation checkpointing: recompute each layer in backward")
+    recompute_granularity: Literal["full", "selective"] | None = flag(
+        None, "activation checkpointing: full recomputes whole layers, selective norms and activation functions"
+    )
+    offload_activations: bool = flag(False, "with full activation checkpointing, keep layer inputs in CPU memory")
+    mlp_tiles: int = flag(1, "run the MLP on N chunks of the sequence in turn, to save activation memory", least=1)
     profile: bool = flag(False, "write a torch profiler trace for each rank")
-    profile_dir: str = flag("profile", "where", path=True)
-    profile_step_start: int = flag(3, "the first profiled step, counted from this start", least=1)
-    profile_step_end: int = flag(4, "the last", least=1)
+    profile_dir: str = flag("profile", "folder for the traces of --profile", path=True)
+    profile_step_start: int = flag(3, "the first step to profile, counted from the start or resume", least=1)
+    profile_step_end: int = flag(4, "the last step to profile, counted from the start or resume", least=1)
 
     @property
     def recompute(self) -> str | None:
@@ -224,15 +245,13 @@ class SpeedFlags:
 class SavingFlags:
     """Saving."""
 
-    save: str | None = flag(
-        None, "the run's folder; a run that finds its own checkpoints there goes on from them", path=True
-    )
-    load: str | None = flag(None, "resume from this run's folder, or from one step's", path=True)
-    save_interval: int | None = flag(None, "steps between saves; there is also one at the end", least=1)
-    keep_last: int | None = flag(None, "delete all but the newest N saves", least=1)
-    keep_every: int | None = flag(None, "never delete a save whose step is a multiple of N", least=1)
-    exit_interval: int | None = flag(None, "save and exit at a step that is a multiple of N", least=1)
-    exit_duration_in_mins: float | None = flag(None, "save and exit after this long", above=0)
+    save: str | None = flag(None, "folder for checkpoints; a run resumes from its own there", path=True)
+    load: str | None = flag(None, "resume from this run's folder, or from one step's checkpoint", path=True)
+    save_interval: int | None = flag(None, "steps between checkpoints; one is also saved at the end", least=1)
+    keep_last: int | None = flag(None, "delete all but the newest N checkpoints", least=1)
+    keep_every: int | None = flag(None, "never delete a checkpoint whose step is a multiple of N", least=1)
+    exit_interval: int | None = flag(None, "save a checkpoint and exit at a step that is a multiple of N", least=1)
+    exit_duration_in_mins: float | None = flag(None, "save a checkpoint and exit after this many minutes", above=0)
     stop_file: str | None = flag(None, "save and exit when this file appears (default: `stop` in --save)", path=True)
 
 
