@@ -28,11 +28,17 @@ SHARD_BYTES = 5 * 10**9
 
 
 def export(
-    source: ModelSource, out: Path, dtype: str | None = None, shard_bytes: int = SHARD_BYTES, overwrite: bool = False
+    source: ModelSource,
+    out: Path,
+    dtype: str | None = None,
+    shard_bytes: int = SHARD_BYTES,
+    overwrite: bool = False,
+    *,
+    flag: str = "--to-hf",
 ) -> None:
-    """`out` appears whole or not at all."""
+    """Writes the folder `out` atomically. Error messages call it by `flag`, the flag that named it."""
     out, dtype = out.resolve(), dtype or source.dtype
-    check_destination(out, source.folder, overwrite)
+    check_destination(out, source.folder, overwrite, flag=flag)
     config, files = as_classifier(source) if source.config.num_labels else (source.config, source.files())
     files |= {CONFIG: _json(to_hf(config, dtype))}
     tensors = their_tensors(config)
@@ -54,7 +60,7 @@ def export(
                 write_file(aside / file, _contents(source, {name: tensors[name] for name in names}, dtype))
             for file, data in files.items():
                 (aside / file).write_bytes(data)
-            check_destination(out, source.folder, overwrite)  # Again: a large export takes minutes.
+            check_destination(out, source.folder, overwrite, flag=flag)  # Again: a large export takes minutes.
             if out.exists() and any(out.iterdir()):
                 out.rename(replaced)
     except OSError as error:
@@ -65,17 +71,17 @@ def export(
     shutil.rmtree(replaced, ignore_errors=True)
 
 
-def check_destination(out: Path, source: Path, overwrite: bool) -> None:
+def check_destination(out: Path, source: Path, overwrite: bool, *, flag: str = "--to-hf") -> None:
     """Only an earlier export, to which nothing has been added, is ever replaced."""
     out, source = out.resolve(), source.resolve()
     if source.is_relative_to(out):
-        raise UserError(f"--to-hf {out} would replace its own input. Use another folder.")
+        raise UserError(f"{flag} {out} would replace its own input. Use another folder.")
     if any(map(is_step, (out, *out.parents))):
-        raise UserError(f"--to-hf {out} is a checkpoint, or inside one. Use another folder.")
+        raise UserError(f"{flag} {out} is a checkpoint, or inside one. Use another folder.")
     if not out.exists():
         return
     if not out.is_dir():
-        raise UserError(f"--to-hf {out} is a file. Use a new or empty folder.")
+        raise UserError(f"{flag} {out} is a file. Use a new or empty folder.")
     try:
         exported = read_json(out / MANIFEST).get("files", [])
     except Damaged:
@@ -83,11 +89,11 @@ def check_destination(out: Path, source: Path, overwrite: bool) -> None:
     others = sorted(path.name for path in out.iterdir() if path.name not in exported or path.is_dir())
     if others:
         raise UserError(
-            f"--to-hf {out} holds {some_of(others)}, which no export wrote and even --overwrite does not discard. "
+            f"{flag} {out} holds {some_of(others)}, which no export wrote and even --overwrite does not discard. "
             "Use a new or empty folder."
         )
     if exported and not overwrite:
-        raise UserError(f"--to-hf {out} already holds an export. Add --overwrite to replace it.")
+        raise UserError(f"{flag} {out} already holds an export. Add --overwrite to replace it.")
 
 
 def _shards(sizes: dict[str, int], limit: int) -> dict[str, list[str]]:
