@@ -1,9 +1,10 @@
-"""Outputs appear whole or not at all: they are written aside, made durable, and renamed."""
+"""Atomic writes and file locks."""
 
 import os
 import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -18,17 +19,43 @@ def fsync(path: Path) -> None:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Gives a name to write a file or folder under. It becomes `path` only if the block succeeds."""
+    """Yields a temporary path for a file or folder, which is synced and renamed to `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    aside = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
-        yield aside
-        for written in (*aside.rglob("*"), aside):
+        yield temporary
+        for written in (*temporary.rglob("*"), temporary):
             fsync(written)
-        aside.replace(path)
+        temporary.replace(path)
         fsync(path.parent)
     finally:
-        if aside.is_dir():
-            shutil.rmtree(aside, ignore_errors=True)
+        if temporary.is_dir():
+            shutil.rmtree(temporary, ignore_errors=True)
         else:
-            aside.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def file_lock(target: Path, *, wait: bool) -> Iterator[None]:
+    """Locks `target` through a hidden file beside it. Without `wait`, a lock that is held raises TimeoutError.
+
+    The kernel releases a killed holder's lock. On a file system without flock, the block runs unlocked after a
+    warning: filelock's own fallback, a marker file, would block forever once its holder is killed on another node.
+    """
+    from filelock import FileLock, Timeout
+
+    path = target.with_name(f".{target.name.removeprefix('.')}.lock")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path, blocking=wait, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except OSError as error:
+        if isinstance(error, Timeout) or not os.access(path.parent, os.W_OK):
+            raise
+        print(f"warning: cannot lock {path}: {error.strerror}. Run only one job that writes there.", file=sys.stderr)
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Unlink before releasing: filelock retries if it has locked an unlinked file.
+            path.unlink()
+        lock.release()

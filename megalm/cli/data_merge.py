@@ -4,6 +4,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tqdm import tqdm
+
 from megalm.cli.parser import parse
 from megalm.config.flags import flag
 from megalm.data.preprocess.merge import merge, open_inputs
@@ -17,19 +19,17 @@ ABOUT = "Joins .bin/.idx data sets into PREFIX.bin and PREFIX.idx."
 class MergeFlags:
     """Merge."""
 
-    input: tuple[str, ...] = flag(help="prefixes, in order; a folder or glob stands for its prefixes, sorted by name")
-    output_prefix: str = flag(help="the result's path, without .bin or .idx")
-    overwrite: bool = flag(False, "replace the output if it exists")
+    input: tuple[str, ...] = flag(help=".bin/.idx prefixes to merge, in order; folders and globs are sorted by name")
+    output_prefix: str = flag(help="path of the merged data set, without .bin or .idx")
+    overwrite: bool = flag(False, "replace an existing data set at --output-prefix")
 
 
 def main(words: Sequence[str]) -> None:
     flags = parse(MergeFlags, words, "data merge", ABOUT)
-    from tqdm import tqdm
-
     output = os.path.expanduser(flags.output_prefix)
     if os.path.basename(output) in ("", ".", ".."):
         raise UserError(f"--output-prefix needs a file name, as in {os.path.join(output, 'all')}.")
-    # A shell's `part*` names both files of each pair.
+    # Drop duplicates: a shell expands `part*` to both the .bin and the .idx of each prefix.
     prefixes = {os.path.abspath(prefix): prefix for path in flags.input for prefix in find_prefixes(path)}
     files, record = open_inputs(list(prefixes.values()), output, flags.overwrite)
     tokens = sum(file.token_count for file in files)

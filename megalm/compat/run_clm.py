@@ -1,6 +1,5 @@
 """Hugging Face's run_clm.py, as BigScience used it."""
 
-import fcntl
 import math
 import os
 import shlex
@@ -16,7 +15,7 @@ from megalm.compat.table import Call, Option, Program, Values, words_of
 from megalm.config.data import DataFlags, ReadFlags
 from megalm.config.flags import build_settings
 from megalm.config.settings import TokenizerFlags
-from megalm.data.cache import open_cache
+from megalm.data.cache import load_or_build, open_cache
 from megalm.data.preprocess.config import PreprocessConfig
 from megalm.data.preprocess.pipeline import preprocess, usable_cores
 from megalm.data.pretraining.samples import samples_of
@@ -30,44 +29,43 @@ from megalm.tokenizer.load import load_tokenizer
 
 
 def tokenized(call: Call, inputs: Sequence[str], flags: Values, workers: int | None) -> str:
-    """A --data-path for one split's inputs. `flags` are `megalm preprocess`'s, for the reading and the tokenizer."""
+    """Tokenizes one split into the cache, and returns its --data-path. `flags` are passed to `megalm preprocess`."""
     paths, splits = zip(*map(split_of, inputs), strict=True)
     flags = {name: value for name, value in (flags | {"dataset_split": splits[0]}).items() if value}
-    # A tokenizer on the hub is known by its name, so that --print-config needs no network.
+    # A hub tokenizer is keyed by its name, so that --print-config needs no network.
     named = flags.get("tokenizer_model")
-    tokenizer = named if named and not os.path.exists(named) else _tokenizer(flags)
-    key = [*map(_version, paths), tokenizer, *(flags.get(name, "") for name in ("dataset_config", "dataset_split"))]
+    tokenizer = named if named and not os.path.exists(named) else _tokenizer_fingerprint(flags)
+    key = [*map(_cache_key, paths), tokenizer, *(flags.get(name, "") for name in ("dataset_config", "dataset_split"))]
     folder = open_cache(call.native.get("data_cache_path")).path("tokens", tuple(key))
     words = words_of({"input": paths, "output_prefix": folder / "data"} | flags)
-    if _whole(folder):
-        return str(folder)
-    if call.printing:
+
+    def build() -> None:
+        config = parse(PreprocessConfig, words, "preprocess", "")
+        print(f"tokenizing {' '.join(inputs)} into {folder}", flush=True)
+        cores = min(workers or usable_cores(), usable_cores())
+        column = _text_column(paths, config.reading)
+        preprocess(replace(config, json_keys=(column,), workers=cores, overwrite=True), summarize=False)
+
+    if not call.printing:
+        load_or_build(folder, _index_in, build)
+    elif not _index_in(folder):
         call.notes.append(f"first tokenize the data with `{shlex.join(['megalm', 'preprocess', *words])}`")
-        return str(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a") as lock:  # The system releases a dead process's lock.
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not _whole(folder):
-            config = parse(PreprocessConfig, words, "preprocess", "")
-            print(f"tokenizing {' '.join(inputs)} into {folder}", flush=True)
-            cores, column = min(workers or usable_cores(), usable_cores()), _text_column(paths, config.reading)
-            preprocess(replace(config, json_keys=(column,), workers=cores, overwrite=True))
     return str(folder)
 
 
-def _whole(folder: Path) -> bool:
-    return any(folder.glob("*.idx"))  # It is written last.
+def _index_in(folder: Path) -> Path | None:
+    return next(folder.glob("*.idx"), None)  # Preprocessing writes the .idx last.
 
 
-def _version(name: str) -> str:
-    """A name on the hub stands for itself; local files change with their sizes and times."""
+def _cache_key(name: str) -> str:
+    """An input's part of the cache key: a hub data set's name, or the paths, sizes and times of local files."""
     if not os.path.exists(name):
         return name
     files = sorted(os.path.realpath(source.name) for source in list_inputs([name], ReadFlags()))
     return repr([(file, os.stat(file).st_size, os.stat(file).st_mtime_ns) for file in files])
 
 
-def _tokenizer(flags: Values) -> str:
+def _tokenizer_fingerprint(flags: Values) -> str:
     tokenizer = load_tokenizer(build_settings(TokenizerFlags, flags))
     if tokenizer is None:
         raise UserError("there is no tokenizer. Give --tokenizer_name.")
@@ -81,7 +79,7 @@ def _text_column(paths: Sequence[str], reading: ReadFlags) -> str:
 
 ARCHITECTURES = {"gpt2": "gpt2", "gpt_neox": "neox", "llama": "llama"}
 SIZES = dict(n_layer="num_layers", n_embd="hidden_size", n_inner="ffn_hidden_size", n_head="num_attention_heads")
-GPT2 = {"num_attention_heads": 12, "max_position_embeddings": 1024}  # Where its defaults are not megalm's.
+GPT2 = {"num_attention_heads": 12, "max_position_embeddings": 1024}  # GPT-2's defaults that differ from megalm's.
 
 OPTIONS = trainer.OPTIONS | {
     "model_type": Option(choices=tuple(ARCHITECTURES)),
@@ -111,20 +109,20 @@ def translate(call: Call) -> Values:
         values["eval_iters"] = math.ceil((call.first("max_val_samples", "max_eval_samples") or NEVER * batch) / batch)
     if call["do_train"] and call["overwrite_output_dir"] and "save" in values:
         for name in filter(None, (call["train_file"], call["validation_file"])):
-            if not os.path.exists(name) and not call.printing:  # Before anything is moved.
+            if not os.path.exists(name) and not call.printing:  # Check before the earlier run is moved away.
                 raise UserError(f"{name} does not exist. Check --train_file and --validation_file.")
         start_afresh(
             call, values | {"init_from": call["model_name_or_path"], "tokenizer_model": call["tokenizer_name"]}
         )
     if not {"data_path", "train_data_path"} & call.native.keys():
-        values |= _data(call)
-    steps = trainer.max_steps(call) or (_epochs(call, values) if call["do_train"] else None)
+        values |= _data_flags(call)
+    steps = trainer.max_steps(call) or (_steps_in_epochs(call, values) if call["do_train"] else None)
     if steps and (cap := call.given.get("max_train_samples")) and cap < steps * batch:
         call.notes.append(f"--max_train_samples does not confine the run to {cap:,} blocks: it goes on to new ones")
     return values | trainer.schedule(call, steps)
 
 
-def _data(call: Call) -> Values:
+def _data_flags(call: Call) -> Values:
     splits: Splits
     if name := call["dataset_name"]:
         splits = splits_of(call, name, call["dataset_config_name"])
@@ -145,8 +143,8 @@ def _data(call: Call) -> Values:
     return {"train_data_path": (train,), "valid_data_path": valid}
 
 
-def _epochs(call: Call, values: Values) -> int | None:
-    """The steps in --num_train_epochs."""
+def _steps_in_epochs(call: Call, values: Values) -> int | None:
+    """The number of steps that --num_train_epochs comes to."""
     if "train_samples" in call.native:
         return None
     try:

@@ -1,1 +1,1 @@
-"""From raw text to micro-batches."""
+"""Readers, preprocessing, pretraining and fine-tuning data sets, and micro-batch packing."""

@@ -1,4 +1,4 @@
-"""The one packer, from any task's examples to a micro-batch."""
+"""Packs any task's examples into a micro-batch."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,28 +14,27 @@ from megalm_kernels import Segments
 
 @dataclass(frozen=True)
 class Batch:
-    """Examples end to end. The tensors hold this CP rank's stretch of them; `segments` describes the whole."""
+    """Concatenated examples. The tensors hold this CP rank's slice, and `segments` describes the whole sequence."""
 
     tokens: Tensor
     targets: Tensor
     weights: Tensor
     positions: Tensor
-    places: Tensor  # Where each token is in its segment, whatever its position id.
-    scored: Tensor  # The entries with a weight: found on the host, so that the device is never waited for.
+    places: Tensor  # Each token's index within its segment, which may differ from its position id.
+    scored: Tensor  # Indices of the tokens with a loss weight. Computed on the host, to avoid a device sync.
     segments: Segments
-    extras: Mapping[str, Tensor] = field(default_factory=dict)  # See Example. Empty in a batch of padding alone.
+    extras: Mapping[str, Tensor] = field(default_factory=dict)  # See Example. Empty in an all-padding batch.
 
 
 def pack(examples: Sequence[Example], mesh: Mesh) -> Batch:
-    """No examples give a batch of padding alone, with which a rank still joins every collective."""
-    real, multiple = examples, mesh.tp.size * mesh.cp.size
+    """Pads to a multiple of TP x CP. With no examples the batch is all padding, so the rank still joins collectives."""
+    real = examples
+    multiple = mesh.tp.size * mesh.cp.size
     length = sum(len(example.tokens) for example in examples)
     if length % multiple or not length:
         zeros = np.zeros(multiple - length % multiple, np.int64)
-        examples = [
-            *examples,
-            Example(zeros, zeros, zeros.astype(np.float32), zeros, np.array([0, len(zeros)]), zeros[:1]),
-        ]
+        padding = Example(zeros, zeros, zeros.astype(np.float32), zeros, np.array([0, len(zeros)]), zeros[:1])
+        examples = [*examples, padding]
     starts = np.cumsum([0, *(len(example.tokens) for example in examples)])
     offsets = np.concatenate(
         [[0], *(example.offsets[1:] + start for example, start in zip(examples, starts, strict=False))]
@@ -47,10 +46,10 @@ def pack(examples: Sequence[Example], mesh: Mesh) -> Batch:
         for name in ("tokens", "targets", "weights", "positions")
     }
     whole["places"] = np.arange(starts[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
-    mine = {name: np.split(array, mesh.cp.size)[mesh.cp.rank] for name, array in whole.items()}
-    mine["scored"] = np.flatnonzero(mine["weights"])
+    local = {name: np.split(array, mesh.cp.size)[mesh.cp.rank] for name, array in whole.items()}
+    local["scored"] = np.flatnonzero(local["weights"])
     return Batch(
-        **{name: to_device(array, mesh.device) for name, array in mine.items()},
+        **{name: to_device(array, mesh.device) for name, array in local.items()},
         segments=segments.to(mesh.device),
         extras={name: to_device(array, mesh.device) for name, array in _extras(real, starts, mesh.cp)},
     )

@@ -1,9 +1,10 @@
-"""Real text that needs no download: the documentation and source that ship with Python."""
+"""A small corpus that needs no download: the documentation and source that ship with Python."""
 
 import hashlib
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 
@@ -15,13 +16,13 @@ END_OF_DOCUMENT = 256
 
 
 def documents() -> Iterator[str]:
-    """A few megabytes, shuffled so that every split holds both prose and code. One Python always gives the same."""
+    """A few megabytes, shuffled so that every split has prose and code. Deterministic for a Python version."""
     pieces = {piece for text in _texts() for piece in _cut(text)}
     yield from sorted(pieces, key=lambda piece: hashlib.sha256(piece.encode()).digest())
 
 
 def write_bytes(prefix: Path) -> Path:
-    """The documents as .bin/.idx with a token for each byte, which needs no tokenizer."""
+    """Writes the documents as .bin/.idx with one token for each byte, so that no tokenizer is needed."""
     rows = [np.append(np.frombuffer(text.encode(), np.uint8), np.uint16(END_OF_DOCUMENT)) for text in documents()]
     np.concatenate(rows).astype("<u2").tofile(f"{prefix}.bin")
     write_index(Path(f"{prefix}.idx"), np.dtype("<u2"), np.array([len(row) for row in rows]))
@@ -29,8 +30,6 @@ def write_bytes(prefix: Path) -> Path:
 
 
 def _texts() -> Iterator[str]:
-    from pydoc_data.topics import topics
-
     yield from topics.values()
     library = Path(sysconfig.get_path("stdlib"))
     # Leaves out _sysconfigdata and the like, which describe the machine that built Python.
@@ -40,7 +39,7 @@ def _texts() -> Iterator[str]:
 
 
 def _cut(text: str) -> Iterator[str]:
-    """Pieces that end at blank lines."""
+    """Splits text at blank lines into documents of about DOCUMENT_CHARACTERS."""
     while text := text.strip("\n"):
         end = text.find("\n\n", DOCUMENT_CHARACTERS)
         piece, text = (text[:end], text[end:]) if end > 0 else (text, "")

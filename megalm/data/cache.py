@@ -1,51 +1,51 @@
-"""Files derived from data. They are named by all that they depend on and appear whole, so ranks may race for them."""
+"""The data cache. An entry is named by a hash of everything that it depends on, and is written atomically."""
 
+import errno
 import hashlib
 import json
 import os
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from megalm.data.pretraining.indexed import map_file
 from megalm.data.shuffle import Key
 from megalm.errors import UserError
-from megalm.files import atomic_write
+from megalm.files import atomic_write, file_lock
 
-VERSION = 1
-CHECKSUM_BYTES = 4
-MAPPED_FROM = 1 << 20  # A map is shared by a node's ranks, but holds a file descriptor.
-
-Parts = Callable[[], Iterable[np.ndarray]]
+NAME_VERSION = 1
+ARRAY_VERSION = 2
+CHECKSUM_BYTES = 32
+MIN_MAPPED_BYTES = 1 << 20  # A node's ranks share a memory map, but each map holds a file descriptor.
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Cache:
     folder: Path
-    chosen: bool  # by the user
+    chosen: bool  # Whether the user named the folder with --data-cache-path.
 
     def path(self, kind: str, key: Key) -> Path:
-        return self.folder / f"{kind}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.v{VERSION}"
+        return self.folder / f"{kind}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.v{NAME_VERSION}"
 
     def store(self, path: Path, parts: Iterable[bytes]) -> None:
-        with atomic_write(path) as aside, aside.open("wb") as file:
+        with atomic_write(path) as temporary, temporary.open("wb") as file:
             file.writelines(parts)
 
-    def table(self, kind: str, key: Key, dtype: DTypeLike, build: Parts, keep: bool) -> np.ndarray:
-        """What `build` yields, joined. It is built again if its file is damaged, and stays in memory if unwritable."""
-        path = self.path(kind, key)
-        content = _intact(path) if keep else None
-        if keep and content is None:
-            try:
-                self.store(path, _with_checksum(part.astype(dtype).tobytes() for part in build()))
-                content = _intact(path)
-            except OSError:
-                pass
-        return np.concatenate(list(build()), dtype=dtype) if content is None else content.view(dtype)
+    def array(self, kind: str, key: Key, dtype: str, build: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
+        """The chunks that `build` yields, concatenated. The array stays in memory if the cache cannot be written."""
+        path = self.path(kind, (ARRAY_VERSION, *key))
+
+        def write() -> None:
+            write_checksummed(path, (chunk.astype(dtype).tobytes() for chunk in build()))
+
+        with suppress(OSError):  # No lock: an index takes seconds to build, less than many ranks take to queue.
+            return load_or_build(path, read_checksummed, write, lock=False).view(dtype)
+        return np.concatenate(list(build()), dtype=dtype)
 
 
 def open_cache(chosen: str | None) -> Cache:
@@ -59,18 +59,33 @@ def open_cache(chosen: str | None) -> Cache:
     return Cache(folder, True)
 
 
-def _with_checksum(parts: Iterable[bytes]) -> Iterator[bytes]:
-    checksum = 0
-    for part in parts:
-        checksum = zlib.crc32(part, checksum)
-        yield part
-    yield checksum.to_bytes(CHECKSUM_BYTES, "little")
+def load_or_build(path: Path, load: Callable[[Path], T | None], build: Callable[[], object], lock: bool = True) -> T:
+    """Runs `build` if `load` finds the entry missing or damaged. With `lock`, one process builds and the rest wait."""
+    if (entry := load(path)) is None:
+        with file_lock(path, wait=True) if lock else nullcontext():
+            if (entry := load(path)) is None:
+                build()
+                entry = load(path)
+    if entry is None:
+        raise OSError(errno.EIO, "the file does not read back as it was written", str(path))
+    return entry
 
 
-def _intact(path: Path) -> np.ndarray | None:
+def write_checksummed(path: Path, parts: Iterable[bytes]) -> None:
+    """Writes the parts, and then their SHA-256."""
+    checksum = hashlib.sha256()
+    with atomic_write(path) as temporary, temporary.open("wb") as file:
+        for part in parts:
+            file.write(part)
+            checksum.update(part)
+        file.write(checksum.digest())
+
+
+def read_checksummed(path: Path) -> np.ndarray | None:
+    """The bytes that `write_checksummed` was given, or None if the file is missing, unreadable or damaged."""
     try:
-        stored = map_file(str(path)) if path.stat().st_size >= MAPPED_FROM else np.fromfile(path, np.uint8)
+        stored = map_file(str(path)) if path.stat().st_size >= MIN_MAPPED_BYTES else np.fromfile(path, np.uint8)
     except OSError:
         return None
-    content, checksum = stored[:-CHECKSUM_BYTES], stored[-CHECKSUM_BYTES:].tobytes()
-    return content if len(content) and zlib.crc32(content.data).to_bytes(CHECKSUM_BYTES, "little") == checksum else None
+    content = stored[:-CHECKSUM_BYTES]
+    return content if hashlib.sha256(content.data).digest() == stored[-CHECKSUM_BYTES:].tobytes() else None

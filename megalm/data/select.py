@@ -1,7 +1,7 @@
 """`megalm data select`: samples documents without replacement, with odds of exp(score / temperature).
 
-That is the same as adding Gumbel noise to each score and taking the highest. Scores and lengths wait in a temporary
-file, and the lowest key that is taken is found 16 bits at a time, so memory does not grow with the corpus.
+This is Gumbel top-k: add Gumbel noise to each score and take the highest. Scores and lengths are spooled to a
+temporary file, and the cut-off is found by a radix select, so memory does not grow with the corpus.
 """
 
 import base64
@@ -36,19 +36,20 @@ class SelectConfig:
     """Selection."""
 
     input: tuple[str, ...] = flag(help=INPUT_HELP)
-    output: str = flag(help="the JSON Lines file to write: the chosen rows, whole and in their order")
-    score_field: str = flag("score", "the column to choose by; rows with nothing in it are left out")
-    token_budget: int = flag(help="documents are drawn until they hold so many tokens", least=1)
-    tokens_field: str = flag(TOKENS_FIELD, "the column with each document's length, as `megalm score` writes it")
-    temperature: float = flag(1.0, "in standard deviations of the score; 0 takes the best", least=0)
-    seed: int = flag(1234, "of the draw", least=0)
-    overwrite: bool = flag(False, "replace the output")
+    output: str = flag(help="JSON Lines file for the selected rows, unchanged and in input order")
+    score_field: str = flag("score", "column that holds the score; rows without a score are left out")
+    token_budget: int = flag(help="select documents until they total this many tokens", least=1)
+    tokens_field: str = flag(TOKENS_FIELD, "column that holds each document's token count, from `megalm score`")
+    temperature: float = flag(1.0, "sampling temperature, in standard deviations of the score; 0 is top-k", least=0)
+    seed: int = flag(1234, "random seed for sampling", least=0)
+    overwrite: bool = flag(False, "replace an existing --output file")
     read: ReadFlags = field(default_factory=ReadFlags)
 
 
 def checked_inputs(names: Sequence[str], flags: ReadFlags, output: Path, overwrite: bool) -> list[Input]:
-    """The inputs, once it is sure that writing `output` loses nothing."""
-    inputs, suffix = list_inputs(names, flags), output.suffix.lower()
+    """Lists the inputs, and checks that they can be read twice and that writing `output` destroys nothing."""
+    inputs = list_inputs(names, flags)
+    suffix = output.suffix.lower()
     if output.exists() and not output.is_file():
         raise UserError(f"--output {output} is a folder or a device. Name a file, such as rows.jsonl.")
     if suffix in COMPRESSED or EXTENSIONS.get(suffix, "jsonl") != "jsonl":
@@ -71,7 +72,7 @@ def line_of(fields: dict[str, Any]) -> bytes:
 
 
 def _as_text(value: Any) -> str:
-    """For what a table has and JSON has not: dates, decimals and bytes."""
+    """Converts the Parquet and Arrow types that JSON lacks: dates, decimals and bytes."""
     if not isinstance(value, bytes):
         return str(value.isoformat() if hasattr(value, "isoformat") else value)
     try:
@@ -80,10 +81,10 @@ def _as_text(value: Any) -> str:
         return base64.b64encode(value).decode()
 
 
-CHUNK = 1 << 16  # Documents held at once.
+CHUNK = 1 << 16  # Documents in memory at once.
 ENTRY = np.dtype([("score", "f8"), ("tokens", "i8")])
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
-Keys = Iterator[tuple[np.ndarray, np.ndarray]]  # Chunks of keys, and of their documents' lengths.
+Keys = Iterator[tuple[np.ndarray, np.ndarray]]  # Chunks of sort keys, with their documents' token counts.
 
 
 @dataclass
@@ -91,23 +92,24 @@ class Tally:
     documents: int = 0
     tokens: int = 0
     mean: float = 0.0
-    squares: float = 0.0  # Of the scores' distances from their mean.
+    squares: float = 0.0  # Sum of the scores' squared deviations from the mean (Welford's algorithm).
 
     def add(self, score: float, tokens: int) -> None:
-        self.documents, self.tokens, distance = self.documents + 1, self.tokens + tokens, score - self.mean
+        self.documents += 1
+        self.tokens += tokens
+        distance = score - self.mean
         self.mean += distance / self.documents
         self.squares += distance * (score - self.mean)
 
 
-@dataclass
 class Candidates:
-    """One pass over the rows that have a score."""
+    """One pass over the input, which yields each scored row with its score and token count."""
 
-    config: SelectConfig
-    inputs: list[Input]
-
-    def __post_init__(self) -> None:
-        self.reader, self.unscored = Reader(self.config.read, (self.config.score_field, self.config.tokens_field)), 0
+    def __init__(self, config: SelectConfig, inputs: list[Input]) -> None:
+        self.config = config
+        self.inputs = inputs
+        self.reader = Reader(config.read, (config.score_field, config.tokens_field))
+        self.unscored = 0
 
     def __iter__(self) -> Iterator[tuple[Row, float, int]]:
         for row in (row for source in self.inputs for row in self.reader.rows(source)):
@@ -117,17 +119,19 @@ class Candidates:
             except ValueError as error:
                 self.reader.reject(BadRow(row.where, str(error)))
                 continue
-            self.unscored += score is None
-            if score is not None:
+            if score is None:
+                self.unscored += 1
+            else:
                 yield row, score, tokens
 
 
 def select(config: SelectConfig) -> tuple[Tally, Tally, Candidates]:
-    """What was chosen, what there was to choose from, and what was left out."""
+    """Writes the selection. Returns its totals, the corpus's totals, and the pass that counted the skipped rows."""
     output = Path(config.output).expanduser()
     inputs = checked_inputs(config.input, config.read, output, config.overwrite)
-    corpus, chosen, candidates = Tally(), Tally(), Candidates(config, inputs)
-    with atomic_write(output) as aside, tempfile.TemporaryFile(dir=aside.parent) as entries, aside.open("wb") as out:
+    corpus, chosen = Tally(), Tally()
+    candidates = Candidates(config, inputs)
+    with atomic_write(output) as path, tempfile.TemporaryFile(dir=path.parent) as entries, path.open("wb") as out:
         for _, score, tokens in candidates:
             corpus.add(score, tokens)
             entries.write(np.array((score, tokens), ENTRY).tobytes())
@@ -136,32 +140,33 @@ def select(config: SelectConfig) -> tuple[Tally, Tally, Candidates]:
         if corpus.tokens < config.token_budget:
             raise UserError(f"the documents hold only {corpus.tokens:,} tokens. Use a lower --token-budget.")
         keys = partial(_keys, entries, config.temperature * math.sqrt(corpus.squares / corpus.documents), config)
-        lowest, room = _threshold(keys, config.token_budget)
+        cutoff, tie_budget = _threshold(keys, config.token_budget)
         drawn = (pair for chunk, lengths in keys() for pair in zip(chunk.tolist(), lengths.tolist(), strict=True))
         for candidate, pair in zip_longest(Candidates(config, inputs), drawn):
             if candidate is None or pair is None or candidate[2] != pair[1]:
                 raise UserError("the input changed while it was being read. Run the command again.")
-            (row, score, tokens), key = candidate, pair[0]
-            if key > lowest or (key == lowest and room > 0):
-                room -= tokens * (key == lowest)
+            row, score, tokens = candidate
+            key, _ = pair
+            if key > cutoff or (key == cutoff and tie_budget > 0):
+                tie_budget -= tokens if key == cutoff else 0
                 chosen.add(score, tokens)
                 out.write(line_of(row.fields))
     return chosen, corpus, candidates
 
 
 def _keys(entries: IO[bytes], spread: float, config: SelectConfig) -> Keys:
-    """The noisy scores, as unsigned integers in the same order. Each call gives the same."""
+    """The noisy scores as unsigned integers that sort like the floats. Every call draws the same noise."""
     noise = np.random.default_rng(config.seed)
     entries.seek(0)
     while len(chunk := np.frombuffer(entries.read(CHUNK * ENTRY.itemsize), ENTRY)):
-        # Scores that are all the same have no spread, and are drawn evenly.
+        # If all scores are equal, `spread` is 0 and the documents are sampled uniformly.
         noisy = chunk["score"] + (spread or config.temperature) * noise.gumbel(size=len(chunk))
         bits = (noisy + 0.0).view(np.uint64)  # -0 becomes 0.
         yield np.where(noisy < 0, ~bits, bits | np.uint64(1 << 63)), chunk["tokens"]
 
 
 def _threshold(keys: Callable[[], Keys], budget: int) -> tuple[int, int]:
-    """The key at which the budget is met, and what is left of the budget for the documents with just that key."""
+    """The lowest selected key, found 16 bits at a time, and the budget left for the documents that tie at it."""
     prefix = 0
     for shift in (48, 32, 16, 0):
         weights = np.zeros(1 << 16, np.int64)
@@ -170,9 +175,9 @@ def _threshold(keys: Callable[[], Keys], budget: int) -> tuple[int, int]:
             inside = leading >> np.uint64(16) == prefix
             np.add.at(weights, leading[inside].astype(np.uint16), lengths[inside])
         from_top = np.cumsum(weights[::-1])
-        place = int(np.searchsorted(from_top, budget))
-        budget -= int(from_top[place - 1]) if place else 0
-        prefix = prefix << 16 | 0xFFFF - place
+        bucket = int(np.searchsorted(from_top, budget))
+        budget -= int(from_top[bucket - 1]) if bucket else 0
+        prefix = prefix << 16 | 0xFFFF - bucket
     return prefix, budget
 
 

@@ -1,4 +1,4 @@
-"""Seeded randomness with no state, which is the same on every machine and in every version of numpy."""
+"""Stateless seeded shuffles, which are identical on every machine and in every version of numpy."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 Key = tuple[int | str, ...]
-LISTED_UP_TO = 4096  # Feistel networks are visibly uneven on a few items.
+MAX_LISTED = 4096  # Smaller permutations are stored in full, because a small Feistel network is visibly biased.
 ROUNDS = 3
 
 
@@ -18,30 +18,30 @@ def random_numbers(key: Key, count: int) -> np.ndarray:
 
 
 class Shuffle:
-    """A permutation of range(size) that gives any item without listing the others.
+    """A permutation of range(size) with random access, in O(sqrt(size)) memory.
 
     It is a Feistel network on the cells of a nearly square grid, whose round functions are tables of random shifts.
     """
 
     def __init__(self, size: int, key: Key) -> None:
         self.size = size
-        self.listed = np.argsort(random_numbers(key, size), kind="stable") if size <= LISTED_UP_TO else None
+        self.listed = np.argsort(random_numbers(key, size), kind="stable") if size <= MAX_LISTED else None
         if self.listed is None:
             self.side = math.isqrt(size - 1) + 1
             shifts = random_numbers(key, 2 * ROUNDS * self.side) % self.side
             self.shifts = shifts.reshape(ROUNDS, 2, self.side)
             self.wrapped = np.arange(2 * self.side) % self.side  # A look-up is several times quicker than a division.
 
-    def __getitem__(self, places: np.ndarray) -> np.ndarray:
+    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
         if self.listed is not None:
-            return self.listed[places]
-        rows = places // self.side
-        columns = places - rows * self.side
+            return self.listed[indices]
+        rows = indices // self.side
+        columns = indices - rows * self.side
         for down, across in self.shifts:
             rows = self.wrapped.take(rows + down.take(columns))
             columns = self.wrapped.take(columns + across.take(rows))
         items = rows * self.side + columns
-        spare = items >= self.size
-        if spare.any():  # The grid has a few more cells than items: follow the cycle until it is back among them.
-            items[spare] = self[items[spare]]
+        outside = items >= self.size
+        if outside.any():  # Cycle walking: the grid has more than `size` cells, so permute again until in range.
+            items[outside] = self[items[outside]]
         return items

@@ -192,7 +192,7 @@ def test_the_cache_is_shared_repaired_and_never_stale(tmp_path, monkeypatch):
 
 def test_an_unwritable_default_cache_is_done_without(three, monkeypatch):
     expected = spans(corpus_of(three[0]).train(range(9)))
-    monkeypatch.setattr(samples, "CACHED_FROM", 0)
+    monkeypatch.setattr(samples, "MIN_CACHED_DOCUMENTS", 0)
     monkeypatch.setenv("XDG_CACHE_HOME", three[0] + ".bin")
     assert spans(corpus_of(three[0]).train(range(9))) == expected
 
@@ -236,8 +236,8 @@ def test_each_source_goes_on_where_it_stopped_over_several_changes(three):
         assert taken and taken == spans(corpus_of(path).train(range(len(taken))))
 
 
-def test_a_new_length_repeats_at_most_one_stretch_and_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(samples, "STRETCH", 400)
+def test_a_new_length_repeats_at_most_one_window_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(samples, "SHUFFLE_WINDOW", 400)
     documents = counting(1000)
     prefix, total = write_pair(tmp_path / "a", documents), documents[-1][-1]
     first = corpus_of(prefix)

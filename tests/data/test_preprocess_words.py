@@ -47,8 +47,8 @@ def made(name, *added, **components):
 @pytest.mark.parametrize("name", STEPS)
 @pytest.mark.parametrize("extras", [False, True])
 def test_words_tokenize_alone_as_they_do_together(name, extras, monkeypatch):
-    monkeypatch.setattr(preprocess_words, "WORTHWHILE", 2)
-    monkeypatch.setattr(preprocess_words, "MOST_WORDS", 100)
+    monkeypatch.setattr(preprocess_words, "MAX_MISS_SHARE", 2)
+    monkeypatch.setattr(preprocess_words, "MAX_WORDS", 100)
     added = ("   ", "1a", *(AddedToken(text, lstrip=text == "<l>", normalized=False) for text in ("<s>", "<l>", "e e")))
     tokenizer = made(name, *added, normalizer=normalizers.NFC()) if extras else made(name)
     words = WordCache(tokenizer, "H")

@@ -15,15 +15,15 @@ class PreprocessConfig:
     """Input and output."""
 
     input: tuple[str, ...] = flag(help=INPUT_HELP)
-    output_prefix: str = flag(help="P, to write P_KEY_document.bin and .idx")
-    json_keys: tuple[str, ...] = flag(("text",), "the keys or columns to tokenize", aliases=("--jsonl-keys",))
-    append_eod: bool = flag(False, "end each document with the end token")
+    output_prefix: str = flag(help="output path prefix: writes PREFIX_KEY_document.bin and .idx for each JSON key")
+    json_keys: tuple[str, ...] = flag(("text",), "JSON keys or columns to tokenize", aliases=("--jsonl-keys",))
+    append_eod: bool = flag(False, "append the end-of-document token to each document")
     prepend_bos: bool | None = flag(None, "start each document with the BOS token (default: only for Llama2Tokenizer)")
-    workers: int | None = flag(None, "tokenizing processes (default: one for each core)", least=1)
-    shard: str | None = flag(None, "I/N: take part I, from 0, of N parts of the inputs")
-    overwrite: bool = flag(False, "replace an existing output")
-    log_interval: int = flag(100_000, "documents between progress lines, when there is no terminal", least=1)
-    dataset_impl: Literal["mmap"] = flag("mmap", "the one format that is written")
+    workers: int | None = flag(None, "number of tokenizer processes (default: one for each core)", least=1)
+    shard: str | None = flag(None, "I/N: split the input files into N shards and process shard I, counted from 0")
+    overwrite: bool = flag(False, "replace existing .bin/.idx files at --output-prefix")
+    log_interval: int = flag(100_000, "log progress every N documents when not on a terminal", least=1)
+    dataset_impl: Literal["mmap"] = flag("mmap", "Megatron's data set format; only mmap is supported")
     reading: ReadFlags = ReadFlags()
     tokenizer: TokenizerFlags
 
@@ -48,12 +48,12 @@ class PreprocessConfig:
 
     @property
     def stem(self) -> str:
-        """What the outputs' names start with. Shards' names sort in the order of their inputs."""
+        """--output-prefix with the shard's number, zero-padded so that shards sort in the order of their inputs."""
         return self.output_prefix + ("_{:05}-of-{:05}".format(*self.shard_of()) if self.shard else "")
 
     @property
     def starts_with_bos(self) -> bool:
-        # Megatron's Llama2Tokenizer adds the token unasked.
+        # Megatron's Llama2Tokenizer always prepends BOS.
         return self.tokenizer.tokenizer_type == "Llama2Tokenizer" if self.prepend_bos is None else self.prepend_bos
 
 
@@ -62,11 +62,11 @@ class TrainTokenizerConfig:
     """Tokenizer training."""
 
     input: tuple[str, ...] = flag(help=INPUT_HELP)
-    output: str = flag(help="the folder to write, which then works as --tokenizer-model")
-    vocab_size: int = flag(help="tokens in all, special ones included", least=1, below=2**24)
-    kind: Literal["bpe", "sentencepiece"] = flag("bpe", "byte-level BPE as in GPT-2, or SentencePiece as in Llama 2")
-    special_tokens: tuple[str, ...] = flag((), "more tokens that are never split, such as a chat template's")
-    json_keys: tuple[str, ...] = flag(("text",), "the keys or columns to learn from")
-    sample_mb: int = flag(500, "the most text to learn from, in millions of characters, shared among inputs", least=1)
-    overwrite: bool = flag(False, "replace an existing tokenizer")
+    output: str = flag(help="folder to write the tokenizer to; pass it as --tokenizer-model afterwards")
+    vocab_size: int = flag(help="vocabulary size, including special tokens", least=1, below=2**24)
+    kind: Literal["bpe", "sentencepiece"] = flag("bpe", "tokenizer type: byte-level BPE or SentencePiece")
+    special_tokens: tuple[str, ...] = flag((), "extra special tokens, such as a chat template's markers")
+    json_keys: tuple[str, ...] = flag(("text",), "JSON keys or columns that hold the training text")
+    sample_mb: int = flag(500, "train on at most this many million characters, spread over the inputs", least=1)
+    overwrite: bool = flag(False, "replace an existing tokenizer at --output")
     reading: ReadFlags = ReadFlags()

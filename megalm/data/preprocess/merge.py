@@ -1,4 +1,4 @@
-"""Joins .bin/.idx pairs into one, in bounded memory."""
+"""Merges .bin/.idx data sets into one, in bounded memory."""
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,11 +15,9 @@ from megalm.data.pretraining.sources import common_record
 from megalm.errors import UserError
 from megalm.files import atomic_write
 
-Progress = Callable[[int], object]
-
 
 def open_inputs(prefixes: Sequence[str], output: str, overwrite: bool) -> tuple[list[Indexed], Record | None]:
-    """The inputs, and the record that holds for all of them. Refuses a merge that would lose something."""
+    """Opens the inputs and finds their common tokenizer record. Refuses a merge that would lose data."""
     mapped = recent_maps()
     files = [open_indexed(prefix, mapped) for prefix in prefixes]
     for suffix in (".bin", ".idx"):
@@ -40,18 +38,18 @@ def open_inputs(prefixes: Sequence[str], output: str, overwrite: bool) -> tuple[
     return files, replace(record, appended_eod=all(other and other.appended_eod for other in records))
 
 
-def merge(files: Sequence[Indexed], record: Record | None, output: str, progress: Progress) -> None:
-    """Tokens get the narrowest type that holds every input's. `progress` is told of the tokens copied."""
+def merge(files: Sequence[Indexed], record: Record | None, output: str, progress: Callable[[int], object]) -> None:
+    """Writes the narrowest dtype that holds every input's. `progress` gets the token count of each copied block."""
     dtype = np.result_type(*(file.dtype for file in files))
     dtype = dtype if dtype in CODES else np.dtype("<i8")
     index_path = Path(output + ".idx")
-    # Left in this order, the .idx is renamed last, so that nothing loads before all is there.
+    # The contexts exit in reverse, so the .idx is renamed last and a partial merge cannot be opened.
     with atomic_write(index_path) as index, atomic_write(Path(output + ".bin")) as tokens, ExitStack() as stack:
         for file in files:
             file.verify()
         scratch = [stack.enter_context(tempfile.TemporaryFile(dir=index.parent)) for _ in range(2)]
         lengths = _spooled(scratch[0], "<i4", (file.lengths[part] for file in files for part in chunks(file.count)))
-        write_index(index, dtype, lengths, _spooled(scratch[1], "<i8", _documents(files)))
+        write_index(index, dtype, lengths, _spooled(scratch[1], "<i8", _document_indices(files)))
         with tokens.open("wb") as target:
             for file in files:
                 with open(file.prefix + ".bin", "rb") as source:
@@ -65,16 +63,16 @@ def merge(files: Sequence[Indexed], record: Record | None, output: str, progress
             record_path(output).unlink(missing_ok=True)
 
 
-def _documents(files: Sequence[Indexed]) -> Iterator[np.ndarray]:
+def _document_indices(files: Sequence[Indexed]) -> Iterator[np.ndarray]:
     yield np.zeros(1, np.int64)
-    before = 0
+    offset = 0
     for file in files:
-        firsts = file.documents
-        ascending = all((np.diff(firsts[part.start : part.stop + 1]) >= 0).all() for part in chunks(len(firsts)))
-        if not (len(firsts) and firsts[0] == 0 and firsts[-1] == file.count and ascending):
+        starts = file.documents
+        ascending = all((np.diff(starts[part.start : part.stop + 1]) >= 0).all() for part in chunks(len(starts)))
+        if not (len(starts) and starts[0] == 0 and starts[-1] == file.count and ascending):
             raise UserError(f"{file.prefix}.idx has a damaged list of documents. Copy or preprocess it again.")
-        yield from (before + firsts[1:][part] for part in chunks(len(firsts) - 1))
-        before += file.count
+        yield from (offset + starts[1:][part] for part in chunks(len(starts) - 1))
+        offset += file.count
 
 
 def _spooled(file: IO[bytes], dtype: str, parts: Iterable[np.ndarray]) -> np.ndarray:

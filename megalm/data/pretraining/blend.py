@@ -11,9 +11,9 @@ from megalm.errors import UserError
 
 
 class Blend:
-    """The sources are halved again and again, and each half gets the rounded share of its parent's samples.
+    """Assigns samples to sources by recursive bisection: each half of the sources gets its rounded share.
 
-    So after any number of samples, each source's count is within half a sample for each halving of its exact share.
+    After any number of samples, a source's count is off its exact share by at most half a sample for each level.
     """
 
     def __init__(self, weights: Sequence[Fraction]) -> None:
@@ -49,26 +49,29 @@ class Blend:
 
 VERSION = 1
 SETTINGS = ("--split", "--seed", "--seq-length")
-NAMED = 8
+MAX_NAMED_SOURCES = 8
 
 
 @dataclass(frozen=True)
 class Cursor:
-    """One training source."""
+    """How far one training source has been read. Checkpoints store these field names."""
 
-    identity: str  # of its content
+    identity: str  # The source's fingerprint, and which copy of it this is.
     name: str
-    share: str  # of the blend, as an exact fraction
-    size: int  # samples in an epoch
-    order: str  # all else that its sequence of samples depends on
-    taken: int = 0
+    share: str  # The source's blend weight, as an exact fraction.
+    size: int  # Samples in an epoch.
+    order: str  # The seed, split range and sequence length that decide the sample order, as JSON.
+    taken: int = 0  # Samples consumed, over all epochs.
 
 
 class Position:
-    """A blend that began at sample `start`, when each of `cursors` stood as it does here."""
+    """A blend that began at sample `start`, with `cursors` as of then. `retired` has the sources removed earlier."""
 
     def __init__(self, start: int, cursors: Sequence[Cursor], retired: Sequence[Cursor], settings: dict) -> None:
-        self.start, self.cursors, self.retired, self.settings = start, list(cursors), list(retired), settings
+        self.start = start
+        self.cursors = list(cursors)
+        self.retired = list(retired)
+        self.settings = settings
         self._blend = Blend([Fraction(cursor.share) for cursor in cursors])
 
     def locate(self, index: int) -> tuple[str, int]:
@@ -110,7 +113,7 @@ def restore(stored: dict[str, Any]) -> Position:
 
 
 def differences(old: Position, new: Position) -> list[str]:
-    """Paths, and the order in which sources are listed, are not among them."""
+    """How the data differs from a checkpoint's, in words. Moved or reordered sources do not count."""
     before, now = ({cursor.identity: cursor for cursor in position.cursors} for position in (old, new))
     sources = [f"{cursor.name}, as it was, is gone" for key, cursor in before.items() if key not in now]
     sources += [f"{cursor.name}, as it is now, is added" for key, cursor in now.items() if key not in before]
@@ -124,13 +127,14 @@ def differences(old: Position, new: Position) -> list[str]:
         for name in SETTINGS
         if old.settings[name] != new.settings[name]
     ]
-    return settings + _few(sources)
+    return settings + _abridged(sources)
 
 
 def carry_over(old: Position, new: Position, consumed: int) -> tuple[Position, list[str]]:
-    """The new blend, starting at `consumed` with each source where it stopped, and notes on those that cannot quite."""
+    """Starts the new blend at `consumed`, with each source where it stopped. Notes name the reshuffled sources."""
     known = {cursor.identity: cursor for cursor in (*old.retired, *old.after(consumed))}
-    cursors, notes = [], []
+    cursors = []
+    notes = []
     for cursor in new.cursors:
         was = known.pop(cursor.identity, cursor)
         cursors.append(replace(cursor, taken=-(-was.taken * cursor.size // was.size)))
@@ -139,12 +143,13 @@ def carry_over(old: Position, new: Position, consumed: int) -> tuple[Position, l
                 f"{cursor.name} goes on from {was.taken / was.size:.3g} epochs in a new order, "
                 "so this epoch repeats some of its text and leaves some out"
             )
-    return Position(consumed, cursors, list(known.values()), new.settings), _few(notes)
+    return Position(consumed, cursors, list(known.values()), new.settings), _abridged(notes)
 
 
 def percent(share: Fraction | str) -> str:
     return f"{float(100 * Fraction(share)):.4g}%"
 
 
-def _few(lines: list[str]) -> list[str]:
-    return lines if len(lines) <= NAMED else [*lines[:NAMED], f"and so on for {len(lines) - NAMED} more sources"]
+def _abridged(lines: list[str]) -> list[str]:
+    more = len(lines) - MAX_NAMED_SOURCES
+    return [*lines[:MAX_NAMED_SOURCES], f"and so on for {more} more sources"] if more > 0 else lines

@@ -18,11 +18,11 @@ from megalm.data.pretraining.masks import Row, make_example
 from megalm.data.pretraining.mds import Mds
 from megalm.data.pretraining.samples import RowSamples, Samples, samples_of
 from megalm.data.pretraining.sources import Sources, WeightedSource
-from megalm.data.pretraining.statistics import check_boundaries, contents
+from megalm.data.pretraining.statistics import check_boundaries, describe_size
 from megalm.data.shuffle import Key
 from megalm.errors import UserError
 
-DESCRIBED = 24
+MAX_LOGGED_SOURCES = 24
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class EvalSet:
     name: str
     weight: float  # The weights of a split's sets sum to 1.
     size: int
-    examples: Callable[[Sequence[int]], list[Example]]  # Numbers from `size` on start the same pass again.
+    examples: Callable[[Sequence[int]], list[Example]]  # Indices from `size` on wrap around.
 
 
 class Corpus:
@@ -51,8 +51,12 @@ class Corpus:
         position: dict[str, Any] | None = None,
         consumed: int = 0,
     ) -> None:
-        self._parts, self._masks, self._eod = sources.parts, masks, eod
-        self._seq_length, self._seed, self._vocab_size = seq_length, seed, vocab_size
+        self._parts = sources.parts
+        self._masks = masks
+        self._eod = eod
+        self._seq_length = seq_length
+        self._seed = seed
+        self._vocab_size = vocab_size
         for source in dict.fromkeys(part.source for split in SPLITS for part in self._parts[split]):
             check_boundaries(source, masks, eod)
         self._samples = {split: self._samples_of(split) for split in SPLITS}
@@ -75,35 +79,36 @@ class Corpus:
 
     def evaluation(self, split: Literal["valid", "test"]) -> list[EvalSet]:
         listed = list(self._samples[split].values())
-        kept = [place for place, samples in enumerate(listed) if samples.size]
+        kept = [index for index, samples in enumerate(listed) if samples.size]
         names = short_names([samples.source.name for samples in listed])
-        shares = _shares([self._parts[split][place] for place in kept], [listed[place] for place in kept])
+        shares = _shares([self._parts[split][index] for index in kept], [listed[index] for index in kept])
         return [
-            EvalSet(names[place], float(share), listed[place].size, partial(self._evaluate, split, listed[place]))
-            for place, share in zip(kept, shares, strict=True)
+            EvalSet(names[index], float(share), listed[index].size, partial(self._evaluate, split, listed[index]))
+            for index, share in zip(kept, shares, strict=True)
         ]
 
     def position(self, consumed: int) -> dict[str, Any]:
-        """What a checkpoint taken after `consumed` samples must hold."""
+        """The data position to store in a checkpoint after `consumed` samples."""
         return self._position.stored(consumed)
 
     def describe(self, total_samples: int) -> list[str]:
-        """A line for each source, for a run that ends after `total_samples`; then any warnings."""
+        """Log lines: each source's size, share and epochs in a run of `total_samples`, and then any warnings."""
         cursors = self._position.after(max(total_samples, self._position.start))
-        if len(cursors) > DESCRIBED:
+        if len(cursors) > MAX_LOGGED_SOURCES:
             cursors.sort(key=lambda cursor: -cursor.taken / cursor.size)
         lines = [
-            f"{cursor.name}: {contents(self._samples['train'][cursor.identity], self._seq_length)}; "
+            f"{cursor.name}: {describe_size(self._samples['train'][cursor.identity], self._seq_length)}; "
             f"{percent(cursor.share)} of the samples; {cursor.taken / cursor.size:.3g} epochs"
-            for cursor in cursors[:DESCRIBED]
+            for cursor in cursors[:MAX_LOGGED_SOURCES]
         ]
-        if rest := cursors[DESCRIBED:]:
+        if rest := cursors[MAX_LOGGED_SOURCES:]:
             lines.append(f"{len(rest)} more sources: at most {rest[0].taken / rest[0].size:.3g} epochs each")
         return lines + self._warnings()
 
     def _samples_of(self, split: str) -> dict[str, Samples]:
-        """By identity. A source that is listed twice is two sources, each with an order of its own."""
-        listed, copies = {}, Counter[str]()
+        """Each source's samples, keyed by content. A source that is listed twice gets two different shuffles."""
+        listed = {}
+        copies = Counter[str]()
         for part in self._parts[split]:
             copy = copies[part.source.fingerprint] = copies[part.source.fingerprint] + 1
             samples = samples_of(part.source, part.numbers, self._seq_length, (self._seed, split, copy))
@@ -114,7 +119,7 @@ class Corpus:
         listed = self._samples["train"]
         for samples in listed.values():
             if not samples.size:
-                raise UserError(self._too_small(samples))
+                raise UserError(self._too_small_message(samples))
         cursors = []
         shares = _shares(self._parts["train"], list(listed.values()))
         for (identity, samples), share in zip(listed.items(), shares, strict=True):
@@ -124,7 +129,7 @@ class Corpus:
         split = ",".join(f"{float(100 * share):.15g}" for share in split_shares(data))
         return Position(0, cursors, [], dict(zip(SETTINGS, (split, self._seed, self._seq_length), strict=True)))
 
-    def _too_small(self, samples: Samples) -> str:
+    def _too_small_message(self, samples: Samples) -> str:
         source, numbers = samples.source, samples.numbers
         if not source.count:
             return f"{source.name} is empty. Leave it out."
@@ -180,7 +185,7 @@ class Corpus:
 
 
 def short_names(paths: Sequence[str]) -> list[str]:
-    """The last parts of each path, as few as tell the paths apart. Repeats of one path are numbered."""
+    """Metric names for paths: the shortest suffixes that tell them apart. Repeats of one path are numbered."""
     parts = [os.path.abspath(path).removesuffix(".idx").removesuffix(".bin").strip("/").split("/") for path in paths]
     depth = 1
     while len({tuple(part[-depth:]) for part in parts}) < len(set(map(tuple, parts))):
@@ -197,7 +202,7 @@ def short_names(paths: Sequence[str]) -> list[str]:
 
 
 def _shares(parts: Sequence[WeightedSource], samples: Sequence[Samples]) -> list[Fraction]:
-    """Without weights, all the sources finish an epoch together, which takes tokens in proportion to their sizes."""
+    """Normalised blend weights. Without given weights, sources are sampled in proportion to their sizes."""
     weights = [part.weight or Fraction(0) for part in parts]
     if not any(weights):
         weights = [Fraction(one.size) for one in samples]

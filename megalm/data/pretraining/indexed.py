@@ -22,7 +22,7 @@ CODES = {np.dtype(name): code for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: 
 # DeepSpeed's data sampler has other codes under the same magic. These two can be told apart by their item size.
 TYPES = [*((code, dtype) for dtype, code in CODES.items()), (6, np.dtype("<u2")), (8, np.dtype("<u8"))]
 CHUNK = 1 << 20
-MOST_MAPS = 16_384  # Linux allows a process 65,530.
+MAX_MAPS = 16_384  # Linux allows a process 65,530.
 
 Mapper = Callable[[str], np.ndarray]
 
@@ -37,8 +37,9 @@ def chunks(count: int, size: int = CHUNK) -> Iterator[slice]:
 
 
 def write_index(path: Path | str, dtype: DTypeLike, lengths: ArrayLike, documents: ArrayLike | None = None) -> None:
-    """`documents` is each document's first sequence, closed by the number of sequences; by default one each."""
-    dtype, sizes = np.dtype(dtype), np.asarray(lengths)
+    """`documents` has each document's first sequence, then the sequence count. By default a sequence is a document."""
+    dtype = np.dtype(dtype)
+    sizes = np.asarray(lengths)
     firsts = None if documents is None else np.asarray(documents)
     entries = len(sizes) + 1 if firsts is None else len(firsts)
     with open(path, "wb") as file:
@@ -64,9 +65,9 @@ def map_file(path: str) -> np.ndarray:
 
 
 def recent_maps() -> Mapper:
-    """Each map holds a descriptor, and a corpus may have more files than a process can have open."""
+    """`map_file` behind an LRU cache: each map holds a descriptor, and a corpus may exceed the open-file limit."""
     allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return lru_cache(min(allowed // 4, MOST_MAPS) if allowed > 0 else MOST_MAPS)(map_file)
+    return lru_cache(min(allowed // 4, MAX_MAPS) if allowed > 0 else MAX_MAPS)(map_file)
 
 
 @dataclass(frozen=True)
@@ -78,9 +79,9 @@ class Indexed:
     count: int  # sequences
     entries: int  # length of `documents`
     token_count: int
-    has_modes: bool
-    fingerprint: str  # of a sample of the content
-    modified: int
+    has_modes: bool  # Megatron's multimodal index has a mode byte for each sequence.
+    fingerprint: str  # A hash of a sample of the content.
+    modified: int  # The .idx file's mtime, in nanoseconds.
     mapped: Mapper
 
     @property
@@ -107,14 +108,16 @@ class Indexed:
         return self.tokens[start:stop]
 
     def span(self, number: int) -> tuple[int, int]:
-        """A sequence's first token and the one after its last. Its length must agree with the two offsets."""
-        index, width = self.mapped(self.prefix + ".idx").data, self.dtype.itemsize
+        """A sequence's [start, stop) in tokens. Checks its stored length against the offsets."""
+        index = self.mapped(self.prefix + ".idx").data
+        width = self.dtype.itemsize
         (length,) = struct.unpack_from("<i", index, HEADER.size + 4 * number)
-        place = HEADER.size + 4 * self.count + 8 * number
+        position = HEADER.size + 4 * self.count + 8 * number
         if number + 1 < self.count:
-            start, stop = struct.unpack_from("<qq", index, place)
+            start, stop = struct.unpack_from("<qq", index, position)
         else:
-            start, stop = struct.unpack_from("<q", index, place)[0], self.token_count * width
+            (start,) = struct.unpack_from("<q", index, position)
+            stop = self.token_count * width
         if not 0 <= start <= stop <= self.token_count * width or start % width or stop - start != length * width:
             raise self._damaged(number)
         return start // width, stop // width
@@ -144,26 +147,25 @@ def open_indexed(prefix: Path | str, mapped: Mapper | None = None) -> Indexed:
     """Reads a few pages of each file, and refuses a pair whose sizes do not agree."""
     try:
         with open(f"{prefix}.idx", "rb") as index, open(f"{prefix}.bin", "rb") as tokens:
-            return _opened(str(prefix), index, tokens, mapped or recent_maps())
+            return _read_header(str(prefix), index, tokens, mapped or recent_maps())
     except OSError as error:
         raise UserError(
             f"cannot read {error.filename or prefix}: {error.strerror}. A data set is a .bin and an .idx file."
         ) from None
 
 
-def _opened(prefix: str, index: BinaryIO, tokens: BinaryIO, mapped: Mapper) -> Indexed:
+def _read_header(prefix: str, index: BinaryIO, tokens: BinaryIO, mapped: Mapper) -> Indexed:
     def refused(cause: str) -> UserError:
         return UserError(f"{prefix}.idx {cause}. Copy or preprocess it again.")
 
-    def number(place: int, size: int) -> int:
-        return int.from_bytes(os.pread(index.fileno(), size, HEADER.size + place), "little", signed=True)
+    def read_int(position: int, size: int) -> int:
+        return int.from_bytes(os.pread(index.fileno(), size, HEADER.size + position), "little", signed=True)
 
-    status, token_bytes = os.fstat(index.fileno()), os.fstat(tokens.fileno()).st_size
+    status = os.fstat(index.fileno())
+    token_bytes = os.fstat(tokens.fileno()).st_size
     header = index.read(HEADER.size)
     if header.startswith(b"TNTIDX"):
-        raise UserError(
-            f"{prefix}.idx is in Megatron's old lazy format. Preprocess the text again to get the mmap one."
-        )
+        raise UserError(f"{prefix}.idx is in Megatron's old lazy format. Preprocess the text again to get mmap.")
     if len(header) < HEADER.size or not header.startswith(MAGIC):
         raise refused("does not begin with an MMIDIDX header")
     _, version, code, count, entries = HEADER.unpack(header)
@@ -172,10 +174,10 @@ def _opened(prefix: str, index: BinaryIO, tokens: BinaryIO, mapped: Mapper) -> I
     size = HEADER.size + 12 * count + 8 * entries
     if status.st_size not in (size, size + count):
         raise refused(f"is truncated or damaged: it has {status.st_size:,} bytes, and its header calls for {size:,}")
-    if count and number(4 * count, 8) != 0:
+    if count and read_int(4 * count, 8) != 0:
         raise refused("is damaged: its first offset is not 0")
 
-    last_length, last_offset = (number(4 * count - 4, 4), number(12 * count - 8, 8)) if count else (0, 0)
+    last_length, last_offset = (read_int(4 * count - 4, 4), read_int(12 * count - 8, 8)) if count else (0, 0)
     sizes = {dtype: last_offset + last_length * dtype.itemsize for known, dtype in TYPES if known == code}
     fitting = [dtype for dtype, size in sizes.items() if size == token_bytes and size % dtype.itemsize == 0]
     if not fitting and code in (6, 7):
@@ -187,7 +189,7 @@ def _opened(prefix: str, index: BinaryIO, tokens: BinaryIO, mapped: Mapper) -> I
             f"calls for {next(iter(sizes.values())):,} bytes of tokens, and {prefix}.bin has {token_bytes:,}: "
             "one of them is truncated, or they are not a pair"
         )
-    if count > 1 and number(4 * count + 8, 8) != number(0, 4) * fitting[0].itemsize:
+    if count > 1 and read_int(4 * count + 8, 8) != read_int(0, 4) * fitting[0].itemsize:
         raise refused("is damaged: its token type does not agree with its offsets")
 
     digest = hashlib.sha256(header)

@@ -1,4 +1,4 @@
-"""Turns a row of tokens into an Example: which positions see each other, and which are scored."""
+"""Turns a row of tokens into an Example: attention segments, position ids and loss weights."""
 
 from dataclasses import dataclass
 
@@ -19,16 +19,18 @@ class Row:
 
 
 def make_example(row: Row, seq_length: int, masks: MaskFlags, eod: int | None, key: Key) -> Example:
-    """Uses up to seq_length + 1 tokens; a shorter row's last position has no target. `key` seeds the prefixes."""
+    """Uses up to seq_length + 1 tokens; a shorter row's last position has no target. `key` seeds prefix lengths."""
     stored = row.tokens[: seq_length + 1]
-    length, scorable = max(min(len(stored), seq_length), 1), max(len(stored) - 1, 0)
+    length = max(min(len(stored), seq_length), 1)
+    num_targets = max(len(stored) - 1, 0)
     padded = np.zeros(length + 1, np.int64)
     padded[: len(stored)] = stored
     tokens, targets = padded[:-1], padded[1:]
     weights = np.zeros(length, np.float32)
-    weights[:scorable] = 1 if row.mask is None else row.mask[1 : scorable + 1] != 0
-    positions, offsets = np.arange(length, dtype=np.int64), np.array([0, length], np.int64)
-    in_segment, closed = positions, scorable < length
+    weights[:num_targets] = 1 if row.mask is None else row.mask[1 : num_targets + 1] != 0
+    positions = in_segment = np.arange(length, dtype=np.int64)
+    offsets = np.array([0, length], np.int64)
+    last_segment_ends = num_targets < length
 
     if masks.document_flags:
         ends = np.flatnonzero(tokens == eod) + 1 if row.ends is None else row.ends[row.ends <= length]
@@ -39,14 +41,17 @@ def make_example(row: Row, seq_length: int, masks: MaskFlags, eod: int | None, k
         if masks.reset_position_ids:
             positions = in_document
         if masks.reset_attention_mask:
-            offsets, in_segment, closed = bounds, in_document, closed or length in ends[-1:]
+            offsets = bounds
+            in_segment = in_document
+            last_segment_ends |= length in ends[-1:]
 
     prefixes = np.zeros(len(offsets) - 1, np.int64)
     if masks.prefix_lm:
         lengths = np.diff(offsets)
-        room = lengths - 1  # A prefix leaves its segment's last token to be predicted,
-        room[-1] += not closed  # unless the segment goes on beyond the row.
-        prefixes = 1 + random_numbers(key, len(room)) % np.maximum(room, 1)
+        longest = lengths - 1  # A prefix leaves its segment's last token to be predicted.
+        if not last_segment_ends:
+            longest[-1] += 1
+        prefixes = 1 + random_numbers(key, len(longest)) % np.maximum(longest, 1)
         if masks.loss_on_targets_only:
             weights[in_segment < np.repeat(prefixes - 1, lengths)] = 0
     if masks.reweight_loss_based_on_position_frequency:

@@ -1,4 +1,4 @@
-"""The small file beside a .bin/.idx pair that says which tokenizer made it."""
+"""PREFIX.record.json, which says which tokenizer made the .bin/.idx pair beside it."""
 
 import hashlib
 import json
@@ -16,7 +16,8 @@ VERSION = 1
 SUFFIX = ".record.json"
 TOKENIZER_FOLDER = re.compile(r"tokenizer-[0-9a-f]{16}")
 FIELDS = {"fingerprint": (str,), "vocab_size": (int,), "eod": (int, type(None)), "appended_eod": (bool,)}
-STAMP_BLOCKS, STAMP_BLOCK_BYTES = 16, 4096
+STAMP_BLOCKS = 16
+STAMP_BLOCK_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Record:
     tokenizer_folder: Path | None = field(default=None, compare=False)
 
     def tokenizer_files(self) -> dict[str, bytes] | None:
-        """The copy kept beside the data, or None if it was left behind or has been changed."""
+        """The tokenizer's files from the copy beside the data, or None if that copy is missing or was modified."""
         return _intact_files(self.tokenizer_folder) if self.tokenizer_folder else None
 
     def tokenizer(self) -> Tokenizer | None:
@@ -40,7 +41,7 @@ def record_path(prefix: str | Path) -> Path:
 
 
 def read_record(prefix: str | Path) -> Record | None:
-    """None if the data has no record, or if the one under its name was written for other data."""
+    """None if there is no record, or if the .bin/.idx files were replaced after it was written."""
     path = record_path(prefix)
     try:
         entries = json.loads(path.read_bytes())
@@ -62,29 +63,29 @@ def read_record(prefix: str | Path) -> Record | None:
 
 
 def write_record(prefix: str | Path, record: Record, data: tuple[Path, Path] | None = None) -> None:
-    """Describes the finished pair at `prefix`, or the .bin and .idx in `data` that are about to be renamed to it."""
-    path, files = record_path(prefix), record.tokenizer_files()
+    """Writes the record for the pair at `prefix`, or for the .bin and .idx in `data` that will be renamed to it."""
+    files = record.tokenizer_files()
     entries = {
         "version": VERSION,
         **{name: getattr(record, name) for name in FIELDS},
-        "tokenizer": keep_tokenizer(files, path.parent).name if files else None,
+        "tokenizer": keep_tokenizer(files, record_path(prefix).parent).name if files else None,
         "data": _stamp(*(data or (Path(f"{prefix}.bin"), Path(f"{prefix}.idx")))),
     }
-    with atomic_write(path) as aside:
-        aside.write_text(json.dumps(entries, indent=2) + "\n")
+    with atomic_write(record_path(prefix)) as temporary:
+        temporary.write_text(json.dumps(entries, indent=2) + "\n")
 
 
 def keep_tokenizer(files: Mapping[str, bytes], parent: Path) -> Path:
-    """Stores the files in a folder named by their content, so all the data in `parent` shares one copy."""
+    """Copies a tokenizer's files to a folder named by their hash, so the data sets in `parent` share one copy."""
     folder = parent / folder_name(files)
     if folder.is_dir() and not _intact_files(folder):
         shutil.rmtree(folder)
     if not folder.is_dir():
         try:
-            with atomic_write(folder) as aside:
-                aside.mkdir()
+            with atomic_write(folder) as temporary:
+                temporary.mkdir()
                 for name, content in files.items():
-                    (aside / name).write_bytes(content)
+                    (temporary / name).write_bytes(content)
         except OSError:
             if not _intact_files(folder):  # Otherwise another shard's job has just stored it.
                 raise
@@ -102,7 +103,7 @@ def _intact_files(folder: Path) -> dict[str, bytes] | None:
 
 
 def _stamp(*paths: Path) -> str:
-    """A digest of sizes and evenly spread blocks: it survives copying, and costs the same for terabytes."""
+    """A hash of the files' sizes and evenly spaced blocks. It survives copying, and takes constant time."""
     digest = hashlib.sha256()
     for path in paths:
         size = path.stat().st_size

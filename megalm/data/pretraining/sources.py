@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 
@@ -20,35 +21,39 @@ from megalm.data.pretraining.mds import Mds
 from megalm.data.pretraining.record import Record, read_record
 from megalm.errors import UserError
 
-CACHED_FROM = 1 << 16  # Tables for fewer documents are built in milliseconds.
+MIN_CACHED_DOCUMENTS = 1 << 16  # An index of fewer documents is built in milliseconds.
+PAIR = (".bin", ".idx")
 
 
 class Documents:
-    """As in Megatron's GPT training, each stored sequence counts as a document."""
+    """One or more .bin/.idx pairs as one list. As in Megatron's GPT training, each stored sequence is a document."""
 
     def __init__(self, name: str, files: Sequence[Indexed], record: Record | None, cache: Cache) -> None:
-        self.name, self.files, self.record, self.cache = name, files, record, cache
+        self.name = name
+        self.files = files
+        self.record = record
+        self.cache = cache
         self.fingerprint = _digest([file.fingerprint for file in files])
-        # The fingerprint samples the content, so tables also depend on when the files were written.
-        self.edition = _digest([(file.fingerprint, file.modified) for file in files])
-        self._firsts = [0, *accumulate(file.count for file in files)]
+        # The fingerprint samples the content, so cached indices also depend on the modification times.
+        self.cache_key = _digest([(file.fingerprint, file.modified) for file in files])
+        self._first_documents = [0, *accumulate(file.count for file in files)]
         self._first_tokens = [0, *accumulate(file.token_count for file in files)]
-        self.count = self._firsts[-1]
-        self._joined: np.ndarray | None = None
+        self.count = self._first_documents[-1]
         self._verified = False
 
     def __getitem__(self, number: int) -> np.ndarray:
-        part = bisect_right(self._firsts, number) - 1
-        return self.files[part][number - self._firsts[part]]
+        part = bisect_right(self._first_documents, number) - 1
+        return self.files[part][number - self._first_documents[part]]
+
+    @cached_property
+    def _all_lengths(self) -> np.ndarray:
+        if self.cache.chosen or self.count >= MIN_CACHED_DOCUMENTS:
+            return self.cache.array("lengths", (self.cache_key,), "<i4", self.length_chunks)
+        return np.concatenate(list(self.length_chunks()))
 
     @property
     def lengths(self) -> np.ndarray:
-        if len(self.files) == 1:
-            return self.files[0].lengths
-        if self._joined is None:
-            keep = self.cache.chosen or self.count >= CACHED_FROM
-            self._joined = self.cache.table("lengths", (self.edition,), "<i4", self.length_chunks, keep)
-        return self._joined
+        return self.files[0].lengths if len(self.files) == 1 else self._all_lengths
 
     def length_chunks(self) -> Iterator[np.ndarray]:
         self.verify()
@@ -66,15 +71,13 @@ class Documents:
     def _tokens_before(self, number: int) -> int:
         if number == self.count:
             return self._first_tokens[-1]
-        part = bisect_right(self._firsts, number) - 1
-        return self._first_tokens[part] + self.files[part].span(number - self._firsts[part])[0]
+        part = bisect_right(self._first_documents, number) - 1
+        return self._first_tokens[part] + self.files[part].span(number - self._first_documents[part])[0]
 
 
 def _digest(parts: Sequence[object]) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
-
-PAIR = (".bin", ".idx")
 
 DataSource = Documents | Mds
 
@@ -91,7 +94,7 @@ class WeightedSource:
 @dataclass(frozen=True)
 class Sources:
     parts: dict[str, list[WeightedSource]]  # by split
-    record: Record | None  # of the tokenizer, if any source has one
+    record: Record | None  # The sources' common tokenizer record, if any source has one.
 
 
 def open_sources(data: DataFlags) -> Sources:
@@ -99,16 +102,18 @@ def open_sources(data: DataFlags) -> Sources:
         raise UserError(
             "there is no data to train on. Give --data-path, such as the prefix that preprocessing printed."
         )
-    cache, mapped = open_cache(data.data_cache_path), recent_maps()
+    cache = open_cache(data.data_cache_path)
+    mapped = recent_maps()
 
     def opened(name: str) -> list[tuple[Fraction | None, DataSource]]:
         paths = weighted_paths(getattr(data, name), flag_name(name))
         return [(weight, open_data_source(path, cache, mapped)) for weight, path in paths]
 
     parts: dict[str, list[WeightedSource]] = {}
-    divided, shares = opened("data_path"), split_shares(data)
-    for place, split in enumerate(SPLITS):
-        low, high = sum(shares[:place]), sum(shares[: place + 1])
+    divided = opened("data_path")
+    shares = split_shares(data)
+    for index, split in enumerate(SPLITS):
+        low, high = sum(shares[:index]), sum(shares[: index + 1])
         parts[split] = [
             WeightedSource(s, range(round(low * s.count), round(high * s.count)), weight) for weight, s in divided
         ]
@@ -139,15 +144,15 @@ def find_prefixes(given: str) -> list[str]:
         files = glob.glob(os.path.join(glob.escape(path), "*"))
     else:
         files = [file for suffix in ("", *PAIR) for file in glob.glob(path + suffix, recursive=True)]
-    # A file without its partner counts, so that it is reported and not passed over.
+    # A lone .bin or .idx is included, so that opening it reports the missing file.
     prefixes = sorted({file[: -len(".idx")] for file in files if file.endswith(PAIR)})
     if not prefixes:
-        raise UserError(_not_data(given, path, files))
+        raise UserError(_no_data_message(given, path, files))
     return prefixes
 
 
 def common_record(records: Iterable[tuple[str, Record | None]]) -> Record | None:
-    """The record that the named data share. Data without one is taken on trust."""
+    """Checks that the named data sets share a tokenizer, and returns its record. Those without one are not checked."""
     known = [(name, record) for name, record in records if record is not None]
     for name, record in known:
         if record.fingerprint != known[0][1].fingerprint:
@@ -158,7 +163,7 @@ def common_record(records: Iterable[tuple[str, Record | None]]) -> Record | None
     return next(with_files, known[0][1] if known else None)
 
 
-def _not_data(given: str, path: str, files: list[str]) -> str:
+def _no_data_message(given: str, path: str, files: list[str]) -> str:
     if os.path.isfile(path):
         return f"{given} is not tokenized data. Run `megalm preprocess` on text, and give the prefix that it prints."
     if os.path.isfile(os.path.join(path, "index.json")):

@@ -1,4 +1,4 @@
-"""Counts and checks what a tokenized data set holds."""
+"""Document and token counts of a tokenized data set, and a check that its document boundaries can be found."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ class Census:
     longest: int = 0
     longest_row: int = 0
     cut: int = 0  # tokens of MDS rows beyond the sequence length
-    masked: int = 0  # tokens that an MDS mask leaves unscored
+    masked: int = 0  # tokens that an MDS mask excludes from the loss
 
     @property
     def documents(self) -> int:
@@ -65,10 +65,10 @@ def check_boundaries(source: DataSource, masks: MaskFlags, eod: int | None) -> N
         )
     probed: Iterable[np.ndarray]
     if isinstance(source, Mds):
-        probed = (source[number].tokens for number in _two_runs(range(source.count)))
+        probed = (source[number].tokens for number in _probed_rows(range(source.count)))
     else:
-        probed = (source[number] for number in _spread(source.count))
-    # Where none was appended, only a token in every document, such as a leading one, marks boundaries.
+        probed = (source[number] for number in _probed_documents(source.count))
+    # Without --append-eod, the token marks boundaries only if every document has it, for example as its BOS.
     record = source.record
     enough = all if record and record.eod == eod and not record.appended_eod else any
     if not enough((tokens[-PROBED_TOKENS:] == eod).any() or tokens[0] == eod for tokens in probed if len(tokens)):
@@ -78,24 +78,24 @@ def check_boundaries(source: DataSource, masks: MaskFlags, eod: int | None) -> N
         )
 
 
-def contents(samples: Samples, seq_length: int) -> str:
+def describe_size(samples: Samples, seq_length: int) -> str:
+    """The token count for the start-up log. For a large MDS folder it is estimated from a few rows."""
     if not isinstance(samples, RowSamples):
         return f"{samples.source.token_count(samples.numbers):,} tokens in {len(samples.numbers):,} documents"
     source, numbers = samples.source, samples.numbers
-    probed = numbers if source.small and len(numbers) <= COUNTED_ROWS else _two_runs(numbers)
+    probed = numbers if source.small and len(numbers) <= COUNTED_ROWS else _probed_rows(numbers)
     lengths = np.array([len(source[number].tokens) for number in probed])
-    tokens, cut = (
-        int(counts.sum()) * len(numbers) // len(probed) for counts in (lengths, np.maximum(lengths - seq_length - 1, 0))
-    )
+    tokens = int(lengths.sum()) * len(numbers) // len(probed)
+    cut = int(np.maximum(lengths - seq_length - 1, 0).sum()) * len(numbers) // len(probed)
     about = "" if len(probed) == len(numbers) else "about "
     return f"{about}{tokens:,} tokens in {len(numbers):,} rows, {about}{cut:,} of them cut by --seq-length"
 
 
-def _spread(count: int) -> list[int]:
-    """The first few numbers, and others from all over, up to the last."""
+def _probed_documents(count: int) -> list[int]:
+    """Indices to probe: the first few, and others evenly spaced up to the last."""
     return sorted({*range(min(count, PROBES)), *((count - 1) * probe // PROBES for probe in range(PROBES + 1))})
 
 
-def _two_runs(numbers: range) -> list[int]:
-    """Neighbours, since each shard that is touched may have to be unpacked."""
+def _probed_rows(numbers: range) -> list[int]:
+    """Rows to probe, in two consecutive runs, because each shard that is touched may have to be decompressed."""
     return sorted({*numbers[:PROBES], *numbers[len(numbers) // 2 :][:PROBES]})

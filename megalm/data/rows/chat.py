@@ -1,4 +1,4 @@
-"""Chat templates: rendered in a sandbox as transformers renders them, and searched for what the assistant says."""
+"""Chat templates: sandboxed rendering that matches transformers, and the token spans of assistant turns."""
 
 import json
 import re
@@ -20,14 +20,14 @@ CHATML = (
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
-# Noncharacters, which Unicode keeps for a program's inner use.
+# Unicode noncharacters, which mark the start and end of an assistant turn in rendered text.
 OPEN, CLOSE = "\ufdd0", "\ufdd1"
 MARKED = re.compile(f"{OPEN}(.*?){CLOSE}", re.DOTALL)
 Span = tuple[int, int]
 
 
 def read_template(name: str) -> str:
-    """What --chat-template names: chatml, a Jinja file, or a JSON file with a `chat_template`."""
+    """Reads --chat-template: chatml, a Jinja file, or a JSON file with a `chat_template`."""
     if name.lower() == "chatml":
         return CHATML
     try:
@@ -41,10 +41,11 @@ def read_template(name: str) -> str:
 
 
 class Chat:
-    """A tokenizer's template. Making one without a template is fine, until it is asked to render."""
+    """A tokenizer's chat template. A missing template is an error only when a chat is rendered."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self.source = tokenizer, _default(tokenizer.config.get("chat_template") or "")
+        self.tokenizer = tokenizer
+        self.source = _default(tokenizer.config.get("chat_template") or "")
         self.template = _compile(self.source) if self.source else None
         self.variables = {name: token for name in NAMED_TOKENS if (token := tokenizer.config.get(name))}
         self.special = {*tokenizer.special_tokens(), *self.variables.values()}
@@ -57,7 +58,7 @@ class Chat:
         return self.tokenizer.encode_batch([self.render(messages, add_generation_prompt, tools)])[0]
 
     def turns(self, messages: Sequence[Message], tools: Any = None) -> tuple[list[int], np.ndarray]:
-        """The tokens, and for each the number from 1 of the assistant's turn that it is in, or 0."""
+        """The token ids, and each token's assistant turn, counted from 1. Tokens outside assistant turns get 0."""
         text = self.render(messages, tools=tools)
         spans = self._tagged(messages, tools, text) if TAG.search(self.source) else self._found(messages, tools, text)
         tokens, places = self.tokenizer.encode_with_places(text)
@@ -90,7 +91,7 @@ class Chat:
                 documents=None,
                 _marks=marks,
             )
-        except Exception as error:  # A template is a program, and can fail as any does.
+        except Exception as error:  # A Jinja template can raise anything.
             raise MalformedRow(f"the chat template failed: {str(error).rstrip('.') or repr(error)}") from None
         return text_of(text, "the chat")
 
@@ -114,7 +115,7 @@ class Chat:
         return spans
 
     def _between_renderings(self, messages: Sequence[Message], number: int, tools: Any, text: str) -> Span | None:
-        """None for templates that render a turn otherwise once another follows it, or have no generation prompt."""
+        """A turn's span, by rendering the chat without and with it. None if those renderings are not prefixes."""
         if not number:
             return None
         try:
@@ -130,26 +131,26 @@ class Chat:
         return len(before), len(through)
 
     def _by_content(self, messages: Sequence[Message], number: int, tools: Any, text: str) -> Span:
-        """Where the text changes when this turn's content does, and on to the next special token."""
+        """A turn's span, by replacing its content and comparing. It extends through the next special token."""
         other = self.render(
             [*messages[:number], messages[number] | {"content": OPEN}, *messages[number + 1 :]], tools=tools
         )
         if OPEN not in other:
             raise MalformedRow(f"the chat template leaves out the content of message {number + 1}")
-        start = _shared(text, other)
-        end = len(text) - _shared(text[start:][::-1], other[start:][::-1])
+        start = _common_prefix(text, other)
+        end = len(text) - _common_prefix(text[start:][::-1], other[start:][::-1])
         ending = self.ending.search(text, end)
         return start, ending.end() if ending and not text[end : ending.start()].strip() else end
 
 
-def _shared(one: str, other: str) -> int:
-    """The length of their common start."""
+def _common_prefix(one: str, other: str) -> int:
+    """The length of the strings' common prefix."""
     pairs = enumerate(zip(one, other, strict=False))
     return next((place for place, (mine, theirs) in pairs if mine != theirs), min(len(one), len(other)))
 
 
 def _default(template: Any) -> str:
-    """tokenizer_config.json may list several by name."""
+    """The default template: tokenizer_config.json may list several by name."""
     if isinstance(template, list):
         return next((entry["template"] for entry in template if entry["name"] == "default"), "")
     return str(template)

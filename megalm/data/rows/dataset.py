@@ -1,16 +1,14 @@
-"""Rows, encoded once into a memory-mapped file that is named by all that it depends on.
+"""Encoded fine-tuning examples in a memory-mapped cache file, their held-out split, and their order in each epoch.
 
-The file holds each array's values end to end and its offsets, then a JSON footer, the footer's length and a SHA-256
-of all that.
+The file holds each array's concatenated values and its offsets, then a JSON footer and the footer's length.
 """
 
-import fcntl
 import hashlib
 import json
 import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -18,113 +16,87 @@ from typing import Any
 
 import numpy as np
 
+from megalm.data.cache import load_or_build, read_checksummed, write_checksummed
 from megalm.data.pretraining.indexed import map_file
-from megalm.data.shuffle import Key, Shuffle
+from megalm.data.shuffle import Shuffle
 from megalm.errors import UserError
-from megalm.files import atomic_write
 
 VERSION = 1
-LENGTH_BYTES, CHECKSUM_BYTES, ALIGNMENT = 8, 32, 8
+LENGTH_BYTES = 8
+ALIGNMENT = 8
 Arrays = Mapping[str, np.ndarray]
+_shuffle = lru_cache(8)(Shuffle)
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A sequence of examples, each a few named flat arrays. It pickles as its path."""
+    """A sequence of examples, each a few named flat arrays. Pickling sends the path and not the data."""
 
     path: Path
     size: int
-    digest: str  # Of the examples alone.
-    notes: dict[str, Any]  # What the builder counted.
+    digest: str  # SHA-256 of the examples, without the footer. Checkpoints store it.
+    notes: dict[str, Any]  # Counts of truncated, dropped and bad rows, and a hash of the inputs.
     places: dict[str, tuple[str, int, int]]  # For each array: its dtype, and where its values and its offsets start.
 
     def __len__(self) -> int:
         return self.size
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        """Read-only views."""
-        return {name: values[edges[index] : edges[index + 1]] for name, (values, edges) in self.columns.items()}
+        """One example, as read-only views of the file."""
+        return {name: values[offsets[index] : offsets[index + 1]] for name, (values, offsets) in self.columns.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "columns"}
 
     @cached_property
     def columns(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """For each name, all examples' values end to end, and the size + 1 offsets between them."""
-        content, columns = map_file(str(self.path)), {}
-        for name, (dtype, start, middle) in self.places.items():
-            edges = np.frombuffer(content, "<i8", self.size + 1, middle)
-            columns[name] = np.frombuffer(content, dtype, int(edges[-1]), start), edges
+        """For each name, all examples' values concatenated, and the `size + 1` offsets that divide them."""
+        content = map_file(str(self.path))
+        columns = {}
+        for name, (dtype, values_start, offsets_start) in self.places.items():
+            offsets = np.frombuffer(content, "<i8", self.size + 1, offsets_start)
+            columns[name] = np.frombuffer(content, dtype, int(offsets[-1]), values_start), offsets
         return columns
 
 
 def cached_rows(path: Path, dtypes: Mapping[str, str], build: Callable[[dict[str, Any]], Iterable[Arrays]]) -> Rows:
-    """`build` yields the examples, and fills in the notes that it is given. It runs only if `path` is not whole."""
+    """Opens the rows at `path`. If they are not cached, `build(notes)` yields the examples and fills in `notes`."""
     try:
-        if (rows := _open(path)) is None:
-            with _locked(path):
-                if (rows := _open(path)) is None:
-                    notes: dict[str, Any] = {}
-                    _write(path, dtypes, build(notes), notes)
-                    rows = _open(path)
+        return load_or_build(path, _load, lambda: write_checksummed(path, _serialize(path.parent, dtypes, build)))
     except OSError as error:
         raise UserError(
             f"cannot write the encoded rows in {path.parent}: {error.strerror}. Use another --data-cache-path."
         ) from None
-    if rows is None:
-        raise UserError(f"{path} does not read back as it was written. Use another --data-cache-path.")
-    return rows
 
 
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """The system releases a dead builder's lock. Where locks do not work, each rank builds the same file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_name(f".{path.name}.lock").open("a") as lock:
-        with suppress(OSError):
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-
-
-def _write(path: Path, dtypes: Mapping[str, str], examples: Iterable[Arrays], notes: dict[str, Any]) -> None:
+def _serialize(scratch: Path, dtypes: Mapping[str, str], build: Callable[..., Iterable[Arrays]]) -> Iterator[bytes]:
+    """The bytes of the cache file. Each array is spooled to a file in `scratch`, to keep it out of memory."""
+    footer: dict[str, Any] = {"version": VERSION, "notes": {}, "places": {}}
     with ExitStack() as stack:
-        spools = {name: stack.enter_context(tempfile.TemporaryFile(dir=path.parent)) for name in dtypes}
-        edges = {name: [0] for name in dtypes}
-        for example in examples:
+        spools = {name: stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for name in dtypes}
+        offsets = {name: [0] for name in dtypes}
+        for example in build(footer["notes"]):
             for name, dtype in dtypes.items():
                 array = np.asarray(example[name], dtype)
                 spools[name].write(array.tobytes())
-                edges[name].append(edges[name][-1] + array.size)
-
-        checksum, places = hashlib.sha256(), {}
-        with atomic_write(path) as aside, aside.open("wb") as file:
-
-            def add(data: bytes) -> None:
-                file.write(data)
-                checksum.update(data)
-
-            for name, spool in spools.items():
-                start = file.tell()
-                spool.seek(0)
-                while block := spool.read(1 << 22):
-                    add(block)
-                add(bytes(-file.tell() % ALIGNMENT))
-                places[name] = (np.dtype(dtypes[name]).str, start, file.tell())
-                add(np.array(edges[name], "<i8").tobytes())
-            size = len(next(iter(edges.values()))) - 1
-            entries = {"size": size, "digest": checksum.hexdigest(), "notes": notes, "places": places}
-            footer = json.dumps({"version": VERSION, **entries}).encode()
-            add(footer + len(footer).to_bytes(LENGTH_BYTES, "little"))
-            file.write(checksum.digest())
+                offsets[name].append(offsets[name][-1] + array.size)
+        digest = hashlib.sha256()
+        start = 0
+        for name, spool in spools.items():
+            spool.write(bytes(-spool.tell() % ALIGNMENT))
+            footer["places"][name] = (np.dtype(dtypes[name]).str, start, start + spool.tell())
+            spool.write(np.array(offsets[name], "<i8").tobytes())
+            start += spool.tell()
+            spool.seek(0)
+            while block := spool.read(1 << 22):
+                digest.update(block)
+                yield block
+    encoded = json.dumps(footer | {"size": len(offsets[name]) - 1, "digest": digest.hexdigest()}).encode()
+    yield encoded + len(encoded).to_bytes(LENGTH_BYTES, "little")
 
 
-def _open(path: Path) -> Rows | None:
-    """None if the file is absent or damaged."""
-    if not path.is_file():
-        return None
-    stored = map_file(str(path))
-    content = stored[:-CHECKSUM_BYTES]
-    if hashlib.sha256(content.data).digest() != stored[-CHECKSUM_BYTES:].tobytes():
+def _load(path: Path) -> Rows | None:
+    if (content := read_checksummed(path)) is None:
         return None
     length = int.from_bytes(content[-LENGTH_BYTES:].tobytes(), "little")
     footer = json.loads(content[-LENGTH_BYTES - length : -LENGTH_BYTES].tobytes())
@@ -133,35 +105,30 @@ def _open(path: Path) -> Rows | None:
 
 @dataclass(frozen=True)
 class Subset:
-    """Some of the rows: all of them in order, or a stretch of one fixed permutation."""
+    """All the rows in order or, with `span`, a range of one fixed permutation of the rows."""
 
     rows: Rows
-    stretch: range | None = None
+    span: range | None = None
 
     def __len__(self) -> int:
-        return len(self.rows if self.stretch is None else self.stretch)
+        return len(self.rows if self.span is None else self.span)
 
     def read(self, indices: Sequence[int]) -> list[Arrays]:
-        places = np.array(indices, np.int64)
-        if self.stretch is not None:
-            places = _shuffle(len(self.rows), ("held out",))[places + self.stretch.start]
-        return [self.rows[place] for place in places.tolist()]
+        row_ids = np.array(indices, np.int64)
+        if self.span is not None:
+            row_ids = _shuffle(len(self.rows), ("held out",))[row_ids + self.span.start]
+        return [self.rows[row_id] for row_id in row_ids.tolist()]
 
 
 def hold_out(rows: Rows, share: float) -> tuple[Subset, Subset]:
-    """The training part and the held-out part. No seed moves them, so that runs are compared on the same examples."""
+    """The training and held-out subsets. The split ignores --seed, so that all runs evaluate on the same examples."""
     held = math.ceil(round(share * len(rows), 6))
     return Subset(rows, range(held, len(rows))), Subset(rows, range(held))
 
 
 def in_epochs(samples: Sequence[int], size: int, seed: int) -> list[int]:
-    """The examples that these sample numbers stand for. Each epoch is a permutation of its own."""
-    epochs, places = np.divmod(np.array(samples, np.int64), size)
+    """Maps a run's sample indices to indices of the `size` examples, which are shuffled anew for each epoch."""
+    epochs, indices = np.divmod(np.array(samples, np.int64), size)
     for epoch in np.unique(epochs).tolist():
-        places[epochs == epoch] = _shuffle(size, ("epoch", seed, epoch))[places[epochs == epoch]]
-    return places.tolist()
-
-
-@lru_cache(8)
-def _shuffle(size: int, key: Key) -> Shuffle:
-    return Shuffle(size, key)
+        indices[epochs == epoch] = _shuffle(size, ("epoch", seed, epoch))[indices[epochs == epoch]]
+    return indices.tolist()

@@ -1,16 +1,16 @@
-"""From the rows of any input, through a task's encoder, to cached examples."""
+"""Reads fine-tuning rows, encodes them with a task's encoder, and caches the examples."""
 
 import hashlib
 import json
 import os
 import sys
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Protocol
 
 from megalm.config.data import ReadFlags
@@ -20,13 +20,16 @@ from megalm.data.readers.inputs import Input, list_inputs
 from megalm.data.readers.reader import BadRow, Reader, Row
 from megalm.data.readers.row import missing_keys
 from megalm.data.rows.dataset import VERSION, Arrays, Rows, cached_rows
+from megalm.data.workers import ordered_map
 from megalm.errors import UserError
 
-BLOCK_ROWS, THREADS, PROGRESS_SECONDS = 128, 8, 30
+JOB_ROWS = 128
+MAX_THREADS = 8
+PROGRESS_SECONDS = 30
 
 
 class MalformedRow(Exception):
-    """What is wrong with a row, without a final stop. The reader adds its file and line."""
+    """An invalid row. The message has no final full stop, and the reader adds the file and line to it."""
 
 
 @dataclass(frozen=True)
@@ -37,71 +40,70 @@ class Encoded:
 
 @dataclass(frozen=True)
 class Dropped:
-    """A sound row with nothing to learn."""
+    """A valid row that has nothing to train on."""
 
-    reason: str  # Follows a count: "3 dropped: the answer starts after --seq-length 512".
+    reason: str  # Logged after a count: "3 dropped: the answer starts after --seq-length 512".
 
 
 class Encoder(Protocol):
-    """It may also have `forms`: the sets of columns that a row can have, by which a CSV file's header is found."""
+    """Turns a row into an example. Optional `forms` lists the column sets that identify a CSV file's header."""
 
     @property
     def dtypes(self) -> Mapping[str, str]:
-        """Each example's arrays, which are stored flat. One is `tokens`: all that the model will read."""
+        """The dtype of each of an example's flat arrays. The array `tokens` must hold all of the model's input."""
 
     @property
     def key(self) -> Any:
-        """JSON with a version number and every setting that changes the result, the tokenizer aside."""
+        """The cache key, as JSON: a version number and every setting, except the tokenizer, that changes an example."""
 
     def encode(self, fields: Mapping[str, Any]) -> Encoded | Dropped:
-        """Or raises Malformed. It is called from several threads."""
+        """Encodes one row, or raises MalformedRow. Must be thread-safe."""
 
     def show(self, arrays: Arrays) -> list[str]:
-        """An example, for the log."""
+        """Log lines that show one example."""
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How rows are found and where they are kept."""
+    """How rows are read, and where the encoded examples are cached."""
 
     flags: ReadFlags
-    columns: Mapping[str, str]  # Ours to theirs.
+    columns: Mapping[str, str]  # --columns: from the encoder's name for a column to the file's.
     cache: Cache
-    tokenizer: str  # A digest of all its files.
+    tokenizer: str  # A hash of all the tokenizer's files.
 
 
 @dataclass(frozen=True)
-class Named:
-    """An input, and the flags to read it with."""
-
+class RowInput:
     source: Input
-    flags: ReadFlags
+    flags: ReadFlags  # With the split that the input's name selects.
 
 
-def find_inputs(names: Sequence[str], flags: ReadFlags) -> list[Named]:
-    """In the order given, each once. `PATH@SPLIT` is a split of a Hugging Face data set."""
-    found: dict[tuple[str, str | None], Named] = {}
+def find_inputs(names: Sequence[str], flags: ReadFlags) -> list[RowInput]:
+    """The named inputs in order, without duplicates. `PATH@SPLIT` is a split of a Hugging Face data set."""
+    found: dict[tuple[str, str | None], RowInput] = {}
     for name in names:
         path, split = split_of(name)
-        own = replace(flags, dataset_split=split or flags.dataset_split)
-        for source in list_inputs([path], replace(own, dataset_config=None)):
-            key = (source.name, own.dataset_split) if source.on_hub else (os.path.abspath(source.name), None)
-            found.setdefault(key, Named(source, own))
+        split_flags = replace(flags, dataset_split=split or flags.dataset_split)
+        for source in list_inputs([path], replace(split_flags, dataset_config=None)):
+            key = (source.name, split_flags.dataset_split) if source.on_hub else (os.path.abspath(source.name), None)
+            found.setdefault(key, RowInput(source, split_flags))
     return list(found.values())
 
 
 def split_of(name: str) -> tuple[str, str | None]:
+    """Parses PATH[@SPLIT]."""
     path, _, split = name.rpartition("@")
     plain = not path or "/" in split or "." in split or os.path.exists(os.path.expanduser(name))
     return (name, None) if plain else (path, split)
 
 
-def encode_rows(inputs: Sequence[Named], encoder: Encoder, reading: Reading) -> Rows:
-    """Any number of processes may call this at once: one encodes, and the others wait for it."""
-    contents = [_content(named) for named in inputs]
-    how = {name: value for name, value in asdict(reading.flags).items() if not name.startswith("dataset_")}
-    key = json.dumps([VERSION, contents, how, reading.columns, reading.tokenizer, encoder.dtypes, encoder.key])
-    if None in contents:  # A pipe can be read only once, and not before it is encoded.
+def encode_rows(inputs: Sequence[RowInput], encoder: Encoder, reading: Reading) -> Rows:
+    """The inputs' examples, from the cache. Among concurrent callers, one encodes and the others wait."""
+    contents = [_cache_key(row_input) for row_input in inputs]
+    read_flags = {name: value for name, value in asdict(reading.flags).items() if not name.startswith("dataset_")}
+    key = json.dumps([VERSION, contents, read_flags, reading.columns, reading.tokenizer, encoder.dtypes, encoder.key])
+    if None in contents:  # A pipe cannot be hashed in advance, so it never hits the cache.
         key += os.urandom(16).hex()
 
     def build(notes: dict[str, Any]) -> Iterator[Arrays]:
@@ -115,20 +117,21 @@ def encode_rows(inputs: Sequence[Named], encoder: Encoder, reading: Reading) -> 
 
 
 def counts_of(rows: Rows) -> str:
-    """What was made of the rows, in words."""
+    """A log line with the counts of examples, tokens, and truncated, dropped and bad rows."""
     notes = rows.notes
-    words = [f"{len(rows):,} examples", f"{len(rows.columns['tokens'][0]):,} tokens"]
-    words += [f"{notes['truncated']:,} truncated"] * bool(notes["truncated"])
-    words += [f"{count:,} dropped: {reason}" for reason, count in notes["dropped"].items()]
-    words += [f"{notes['skipped']:,} bad rows skipped, such as {first}" for first in notes["bad"][:1]]
-    return "; ".join(words)
+    counts = [f"{len(rows):,} examples", f"{len(rows.columns['tokens'][0]):,} tokens"]
+    if notes["truncated"]:
+        counts.append(f"{notes['truncated']:,} truncated")
+    counts += [f"{count:,} dropped: {reason}" for reason, count in notes["dropped"].items()]
+    counts += [f"{notes['skipped']:,} bad rows skipped, such as {first}" for first in notes["bad"][:1]]
+    return "; ".join(counts)
 
 
-def _content(named: Named) -> list[str | None] | None:
-    """A file is known by its bytes, and a data set on the hub by its name."""
-    name = named.source.name
-    if named.source.on_hub:
-        return [name, named.flags.dataset_config, named.flags.dataset_split or "train"]
+def _cache_key(row_input: RowInput) -> list[str | None] | None:
+    """An input's part of the cache key: a file's hash, a hub data set's name, or None for a pipe."""
+    name = row_input.source.name
+    if row_input.source.on_hub:
+        return [name, row_input.flags.dataset_config, row_input.flags.dataset_split or "train"]
     if not os.path.isfile(name):
         return None
     try:
@@ -138,8 +141,12 @@ def _content(named: Named) -> list[str | None] | None:
         raise UserError(f"cannot read {name}: {error.strerror}.") from None
 
 
-def _examples(inputs: Sequence[Named], encoder: Encoder, reading: Reading, notes: dict[str, Any]) -> Iterator[Arrays]:
-    reader, truncated, reported = Reader(reading.flags), 0, time.monotonic()
+def _examples(
+    inputs: Sequence[RowInput], encoder: Encoder, reading: Reading, notes: dict[str, Any]
+) -> Iterator[Arrays]:
+    reader = Reader(reading.flags)
+    truncated = 0
+    reported = time.monotonic()
     dropped: Counter[str] = Counter()
     forms = [[reading.columns.get(name, name) for name in form] for form in getattr(encoder, "forms", ())]
     rows = _rows(inputs, reader, forms)
@@ -157,18 +164,19 @@ def _examples(inputs: Sequence[Named], encoder: Encoder, reading: Reading, notes
     notes |= {"truncated": truncated, "dropped": dict(dropped), "skipped": reader.skipped, "bad": reader.examples}
 
 
-def _rows(inputs: Sequence[Named], reader: Reader, forms: Sequence[Sequence[str]]) -> Iterator[Row]:
-    for named in inputs:
-        reader.flags, reader.keys = named.flags, _header(named, forms)
-        yield from reader.rows(named.source)
+def _rows(inputs: Sequence[RowInput], reader: Reader, forms: Sequence[Sequence[str]]) -> Iterator[Row]:
+    for row_input in inputs:
+        reader.flags = row_input.flags
+        reader.keys = _header(row_input, forms)
+        yield from reader.rows(row_input.source)
 
 
-def _header(named: Named, forms: Sequence[Sequence[str]]) -> Sequence[str]:
-    """The columns by which a spreadsheet's header is found, though it has a title above it."""
-    if EXTENSIONS.get(extension_of(named.source.name)) in ("csv", "tsv") and named.source.size():
+def _header(row_input: RowInput, forms: Sequence[Sequence[str]]) -> Sequence[str]:
+    """The first of `forms` that matches a CSV file's header. Known columns let the reader skip a title above it."""
+    if EXTENSIONS.get(extension_of(row_input.source.name)) in ("csv", "tsv") and row_input.source.size():
         for keys in forms:
             with suppress(UserError):
-                if next(Reader(replace(named.flags, skip_bad_lines=False), keys).rows(named.source), None):
+                if next(Reader(replace(row_input.flags, skip_bad_lines=False), keys).rows(row_input.source), None):
                     return keys
     return ()
 
@@ -176,7 +184,7 @@ def _header(named: Named, forms: Sequence[Sequence[str]]) -> Sequence[str]:
 def _outcomes(
     rows: Iterator[Row], encoder: Encoder, columns: Mapping[str, str]
 ) -> Iterator[tuple[Row, Encoded | Dropped | MalformedRow]]:
-    """In order. Threads are enough, since the tokenizer libraries release the interpreter's lock."""
+    """Encodes rows in parallel and yields them in order. Threads suffice, because tokenizers release the GIL."""
 
     def encode(row: Row) -> tuple[Row, Encoded | Dropped | MalformedRow]:
         try:
@@ -186,12 +194,7 @@ def _outcomes(
         except MalformedRow as error:
             return row, error
 
-    threads = min(THREADS, os.cpu_count() or 1)
-    waiting: deque[Future[list[Any]]] = deque()
+    threads = min(MAX_THREADS, os.cpu_count() or 1)
+    jobs = iter(lambda: list(islice(rows, JOB_ROWS)), [])
     with ThreadPoolExecutor(threads, "megalm-encoder") as pool:
-        while block := list(islice(rows, BLOCK_ROWS)):
-            waiting.append(pool.submit(lambda rows: [encode(row) for row in rows], block))
-            if len(waiting) > threads:
-                yield from waiting.popleft().result()
-        for future in waiting:
-            yield from future.result()
+        yield from chain.from_iterable(ordered_map(pool, lambda job: list(map(encode, job)), jobs, threads))

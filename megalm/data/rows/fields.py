@@ -33,7 +33,7 @@ def text_of(value: Any, name: str) -> str:
 
 
 def list_of(value: Any, name: str) -> list[Any]:
-    """A table's cell can only hold a list as JSON text."""
+    """A list, or JSON text of one, which is how a CSV cell holds a list."""
     if isinstance(value, str):
         try:
             value = json.loads(value, strict=False)
@@ -45,7 +45,7 @@ def list_of(value: Any, name: str) -> list[Any]:
 
 
 def messages_of(value: Any, name: str) -> list[Message]:
-    """Each has a `role` and text as `content`. Null entries, which tables add to fill their columns, are left out."""
+    """Chat messages, each with a `role` and text `content`. Null keys, which Arrow tables add, are dropped."""
     messages = []
     for number, entry in enumerate(list_of(value, name), 1):
         where = f"message {number} of {name!r}"
@@ -73,9 +73,9 @@ def integers_of(value: Any, name: str) -> np.ndarray:
 
 
 def real_span(tokens: np.ndarray, pad: int | None, eod: int | None) -> slice:
-    """What lies between the runs of padding at the two ends. An id in the middle is never padding.
+    """The slice of `tokens` without left and right padding. A pad id in the middle is kept.
 
-    Where the padding is also the end token, the first one on the right is the text's own.
+    If the pad token is also the end token, the first one on the right is kept as the text's end token.
     """
     real = np.flatnonzero(tokens != pad) if pad is not None else np.arange(len(tokens))
     if not len(real):
@@ -90,6 +90,6 @@ def check_ids(tokens: np.ndarray, name: str, vocab_size: int) -> None:
 
 
 def shortened(text: str) -> str:
-    """On one line, for the log."""
+    """The start and end of `text` on one line, for the log."""
     half = SHOWN_CHARACTERS // 2
     return repr(text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} ... {text[-half:]}")[1:-1]
