@@ -32,7 +32,7 @@ class DraftFolder:
                 raise UserError(locked_message) from None
             folder.mkdir(exist_ok=True)
             self._read_journal()
-            stack.callback(lambda: self.commits or shutil.rmtree(folder, ignore_errors=True))
+            stack.callback(lambda: None if self.commits else shutil.rmtree(folder, ignore_errors=True))
             self._journal = stack.enter_context((folder / "journal").open("ab"))
             self.files = {name: stack.enter_context((folder / name).open("ab")) for name in names}
             self.close = stack.pop_all().close  # Unlocks, and deletes the folder unless it holds a commit.

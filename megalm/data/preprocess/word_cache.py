@@ -43,18 +43,14 @@ class WordCache:
         self.word = word_pattern(tokenizer)
         self.known: dict[str, bytes] = {}
         # A text is tokenized whole if splitting would cut one of its added tokens, such as <|endoftext|>.
-        unsplittable = [
-            re.escape(token.content) for token in _added_tokens(tokenizer) if CUT_INSIDE.search(token.content)
-        ]
-        self.unsplittable = re.compile("|".join(unsplittable) or r"\A(?!)")
+        whole = [re.escape(token.content) for token in _added_tokens(tokenizer) if CUT_INSIDE.search(token.content)]
+        self.whole = re.compile("|".join(whole) or r"\A(?!)")
 
     def encode(self, texts: Sequence[str]) -> list[bytes]:
         """Each text's tokens, exactly as `encode_batch` gives them."""
         if self.word is None:
             return self._tokenize(texts)
-        documents = [
-            self._look_up([text] if self.unsplittable.search(text) else self.word.findall(text)) for text in texts
-        ]
+        documents = [self._look_up([text] if self.whole.search(text) else self.word.findall(text)) for text in texts]
         new = list({word for _, misses in documents for word in misses.values()})
         if sum(map(len, new)) > MAX_MISS_SHARE * sum(map(len, texts)):
             return self._tokenize(texts)

@@ -7,7 +7,7 @@ import resource
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -36,6 +36,15 @@ def chunks(count: int, size: int = CHUNK) -> Iterator[slice]:
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
 
+def _byte_offsets(lengths: np.ndarray, dtype: np.dtype) -> Iterator[tuple[slice, np.ndarray]]:
+    """Where each sequence starts in the .bin, a chunk of sequences at a time."""
+    total = 0
+    for part in chunks(len(lengths)):
+        widths = lengths[part].astype(np.int64) * dtype.itemsize
+        yield part, total + np.cumsum(widths) - widths
+        total += int(widths.sum())
+
+
 def write_index(path: Path | str, dtype: DTypeLike, lengths: ArrayLike, documents: ArrayLike | None = None) -> None:
     """`documents` has each document's first sequence, then the sequence count. By default a sequence is a document."""
     dtype = np.dtype(dtype)
@@ -48,12 +57,7 @@ def write_index(path: Path | str, dtype: DTypeLike, lengths: ArrayLike, document
             if sizes[part].max() >= 2**31:
                 raise UserError(f"a document of {sizes[part].max():,} tokens is too long for .idx. Split it.")
             file.write(sizes[part].astype("<i4").tobytes())
-        offset = 0
-        for part in chunks(len(sizes)):
-            widths = sizes[part].astype(np.int64) * dtype.itemsize
-            ends = offset + np.cumsum(widths)
-            file.write((ends - widths).astype("<i8").tobytes())
-            offset = int(ends[-1])
+        file.writelines(offsets.astype("<i8").tobytes() for _, offsets in _byte_offsets(sizes, dtype))
         for part in chunks(entries):
             file.write((np.arange(part.start, part.stop) if firsts is None else firsts[part]).astype("<i8").tobytes())
 
@@ -124,23 +128,16 @@ class Indexed:
 
     def verify(self) -> None:
         """Checks every length against the offsets, in one pass over the .idx."""
-        offset = 0
-        for part in chunks(self.count):
-            widths = self.lengths[part].astype(np.int64) * self.dtype.itemsize
-            ends = offset + np.cumsum(widths)
-            wrong = (widths < 0) | (ends - widths != self.offsets[part])
+        for part, expected in _byte_offsets(self.lengths, self.dtype):
+            wrong = (self.lengths[part] < 0) | (self.offsets[part] != expected)
             if wrong.any():
                 raise self._damaged(part.start + int(wrong.argmax()))
-            offset = int(ends[-1])
 
     def _column(self, start: int, dtype: str, count: int) -> np.ndarray:
         return np.frombuffer(self.mapped(self.prefix + ".idx").data, dtype, count, HEADER.size + start)
 
     def _damaged(self, number: int) -> UserError:
-        return UserError(
-            f"{self.prefix}.idx is damaged: lengths and offsets disagree at sequence {number:,}. "
-            "Copy or preprocess it again."
-        )
+        return _bad_index(self.prefix, f"is damaged: lengths and offsets disagree at sequence {number:,}")
 
 
 def open_indexed(prefix: Path | str, mapped: Mapper | None = None) -> Indexed:
@@ -154,13 +151,15 @@ def open_indexed(prefix: Path | str, mapped: Mapper | None = None) -> Indexed:
         ) from None
 
 
-def _read_header(prefix: str, index: BinaryIO, tokens: BinaryIO, mapped: Mapper) -> Indexed:
-    def refused(cause: str) -> UserError:
-        return UserError(f"{prefix}.idx {cause}. Copy or preprocess it again.")
+def _bad_index(prefix: str, cause: str) -> UserError:
+    return UserError(f"{prefix}.idx {cause}. Copy or preprocess it again.")
 
+
+def _read_header(prefix: str, index: BinaryIO, tokens: BinaryIO, mapped: Mapper) -> Indexed:
     def read_int(position: int, size: int) -> int:
         return int.from_bytes(os.pread(index.fileno(), size, HEADER.size + position), "little", signed=True)
 
+    refused = partial(_bad_index, prefix)
     status = os.fstat(index.fileno())
     token_bytes = os.fstat(tokens.fileno()).st_size
     header = index.read(HEADER.size)

@@ -46,9 +46,7 @@ def read_record(prefix: str | Path) -> Record | None:
     try:
         entries = json.loads(path.read_bytes())
         if entries["version"] != VERSION:
-            raise UserError(
-                f"{path} has version {entries['version']}, and this megalm reads {VERSION}. Upgrade megalm."
-            )
+            raise UserError(f"{path} has version {entries['version']}, and only {VERSION} is known. Upgrade megalm.")
         if entries["data"] != _stamp(Path(f"{prefix}.bin"), Path(f"{prefix}.idx")):
             return None
         if any(type(entries[name]) not in kinds for name, kinds in FIELDS.items()):

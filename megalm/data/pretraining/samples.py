@@ -9,7 +9,7 @@ import numpy as np
 from megalm.data.pretraining.indexed import chunks
 from megalm.data.pretraining.masks import Row
 from megalm.data.pretraining.mds import Mds
-from megalm.data.pretraining.sources import MIN_CACHED_DOCUMENTS, Documents
+from megalm.data.pretraining.sources import MIN_CACHED_DOCUMENTS, DataSource, Documents
 from megalm.data.shuffle import Key, Shuffle
 from megalm.errors import UserError
 
@@ -110,7 +110,7 @@ class RowSamples:
 Samples = PackedSamples | RowSamples
 
 
-def samples_of(source: Documents | Mds, numbers: range, seq_length: int, key: Key) -> Samples:
-    return (
-        RowSamples(source, numbers, key) if isinstance(source, Mds) else PackedSamples(source, numbers, seq_length, key)
-    )
+def samples_of(source: DataSource, numbers: range, seq_length: int, key: Key) -> Samples:
+    if isinstance(source, Mds):
+        return RowSamples(source, numbers, key)
+    return PackedSamples(source, numbers, seq_length, key)

@@ -99,9 +99,7 @@ class Sources:
 
 def open_sources(data: DataFlags) -> Sources:
     if not (data.data_path or data.train_data_path):
-        raise UserError(
-            "there is no data to train on. Give --data-path, such as the prefix that preprocessing printed."
-        )
+        raise UserError("there is no data to train on. Give --data-path, such as the prefix that preprocess printed.")
     cache = open_cache(data.data_cache_path)
     mapped = recent_maps()
 
@@ -114,12 +112,9 @@ def open_sources(data: DataFlags) -> Sources:
     shares = split_shares(data)
     for index, split in enumerate(SPLITS):
         low, high = sum(shares[:index]), sum(shares[: index + 1])
-        parts[split] = [
-            WeightedSource(s, range(round(low * s.count), round(high * s.count)), weight) for weight, s in divided
-        ]
-        parts[split] += [
-            WeightedSource(source, range(source.count), weight) for weight, source in opened(f"{split}_data_path")
-        ]
+        shared = [(source, range(round(low * source.count), round(high * source.count)), w) for w, source in divided]
+        whole = [(source, range(source.count), weight) for weight, source in opened(f"{split}_data_path")]
+        parts[split] = [WeightedSource(*fields) for fields in shared + whole]
     records = ((part.source.name, part.source.record) for split in SPLITS for part in parts[split])
     return Sources(parts, common_record(records))
 
@@ -177,6 +172,4 @@ def _no_data_message(given: str, path: str, files: list[str]) -> str:
     if os.path.isdir(path):
         return f"the folder {given} holds neither .bin/.idx files nor an MDS index.json."
     hint = " Give each weight and path as a word, or a YAML list item, of its own." if " " in given else ""
-    return (
-        f"there is no data at {given}. Give a .bin/.idx prefix, an MDS folder, or a folder or glob of prefixes.{hint}"
-    )
+    return f"there is no data at {given}. Give a .bin/.idx prefix, a folder or glob of those, or an MDS folder.{hint}"

@@ -141,9 +141,7 @@ def _cache_key(row_input: RowInput) -> list[str | None] | None:
         raise UserError(f"cannot read {name}: {error.strerror}.") from None
 
 
-def _examples(
-    inputs: Sequence[RowInput], encoder: Encoder, reading: Reading, notes: dict[str, Any]
-) -> Iterator[Arrays]:
+def _examples(inputs: Sequence[RowInput], encoder: Encoder, reading: Reading, notes: dict) -> Iterator[Arrays]:
     reader = Reader(reading.flags)
     truncated = 0
     reported = time.monotonic()
@@ -181,10 +179,8 @@ def _header(row_input: RowInput, forms: Sequence[Sequence[str]]) -> Sequence[str
     return ()
 
 
-def _outcomes(
-    rows: Iterator[Row], encoder: Encoder, columns: Mapping[str, str]
-) -> Iterator[tuple[Row, Encoded | Dropped | MalformedRow]]:
-    """Encodes rows in parallel and yields them in order. Threads suffice, because tokenizers release the GIL."""
+def _outcomes(rows: Iterator[Row], encoder: Encoder, columns: Mapping[str, str]) -> Iterator[tuple[Row, Any]]:
+    """Each row with its encoding or its error, in order. Threads suffice, because tokenizers release the GIL."""
 
     def encode(row: Row) -> tuple[Row, Encoded | Dropped | MalformedRow]:
         try:
