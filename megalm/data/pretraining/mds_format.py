@@ -1,15 +1,13 @@
-"""The bytes of MosaicML's MDS format: index.json, a shard's header, and a row."""
+"""Parses MosaicML's MDS format: index.json, compressed shards, a shard's header, and a row."""
 
-import bz2
-import gzip
 import io
 import json
 import math
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -18,26 +16,28 @@ from megalm.errors import UserError
 
 TOKEN_COLUMNS = ("input_ids", "tokens")
 COLUMN_KEYS = ("column_names", "column_encodings", "column_sizes")
-# By the byte that begins an `ndarray` value of no declared type.
-TYPE_BYTES = {bits + signed: f"{'' if signed else 'u'}int{bits}" for bits in (8, 16, 32, 64) for signed in (0, 1)}
-INTEGERS = {name: np.dtype(name).newbyteorder("<") for name in TYPE_BYTES.values()}
+# An `ndarray` column with no declared dtype starts each value with one of these bytes.
+DTYPE_CODES = {bits + signed: f"{'' if signed else 'u'}int{bits}" for bits in (8, 16, 32, 64) for signed in (0, 1)}
+INTEGERS = {name: np.dtype(name).newbyteorder("<") for name in DTYPE_CODES.values()}
+COMPRESSIONS = ("zstd", "gz", "bz2", "br", "snappy")
+SNAPPY_MAX_RATIO = 22  # Snappy encodes at most 64 bytes in 3.
 
 
 class DamagedShard(Exception):
-    """Bytes that contradict the format. The reader adds where they are."""
+    """A shard's bytes contradict the format. The caller adds the file name and row number."""
 
 
 @dataclass(frozen=True)
 class Shard:
     rows: int
-    columns: dict[str, list[Any]]  # by COLUMN_KEYS
+    columns: dict[str, list[Any]]  # index.json's list for each of COLUMN_KEYS
     token_column: str
     name: str
     size: int
     hashes: dict[str, str]
     compression: str | None
-    packed_name: str | None
-    packed_size: int | None
+    compressed_name: str | None
+    compressed_size: int | None
 
 
 def read_index(folder: Path) -> list[Shard]:
@@ -46,7 +46,7 @@ def read_index(folder: Path) -> list[Shard]:
         index = json.loads(path.read_bytes())
         if index["version"] != 2:
             raise UserError(f"has version {index['version']!r}, and megalm reads MDS version 2.")
-        return [_shard(entry) for entry in _typed(index["shards"], list)]
+        return [_parse_shard(entry) for entry in _typed(index["shards"], list)]
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}.") from None
     except UserError as error:
@@ -74,8 +74,10 @@ def check_header(shard: Shard, content: np.ndarray) -> None:
 def read_row(shard: Shard, content: np.ndarray, number: int) -> Row:
     """The arrays are views of `content`, unless the row's documents leave gaps and have to be joined."""
     start, stop = struct.unpack_from("<II", content.data, 4 + 4 * number)
-    arrays = _arrays(shard, content.data[start:stop])
-    tokens, spans, mask = arrays[shard.token_column], arrays.get("indices"), arrays.get("mask")
+    arrays = _decode_columns(shard, content.data[start:stop])
+    tokens = arrays[shard.token_column]
+    spans = arrays.get("indices")
+    mask = arrays.get("mask")
     if tokens.ndim != 1 or (mask is not None and mask.shape != tokens.shape):
         raise DamagedShard(f"{shard.token_column} must be a flat array, and mask one of the same length")
     if spans is None:
@@ -84,14 +86,15 @@ def read_row(shard: Shard, content: np.ndarray, number: int) -> Row:
     steps = np.diff(edges)
     if spans.shape[1:] != (2,) or (steps < 0).any():
         raise DamagedShard("indices must be ascending [start, end) pairs inside the row")
-    gaps, lengths = steps[::2], steps[1::2]
-    if gaps.any():
+    lengths = steps[1::2]
+    if steps[::2].any():  # Drop the tokens in the gaps between documents.
         kept = np.repeat(np.arange(len(steps)) % 2 == 1, steps)
-        tokens, mask = tokens[kept], None if mask is None else mask[kept]
+        tokens = tokens[kept]
+        mask = None if mask is None else mask[kept]
     return Row(tokens, np.cumsum(lengths[lengths > 0]), mask)
 
 
-def _shard(entry: dict[str, Any]) -> Shard:
+def _parse_shard(entry: dict[str, Any]) -> Shard:
     if entry["format"] != "mds":
         raise UserError(f"has shards in the format {entry['format']!r}. Write them with MDSWriter.")
     names, encodings, sizes = (_typed(entry[key], list) for key in COLUMN_KEYS)
@@ -105,17 +108,18 @@ def _shard(entry: dict[str, Any]) -> Shard:
             raise UserError(f"stores {name} as {encoding!r}. It must be an array of integers, such as ndarray:uint32.")
     if token_column is None:
         raise UserError(f"has no column input_ids or tokens, only {', '.join(names)}. megalm reads tokenized MDS.")
-    raw, packed = entry["raw_data"], entry.get("zip_data")
+    raw = entry["raw_data"]
+    compressed = entry.get("zip_data")
     shard = Shard(
         rows=_typed(entry["samples"], int),
         columns={key: entry[key] for key in COLUMN_KEYS},
         token_column=token_column,
-        name=_inside(raw["basename"]),
+        name=_relative_name(raw["basename"]),
         size=_typed(raw["bytes"], int),
         hashes=_typed(raw.get("hashes") or {}, dict),
-        compression=_typed(entry["compression"], str).partition(":")[0] if packed else None,
-        packed_name=_inside(packed["basename"]) if packed else None,
-        packed_size=_typed(packed["bytes"], int) if packed else None,
+        compression=_typed(entry["compression"], str).partition(":")[0] if compressed else None,
+        compressed_name=_relative_name(compressed["basename"]) if compressed else None,
+        compressed_size=_typed(compressed["bytes"], int) if compressed else None,
     )
     if not 4 * (shard.rows + 2) <= shard.size < 2**32:
         raise ValueError(f"{shard.name} cannot hold {shard.rows} rows in {shard.size} bytes")
@@ -128,36 +132,37 @@ def _typed(value: Any, kind: type) -> Any:
     return value
 
 
-def _inside(name: Any) -> str:
+def _relative_name(name: Any) -> str:
     path = PurePosixPath(_typed(name, str))
     if path.is_absolute() or ".." in path.parts or not name.isprintable():
         raise ValueError(f"the shard {name!r} is not inside the folder")
     return name
 
 
-def _arrays(shard: Shard, row: memoryview) -> dict[str, np.ndarray]:
-    """The columns that training uses. The others are stepped over, never decoded."""
+def _decode_columns(shard: Shard, row: memoryview) -> dict[str, np.ndarray]:
+    """Decodes the token, `indices` and `mask` columns of a row, and skips the others."""
     names, encodings, declared = shard.columns.values()
-    varying = declared.count(None)
+    variable_columns = declared.count(None)
     try:
-        stored = iter(struct.unpack_from(f"<{varying}I", row))
+        stored = iter(struct.unpack_from(f"<{variable_columns}I", row))
         sizes = [next(stored) if size is None else size for size in declared]
-        place, arrays = 4 * varying, {}
-        if place + sum(sizes) != len(row):
+        offset = 4 * variable_columns
+        arrays = {}
+        if offset + sum(sizes) != len(row):
             raise ValueError
         for name, encoding, size in zip(names, encodings, sizes, strict=True):
             if name in (shard.token_column, "indices", "mask"):
-                arrays[name] = _array(encoding, row[place : place + size])
-            place += size
+                arrays[name] = _decode_array(encoding, row[offset : offset + size])
+            offset += size
     except (struct.error, ValueError, IndexError, KeyError):
         raise DamagedShard("its columns do not have the sizes and integer types that it declares") from None
     return arrays
 
 
-def _array(encoding: str, value: memoryview) -> np.ndarray:
-    """`ndarray[:TYPE[:SHAPE]]`: what the encoding leaves out comes before the data."""
+def _decode_array(encoding: str, value: memoryview) -> np.ndarray:
+    """Decodes `ndarray[:DTYPE[:SHAPE]]`. A dtype or shape that the encoding omits is stored before the data."""
     _, *details = encoding.split(":")
-    dtype, value = (INTEGERS[details[0]], value) if details else (INTEGERS[TYPE_BYTES[value[0]]], value[1:])
+    dtype, value = (INTEGERS[details[0]], value) if details else (INTEGERS[DTYPE_CODES[value[0]]], value[1:])
     if len(details) > 1:
         shape = tuple(int(side) for side in details[1].split(","))
     else:
@@ -168,55 +173,37 @@ def _array(encoding: str, value: memoryview) -> np.ndarray:
     return np.frombuffer(value, dtype).reshape(shape)
 
 
-BLOCK = 1 << 20
-SNAPPY_MOST = 22  # Its best case is 64 bytes from 3.
-
-
-def _zstd(file: Any) -> Any:
-    import zstandard
-
-    return zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
-
-
-def _brotli(file: Any) -> Any:
-    import pyarrow
-
-    return pyarrow.CompressedInputStream(file, "brotli")
-
-
-def _snappy(file: Any) -> Any:
-    import pyarrow
-
-    packed, size = file.read(), 0
-    for place, byte in enumerate(packed[:5]):
-        size |= (byte & 127) << 7 * place
-        if byte < 128:
-            break
-    if size > SNAPPY_MOST * len(packed):
-        raise ValueError("its length is impossible")
-    return io.BytesIO(pyarrow.decompress(packed, size, "snappy", asbytes=True))
-
-
-CODECS: dict[str, Callable[[Any], Any]] = {
-    "zstd": _zstd,
-    "gz": gzip.open,
-    "bz2": bz2.open,
-    "br": _brotli,
-    "snappy": _snappy,
-}
-
-
-def unpacked(path: Path, compression: str, size: int, block: int = BLOCK) -> Iterator[bytes]:
-    """The shard's bytes, in blocks. They must come to `size`."""
-    left = size
+def decompress_shard(path: Path, compression: str, size: int, block_size: int) -> Iterator[bytes]:
+    """Yields a compressed shard's content in blocks, and checks that it has exactly `size` bytes."""
+    remaining = size
     try:
         with path.open("rb") as file:
-            stream = CODECS[compression](file)
-            while (part := stream.read(block)) and (left := left - len(part)) >= 0:
-                yield part
+            stream = _open_compressed(file, compression)
+            while (block := stream.read(block_size)) and (remaining := remaining - len(block)) >= 0:
+                yield block
     except ImportError as error:
         raise UserError(f"{path} is compressed with {compression}. Run `pip install {error.name}`.") from None
-    except Exception as error:  # Each library has exceptions of its own.
-        raise DamagedShard(f"it cannot be unpacked ({error})") from None
-    if left:
-        raise DamagedShard(f"it does not unpack to the {size:,} bytes that index.json gives it")
+    except Exception as error:  # Each decompressor has its own exception types.
+        raise DamagedShard(f"it cannot be decompressed ({error})") from None
+    if remaining:
+        raise DamagedShard(f"it does not decompress to the {size:,} bytes that index.json gives it")
+
+
+def _open_compressed(file: BinaryIO, compression: str) -> BinaryIO:
+    if compression not in ("br", "snappy"):
+        from xopen import xopen
+
+        return xopen(file, "rb", threads=0, format="zst" if compression == "zstd" else compression)
+    import pyarrow
+
+    if compression == "br":
+        return pyarrow.CompressedInputStream(file, "brotli")
+    data = file.read()
+    size = 0
+    for index, byte in enumerate(data[:5]):  # Snappy starts with the decompressed size, as a varint.
+        size |= (byte & 127) << 7 * index
+        if byte < 128:
+            break
+    if size > SNAPPY_MAX_RATIO * len(data):
+        raise ValueError("its length is impossible")
+    return io.BytesIO(pyarrow.decompress(data, size, "snappy", asbytes=True))

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import TextIO
 
 from megalm.config.data import ReadFlags
-from megalm.data.readers.row import BadRow, Row, missing_keys, too_large
-from megalm.data.readers.streams import BAD_ENCODING, is_unicode, lines_of
+from megalm.data.readers.row import BadRow, Row, Rows, missing_keys, too_large
+from megalm.data.readers.streams import BAD_ENCODING, is_unicode, numbered_lines
 from megalm.errors import UserError
 
 DELIMITERS = ",\t;|"
-TITLE_LINES = 10  # How far down a header is looked for.
-EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
+TITLE_LINES = 10  # The number of lines that are searched for the header.
+EXCEL_SEP_LINE = re.compile(r'"?sep=(.)"?\s*')
 
 
 @dataclass(frozen=True)
@@ -21,37 +21,35 @@ class Header:
     line: int
     delimiter: str
     names: list[str]
-    spaced: bool  # Typed as `a, b, c`, so the space after a delimiter is no part of a cell.
+    spaced: bool  # The header is written `a, b, c`, so a space after a delimiter is not part of a cell.
 
     @property
-    def filled(self) -> int:
+    def named_columns(self) -> int:
         return sum(map(bool, self.names))
 
 
 def find_header(head: str, keys: Sequence[str], delimiters: str = DELIMITERS) -> Header | None:
-    """The first line that has every key as a cell, or else the first with any cell. Ties go to the first delimiter."""
+    """The first line that has every key as a cell, or else the first non-empty line. Earlier delimiters win ties."""
     lines = head.split("\n")[:TITLE_LINES]
-    hint = EXCEL_HINT.fullmatch(lines[0])
+    sep_line = EXCEL_SEP_LINE.fullmatch(lines[0])
     headers: list[Header] = []
-    for number, line in list(enumerate(lines, 1))[bool(hint) :]:
-        marks = hint[1] if hint else delimiters
-        splits = [Header(number, mark, _names(line, mark, keys), f"{mark} " in line) for mark in marks]
-        header = max(splits, key=lambda header: (set(keys) <= set(header.names), len(header.names)))
-        # Titles above a header are narrower than it. A record that happens to hold a key's name is not wider.
-        if header.filled > (headers[-1].filled if headers else 0):
+    for number, line in enumerate(lines[1:], 2) if sep_line else enumerate(lines, 1):
+        candidates = sep_line[1] if sep_line else delimiters
+        parses = [Header(number, sep, _column_names(line, sep, keys), f"{sep} " in line) for sep in candidates]
+        header = max(parses, key=lambda header: (set(keys) <= set(header.names), len(header.names)))
+        # A header has more cells than any title above it, which rules out a record that contains a key's name.
+        if header.named_columns > (headers[-1].named_columns if headers else 0):
             headers.append(header)
     return next((header for header in headers if set(keys) <= set(header.names)), headers[0] if headers else None)
 
 
-def _names(line: str, delimiter: str, keys: Sequence[str]) -> list[str]:
+def _column_names(line: str, delimiter: str, keys: Sequence[str]) -> list[str]:
     names = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-    spellings = {key.casefold(): key for key in keys if key not in names}  # A typed header may say "Text".
+    spellings = {key.casefold(): key for key in keys if key not in names}  # The column "Text" matches the key "text".
     return [spellings.get(name.casefold(), name) for name in names]
 
 
-def csv_rows(
-    text: TextIO, name: str, flags: ReadFlags, keys: Sequence[str], *, header: Header | None
-) -> Iterator[Row | BadRow]:
+def csv_rows(text: TextIO, name: str, flags: ReadFlags, keys: Sequence[str], header: Header | None) -> Rows:
     if header is None:
         return
     names = header.names
@@ -70,42 +68,43 @@ def csv_rows(
         elif not all(map(is_unicode, cells)):
             yield BadRow(f"{name}, line {line}", BAD_ENCODING)
         elif len(cells) < width or any(cells[len(names) :]):
-            problem = (
-                f"the header has {width} cells and this row {len(cells)}. One with {header.delimiter!r} or a newline"
-            )
-            yield BadRow(f"{name}, line {line}", f"{problem} must be in double quotes")
+            advice = f"One with {header.delimiter!r} or a newline must be in double quotes"
+            yield BadRow(f"{name}, line {line}", f"the header has {width} cells and this row {len(cells)}. {advice}")
         else:
             yield Row({column: cell for column, cell in zip(names, cells, strict=False) if column}, name, line)
 
 
 def _records(text: TextIO, name: str, flags: ReadFlags, header: Header) -> Iterator[tuple[int, list[str] | str]]:
-    """Each record's first line, and its cells or what is wrong with it."""
-    first, last, size = header.line + 1, header.line, 0
+    """Each record's first line number, with its cells or the description of a syntax error."""
+    first = header.line + 1  # `first`, `last` and `size` describe the record that is being parsed.
+    last = size = 0
 
     def lines() -> Iterator[str]:
         nonlocal last, size
-        for last, line in lines_of(text, flags.record_limit):
+        for last, line in numbered_lines(text, flags.record_limit):
             if last <= header.line:
                 continue
             size += len(line or "")
-            if line is None or size > flags.record_limit:  # Never skipped: where it ends cannot be told.
+            if line is None or size > flags.record_limit:  # Cannot be skipped, since the record's end is unknown.
                 raise UserError(f"{name}, line {first}: {too_large(flags)}, or close its quote.")
             yield line
 
-    csv.field_size_limit(2**31 - 1)  # Its default refuses a long article.
+    csv.field_size_limit(2**31 - 1)  # The default limit of 128 KiB is less than a long article.
     quote = None if flags.input_format == "tsv-unquoted" else '"'
     reader = csv.reader(
         lines(), delimiter=header.delimiter, quotechar=quote, skipinitialspace=header.spaced, strict=True
     )
-    advice = ". If quotes in this file are plain text, give --input-format tsv-unquoted" * (header.delimiter == "\t")
+    advice = ". If quotes in this file are plain text, give --input-format tsv-unquoted"
     while True:
         try:
             yield first, next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            problem = f"a quote is not closed where its cell ends ({error}, line {last}){advice}"
-            if last > first:  # Skipping it would drop the good records that it swallowed, uncounted.
+            problem = f"a quote is not closed where its cell ends ({error}, line {last})"
+            problem += advice if header.delimiter == "\t" else ""
+            if last > first:  # Skipping a multi-line record could drop good records without counting them.
                 raise UserError(f"{name}, line {first}: {problem}.") from None
             yield first, problem
-        first, size = last + 1, 0
+        first = last + 1
+        size = 0

@@ -1,30 +1,21 @@
-"""Tells a file's format: from its content where that is clear, since names mislead, and else from its name."""
+"""Detects a text file's format, from its content if that is clear and else from its name, and reads plain text."""
 
+import codecs
+import io
 import json
 import re
 from collections.abc import Iterator, Sequence
-from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import PurePath
-from typing import Any, TextIO
+from typing import TextIO
 
 from megalm.config.data import ReadFlags
 from megalm.data.readers.csv import DELIMITERS, csv_rows, find_header
 from megalm.data.readers.json import json_rows, jsonl_rows
-from megalm.data.readers.row import BadRow, Row, too_large
-from megalm.data.readers.streams import (
-    BAD_ENCODING,
-    BOM,
-    MARK_BAD_BYTES,
-    Chunks,
-    as_text,
-    encoding_of,
-    is_unicode,
-    lines_of,
-)
+from megalm.data.readers.row import BadRow, Row, Rows, too_large
+from megalm.data.readers.streams import BAD_ENCODING, BOM, HEAD_BYTES, as_text, is_unicode, numbered_lines
 from megalm.errors import UserError
 
-HEAD_BYTES = 1 << 16
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 EXTENSIONS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".jl", ".json"), "jsonl"),
@@ -44,50 +35,63 @@ OBJECT_LINE = re.compile(r"^" + OBJECT_START.pattern, re.MULTILINE)
 
 
 def extension_of(name: str) -> str:
-    """In lower case, and from under any compression's."""
+    """The lower-case extension, ignoring compression suffixes: `.csv` for `a.CSV.gz`."""
     path = PurePath(name.lower())
     while path.suffix in COMPRESSED:
         path = PurePath(path.stem)
     return path.suffix
 
 
-def rows_of_text(
-    head: bytes, chunks: Chunks, name: str, flags: ReadFlags, keys: Sequence[str]
-) -> Iterator[Row | BadRow]:
-    """`head` repeats the first HEAD_BYTES of `chunks`."""
-    encoding = encoding_of(head, flags.encoding)
-    start = re.sub(r"\r\n?", "\n", head.decode(encoding, MARK_BAD_BYTES)).removeprefix(BOM)
-    for magic, what in NOT_TEXT.items():
+def text_file_rows(stream: io.BufferedReader, name: str, flags: ReadFlags, keys: Sequence[str]) -> Rows:
+    """The rows of a decompressed JSON Lines, JSON, CSV or plain text file."""
+    head = stream.peek()
+    for magic, description in NOT_TEXT.items():
         if re.match(magic, head):
-            raise UserError(f"{name} is {what}.")
-    if not flags.input_format and start.count("\0") * 100 > len(start) and not OBJECT_START.match(start):
-        raise UserError(f"{name} is not text, Parquet or Arrow. If it is text after all, give --input-format.")
-    kind = flags.input_format or _format_of(start, name, keys, whole=len(head) < HEAD_BYTES)
-    readers: dict[str, Any] = {"jsonl": jsonl_rows, "json": json_rows, "text": text_rows}
-    delimiters = {"csv": DELIMITERS, "tsv": "\t" if flags.input_format else "\t" + DELIMITERS}.get(kind, "\t")
-    reader = readers.get(kind) or partial(csv_rows, header=find_header(start, keys, delimiters))
-    return reader(as_text(chunks, encoding), name, flags, keys)
+            raise UserError(f"{name} is {description}.")
+    text = as_text(stream, flags.encoding)
+    kind = None
+    try:
+        start = codecs.getincrementaldecoder(text.encoding)(text.errors or "strict").decode(head)
+        start = re.sub(r"\r\n?", "\n", start).removeprefix(BOM)
+        kind = flags.input_format or _detect_format(start, name, keys, whole_file=len(head) < HEAD_BYTES)
+        if reader := {"jsonl": jsonl_rows, "json": json_rows, "text": plain_text_rows}.get(kind):
+            yield from reader(text, name, flags, keys)
+        else:
+            delimiters = {"csv": DELIMITERS, "tsv": "\t" if flags.input_format else "\t" + DELIMITERS}.get(kind, "\t")
+            yield from csv_rows(text, name, flags, keys, find_header(start, keys, delimiters))
+    except UnicodeDecodeError as error:  # UTF-16 and UTF-32 have errors that no surrogate can stand for.
+        if kind in (None, "json") or len(error.object) >= 4 or stream.peek():
+            raise UserError(f"{name} has {BAD_ENCODING}.") from None
+        yield BadRow(f"{name}, last line", "the file ends in the middle of a character")
 
 
-def _format_of(start: str, name: str, keys: Sequence[str], whole: bool) -> str:
-    named, body = EXTENSIONS.get(extension_of(name)), start.lstrip()
-    if named == "table" and not body:
-        raise UserError(f"{name} is empty, which no Parquet or Arrow file is. Fetch it again.")
-    if body.startswith("[") and (named == "jsonl" or OBJECT_START.match(body[1:].lstrip())):
+def _detect_format(start: str, name: str, keys: Sequence[str], whole_file: bool) -> str:
+    if start.count("\0") * 100 > len(start) and not OBJECT_START.match(start):
+        raise UserError(
+            f"{name} is not text, Parquet or Arrow. If it is UTF-16 without a byte-order mark, give --encoding "
+            "utf-16-le or utf-16-be. If it is other text, give --input-format."
+        )
+    by_name = EXTENSIONS.get(extension_of(name))
+    body = start.lstrip()
+    if by_name == "table" and not body:
+        raise UserError(f"{name} is empty, which no Parquet or Arrow file is. Download it again.")
+    if body.startswith("[") and (by_name == "jsonl" or OBJECT_START.match(body[1:].lstrip())):
         return "json"
     if OBJECT_START.match(body):
-        # A first line that is no whole object is a broken line if objects follow it, and else starts an indented one.
+        # An incomplete object on the first line is either the start of indented JSON or a broken line of JSON Lines.
         first, _, rest = body.partition("\n")
-        indented = rest.lstrip("\n")[:1] in (" ", "\t", '"') and not _is_json(first)
-        if named != "text" or indented or _is_json(first) or OBJECT_LINE.search(rest) or not (rest or whole):
-            return "json" if indented else "jsonl"
-    if len(OBJECT_LINE.findall(body)) * 2 > len(body.rstrip().split("\n")):  # Only the first line is broken.
+        if rest.lstrip("\n")[:1] in (" ", "\t", '"') and not _is_json(first):
+            return "json"
+        if by_name != "text" or _is_json(first) or OBJECT_LINE.search(rest) or not (rest or whole_file):
+            return "jsonl"
+    if len(OBJECT_LINE.findall(body)) * 2 > len(body.rstrip().split("\n")):  # Most lines are JSON objects.
         return "jsonl"
-    if named in ("csv", "tsv"):
-        return named
-    if _is_table(body, keys):
-        return "csv"
-    return "jsonl" if named in ("jsonl", "table") else "text"
+    if by_name in ("csv", "tsv"):
+        return by_name
+    header = find_header(body.partition("\n")[0], keys)
+    if keys and header and header.named_columns > 1 and not header.spaced and set(keys) <= set(header.names):
+        return "csv"  # The first line is a header with the keys in it, and not a sentence with commas.
+    return "jsonl" if by_name in ("jsonl", "table") else "text"
 
 
 def _is_json(line: str) -> bool:
@@ -98,21 +102,15 @@ def _is_json(line: str) -> bool:
     return True
 
 
-def _is_table(body: str, keys: Sequence[str]) -> bool:
-    """Whether the first line is a header with the keys in it, and not a sentence with commas."""
-    header = find_header(body.partition("\n")[0], keys)
-    return bool(keys and header and header.filled > 1 and not header.spaced and set(keys) <= set(header.names))
+Documents = Iterator[tuple[int, str | None]]  # Each document's first line number, and its text (None if too long).
+TOO_LARGE_ADVICE = "Cut the text with --text-unit paragraph or line, or raise the limit with --max-record-mb"
 
 
-Documents = Iterator[tuple[int, str | None]]  # Each one's first line, and its text unless it is over the limit.
-ADVICE = "Cut the text with --text-unit paragraph or line, or raise the limit with --max-record-mb"
-
-
-def text_rows(text: TextIO, name: str, flags: ReadFlags, keys: Sequence[str]) -> Iterator[Row | BadRow]:
+def plain_text_rows(text: TextIO, name: str, flags: ReadFlags, keys: Sequence[str]) -> Rows:
     key = keys[0] if len(keys) == 1 else "text"
-    for number, document in UNITS[flags.text_unit](text, flags.record_limit):
+    for number, document in TEXT_UNITS[flags.text_unit](text, flags.record_limit):
         if document is None:
-            yield BadRow(f"{name}, line {number}", too_large(flags, ADVICE))
+            yield BadRow(f"{name}, line {number}", too_large(flags, TOO_LARGE_ADVICE))
         elif is_unicode(document):
             yield Row({key: document}, name, number)
         else:
@@ -120,28 +118,27 @@ def text_rows(text: TextIO, name: str, flags: ReadFlags, keys: Sequence[str]) ->
             yield BadRow(f"{name}, line {number + offset}", BAD_ENCODING)
 
 
-def _file(text: TextIO, limit: int) -> Documents:
-    parts, size = [], 0
-    while size <= limit and (part := text.read(1 << 16)):
-        parts.append(part)
-        size += len(part)
-    yield 1, "".join(parts) if size <= limit else None
+def _whole_file(text: TextIO, limit: int) -> Documents:
+    # Reading in blocks avoids allocating `limit` characters for every small file.
+    document = "".join(islice(iter(lambda: text.read(1 << 16), ""), (limit >> 16) + 1))
+    yield 1, document if len(document) <= limit else None
 
 
 def _lines(text: TextIO, limit: int) -> Documents:
-    for number, line in lines_of(text, limit):
-        if not _blank(line):
+    for number, line in numbered_lines(text, limit):
+        if not _is_blank(line):
             yield number, line and line.removesuffix("\n")
 
 
 def _paragraphs(text: TextIO, limit: int) -> Documents:
-    for blank, lines in groupby(lines_of(text, limit), lambda numbered: _blank(numbered[1])):
+    for blank, lines in groupby(numbered_lines(text, limit), lambda numbered: _is_blank(numbered[1])):
         if blank:
             continue
         parts: list[str] = []
         size = first = 0
         for number, line in lines:
-            first, size = first or number, size + len(line or "")
+            first = first or number
+            size += len(line or "")
             if line is None or size > limit + 1:
                 yield first, None
                 break
@@ -150,8 +147,8 @@ def _paragraphs(text: TextIO, limit: int) -> Documents:
             yield first, "".join(parts).removesuffix("\n")
 
 
-def _blank(line: str | None) -> bool:
+def _is_blank(line: str | None) -> bool:
     return line is not None and not line.strip()
 
 
-UNITS = {"file": _file, "paragraph": _paragraphs, "line": _lines}
+TEXT_UNITS = {"file": _whole_file, "paragraph": _paragraphs, "line": _lines}

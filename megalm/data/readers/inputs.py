@@ -1,4 +1,4 @@
-"""Turns the names that a user gives into a sorted list of things to read."""
+"""Expands the files, folders, globs and hub names that a user gives into a sorted list of inputs."""
 
 import glob
 import json
@@ -25,12 +25,12 @@ class Input:
     on_hub: bool = False
 
     def size(self) -> int | None:
-        """In bytes as stored; None for a pipe or a data set on the hub."""
+        """The size on disk in bytes, or None for a pipe or a data set on the hub."""
         return None if self.on_hub or not os.path.isfile(self.name) else os.path.getsize(self.name)
 
 
 def list_inputs(names: Sequence[str], flags: ReadFlags) -> list[Input]:
-    """Each file once, in sorted order. Says on stderr which files of a folder do not look like data."""
+    """Each file once, in sorted order. A folder's files that do not look like data are listed on stderr."""
     listing = _Listing(flags)
     for name in names:
         listing.add(name)
@@ -39,13 +39,21 @@ def list_inputs(names: Sequence[str], flags: ReadFlags) -> list[Input]:
         raise UserError("--dataset-config is for a data set on the hub, and no input is one.")
     if flags.dataset_split and not (listing.has_splits or any(source.on_hub for source in inputs)):
         raise UserError("--dataset-split is for a Hugging Face data set with splits, and no input is one.")
-    if left_out := [path for path in listing.left_out if _key(path) not in listing.found]:
+    if left_out := [path for path in listing.left_out if _sort_key(path) not in listing.found]:
         shown = ", ".join(map(str, left_out[:3])) + (f" and {len(left_out) - 3:,} more" if len(left_out) > 3 else "")
         print(f"left out, as not data by their names: {shown}. To read such files, give a glob.", file=sys.stderr)
     return inputs
 
 
-def _key(path: Path) -> tuple[str, ...]:
+def saved_split_names(folder: Path) -> list[str]:
+    """The splits of a `DatasetDict` that `save_to_disk` wrote."""
+    try:
+        return list(json.loads((folder / "dataset_dict.json").read_bytes())["splits"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{folder} is a damaged Hugging Face data set ({error!r}). Save it again.") from None
+
+
+def _sort_key(path: Path) -> tuple[str, ...]:
     return Path(os.path.abspath(path)).parts
 
 
@@ -71,32 +79,33 @@ class _Listing:
         for file in files:
             if not file.exists():
                 raise UserError(f"{file} is missing, or is a link to a file that is.")
-            self.found.setdefault(_key(file), Input(str(file)))
+            self.found.setdefault(_sort_key(file), Input(str(file)))
 
-    def _walk(self, folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    def _walk(self, folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
         if (folder / "dataset_dict.json").is_file() or _is_saved_dataset(folder):
-            yield from self._saved_dataset(folder)
+            yield from self._saved_dataset_files(folder)
             return
-        above = (*above, folder.resolve())
+        ancestors = (*ancestors, folder.resolve())
         for path in sorted(folder.iterdir()):
             if path.name.startswith((".", "__MACOSX")) or TOKENIZER_FOLDER.fullmatch(path.name):
                 continue
             if path.is_dir():
-                yield from () if path.resolve() in above else self._walk(path, above)
+                yield from () if path.resolve() in ancestors else self._walk(path, ancestors)
             elif _looks_like_data(path.name):
                 yield path
             else:
                 self.left_out.append(path)
 
-    def _saved_dataset(self, folder: Path) -> list[Path]:
-        """What `save_to_disk` wrote. Arrow files that its state does not list are caches of other rows."""
+    def _saved_dataset_files(self, folder: Path) -> list[Path]:
+        """The Arrow files that `save_to_disk` listed in state.json. Any others are caches of different rows."""
+        if not _is_saved_dataset(folder):
+            splits = saved_split_names(folder)
+            split = self.split or (splits[0] if len(splits) == 1 else "train")
+            if split not in splits:
+                raise UserError(f"{folder} has no split {split!r}. Give --dataset-split {' or '.join(splits)}.")
+            folder /= split
+            self.has_splits = True
         try:
-            if not _is_saved_dataset(folder):
-                splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
-                split = self.split or (splits[0] if len(splits) == 1 else "train")
-                if split not in splits:
-                    raise UserError(f"{folder} has no split {split!r}. Give --dataset-split {' or '.join(splits)}.")
-                folder, self.has_splits = folder / split, True
             entries = json.loads((folder / "state.json").read_bytes())["_data_files"]
             return [folder / Path(entry["filename"]).name for entry in entries]
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -115,6 +124,6 @@ def _looks_like_data(name: str) -> bool:
 
 
 def _may_be_on_hub(name: str) -> bool:
-    """A mistyped path must not leave the machine."""
+    """Whether `name` can be `owner/dataset`. A name that looks like a mistyped path is never sent to the hub."""
     named_like_a_file = extension_of(name) in EXTENSIONS or extension_of(name) != Path(name.lower()).suffix
     return bool(HUB_NAME.fullmatch(name)) and not named_like_a_file and not os.path.exists(name.partition("/")[0])

@@ -1,29 +1,26 @@
-"""The way in: rows from any input."""
+"""The readers' entry point: yields the rows of any input, and counts or refuses bad rows."""
 
 import math
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from megalm.config.data import ReadFlags
-from megalm.data.readers.formats import HEAD_BYTES, rows_of_text
+from megalm.data.readers.formats import text_file_rows
 from megalm.data.readers.inputs import Input, list_inputs
 from megalm.data.readers.json import kind_of
-from megalm.data.readers.row import BadRow, Row, missing_keys, too_large
-from megalm.data.readers.streams import Chunks, chunks_of, decompressed, is_unicode, peek
+from megalm.data.readers.row import BadRow, Row, Rows, missing_keys, too_large
+from megalm.data.readers.streams import decompressed, is_unicode
 from megalm.data.readers.tables import hub_rows, is_table, table_rows
 from megalm.errors import UserError
 
-EXAMPLES = 3
+MAX_EXAMPLES = 3  # The number of skipped rows that are shown to the user.
 
 
 def read_rows(names: Sequence[str], flags: ReadFlags | None = None, keys: Sequence[str] = ()) -> Iterator[Row]:
-    """Whole rows of files, folders, globs and data sets, in order. Each has all of `keys`.
-
-    To learn how many rows --skip-bad-lines dropped, or to reject more, use a `Reader`.
-    """
+    """The rows of files, folders, globs and data sets, in order. Every row has all of `keys`."""
     reader = Reader(flags or ReadFlags(), keys)
     for source in list_inputs(names, reader.flags):
         yield from reader.rows(source)
@@ -35,25 +32,25 @@ class Reader:
 
     flags: ReadFlags
     keys: Sequence[str] = ()
-    on_bytes: Callable[[int], object] = lambda count: None  # Told of progress through the files as stored.
+    on_bytes: Callable[[int], object] = lambda count: None  # Progress callback, in bytes before decompression.
     skipped: int = 0
     examples: list[str] = field(default_factory=list)
 
     def rows(self, source: Input, only_keys: bool = False) -> Iterator[Row]:
-        """With `only_keys`, a table's other columns are not even read."""
+        """The rows that have every key. With `only_keys`, the other columns of Parquet and Arrow are not read."""
         wanted = set(self.keys)
         for row in hub_rows(source.name, self.flags) if source.on_hub else self._file_rows(source.name, only_keys):
             if isinstance(row, BadRow):
                 self.reject(row)
             elif not wanted <= row.fields.keys():
                 self.reject(BadRow(row.where, missing_keys(self.keys, row.fields)))
-            elif row.unit == "row" and _size(row) > self.flags.record_limit:  # Text is measured while it is read.
+            elif row.unit == "row" and _size(row) > self.flags.record_limit:  # Text readers check sizes themselves.
                 self.reject(BadRow(row.where, too_large(self.flags)))
             else:
                 yield row
 
     def texts(self, source: Input) -> Iterator[list[str]]:
-        """Each row's text under each key. Null is empty text."""
+        """For each row, the text of each key. A null becomes an empty string."""
         for row in self.rows(source, only_keys=True):
             try:
                 texts = [_text(row.fields[key], key) for key in self.keys]
@@ -66,36 +63,27 @@ class Reader:
         if not self.flags.skip_bad_lines:
             raise UserError(f"{row}. To count such records and go on, give --skip-bad-lines.")
         self.skipped += 1
-        if len(self.examples) < EXAMPLES:
+        if len(self.examples) < MAX_EXAMPLES:
             self.examples.append(str(row))
 
-    def _file_rows(self, name: str, only_keys: bool) -> Iterator[Row | BadRow]:
-        with ExitStack() as stack:
-            try:
-                file: BinaryIO = stack.enter_context(open(name, "rb"))
-            except OSError as error:
-                raise UserError(f"cannot read {name}: {error.strerror}.") from None
-            if file.seekable():
-                in_place = is_table(file.read(8))
-                file.seek(0)
-                if in_place:
-                    yield from self._followed(table_rows(file, name, self.keys, only_keys), file)
-                    return
-            head, chunks = peek(decompressed(self._counted(chunks_of(file)), name), HEAD_BYTES)
-            if is_table(head):  # Parquet's index is at its end.
-                file = stack.enter_context(tempfile.TemporaryFile())
-                file.writelines(chunks)
-                file.seek(0)
-                yield from table_rows(file, name, self.keys, only_keys)
-            else:
-                yield from rows_of_text(head, chunks, name, self.flags, self.keys)
+    def _file_rows(self, name: str, only_keys: bool) -> Rows:
+        try:
+            file = open(name, "rb")  # noqa: SIM115
+        except OSError as error:
+            raise UserError(f"cannot read {name}: {error.strerror}.") from None
+        with file:
+            if file.seekable() and is_table(file.peek()):
+                yield from self._with_progress(table_rows(file, name, self.keys, only_keys), file)
+                return
+            stream = decompressed(file, name, self.on_bytes)
+            if not is_table(stream.peek()):
+                yield from text_file_rows(stream, name, self.flags, self.keys)
+                return
+            with tempfile.TemporaryFile() as copy:  # Parquet's footer is read first, which needs a seekable file.
+                shutil.copyfileobj(stream, copy)
+                yield from table_rows(copy, name, self.keys, only_keys)
 
-    def _counted(self, chunks: Chunks) -> Chunks:
-        for chunk in chunks:
-            self.on_bytes(len(chunk))
-            yield chunk
-
-    def _followed(self, rows: Iterator[Row | BadRow], file: BinaryIO) -> Iterator[Row | BadRow]:
+    def _with_progress(self, rows: Rows, file: BinaryIO) -> Rows:
         reached = 0
         for number, row in enumerate(rows):
             if number % 1024 == 0 and file.tell() > reached:

@@ -1,6 +1,6 @@
-"""What every reader yields."""
+"""The rows that every reader yields, and the messages for bad ones."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from megalm.config.data import ReadFlags
 class Row:
     fields: dict[str, Any]
     file: str
-    line: int  # Where the record starts, from 1. In Parquet and data sets, the row's number.
+    line: int  # The record's first line, from 1. In Parquet, Arrow and hub data sets, its row number.
     unit: str = "line"
 
     @property
@@ -21,13 +21,16 @@ class Row:
 
 @dataclass(slots=True)
 class BadRow:
-    """A record that cannot be used, though the ones after it can."""
+    """A record that cannot be used, and that --skip-bad-lines may skip."""
 
     where: str
     problem: str
 
     def __str__(self) -> str:
         return f"{self.where}: {self.problem}"
+
+
+Rows = Iterator[Row | BadRow]
 
 
 def too_large(flags: ReadFlags, advice: str = "Raise the limit with --max-record-mb") -> str:

@@ -1,145 +1,88 @@
-"""From a file's bytes to lines of text: decompression and decoding. Nothing seeks, so pipes work."""
+"""Decompresses and decodes a file into lines of text. Nothing seeks, so pipes work."""
 
-import bz2
 import codecs
-import gzip
 import io
-import itertools
-import lzma
+import json
 import re
-import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from megalm.errors import UserError
 
-Chunks = Iterator[bytes]
-CHUNK_BYTES = 1 << 16
-# zstandard's call has no output limit, and four bytes can stand for 128 KiB, so it is given little at a time.
-ZSTD_INPUT_BYTES = 1024
+HEAD_BYTES = 1 << 16  # How much of a file is inspected to detect its format.
+BOM = "\ufeff"
+BAD_ENCODING = "bytes that are not valid in the file's encoding. If it is not UTF-8, give --encoding, such as cp1252"
+# Two starts that xopen misjudges: the skippable frame that pzstd writes first, and text that resembles bz2.
+ZSTD_SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
+TEXT_LIKE_BZ2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P))")
 
 
-class ChunkFile(io.RawIOBase):
-    """Chunks as a file, for the libraries that want one."""
+class _RawStream(io.RawIOBase):
+    """A stream over a `read` function. It has no file name, so xopen detects compression from its content."""
 
-    def __init__(self, chunks: Chunks) -> None:
-        self.chunks, self.rest = filter(None, chunks), memoryview(b"")
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read = read
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        self.rest = self.rest or memoryview(next(self.chunks, b""))
-        count = min(len(buffer), len(self.rest))
-        buffer[:count], self.rest = self.rest[:count], self.rest[count:]
-        return count
+        data = self._read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
 
-def as_file(chunks: Chunks) -> io.BufferedReader:
-    return io.BufferedReader(ChunkFile(chunks), CHUNK_BYTES)
+def decompressed(file: BinaryIO, name: str, on_bytes: Callable[[int], object]) -> io.BufferedReader:
+    """The file's content, whose `peek` returns HEAD_BYTES. `on_bytes` gets the size of each read from `file`."""
+    from xopen import xopen
+
+    def read_file(size: int) -> bytes:
+        data = file.read(size)
+        on_bytes(len(data))
+        return data
+
+    def read_archive(archive: BinaryIO, size: int) -> bytes:
+        try:
+            return archive.read(size)
+        except UserError:
+            raise
+        except Exception as error:  # Each of xopen's back ends has its own exception types.
+            raise UserError(f"{name} is a damaged or incomplete archive ({error}). Download it again.") from None
+
+    stream: io.BufferedReader = io.BufferedReader(_RawStream(read_file), HEAD_BYTES)
+    for _ in range(2):  # A web server may have compressed an archive a second time.
+        head = stream.peek()
+        archive = xopen(stream, "rb", threads=0, format="zst" if ZSTD_SKIPPABLE_FRAME.match(head) else None)
+        if archive is not stream and not TEXT_LIKE_BZ2.match(head):
+            stream = io.BufferedReader(_RawStream(partial(read_archive, archive)), HEAD_BYTES)
+    return stream
 
 
-def chunks_of(file: Any) -> Chunks:
-    return iter(partial(file.read, CHUNK_BYTES), b"")
-
-
-def peek(chunks: Chunks, size: int) -> tuple[bytes, Chunks]:
-    """The first `size` bytes, and the whole stream again."""
-    head = b""
-    for chunk in chunks:
-        head += chunk
-        if len(head) >= size:
-            break
-    return head[:size], itertools.chain([head], chunks)
-
-
-def _zstd(chunks: Chunks) -> Chunks:
-    """Frame by frame: zstandard's own reader takes a file that was cut short for a whole one."""
-    import zstandard
-
-    decompressor, frame, file = zstandard.ZstdDecompressor(max_window_size=2**31), None, as_file(chunks)
-    try:
-        while data := file.read(ZSTD_INPUT_BYTES):
-            while data:
-                frame = frame or decompressor.decompressobj()
-                yield frame.decompress(data)
-                data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
-    except zstandard.ZstdError as error:
-        raise OSError(str(error)) from None
-    if frame is not None:
-        raise EOFError("it ends in the middle of a frame")
-
-
-COMPRESSIONS: dict[str, tuple[bytes, Callable[[Chunks], Chunks]]] = {
-    "gzip": (rb"\x1f\x8b", lambda chunks: chunks_of(gzip.open(as_file(chunks)))),  # noqa: SIM115
-    "bz2": (rb"BZh[1-9](1AY&SY|\x17rE8P)", lambda chunks: chunks_of(bz2.open(as_file(chunks)))),  # noqa: SIM115
-    "xz": (rb"\xfd7zXZ\x00", lambda chunks: chunks_of(lzma.open(as_file(chunks)))),  # noqa: SIM115
-    "zstd": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", _zstd),
-}
-
-
-def decompressed(chunks: Chunks, name: str, layers: int = 2) -> Chunks:
-    """Two layers, since downloads are sometimes compressed a second time on the way."""
-    head, chunks = peek(chunks, 16)
-    for kind, (magic, decompress) in COMPRESSIONS.items():
-        if layers and re.match(magic, head):
-            return decompressed(_checked(decompress(chunks), name, kind), name, layers - 1)
-    return chunks
-
-
-def _checked(chunks: Chunks, name: str, kind: str) -> Chunks:
-    try:
-        yield from chunks
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise UserError(f"{name} is a damaged or incomplete {kind} file ({error}). Fetch it again.") from None
-
-
-BOM = "\ufeff"
-BYTE_ORDER_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's.
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-MARK_BAD_BYTES = "megalm.mark"
-BAD_ENCODING = "bytes that are not valid in the file's encoding. If it is not UTF-8, give --encoding, such as cp1252"
-
-codecs.register_error(MARK_BAD_BYTES, lambda error: ("\udcff", error.end))
-
-
-def encoding_of(head: bytes, given: str | None) -> str:
-    for mark, encoding in BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows as a zero in one half of each space, digit and Latin letter.
-    even, odd = head[0:4096:2].count(0), head[1:4096:2].count(0)
-    wide = max(even, odd) * 20 > len(head[:4096]) and min(even, odd) * 4 < max(even, odd)
-    if wide and (given is None or codecs.lookup(given).name == "utf-16"):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-16-le" if given and codecs.lookup(given).name == "utf-16" else given or "utf-8"
-
-
-def as_text(chunks: Chunks, encoding: str) -> TextIO:
-    """CRLF and CR become LF. Unicode's other line separators stay inside their lines."""
-    return io.TextIOWrapper(as_file(chunks), encoding, MARK_BAD_BYTES)
+def as_text(stream: io.BufferedReader, requested: str | None) -> io.TextIOWrapper:
+    """Decodes by the byte-order mark, or else as `requested`. Invalid bytes become surrogates, for `is_unicode`."""
+    encoding: str = json.detect_encoding(stream.peek())
+    if requested and encoding not in ("utf-8-sig", "utf-16", "utf-32"):
+        requested = codecs.lookup(requested).name
+        if not encoding.startswith(requested):  # Otherwise the detected name only adds the byte order.
+            encoding = f"{requested}-le" if requested in ("utf-16", "utf-32") else requested
+    errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+    return io.TextIOWrapper(stream, encoding, errors)
 
 
 def is_unicode(text: str) -> bool:
+    """False if `text` has a surrogate, which stands for an invalid byte or for half of a character."""
     try:
         return text.isascii() or bool(text.encode())
     except UnicodeEncodeError:
         return False
 
 
-def lines_of(text: TextIO, limit: int) -> Iterator[tuple[int, str | None]]:
-    """Each line with its number. One that is over the limit is None, and is never held whole."""
-    number = 0
-    while line := text.readline(limit + 1):
-        number += 1
+def numbered_lines(text: TextIO, limit: int) -> Iterator[tuple[int, str | None]]:
+    """Each line with its number. A line of more than `limit` characters is None, and is never held in memory."""
+    for number, line in enumerate(iter(partial(text.readline, limit + 1), ""), 1):
         if len(line) <= limit or line.endswith("\n"):
-            yield number, line.removeprefix(BOM)  # Files joined with `cat` have marks inside.
+            yield number, line.removeprefix(BOM)  # Files joined with `cat` have byte-order marks inside.
             continue
         yield number, None
         while line and not line.endswith("\n"):

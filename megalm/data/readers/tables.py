@@ -1,16 +1,18 @@
-"""Parquet, Arrow (which saved Hugging Face data sets are made of), and data sets on the hub."""
+"""Reads Parquet, Arrow (the format of `save_to_disk`), and data sets on the Hugging Face hub."""
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from megalm.config.data import ReadFlags
-from megalm.data.readers.row import BadRow, Row, missing_keys
+from megalm.data.readers.row import BadRow, Row, Rows, missing_keys
 from megalm.data.readers.streams import BAD_ENCODING
 from megalm.errors import UserError
 
-PARQUET = (b"PAR1\x15", b"PAR1\x19")  # With the first byte of a page or footer, since text may start with PAR1.
-ARROW_FILE, ARROW_STREAM = b"ARROW1\0\0", b"\xff\xff\xff\xff"
+PARQUET = (b"PAR1\x15", b"PAR1\x19")  # The fifth byte tells Parquet from text that starts with PAR1.
+ARROW_FILE = b"ARROW1\0\0"
+ARROW_STREAM = b"\xff\xff\xff\xff"
 BATCH_ROWS = 128
 
 
@@ -18,7 +20,7 @@ def is_table(head: bytes) -> bool:
     return head.startswith((*PARQUET, ARROW_FILE, ARROW_STREAM))
 
 
-def table_rows(file: BinaryIO, name: str, keys: Sequence[str], only_keys: bool) -> Iterator[Row | BadRow]:
+def table_rows(file: BinaryIO, name: str, keys: Sequence[str], only_keys: bool) -> Rows:
     try:
         import pyarrow
     except ImportError:
@@ -39,18 +41,20 @@ def _batches(file: BinaryIO, name: str, keys: Sequence[str], only_keys: bool) ->
     import pyarrow.ipc
     import pyarrow.parquet
 
-    head, columns = file.read(8), list(keys) if only_keys else None
+    columns = list(keys) if only_keys else None
+    file.seek(0)
+    head = file.read(8)
     file.seek(0)
     if head.startswith(PARQUET):
-        # With a buffer, a row group of gigabytes is read a page at a time.
+        # `buffer_size` makes pyarrow read a large row group one page at a time.
         reader = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        names, batches = reader.schema_arrow.names, reader.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
+        batches = reader.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
     elif head == ARROW_FILE:
         reader = pyarrow.ipc.open_file(file)
-        names, batches = reader.schema.names, map(reader.get_batch, range(reader.num_record_batches))
+        batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
-        batches = pyarrow.ipc.open_stream(file)
-        names = batches.schema.names
+        batches = reader = pyarrow.ipc.open_stream(file)
+    names = (reader.schema_arrow if head.startswith(PARQUET) else reader.schema).names
     if not set(keys) <= set(names):
         raise UserError(f"{name}: {missing_keys(keys, names)}.")
     for batch in batches:
@@ -59,7 +63,7 @@ def _batches(file: BinaryIO, name: str, keys: Sequence[str], only_keys: bool) ->
 
 
 def _as_python(batch: Any) -> list[dict[str, Any] | None]:
-    """None for each row with a string that is not UTF-8."""
+    """The batch's rows as dicts, with None for a row that has a string that is not UTF-8."""
     try:
         return batch.to_pylist()
     except UnicodeDecodeError:
@@ -67,17 +71,24 @@ def _as_python(batch: Any) -> list[dict[str, Any] | None]:
 
 
 def hub_rows(name: str, flags: ReadFlags) -> Iterator[Row]:
-    """Streamed, so nothing is kept on disk."""
-    try:
+    """Streams a data set from the hub, without storing it on disk."""
+    with hub_errors(name, "Check the name, --dataset-config and --dataset-split"):
         import datasets
-    except ImportError:
-        raise UserError(f"{name} does not exist here, and a hub data set needs `pip install datasets`.") from None
-    try:
+
         rows = datasets.load_dataset(name, flags.dataset_config, split=flags.dataset_split or "train", streaming=True)
         for number, fields in enumerate(rows, 1):
             yield Row(fields, name, number, "row")
-    except Exception as error:  # It raises its own errors, its HTTP library's and pyarrow's.
+
+
+@contextmanager
+def hub_errors(name: str, advice: str) -> Iterator[None]:
+    """Turns a failure to import `datasets`, or to read the data set `name` with it, into a UserError."""
+    try:
+        yield
+    except Exception as error:  # `datasets` raises its own errors, its HTTP library's and pyarrow's.
+        if isinstance(error, ImportError) and error.name == "datasets":
+            raise UserError(f"{name} does not exist here, and a hub data set needs `pip install datasets`.") from None
         raise UserError(
             f"{name} does not exist here, and could not be read as a data set on the Hugging Face hub "
-            f"({' '.join(str(error).split())[:500]}). Check the name, --dataset-config and --dataset-split."
+            f"({' '.join(str(error).split())[:500]}). {advice}."
         ) from None

@@ -59,9 +59,9 @@ def test_any_text_survives(tmp_path_factory, texts):
     st.integers(1, 9),
     st.sampled_from([None, 0, 2]),
 )
-def test_an_array_is_read_wherever_the_window_ends(rows, window, indent):
+def test_an_array_is_read_wherever_the_buffer_ends(rows, read_size, indent):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "READ_CHARACTERS", window)
+        patch.setattr(json_rows, "READ_CHARACTERS", read_size)
         found = json_rows.json_rows(io.StringIO(json.dumps(rows, indent=indent)), "a", ReadFlags(), ())
         assert [row.fields for row in found] == rows
 
@@ -92,6 +92,12 @@ def test_whole_rows_come_with_their_place(tmp_path):
         ("a.txt", "Images, text, sound\nand more", {}, ["Images, text, sound\nand more"]),
         ("a.txt", '{"text": "a"}', {"input_format": "text"}, ['{"text": "a"}']),
         ("a.txt", "café".encode("cp1252"), {"encoding": "cp1252"}, ["café"]),
+        ("a.txt", "café".encode("utf-8-sig"), {"encoding": "cp1252"}, ["café"]),
+        ("a.txt", "café".encode("utf-16-be"), {"encoding": "UTF16"}, ["café"]),
+        ("a.txt", "日本".encode("utf-16-le"), {"encoding": "utf-16"}, ["日本"]),
+        ("a.txt", "BZh is not bz2", {}, ["BZh is not bz2"]),
+        ("a.txt", gzip.compress(zstandard.compress(b"twice")), {}, ["twice"]),
+        ("a.json", '[{"text": NaN}, {"text": "a\tb"},]', {}, ["", "a\tb"]),
         ("a.jsonl", '{"text": null}\n\ufeff{"text": ""}\n{"text": NaN}', {}, ["", "", ""]),
         ("a.csv", "Our corpus\n\nid;Text ;\n1;a,b;\n;;\n", {}, ["a,b"]),
         ("a.csv", 'id, text\n1, "a, b"\n2, c\n', {}, ["a, b", "c"]),
@@ -114,6 +120,8 @@ def test_as_people_save_it(name, content, flags, expected, tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"text": "\\ud83d"}\n{"text": "z"}', "line 2: .*surrogate"),
         ("a.jsonl", b'{"text": "a"}\n' + b"[" * 200_000 + b'\n{"text": "z"}', "line 2: .*too deeply"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "' + b"x" * 3_000_000 + b'"}\n{"text": "z"}', "line 2: .*limit of 1 "),
+        ("a.csv", "text\na\n\ud83d\nz".encode("utf-16", "surrogatepass"), "line 3: bytes"),
+        ("a.csv", "text\na\nz\ncut".encode("utf-16")[:-1], "last line: .*middle of a character"),
         ("a.json", b'[{"text": "a"},\n{"text": "\xe9"},\n{"text": "z"}]', "line 2: bytes"),
         ("a.csv", b"text\na\nb,c\nz\n", "line 3: the header has 1 cells and this row 2"),
         ("a.csv", b'text\na\n"b"c\nz\n', "line 3: a quote"),
@@ -149,6 +157,8 @@ def zipped():
         ("a.parquet", parquet(["a"])[:-9], "damaged or incomplete Parquet"),
         ("a.parquet", b"", "is empty"),
         ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("a.json", '["a", "b"]'.encode("utf-16")[:-1], "not valid in the file's encoding"),
+        ("a.txt", "Привет мир".encode("utf-16-le"), "--encoding utf-16-le"),
         ("a.xlsx", zipped(), "zip archive"),
         ("a.bin", bytes(range(8)) * 99 + bytes(99), "not text"),
     ],
