@@ -7,7 +7,9 @@ import pytest
 
 from megalm.cli.main import COMMANDS, main
 from megalm.cli.parser import parse
+from megalm.compat.table import read
 from megalm.config.flags import flags_of
+from megalm.errors import UserError
 from megalm.launch.slurm import options as submit
 from support.compat import program
 from support.manual import PAGES, ROOT, Step, ours_in, prose_of, steps_of
@@ -96,20 +98,43 @@ def test_blocks_are_cut_into_commands(tmp_path):
     assert ours_in(merge.text) == ("data merge", ["--input", "a b"])
 
 
+def parse_errors(page):
+    """The error for each of the page's commands that megalm's parsers reject."""
+    errors = []
+    # FLAGS is filled with the flags of `megalm pretrain`, which are not another trainer's.
+    texts = [re.sub(r"(megalm\.compat\.\w+) FLAGS", r"\1", text) for kind, text in steps_of(page) if kind == "sh"]
+    for command, words in filter(None, (ours_in(filled(text)) for text in texts)):
+        try:
+            if command.startswith("compat."):
+                read(program(command.removeprefix("compat.")), words)
+            elif command == "submit":
+                for stage in submit.stages_of(words):
+                    parse(grammar(stage.task)[0], stage.words, stage.task, "")
+            else:
+                parse(grammar(command)[0], words, command, "")
+        except UserError as error:
+            errors.append(f"{command}: {error}")
+    return errors
+
+
 @each_page
 def test_commands_parse_as_they_are_written(page, tmp_path, monkeypatch):
     (tmp_path / "configs").symlink_to(ROOT / "configs")
     for name in ("llama.yaml", "sft.yaml"):
         (tmp_path / name).touch()
     monkeypatch.chdir(tmp_path)
-    for command, words in filter(None, (ours_in(filled(text)) for kind, text in steps_of(page) if kind == "sh")):
-        if command.startswith("compat."):
-            assert program(command.removeprefix("compat.")).command in COMMANDS
-            continue
-        stages = [(s.task, s.words) for s in submit.stages_of(words)] if command == "submit" else [(command, words)]
-        for task, flags in stages:
-            settings, _ = grammar(task)
-            assert settings is None or isinstance(parse(settings, flags, task, ""), settings)
+    assert parse_errors(page) == []
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["megalm pretrain", "torchrun pretrain.py", "megalm submit --nodes 2 sft", "python -m megalm.compat.run_clm"],
+)
+def test_a_command_that_does_not_parse_is_found(command, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(f"```sh\n{command} --seed 1\n{command} --seed one\n```\n")
+    (error,) = parse_errors(page)
+    assert "--seed takes a whole number" in error
 
 
 @each_page

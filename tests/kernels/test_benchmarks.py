@@ -1,6 +1,10 @@
 """The kernel benchmarks at tiny sizes: they run, and notice a contender that computes something else."""
 
+import itertools
+from dataclasses import replace
+
 import pytest
+import torch
 
 from benchmarks import kernels, loss
 
@@ -17,6 +21,21 @@ def test_a_different_loss_is_an_error(monkeypatch):
         loss.run([(8, 16, 64)], repeats=1, backend="eager")
 
 
-def test_kernel_table():
-    lines = kernels.table("cpu", tokens=4, hidden=128, repeats=1, calls=1, backend="eager").splitlines()
-    assert len(lines) == 8 and {line.count("|") for line in lines} == {7}
+def test_kernel_table(monkeypatch):
+    times = itertools.cycle([10, 50, 20, 10, 30, 40, 20, 120, 130])  # Three repeats of megalm, eager and compiled.
+    monkeypatch.setattr(kernels, "microseconds", lambda call, calls: next(times))
+    lines = kernels.table("cpu", tokens=4, hidden=128, repeats=3, calls=1, backend="eager").splitlines()
+    names = ["RMSNorm", "add + RMSNorm", "add + LayerNorm", "bias + GELU", "SwiGLU", "rotary"]
+    assert lines[2:] == [f"| {name} | 10 | 50 | 40 | - | 3.00x (2.00 to 6.00) |" for name in names]
+    assert {line.count("|") for line in lines} == {7}
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda y: y + 1, lambda y: 1.1 * y - 0.1 * y.detach()], ids=["output only", "gradient only"]
+)
+def test_a_different_kernel_is_an_error(spoil):
+    case = kernels.cases(4, 128, "cpu", torch.float32)["SwiGLU"]
+    arguments = {"device": "cpu", "dtype": torch.float32, "repeats": 1, "calls": 1, "backend": "eager"}
+    assert kernels.compare(case, **arguments).count("|") == 4
+    with pytest.raises(RuntimeError, match="megalm differs from eager torch"):
+        kernels.compare(replace(case, ours=lambda x: spoil(case.ours(x))), **arguments)

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -131,3 +132,49 @@ def test_the_probe_counts_what_torch_counts(monkeypatch):
     assert devices.torch_has_gpu_support() == bool(torch.version.cuda or torch.version.hip)
     monkeypatch.setattr(devices, "torch_has_gpu_support", lambda: True)
     assert len(devices.find_gpus()) == torch.cuda.device_count()
+
+
+FAKE_TORCH = """
+from types import SimpleNamespace
+from torch import version
+cuda = SimpleNamespace(
+    is_available=lambda: True,
+    device_count=lambda: len(version.capabilities),
+    get_device_capability=version.capabilities.__getitem__,
+)
+"""
+
+
+@pytest.fixture
+def fake_torch(tmp_path, monkeypatch):
+    """Puts a stand-in for a GPU build of torch first on the path, here and in subprocesses."""
+
+    def install(cuda, hip, capabilities, source=FAKE_TORCH):
+        (tmp_path / "torch").mkdir()
+        (tmp_path / "torch/__init__.py").write_text(source)
+        (tmp_path / "torch/version.py").write_text(f"cuda = {cuda!r}\nhip = {hip!r}\ncapabilities = {capabilities}\n")
+        monkeypatch.delitem(sys.modules, "torch", raising=False)
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("cuda", "hip", "capabilities", "native_bf16"),
+    [
+        ("12.8", None, [(7, 5), (8, 0), (9, 0)], [False, True, True]),
+        ("12.8", None, [], []),
+        (None, "6.4", [(7, 0)], [True]),
+        (None, None, [(9, 0)], []),  # A CPU build is never probed.
+    ],
+)
+def test_the_probe_finds_each_gpu_and_whether_it_has_bf16(fake_torch, cuda, hip, capabilities, native_bf16):
+    fake_torch(cuda, hip, capabilities)
+    assert devices.find_gpus() == native_bf16
+
+
+def test_a_probe_that_fails_names_the_cause(fake_torch):
+    fake_torch("12.8", None, [], source="raise OSError('libcuda.so is missing')")
+    with pytest.raises(UserError, match=r"libcuda.so is missing.*--cpu"):
+        devices.find_gpus()
