@@ -2,4 +2,4 @@
 
 
 class UserError(Exception):
-    """Something that the user can put right. The message names the cause, and a value that would do."""
+    """A mistake that the user can fix. The message names the cause, and suggests a valid value."""

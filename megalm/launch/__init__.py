@@ -1,1 +1,1 @@
-"""Finding the ranks that a launcher started, or starting them."""
+"""Starts local ranks, or joins the ranks that an external launcher (torchrun, srun, ...) started."""

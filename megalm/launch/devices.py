@@ -28,25 +28,25 @@ def choose_device(force_cpu: bool, local_ranks: int, demo: bool, backend: str | 
     if backend == "gloo":
         raise UserError("--distributed-backend gloo cannot carry a GPU run. Use nccl, or add --cpu.")
     needed = 1 if gpus_bound_to_tasks() else local_ranks
-    count = f"{len(gpus)} GPU{'s' * (len(gpus) > 1)}"
+    count = "1 GPU" if len(gpus) == 1 else f"{len(gpus)} GPUs"
     if needed > len(gpus):
         shortage = f"{needed} ranks on this machine need a GPU each, and it has {count}"
         if demo:
             return Devices("cpu", notices=(f"note: {shortage}: the demo runs on the CPU.",))
         raise UserError(f"{shortage}. Make --tp x --pp x --cp x --dp at most {len(gpus)} here, or add --cpu.")
-    idle = f"warning: this run uses {needed} of this machine's {count}. More replicas (--dp) would use the rest."
+    idle = f"warning: this run uses {needed} of this machine's {count}. A larger --dp would use the rest."
     return Devices("cuda", all(gpus[:needed]), (idle,) if needed < len(gpus) else ())
 
 
 def find_gpus() -> list[bool]:
-    """For each visible GPU, whether it has native bf16. Another process asks, so that this one holds no context."""
+    """For each visible GPU, whether it has native bf16. Asks in a subprocess, to create no CUDA context here."""
     if not torch_has_gpu_support():
         return []
     probe = subprocess.run([sys.executable, "-P", "-c", PROBE], capture_output=True, text=True, check=False)
     if probe.returncode:
         cause = probe.stderr.strip().rpartition("\n")[2] or f"exit status {probe.returncode}"
         raise UserError(f"torch failed while listing the GPUs ({cause}). Add --cpu to run without them.")
-    print(probe.stderr, end="", file=sys.stderr)  # Where torch says that the driver is too old for it.
+    print(probe.stderr, end="", file=sys.stderr)  # Passes on torch's warnings, such as that the driver is too old.
     gpus: list[bool] = json.loads(probe.stdout.splitlines()[-1])
     return gpus
 
@@ -60,7 +60,7 @@ print(json.dumps([bool(torch.version.hip) or torch.cuda.get_device_capability(n)
 
 
 def torch_has_gpu_support() -> bool:
-    """Reads torch's version file, which takes a thousandth of the time of importing it."""
+    """Whether torch is a CUDA or ROCm build. Reads its version file, since importing torch takes seconds."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         raise UserError("torch is not installed. Run `make demo`, or `pip install .` in the checkout.")

@@ -1,4 +1,4 @@
-"""What a launcher's environment variables say about this process."""
+"""This process's rank and rendezvous address, read from an external launcher's environment variables."""
 
 import os
 import re
@@ -15,14 +15,14 @@ from megalm.errors import UserError
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
 
-# Rank, world size, local rank, and the names that the local size goes by. The first launcher found wins.
+# Each launcher's variables for rank, world size, local rank and local world size. The first launcher found wins.
 LAUNCHERS = (
     ("RANK", "WORLD_SIZE", "LOCAL_RANK", ("LOCAL_WORLD_SIZE", "LOCAL_SIZE")),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", ("OMPI_COMM_WORLD_LOCAL_SIZE",)),
     # A batch script has SLURM_PROCID and SLURM_NTASKS too, but only srun's tasks have a step.
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ()),
 )
-ELASTIC = ("TORCHELASTIC_", "ROLE_", "GROUP_RANK", "GROUP_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+TORCHRUN_PREFIXES = ("TORCHELASTIC_", "ROLE_", "GROUP_RANK", "GROUP_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ class Ranks:
 
 
 def launcher_ranks() -> Ranks | None:
-    """This process's place among the ranks that a launcher started; None if it is the only one."""
+    """This process's rank among those that an external launcher started; None if it is the only process."""
     for rank_name, world_name, local_name, size_names in LAUNCHERS:
         if not (os.environ.get(rank_name) and os.environ.get(world_name)):
             continue
-        rank, world, local_rank = _number(rank_name), _number(world_name), _number(local_name)
+        rank, world, local_rank = map(_number, (rank_name, world_name, local_name))
         if not 0 <= rank < world:
             raise UserError(f"{rank_name}={rank} does not fit {world_name}={world}. Unset both to run one process.")
         local_world = max((_number(name) for name in size_names), default=0) or _slurm_tasks_here()
@@ -47,11 +47,12 @@ def launcher_ranks() -> Ranks | None:
 
 
 def rendezvous_address() -> tuple[str, int]:
-    """The address and port at which given ranks find each other."""
-    address, port = os.environ.get("MASTER_ADDR"), _number("MASTER_PORT")
+    """The address and port of the rendezvous store for an external launcher's ranks."""
+    address = os.environ.get("MASTER_ADDR")
+    port = _number("MASTER_PORT")
     if nodes := os.environ.get("SLURM_STEP_NODELIST"):
         address = address or ("127.0.0.1" if _number("SLURM_STEP_NUM_NODES") == 1 else first_host(nodes))
-        # Below the kernel's ephemeral ports, and different for jobs and steps that share a node.
+        # The port is below the kernel's ephemeral range, and differs between jobs and steps that share a node.
         port = port or 10_000 + (_number("SLURM_JOB_ID") * 17 + _number("SLURM_STEP_ID")) % 19_997
     if not (address and port):
         raise UserError(
@@ -72,18 +73,18 @@ def under_torchrun() -> bool:
 
 def gpus_bound_to_tasks() -> bool:
     """Whether srun shows each task only its own GPUs."""
-    asked = [os.environ.get(name, "") for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")]
-    unbound = any(text.endswith("none") for text in asked)
-    return any(asked) and not unbound and not under_torchrun() and _slurm_tasks_here() > 1
+    bindings = [os.environ.get(name, "") for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")]
+    unbound = any(text.endswith("none") for text in bindings)
+    return any(bindings) and not unbound and not under_torchrun() and _slurm_tasks_here() > 1
 
 
 def without_torchrun() -> dict[str, str]:
-    """The environment for ranks that we start: torchrun's variables describe its one process, not them."""
-    return {name: value for name, value in os.environ.items() if not name.startswith(ELASTIC)}
+    """The environment for local ranks, less torchrun's variables, which describe only the parent process."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(TORCHRUN_PREFIXES)}
 
 
 def variables_of(ranks: Ranks) -> dict[str, str]:
-    """What DeepSpeed and other libraries read to learn their place."""
+    """The environment variables from which DeepSpeed and other libraries read the rank and world size."""
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     return dict(zip(names, map(str, (ranks.rank, ranks.world, ranks.local_rank, ranks.local_world)), strict=True))
 
@@ -101,7 +102,7 @@ def exported(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def _slurm_tasks_here() -> int:
-    """Reads counts such as `8(x2),4`."""
+    """The number of srun tasks on this node, from per-node counts such as `8(x2),4`."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     counts = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
     return counts[_number("SLURM_NODEID")] if counts else 0
@@ -115,14 +116,16 @@ def _number(name: str) -> int:
         raise UserError(f"the environment variable {name} must be a whole number, not {text!r}.") from None
 
 
-# These ask a run to save and stop, so they must reach the ranks and end nothing on the way.
+# Signals that ask a run to save and exit. Parent processes must forward them to the ranks, and survive them.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 HANDLED_SIGNALS = (signal.SIGINT, *STOP_SIGNALS)
 
 
 @dataclass(frozen=True)
 class LaunchSpec:
-    kind: str
+    """Each rank calls `entry(device, *args)`. `tp` serves only to warn of a TP group that spans nodes."""
+
+    device_type: str
     timeout: timedelta
     entry: Callable[..., None]
     args: tuple[Any, ...]

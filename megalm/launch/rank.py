@@ -1,4 +1,4 @@
-"""The life of one rank, whoever started it."""
+"""Sets up, runs and shuts down one rank, whether megalm or an external launcher started it."""
 
 import traceback
 
@@ -7,42 +7,41 @@ import torch.distributed as dist
 
 from megalm.errors import UserError
 from megalm.launch import cpu
-from megalm.launch import cpu as malloc
 from megalm.launch.environment import LaunchSpec, Ranks, exported, gpus_bound_to_tasks, variables_of
 from megalm.training.callbacks.stop import GRACE
 
 
-def run(job: LaunchSpec, ranks: Ranks, store: dist.Store) -> None:
-    """Makes the default process group and calls the entry. The caller ends the group, with `finish`."""
-    if job.kind == "cuda":
+def run(spec: LaunchSpec, ranks: Ranks, store: dist.Store) -> None:
+    """Initialises the default process group and calls the entry point. The caller destroys the group with `finish`."""
+    if spec.device_type == "cuda":
         device = torch.device("cuda", 0 if gpus_bound_to_tasks() else ranks.local_rank)
         torch.cuda.set_device(device)
     else:
         device = torch.device("cpu")
-        malloc.keep_freed_memory()
-    with exported(variables_of(ranks)), cpu.tuned(ranks, flush_denormals=job.kind == "cpu"):
+        cpu.keep_freed_memory()
+    with exported(variables_of(ranks)), cpu.torch_cpu_settings(ranks, flush_denormals=spec.device_type == "cpu"):
         # No device_id: it would make NCCL serialise all of a group's sends and receives on one communicator.
-        backend = "nccl" if job.kind == "cuda" else "gloo"
-        timeout = job.timeout + GRACE
+        backend = "nccl" if spec.device_type == "cuda" else "gloo"
+        timeout = spec.timeout + GRACE
         dist.init_process_group(backend, store=store, rank=ranks.rank, world_size=ranks.world, timeout=timeout)
-        job.entry(device, *job.args)
+        spec.entry(device, *spec.args)
 
 
-def wait_for_all(job: LaunchSpec) -> None:
+def barrier(spec: LaunchSpec) -> None:
     if dist.get_world_size() > 1:
-        dist.barrier(device_ids=[torch.cuda.current_device()] if job.kind == "cuda" else None)
+        dist.barrier(device_ids=[torch.cuda.current_device()] if spec.device_type == "cuda" else None)
 
 
-def finish(job: LaunchSpec) -> None:
-    """Waits for all ranks, since one that closes its connections early can cut off another's last message."""
-    wait_for_all(job)
+def finish(spec: LaunchSpec) -> None:
+    """Destroys the process group after a barrier: a rank that disconnects early can cut off another's last message."""
+    barrier(spec)
     dist.destroy_process_group()
 
 
-def explain(error: BaseException, rank: int) -> tuple[int, str]:
-    """The exit status, and what to tell the user."""
+def describe_failure(error: BaseException, rank: int) -> tuple[int, str]:
+    """The exit status and the message for an exception that was raised on a rank."""
     if isinstance(error, UserError):
         return 2, f"error: {error}"
-    if isinstance(error, OSError):  # A full disk or a missing permission, as the command line shows them.
+    if isinstance(error, OSError):  # Such as a full disk or a missing permission, which need no traceback.
         return 1, f"error: rank {rank}: {error}"
     return 1, f"rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"

@@ -1,4 +1,4 @@
-"""How ranks that a launcher started find each other's store, and wait for a slow one for as long as it is alive."""
+"""The rendezvous of an external launcher's ranks in a TCPStore. A slow rank is awaited while it sends heartbeats."""
 
 import os
 import socket
@@ -11,34 +11,35 @@ import torch.distributed as dist
 
 from megalm.errors import UserError
 from megalm.launch.environment import Ranks, rendezvous_address
-from megalm.launch.watchdog import named, node_name
+from megalm.launch.watchdog import format_ranks, node_name
 
 LOCAL_ADDRESSES = ("127.0.0.1", "localhost")
-CONNECT_TIMEOUT = timedelta(seconds=15)  # For one attempt.
-STORE_TIMEOUT = timedelta(minutes=5)  # For an answer from a store that is known to be there.
+CONNECT_TIMEOUT = timedelta(seconds=15)  # For one attempt to connect.
+STORE_TIMEOUT = timedelta(minutes=5)  # For each request, once connected.
 
 
 def hosts_store(ranks: Ranks) -> bool:
-    return ranks.rank == 0 and not store_is_torchruns()
+    return ranks.rank == 0 and not torchrun_hosts_store()
 
 
-def store_is_torchruns() -> bool:
+def torchrun_hosts_store() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def connect(ranks: Ranks) -> dist.Store:
-    """Raises OSError or DistError at once if the store is not there, or cannot be made."""
+    """Hosts the store or connects to it. Raises OSError or DistError at once on failure, without retrying."""
     address, port = rendezvous_address()
-    hosting, listener = hosts_store(ranks), None
+    hosting = hosts_store(ranks)
+    listener = None
     if not hosting:
         socket.create_connection((address, port), timeout=5).close()  # torch would retry, and log each attempt.
-    elif address in LOCAL_ADDRESSES:  # Left to itself the store listens on every interface, whatever its address.
+    elif address in LOCAL_ADDRESSES:  # TCPStore's own socket would listen on every interface.
         listener = socket.create_server((address, port)).detach()
     store = dist.TCPStore(
         address, port, ranks.world, hosting, CONNECT_TIMEOUT, wait_for_workers=False, master_listen_fd=listener
     )
     store.set_timeout(STORE_TIMEOUT)
-    # torchrun's store outlives a restart of its workers.
+    # torchrun's store outlives a restart of its workers, so each restart gets its own key prefix.
     return dist.PrefixStore(f"megalm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
@@ -50,32 +51,33 @@ def unreachable(ranks: Ranks, cause: object) -> UserError:
     )
 
 
-def show_life(store: dist.Store, ranks: Ranks) -> None:
-    store.add(f"pulse/{ranks.rank}", 1)
+def send_heartbeat(store: dist.Store, ranks: Ranks) -> None:
+    store.add(f"heartbeat/{ranks.rank}", 1)
 
 
 def wait_for_latecomers(store: dist.Store, ranks: Ranks) -> None:
-    """Before the store goes: a rank that has not reached it yet would take its absence for a slow start."""
-    keys, deadline = [f"pulse/{rank}" for rank in range(ranks.world)], time.monotonic() + 60
+    """Keeps the store up until every rank has connected. A late rank would otherwise wait on for it to start."""
+    keys = [f"heartbeat/{rank}" for rank in range(ranks.world)]
+    deadline = time.monotonic() + 60
     while not store.check(keys) and time.monotonic() < deadline:
         time.sleep(0.2)
 
 
-def meet(store: dist.Store, ranks: Ranks, timeout: timedelta, tp: int) -> None:
-    """Returns when every rank has called this."""
+def join(store: dist.Store, ranks: Ranks, timeout: timedelta, tp: int) -> None:
+    """Returns once every rank has joined. Rank 0 then warns if a TP group spans nodes."""
     store.set(f"node/{ranks.rank}", node_name())
     if ranks.rank:
-        _wait_for(store, {0: "met"}, timeout)
+        _wait_for(store, {0: "joined"}, timeout)
         return
     keys = {rank: f"node/{rank}" for rank in range(ranks.world)}
     _wait_for(store, keys, timeout)
-    if warning := straddling([store.get(key).decode() for key in keys.values()], tp):
+    if warning := cross_node_tp_warning([store.get(key).decode() for key in keys.values()], tp):
         print(warning, file=sys.stderr, flush=True)
-    store.set("met", "")
+    store.set("joined", "")
 
 
-def straddling(nodes: Sequence[str], tp: int) -> str | None:
-    """A warning if a TP group, which is a run of consecutive ranks, is on several nodes."""
+def cross_node_tp_warning(nodes: Sequence[str], tp: int) -> str | None:
+    """A warning if any TP group, which is `tp` consecutive ranks, spans nodes. `nodes` names each rank's node."""
     for first in range(0, len(nodes), tp):
         if len(spanned := dict.fromkeys(nodes[first : first + tp])) > 1:
             return (
@@ -87,17 +89,17 @@ def straddling(nodes: Sequence[str], tp: int) -> str | None:
 
 
 def _wait_for(store: dist.Store, keys: dict[int, str], timeout: timedelta) -> None:
-    """Waits for a key from each of these ranks. The time-out counts from a rank's last sign of life."""
-    pulses: dict[int, tuple[int, float]] = {}
+    """Waits until each rank in `keys` has set its key. The timeout counts from that rank's last heartbeat."""
+    heartbeats: dict[int, tuple[int, float]] = {}  # Each rank's count, and when it last changed.
     while keys := {rank: key for rank, key in keys.items() if not store.check([key])}:
         now = time.monotonic()
         for rank in keys:
-            count = store.add(f"pulse/{rank}", 0)
-            if rank not in pulses or pulses[rank][0] != count:
-                pulses[rank] = (count, now)
-        if silent := [rank for rank in keys if now - pulses[rank][1] > timeout.total_seconds()]:
+            count = store.add(f"heartbeat/{rank}", 0)
+            if rank not in heartbeats or heartbeats[rank][0] != count:
+                heartbeats[rank] = (count, now)
+        if silent := [rank for rank in keys if now - heartbeats[rank][1] > timeout.total_seconds()]:
             raise UserError(
-                f"{named(silent)} did not start, or died while preparing: there was no sign of life for "
+                f"{format_ranks(silent)} did not start, or died while preparing: there was no sign of life for "
                 f"{timeout.total_seconds() / 60:g} minutes (--distributed-timeout-minutes)."
             )
         time.sleep(0.2)

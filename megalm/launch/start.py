@@ -1,4 +1,4 @@
-"""Runs a function on every rank: in this process, on the ranks that a launcher gave, or on ranks started here."""
+"""Runs a function on every rank: in this process, on an external launcher's ranks, or on new local ranks."""
 
 import os
 import pickle
@@ -13,74 +13,63 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from megalm.errors import UserError
+from megalm.launch import environment
 from megalm.launch.cpu import restart_if_on_cpu, start_up_variables
 from megalm.launch.devices import Devices
-from megalm.launch.environment import (
-    HANDLED_SIGNALS,
-    ON_LOOPBACK,
-    STOP_SIGNALS,
-    LaunchSpec,
-    Ranks,
-    exported,
-    launcher_ranks,
-    under_torchrun,
-    without_torchrun,
-)
+from megalm.launch.environment import HANDLED_SIGNALS, ON_LOOPBACK, STOP_SIGNALS, LaunchSpec, Ranks, launcher_ranks
 
 T = TypeVar("T")
 
-# Takes this process's import path first, so that it finds the same megalm and the entry's module.
-KEEPER = "import sys; sys.path[:] = sys.argv[2:]; from megalm.launch.supervisor import main; main(int(sys.argv[1]))"
+# The supervisor takes this process's sys.path, so that it imports the same megalm and finds the entry point's module.
+SUPERVISOR = "import sys; sys.path[:] = sys.argv[2:]; from megalm.launch.supervisor import main; main(int(sys.argv[1]))"
 
 
 def begin() -> None:
-    """For the first line of a training program, before any work that may take one rank much longer than the others."""
+    """Tunes malloc and starts heartbeats. Call it first in a training program, before any slow per-rank set-up."""
     restart_if_on_cpu()
-    with suppress(UserError):  # `launch` reports it.
+    with suppress(UserError):  # `launch` reports a bad environment.
         if ranks := launcher_ranks():
-            from megalm.launch import external as given
+            from megalm.launch import external
 
-            given.check_in(ranks)
+            external.check_in(ranks)
 
 
 def launch(
     world: int, devices: Devices, timeout_minutes: float, entry: Callable[..., None], *args: Any, tp: int = 1
 ) -> int:
-    """Calls `entry(device, *args)` on `world` ranks with the default process group made. Returns the exit status.
+    """Calls `entry(device, *args)` on `world` ranks with the default process group up. Returns the exit status.
 
-    The entry is a function at the top level of an importable module, and the arguments can be pickled.
-    Each run of `tp` ranks should be on one node.
+    `entry` must be a top-level function of an importable module, and `args` must be picklable.
     """
-    if _group_exists():  # A caller that made the group also ends it, and sees its errors.
+    if _group_exists():  # The caller owns the process group, and handles the errors.
         import torch
 
-        entry(
-            torch.device("cuda", torch.cuda.current_device()) if devices.kind == "cuda" else torch.device("cpu"), *args
-        )
+        device = torch.device("cuda", torch.cuda.current_device()) if devices.kind == "cuda" else torch.device("cpu")
+        entry(device, *args)
         return 0
-    job = LaunchSpec(devices.kind, timedelta(minutes=timeout_minutes), entry, args, tp)
-    if under_torchrun():
+    spec = LaunchSpec(devices.kind, timedelta(minutes=timeout_minutes), entry, args, tp)
+    if environment.under_torchrun():
         threading.Thread(target=_stop_when_orphaned, args=(os.getppid(),), daemon=True).start()
     if ranks := launcher_ranks():
-        from megalm.launch import external as given
+        from megalm.launch import external
 
         fail_together(_check_world, ranks, world)
-        return given.run(job, ranks)
-    return _run_here(job) if world == 1 else _start_ranks(job, world)
+        return external.run(spec, ranks)
+    return _run_single_rank(spec) if world == 1 else _run_local_ranks(spec, world)
 
 
 def fail_together(function: Callable[..., T], *args: Any) -> T:
-    """Calls a function that each of a launcher's ranks calls before `launch`, such as parsing or validation.
+    """Calls a function that every rank of an external launcher runs before `launch`, such as parsing or validation.
 
-    Its error is then printed by one rank, and ends them all. A single process just raises it.
+    If it raises, one rank prints the error and all ranks exit. Without a launcher, the error propagates.
     """
     try:
         return function(*args)
     except Exception as error:
         if not _group_exists() and (ranks := launcher_ranks()):
-            from megalm.launch import external as given
+            from megalm.launch import external
 
-            given.refuse(error, ranks)
+            external.abort_all(error, ranks)
         raise
 
 
@@ -96,14 +85,14 @@ def _check_world(ranks: Ranks, world: int) -> None:
         )
 
 
-def _run_here(job: LaunchSpec) -> int:
+def _run_single_rank(spec: LaunchSpec) -> int:
     import torch.distributed as dist
 
     from megalm.launch import rank
 
     try:
-        with exported(ON_LOOPBACK):
-            rank.run(job, Ranks(0, 1, 0, 1), dist.HashStore())
+        with environment.exported(ON_LOOPBACK):
+            rank.run(spec, Ranks(0, 1, 0, 1), dist.HashStore())
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -113,38 +102,38 @@ def _run_here(job: LaunchSpec) -> int:
     return 0
 
 
-def _start_ranks(job: LaunchSpec, world: int) -> int:
-    """Hands the job to a keeper, over a pipe whose closing, even by SIGKILL, tells it to end the ranks."""
-    work = pickle.dumps((world, job.kind, pickle.dumps(job)))
+def _run_local_ranks(spec: LaunchSpec, world: int) -> int:
+    """Pipes the spec to a supervisor, which kills the ranks when the pipe closes, even if this process is killed."""
+    payload = pickle.dumps((world, spec.device_type, pickle.dumps(spec)))
     sys.stdout.flush()
-    theirs, ours = os.pipe()
-    # The keeper inherits this mask, so a signal waits until each side is ready for it.
+    read_fd, write_fd = os.pipe()
+    # The supervisor inherits this mask, so signals stay pending until both processes have their handlers.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)
     try:
-        command = [sys.executable, "-P", "-c", KEEPER, str(theirs), *sys.path]
-        environment = without_torchrun() | ON_LOOPBACK | (start_up_variables() if job.kind == "cpu" else {})
-        keeper = subprocess.Popen(command, pass_fds=[theirs], stdin=subprocess.DEVNULL, env=environment)
-        before = {number: signal.signal(number, lambda sent, _: keeper.send_signal(sent)) for number in STOP_SIGNALS}
+        command = [sys.executable, "-P", "-c", SUPERVISOR, str(read_fd), *sys.path]
+        env = environment.without_torchrun() | ON_LOOPBACK | (start_up_variables() if spec.device_type == "cpu" else {})
+        supervisor = subprocess.Popen(command, pass_fds=[read_fd], stdin=subprocess.DEVNULL, env=env)
+        previous = {stop: signal.signal(stop, lambda sent, _: supervisor.send_signal(sent)) for stop in STOP_SIGNALS}
     finally:
-        os.close(theirs)
+        os.close(read_fd)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
-        with suppress(BrokenPipeError), open(ours, "wb", closefd=False) as pipe:
-            pipe.write(work)
-        status = keeper.wait()
+        with suppress(BrokenPipeError), open(write_fd, "wb", closefd=False) as pipe:
+            pipe.write(payload)
+        status = supervisor.wait()
     finally:
-        os.close(ours)
-        keeper.send_signal(signal.SIGINT)
-        keeper.wait()
-        for number, handler in before.items():
+        os.close(write_fd)
+        supervisor.send_signal(signal.SIGINT)
+        supervisor.wait()
+        for number, handler in previous.items():
             signal.signal(number, handler)
     if status < 0:
         print(f"error: the ranks were ended by {signal.Signals(-status).name}.", file=sys.stderr)
     return 128 - status if status < 0 else status
 
 
-def _stop_when_orphaned(torchrun: int) -> None:
-    """SIGKILL and SIGUSR1 end torchrun but not its workers."""
-    while os.getppid() == torchrun:
+def _stop_when_orphaned(torchrun_pid: int) -> None:
+    """Sends this process SIGTERM once torchrun is gone. SIGKILL and SIGUSR1 end torchrun but not its workers."""
+    while os.getppid() == torchrun_pid:
         time.sleep(0.5)
     os.kill(os.getpid(), signal.SIGTERM)

@@ -43,7 +43,7 @@ def alone(tmp_path_factory):
     ],
     ids=lambda launcher: launcher.split()[1],
 )
-def test_the_ranks_given_are_taken(launcher, alone, tmp_path):
+def test_an_external_launchers_ranks_are_used(launcher, alone, tmp_path):
     if importlib.util.find_spec(package := launcher.split()[1].partition(".")[0]) is None:
         pytest.skip(f"{package} is not installed")
     records = trained(launcher, tmp_path)

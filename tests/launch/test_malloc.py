@@ -5,13 +5,13 @@ import sys
 
 import pytest
 
-from megalm.launch.cpu import NO_CACHE, start_up_variables
+from megalm.launch.cpu import NO_TCACHE, start_up_variables
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc's allocator")
 
 CHURN = """
 import resource, sys
-from megalm.launch import malloc
+from megalm.launch import cpu
 exec(sys.argv[1])
 for round in range(8):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
@@ -29,8 +29,8 @@ def faults(tuning, *megabytes):
 @pytest.mark.parametrize(
     ("tuning", "megabytes"),
     [
-        ("malloc.keep_freed_memory()", ["8"] * 5),
-        ("malloc.restart_if_on_cpu(); malloc.keep_freed_memory()", ["40", "8"]),
+        ("cpu.keep_freed_memory()", ["8"] * 5),
+        ("cpu.restart_if_on_cpu(); cpu.keep_freed_memory()", ["40", "8"]),
     ],
 )
 def test_large_temporaries_reuse_their_pages(tuning, megabytes):
@@ -38,13 +38,13 @@ def test_large_temporaries_reuse_their_pages(tuning, megabytes):
 
 
 @pytest.mark.parametrize(
-    ("theirs", "expected"),
+    ("user_variables", "expected"),
     [
-        ({"GLIBC_TUNABLES": "glibc.rtld.nns=8"}, {"GLIBC_TUNABLES": f"glibc.rtld.nns=8:{NO_CACHE}"}),
+        ({"GLIBC_TUNABLES": "glibc.rtld.nns=8"}, {"GLIBC_TUNABLES": f"glibc.rtld.nns=8:{NO_TCACHE}"}),
         ({"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}, {}),
         ({"MALLOC_TRIM_THRESHOLD_": "0"}, {}),
     ],
 )
-def test_the_users_own_tuning_is_kept(monkeypatch, theirs, expected):
-    monkeypatch.setattr(os, "environ", theirs)
+def test_the_users_own_tuning_is_kept(monkeypatch, user_variables, expected):
+    monkeypatch.setattr(os, "environ", user_variables)
     assert start_up_variables() == expected

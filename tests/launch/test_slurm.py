@@ -130,8 +130,8 @@ def test_two_jobs_share_a_node_and_name_their_dead_and_hung(slurm, folder):
 
 def test_srun_torchrun(slurm, unbroken, folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = f"--master-addr $(scontrol show hostnames | head -1) --master-port {free.getsockname()[1]}"
-    torchrun = f"{sys.executable} -m torch.distributed.run --nnodes 2 --node-rank \\$SLURM_NODEID {meeting}"
+        rendezvous = f"--master-addr $(scontrol show hostnames | head -1) --master-port {free.getsockname()[1]}"
+    torchrun = f"{sys.executable} -m torch.distributed.run --nnodes 2 --node-rank \\$SLURM_NODEID {rendezvous}"
     flags = " ".join(map(str, SHORT))
     command = f'srun sh -c "{torchrun} -m megalm pretrain {flags} --metrics-file m.jsonl"'
     job = slurm.sbatch("--nodes", 2, "--wrap", command, cwd=folder)

@@ -83,7 +83,7 @@ def test_once_only_raises_in_a_single_process():
 
 
 @pytest.mark.parametrize("number", [signal.SIGUSR1, pytest.param(signal.SIGTERM, marks=slow)])
-def test_started_ranks_meet_and_are_waited_for_after_a_signal(start, number):
+def test_local_ranks_rendezvous_and_are_waited_for_after_a_signal(start, number):
     process = start(3, "wait", RANK=0, WORLD_SIZE=1, TORCHELASTIC_RUN_ID="x", MASTER_PORT=1)
     seen = greetings(process, 3)
     assert [(line["total"], line["place"], line["elastic"]) for line in seen] == [
@@ -177,7 +177,7 @@ def srun(start, tasks, *words, **variables):
         pytest.param((2, "work"), 0, "", marks=slow),
     ],
 )
-def test_given_ranks_refuse_with_one_voice(start, words, status, shown):
+def test_external_ranks_print_an_error_once(start, words, status, shown):
     statuses, err = srun(start, 2, *words)
     assert statuses == {status} and err.startswith(shown) and err.count("\n") == bool(shown)
 
@@ -195,7 +195,7 @@ def test_a_rank_that_dies_while_preparing_is_not_waited_for(start):
 
 
 @slow
-def test_given_ranks_end_without_help_from_their_launcher(start):
+def test_external_ranks_exit_without_help_from_their_launcher(start):
     statuses, err = srun(start, 3, 3, "raise")
     assert statuses == {1} and err.count("Traceback") == 1 and "the cause" in err
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from megalm.cli.main import main
 from megalm.launch.environment import gpus_bound_to_tasks
-from megalm.launch.rendezvous import straddling
+from megalm.launch.rendezvous import cross_node_tp_warning
 from megalm.launch.slurm.options import Stage, minutes_of, stages_of
-from megalm.launch.slurm.requeue import why_not
+from megalm.launch.slurm.requeue import requeue_obstacle
 from megalm.launch.slurm.sbatch import per_seed, script
 from megalm.training.mailbox import JOB_WARNING, SIGTERM, STOP_FILE, Stop
 
@@ -132,12 +132,12 @@ def test_slurms_times():
 )
 def test_only_a_saved_run_that_nobody_stopped_requeues(reason, saved, terminated, job, requeues):
     fields = dict(zip(("JobState", "PreemptTime"), job.split(), strict=True))
-    assert (why_not(Stop(reason, 3, saved), terminated, fields) is None) == requeues
+    assert (requeue_obstacle(Stop(reason, 3, saved), terminated, fields) is None) == requeues
 
 
 def test_tp_groups_that_span_nodes_are_found():
-    assert straddling("aabb", 2) is straddling("abab", 1) is None
-    assert "ranks 2 to 3 spans the nodes a, b" in straddling("aaab", 2) and straddling("abab", 2)
+    assert cross_node_tp_warning("aabb", 2) is cross_node_tp_warning("abab", 1) is None
+    assert "ranks 2 to 3 spans the nodes a, b" in cross_node_tp_warning("aaab", 2) and cross_node_tp_warning("abab", 2)
 
 
 @pytest.mark.parametrize("gres", ["gpu:4", "gpu:a100:4"])

@@ -1,4 +1,4 @@
-"""Runs a Slurm job's command, passes the time limit's warning on to its ranks, and requeues it if it is unfinished."""
+"""Runs a Slurm job's command, forwards the time-limit signal to its ranks, and requeues an unfinished job."""
 
 import os
 import re
@@ -13,11 +13,12 @@ from megalm.errors import UserError
 from megalm.launch.environment import STOP_SIGNALS
 from megalm.training.mailbox import SIGTERM, STOP_FILE, VARIABLE, Mailbox, Stop
 
-UNFINISHED = 75  # Not 0, or a job that depends on this one would start.
+UNFINISHED = 75  # The exit status of an unfinished run. 0 would start the jobs that depend on this one.
 
 
 def run_and_requeue(command: Sequence[str]) -> int:
-    job, signals = _this_job(), set()
+    job = _job_id()
+    signals = set()
     with tempfile.TemporaryDirectory(prefix=f".megalm-{job}-", dir=".") as folder:
         mailbox = Mailbox(Path(folder).resolve())
 
@@ -33,19 +34,18 @@ def run_and_requeue(command: Sequence[str]) -> int:
     if status or stop is None:
         return 128 - status if status < 0 else status
     fields = dict(re.findall(r"\b(JobState|PreemptTime)=(\S+)", _scontrol("show", "job", job)))
-    if obstacle := why_not(stop, signal.SIGTERM in signals, fields):
-        print(
-            f"The run is unfinished at step {stop.step}, and megalm does not requeue it: {obstacle}.", file=sys.stderr
-        )
+    if obstacle := requeue_obstacle(stop, signal.SIGTERM in signals, fields):
+        message = f"The run is unfinished at step {stop.step}, and megalm does not requeue it: {obstacle}."
+        print(message, file=sys.stderr)
     else:
         print(f"requeueing job {job} to go on from step {stop.step}", file=sys.stderr, flush=True)
         _scontrol("requeue", job)
     return UNFINISHED
 
 
-def why_not(stop: Stop, terminated: bool, job: Mapping[str, str]) -> str | None:
-    """`job` has the fields of `scontrol show job`."""
-    # During a pre-emption's grace time the job still runs, and would count as complete if it just left.
+def requeue_obstacle(stop: Stop, terminated: bool, job: Mapping[str, str]) -> str | None:
+    """Why the job must not be requeued, or None. `job` has the fields of `scontrol show job`."""
+    # During a pre-emption's grace time the job still runs, and would count as complete if it just exited.
     pre_empted = job.get("PreemptTime", "None") != "None"
     obstacles = {
         "Slurm is already ending or requeueing the job": job.get("JobState") != "RUNNING",
@@ -56,16 +56,16 @@ def why_not(stop: Stop, terminated: bool, job: Mapping[str, str]) -> str | None:
     return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
 
 
-def _this_job() -> str:
+def _job_id() -> str:
     if "SLURM_JOB_ID" not in os.environ:
         raise UserError("`megalm requeue` belongs in an sbatch file. `megalm submit --dry-run` shows one.")
-    if "SLURM_ARRAY_TASK_ID" in os.environ:  # One task's plain number is the whole array's too.
+    if "SLURM_ARRAY_TASK_ID" in os.environ:  # One task's SLURM_JOB_ID also names the whole array.
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     return os.environ["SLURM_JOB_ID"]
 
 
 def _scontrol(*words: str) -> str:
     done = subprocess.run(["scontrol", *words], capture_output=True, text=True, check=False)
-    if done.returncode > 0:  # Not a signal: a requeue ends this job's processes, scontrol included.
+    if done.returncode > 0:  # Death by signal is normal: a requeue kills this job's processes, scontrol included.
         raise UserError(f"`scontrol {' '.join(words)}` failed ({done.stderr.strip()}). Submit the job again to go on.")
     return done.stdout

@@ -15,31 +15,32 @@ from megalm.files import atomic_write
 from megalm.launch.slurm.options import OURS, Options, Stage, count, minutes_of
 
 SEED = "{seed}"
-FOLDERS = ("export-links", "save", "export-to", "tensorboard-dir", "profile-dir", "samples-dir")
-NAMES = ("wandb-exp-name", "push-to-hub")
+FOLDER_FLAGS = ("export-links", "save", "export-to", "tensorboard-dir", "profile-dir", "samples-dir")
+RUN_NAME_FLAGS = ("wandb-exp-name", "push-to-hub")
 
 
 def per_seed(values: Mapping[str, str], moved: dict[str, str]) -> dict[str, str]:
-    """The flags that must differ between seeds. `moved` gathers, over the stages, where each output folder went."""
+    """The flags that must differ between seeds. `moved` maps each output folder so far to its per-seed folder."""
     changes = {"seed": SEED}
-    for name in FOLDERS:
-        if name in values and SEED not in values[name] and _followed(values[name], moved) is None:
+    for name in FOLDER_FLAGS:
+        if name in values and SEED not in values[name] and _relocated(values[name], moved) is None:
             moved[values[name]] = os.path.join(values[name], f"seed-{SEED}")
     for name, value in values.items():
         if SEED in value:
             changes[name] = value
-        elif name in NAMES:
+        elif name in RUN_NAME_FLAGS:
             changes[name] = f"{value}-seed-{SEED}"
-        elif _takes_a_path(name) and (followed := _followed(value, moved)):
-            changes[name] = followed
+        elif _takes_a_path(name) and (relocated := _relocated(value, moved)):
+            changes[name] = relocated
         elif name in ("metrics-file", "stop-file"):
             changes[name] = os.path.join(os.path.dirname(value), f"seed-{SEED}", os.path.basename(value))
     return changes
 
 
 def with_flags(words: Sequence[str], changes: Mapping[str, str]) -> list[str]:
-    """The words with these flags, which take one value each, set anew."""
-    kept, replaced = [], False
+    """The command line with the flags in `changes`, which take one value each, replaced or added."""
+    kept = []
+    replaced = False
     for word in words:
         if word.startswith("--"):
             replaced = word[2:].partition("=")[0].replace("_", "-") in changes
@@ -49,17 +50,18 @@ def with_flags(words: Sequence[str], changes: Mapping[str, str]) -> list[str]:
 
 
 def _takes_a_path(name: str) -> bool:
-    return name in (*FOLDERS, "load", "init-from") or name.endswith(("-model", "-config", "-file"))
+    return name in (*FOLDER_FLAGS, "load", "init-from") or name.endswith(("-model", "-config", "-file"))
 
 
-def _followed(path: str, moved: Mapping[str, str]) -> str | None:
+def _relocated(path: str, moved: Mapping[str, str]) -> str | None:
     for old, new in moved.items():
         if Path(os.path.abspath(path)).is_relative_to(os.path.abspath(old)):
             return os.path.normpath(os.path.join(new, os.path.relpath(path, old)))
     return None
 
 
-WARN_MINUTES, WIDTH = 5, 100
+WARN_MINUTES = 5
+LINE_WIDTH = 100
 REFUSED = {
     "ntasks": "Use --nodes with --gpus-per-node, or with --ntasks-per-node on CPUs.",
     "gpus": "Use --nodes with --gpus-per-node.",
@@ -71,13 +73,18 @@ REFUSED = {
 def script(stage: Stage, tasks_per_node: int, seeds: Sequence[int], saves: bool) -> str:
     options = _directives(stage, tasks_per_node, len(seeds), saves)
     megalm = f"{shlex.quote(sys.executable)} -m megalm"
-    # srun does not take the job's --cpus-per-task in every version of Slurm, and it does take an --export=NONE.
-    srun = ["srun", "--kill-on-bad-exit"] + ["--export=ALL"] * ("export" in options)
-    srun += [f"--cpus-per-task={count(options, 'cpus-per-task', 1)}"] * ("cpus-per-task" in options)
-    command = [f"exec {megalm} requeue {' '.join(srun)}", f"{megalm} {stage.task}", *_rows(stage.words, bool(seeds))]
+    srun = "srun --kill-on-bad-exit"
+    if "export" in options:  # srun would inherit the job's --export=NONE.
+        srun += " --export=ALL"
+    if "cpus-per-task" in options:  # In some versions of Slurm, srun does not inherit it from the job.
+        srun += f" --cpus-per-task={count(options, 'cpus-per-task', 1)}"
+    command = [f"exec {megalm} requeue {srun}", f"{megalm} {stage.task}", *shell_lines(stage.words, bool(seeds))]
     lines = [
         "#!/bin/bash",
-        *(f"#SBATCH --{name}" + ("" if value is None else f"={_for_sbatch(value)}") for name, value in options.items()),
+        *(
+            f"#SBATCH --{name}" + ("" if value is None else f"={_sbatch_quote(value)}")
+            for name, value in options.items()
+        ),
         "set -eu",
         f"cd {shlex.quote(str(Path.cwd()))}",
         *([f"seeds=({' '.join(map(str, seeds))})", "seed=${seeds[SLURM_ARRAY_TASK_ID]}"] if seeds else []),
@@ -96,7 +103,8 @@ def _directives(stage: Stage, tasks_per_node: int, seeds: int, saves: bool) -> O
     if seeds:
         options["array"] = f"0-{seeds - 1}"
     if saves and "signal" not in given:
-        warning, limit = count(stage.options, "warn-minutes", WARN_MINUTES), minutes_of(given.get("time") or "0")
+        warning = count(stage.options, "warn-minutes", WARN_MINUTES)
+        limit = minutes_of(given.get("time") or "0")
         if limit is not None and limit <= warning + 1:  # Slurm may send the warning a minute early.
             raise UserError(
                 f"--time {given['time']} leaves no time to train before the warning, {warning} minutes from its end. "
@@ -110,15 +118,15 @@ def _directives(stage: Stage, tasks_per_node: int, seeds: int, saves: bool) -> O
     return options | {"open-mode": "append"} | given
 
 
-def _for_sbatch(value: str) -> str:
-    """sbatch reads these lines itself, and unlike a shell it obeys a backslash inside any quotes."""
+def _sbatch_quote(value: str) -> str:
+    """Quotes a value for an #SBATCH line. Unlike a shell, sbatch treats a backslash as an escape in any quotes."""
     if not value.isprintable():
         raise UserError(f"a Slurm option cannot hold a line break or another control character, as {value!r} does.")
     return value if shlex.quote(value) == value else '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
 
 
-def _rows(words: Sequence[str], seeded: bool) -> list[str]:
-    """Quoted for the shell, in lines that keep each flag with its values."""
+def shell_lines(words: Sequence[str], seeded: bool = False) -> list[str]:
+    """The command line quoted for the shell, and wrapped so that each flag stays with its values."""
     flags: list[str] = []
     for word in words:
         parts = word.split(SEED) if seeded else [word]
@@ -127,17 +135,17 @@ def _rows(words: Sequence[str], seeded: bool) -> list[str]:
             flags[-1] += f" {quoted}"
         else:
             flags.append(quoted)
-    rows: list[str] = []
+    lines: list[str] = []
     for flag in flags:
-        if rows and len(rows[-1]) + len(flag) < WIDTH:
-            rows[-1] += f" {flag}"
+        if lines and len(lines[-1]) + len(flag) < LINE_WIDTH:
+            lines[-1] += f" {flag}"
         else:
-            rows.append(flag)
-    return rows
+            lines.append(flag)
+    return lines
 
 
 def waiting_for(job: str, array: bool) -> list[str]:
-    """A job succeeds only when its run is finished, so success is the thing to wait for."""
+    """The sbatch options that start a job after `job` succeeds, which it does only once its run has finished."""
     return [f"--dependency={'aftercorr' if array else 'afterok'}:{job}", "--kill-on-invalid-dep=yes"]
 
 
@@ -147,11 +155,11 @@ def submit_chain(scripts: Sequence[tuple[str, str]], array: bool) -> None:
         raise UserError("sbatch is not on the PATH. Run this on the cluster, or add --dry-run to see the file.")
     jobs: list[str] = []
     for task, text in scripts:
-        # Named by its content, so that it never replaces another job's.
+        # The file is named by its content's hash, so that it never replaces another job's script.
         content = text.encode(errors="surrogateescape")
         path = Path(f"megalm-{task}-{hashlib.sha256(content).hexdigest()[:8]}.sbatch")
-        with atomic_write(path) as aside:
-            aside.write_bytes(content)
+        with atomic_write(path) as temporary:
+            temporary.write_bytes(content)
         command = ["sbatch", "--parsable", *(waiting_for(jobs[-1], array) if jobs else []), str(path)]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         job = done.stdout.strip().rpartition("\n")[2].partition(";")[0]
