@@ -17,42 +17,41 @@ LETTERS = {FORWARD: "F", BACKWARD: "B", WEIGHTS: "W"}
 class ScheduleFlags:
     """Schedule."""
 
-    pp: int = flag(4, "pipeline stages", aliases=("pipeline-model-parallel-size",), least=1)
-    micro_batches: int = flag(8, "in a step, for one replica", aliases=("num-micro-batches",), least=1)
-    pipeline_schedule: ScheduleName = flag("1f1b")
-    pipeline_chunks: int | None = flag(None, "for each rank, when interleaved (default: 2)", least=2)
+    pp: int = flag(4, "pipeline-parallel size", aliases=("pipeline-model-parallel-size",), least=1)
+    micro_batches: int = flag(8, "micro-batches per step on each DP rank", aliases=("num-micro-batches",), least=1)
+    pipeline_schedule: ScheduleName = flag("1f1b", "the pipeline schedule to draw")
+    pipeline_chunks: int | None = flag(None, "virtual stages per PP rank when interleaved (default: 2)", least=2)
 
 
 def main(words: Sequence[str]) -> int:
-    flags = parse(ScheduleFlags, words, "schedule", "Draws a pipeline schedule with equal stages and free transfers.")
+    flags = parse(
+        ScheduleFlags, words, "schedule", "Draws a pipeline schedule with equal stages and instant transfers."
+    )
     interleaved = flags.pipeline_schedule == "interleaved"
     if flags.pipeline_chunks and not interleaved:
         raise UserError("--pipeline-chunks needs --pipeline-schedule interleaved.")
     if flags.pipeline_schedule != "1f1b" and flags.pp == 1:
         raise UserError(f"--pipeline-schedule {flags.pipeline_schedule} needs a pipeline. Use --pp 2 or more.")
-    chunks = flags.pipeline_chunks or 1 + interleaved
+    chunks = flags.pipeline_chunks or (2 if interleaved else 1)
     timeline = simulate(schedule(flags.pipeline_schedule, flags.pp, flags.micro_batches, chunks))
-    print(_drawn(timeline, chunks, len(str(flags.micro_batches - 1))))
-    print(
-        "F forward, B backward, W weight gradients, then the micro-batch"
-        + "; lower case: every other chunk" * interleaved
-    )
-    print(
-        f"bubble: {timeline.bubble:.1%} of the step ({timeline.idle:g} of {timeline.length:g} forward passes of a rank)"
-    )
+    print(_draw(timeline, chunks, len(str(flags.micro_batches - 1))))
+    legend = "F forward, B backward, W weight gradients, then the micro-batch"
+    print(f"{legend}; lower case: every other chunk" if interleaved else legend)
+    idle = f"{timeline.idle:g} of {timeline.length:g} forward passes of a rank"
+    print(f"bubble: {timeline.bubble:.1%} of the step ({idle})")
     print(f"activations held: at most {max(timeline.peaks) / chunks:g} micro-batches on a rank")
     return 0
 
 
-def _drawn(timeline: Timeline, chunks: int, digits: int) -> str:
-    scale, lines = chunks * (digits + 2), []
+def _draw(timeline: Timeline, chunks: int, digits: int) -> str:
+    scale = chunks * (digits + 2)  # Characters for one forward pass of a rank.
+    pp = len(timeline.spans)
+    lines = []
     for rank, spans in enumerate(timeline.spans):
         line = ""
         for action, start, end in spans:
             label = f"{LETTERS[action.kind]}{action.micro_batch}"
-            label = label.lower() if action.stage // len(timeline.spans) % 2 else label
+            label = label.lower() if action.stage // pp % 2 else label
             line = line.ljust(round(start * scale), ".") + label.ljust(round((end - start) * scale) - 1, "-") + " "
-        lines.append(
-            f"rank {rank:<{len(str(len(timeline.spans) - 1))}} | {line.ljust(round(timeline.length * scale), '.')}"
-        )
+        lines.append(f"rank {rank:<{len(str(pp - 1))}} | {line.ljust(round(timeline.length * scale), '.')}")
     return "\n".join(lines)

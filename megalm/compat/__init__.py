@@ -1,1 +1,1 @@
-"""Other trainers' command lines, each a table onto megalm's flags."""
+"""Drop-in replacements for other trainers' scripts. "Upstream" is the trainer whose flags a module translates."""

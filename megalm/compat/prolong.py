@@ -25,7 +25,7 @@ OPTIONS = trainer.OPTIONS | {
     "single_seq": Option(bool),
     "seq_parallel_size": Option(int, 1, least=1),
     "min_lr_ratio": Option(float, 0.0, least=0),
-    # These change nothing.
+    # Accepted for compatibility, with no effect.
     **dict.fromkeys(("cuda_empty_cache", "token_scaled_loss", "apply_instruct_masks"), Option(bool)),
 }
 
@@ -38,36 +38,36 @@ def translate(call: Call) -> Values:
     if not call["per_device_max_tokens"]:
         raise UserError("--per_device_max_tokens is required. Give the length of the longest row.")
     if trainer.evaluates(call):
-        values |= {"valid_data_path": _mixture(call, "tokenized_mds_validation"), "eval_iters": NEVER}
-    if warm := values.pop("load"):
-        values |= {"init_from": warm, "model_config": None, "init_optimizer": _has_moments(Path(warm))}
+        values |= {"valid_data_path": _data_blend(call, "tokenized_mds_validation"), "eval_iters": NEVER}
+    if start := values.pop("load"):
+        values |= {"init_from": start, "model_config": None, "init_optimizer": _has_optimizer_state(Path(start))}
     values |= trainer.schedule(call, steps) | trainer.json_overrides(call["config_overrides_json"])
     return values | {
-        "train_data_path": _mixture(call, "tokenized_mds_train"),
+        "train_data_path": _data_blend(call, "tokenized_mds_train"),
         "reset_attention_mask": not call["single_seq"],
         "eod_mask_loss": not call["single_seq"],
         "cp": call["seq_parallel_size"],
         "min_lr": float(f"{call['learning_rate'] * call['min_lr_ratio']:.12g}"),
-        "weight_decay_on": "all",  # Its own RMSNorm escapes the Trainer's exemption.
+        "weight_decay_on": "all",  # Upstream decays norms too: the Trainer does not recognise its RMSNorm class.
         "logit_block_size": _logit_block_size(),
     }
 
 
 def _logit_block_size() -> str | None:
-    """Upstream's 0 asks for no blocks, which could only cost memory here."""
+    """Upstream's LOGIT_BLOCK_SIZE. Its 0 turns blocking off, which would only cost memory, so 0 means our default."""
     size = os.environ.get("LOGIT_BLOCK_SIZE") or "0"
     if not size.isdecimal():
         raise UserError(f"the environment variable LOGIT_BLOCK_SIZE must be a whole number, not {size!r}.")
     return size.lstrip("0") or None
 
 
-def _has_moments(folder: Path) -> bool:
-    """A folder that is not there yet, as for --print-config, is taken to be a whole checkpoint."""
+def _has_optimizer_state(folder: Path) -> bool:
+    """A folder that does not exist yet, as with --print-config, is assumed to have optimizer state."""
     return not folder.is_dir() or bool(candidates(folder)) or any((folder / name).exists() for name in OPTIMIZER_FILES)
 
 
-def _mixture(call: Call, name: str) -> tuple[str, ...]:
-    """PATH@SHARE is a share of the rows, and PATH#N is N passes."""
+def _data_blend(call: Call, name: str) -> tuple[str, ...]:
+    """Upstream's sources as `WEIGHT PATH ...`. PATH@SHARE is a fraction of the samples, and PATH#N is N epochs."""
     sources = [match for word in call[name] if (match := SOURCE.fullmatch(word))]
     marks = {source["mark"] for source in sources}
     if "@" in marks and len(marks) > 1:
@@ -76,14 +76,13 @@ def _mixture(call: Call, name: str) -> tuple[str, ...]:
         return tuple(word for source in sources for word in (source["amount"], source["path"]))
     if "#" not in marks:
         return tuple(source["path"] for source in sources)
-    cache, maps = open_cache(call.native.get("data_cache_path")), recent_maps()
+    cache = open_cache(call.native.get("data_cache_path"))
+    maps = recent_maps()
     rows = [open_data_source(source["path"], cache, maps).count * float(source["amount"] or 1) for source in sources]
-    return tuple(
-        word for count, source in zip(rows, sources, strict=True) for word in (f"{count:.12g}", source["path"])
-    )
+    return tuple(word for n, source in zip(rows, sources, strict=True) for word in (f"{n:.12g}", source["path"]))
 
 
-ABOUT = "Stands in for ProLong's training.train_language_model."
+ABOUT = "Accepts the command line of ProLong's training.train_language_model."
 PROGRAM = Program("prolong", ABOUT, "pretrain", PretrainSettings, OPTIONS, translate, abbreviations=True)
 
 if __name__ == "__main__":

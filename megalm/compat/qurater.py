@@ -35,28 +35,29 @@ OPTIONS = trainer.OPTIONS | {
 
 
 def translate(call: Call) -> Values:
-    values, steps = trainer.trainer_values(call), trainer.max_steps(call)
+    values = trainer.trainer_values(call)
+    steps = trainer.max_steps(call)
     share = call.first("eval_split_size_train", "eval_split_size") if call["train_datasets"] else None
-    sets = _sets(call, "eval_datasets") if trainer.evaluates(call) and call["eval_split_size"] else {}
+    sets = _dataset_splits(call, "eval_datasets") if trainer.evaluates(call) and call["eval_split_size"] else {}
     if sets and call["eval_split_size"] < 1:
         call.notes.append("--eval_datasets are evaluated whole, whatever --eval_split_size is")
     if share and HELD_OUT in sets:
         sets[f"own_{HELD_OUT}"] = sets.pop(HELD_OUT)
     if call["do_train"] and call["load_best_model_at_end"]:
-        values["keep_best"] = _metric(call, [*sets, *[HELD_OUT] * bool(share)])
+        values["keep_best"] = _best_metric(call, [*sets, HELD_OUT] if share else list(sets))
     values |= trainer.schedule(call, steps)
     return values | {
         "epochs": None if steps else call["num_train_epochs"],
-        "train_data": tuple(path for paths in _sets(call, "train_datasets").values() for path in paths),
+        "train_data": tuple(path for paths in _dataset_splits(call, "train_datasets").values() for path in paths),
         "eval_share": share or None,
         "eval_data": tuple(f"{name}={path}" for name, paths in sets.items() for path in paths),
         "columns": () if call["text_field"] == "texts" else (f"texts={call['text_field']}",),
-        "weight_decay_on": "all",  # Its own RMSNorm escapes the Trainer's exemption.
+        "weight_decay_on": "all",  # Upstream decays norms too: the Trainer does not recognise its RMSNorm class.
     }
 
 
-def _sets(call: Call, option: str) -> dict[str, list[str]]:
-    """Every split of each data set. One that has only `train` goes by its own name."""
+def _dataset_splits(call: Call, option: str) -> dict[str, list[str]]:
+    """The paths of every split of the option's data sets. A data set with only `train` is keyed by its name."""
     sets: dict[str, list[str]] = {}
     for name in call[option]:
         splits = splits_of(call, name)
@@ -66,12 +67,11 @@ def _sets(call: Call, option: str) -> dict[str, list[str]]:
     return sets
 
 
-def _metric(call: Call, sets: list[str]) -> str:
-    """With one set, megalm reports only the pooled figures."""
-    known = dict(METRICS)
-    known |= {f"all_{theirs}": ours for theirs, ours in METRICS.items()}
+def _best_metric(call: Call, sets: list[str]) -> str:
+    """megalm's name for --metric_for_best_model. With one evaluation set, metrics have no `/SET` suffix."""
+    known = METRICS | {f"all_{theirs}": ours for theirs, ours in METRICS.items()}
     for name in sets:
-        known |= {f"{name}_{theirs}": ours + f"/{name}" * (len(sets) > 1) for theirs, ours in METRICS.items()}
+        known |= {f"{name}_{theirs}": f"{ours}/{name}" if len(sets) > 1 else ours for theirs, ours in METRICS.items()}
     metric = known.get((call["metric_for_best_model"] or "loss").removeprefix("eval_"))
     if metric is None:
         raise UserError(
@@ -83,7 +83,7 @@ def _metric(call: Call, sets: list[str]) -> str:
     return metric
 
 
-ABOUT = "Stands in for QuRating's training.train_preference_model."
+ABOUT = "Accepts the command line of QuRating's training.train_preference_model."
 PROGRAM = Program("qurater", ABOUT, "rater", RaterSettings, OPTIONS, translate, abbreviations=True)
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
-"""What the three stages of summarize_from_feedback_details share."""
+"""The flags that the SFT, reward and PPO scripts of summarize_from_feedback_details share."""
 
 import os
 import re
 
 from megalm.compat.run import NEVER, accelerate_values, global_batch, outputs_in
-from megalm.compat.splits import Splits, split_in, splits_of
+from megalm.compat.splits import split_in, splits_of
 from megalm.compat.table import Call, Option, Values
 from megalm.compat.trainer import SCHEDULES
 from megalm.config.settings import TokenizerFlags
@@ -14,9 +14,11 @@ from megalm.tokenizer.load import load_tokenizer
 MODEL = "EleutherAI/pythia-160m"
 QUERIES = "cleanrl/summarize_from_feedback_tldr_3_filtered_oai_preprocessing_1704563162"
 PYTHIA_PAD = 50277
-QUERY_TOKENS, RESPONSE_LENGTH, EVAL_TEMPERATURE = "query_token", 53, 0.01
+QUERY_TOKENS = "query_token"
+RESPONSE_LENGTH = 53
+EVAL_TEMPERATURE = 0.01
 SAVE_INTERVAL = 100
-REPOSITORY_LENGTH = 96
+MAX_REPOSITORY_NAME = 96
 
 OPTIONS = {
     "base_model": Option(str, MODEL),
@@ -38,14 +40,14 @@ OPTIONS = {
     "push_to_hub": Option(bool),
     "hf_entity": Option(),
     "hf_repo_id": Option(),
-    # These change nothing. Whether DeepSpeed is used is up to accelerate's configuration.
+    # Accepted for compatibility. accelerate's configuration, not --deepspeed, decides whether DeepSpeed is used.
     **dict.fromkeys(("deepspeed", "load_from_cache_file"), Option(bool)),
     **dict.fromkeys(("local_eval_batch_size", "print_sample_output_freq"), Option(int)),
 }
 
 
 def stage_options(name: str, output_dir: str, accumulation: int) -> dict[str, Option]:
-    """With the defaults in which the stages differ."""
+    """The shared options, plus those whose defaults differ between stages."""
     return OPTIONS | {
         "exp_name": Option(str, name),
         "output_dir": Option(str, output_dir),
@@ -53,8 +55,8 @@ def stage_options(name: str, output_dir: str, accumulation: int) -> dict[str, Op
     }
 
 
-def stage_values(call: Call, model: str, batches: int = 1) -> Values:
-    """For a stage that starts from `model`, and whose update has so many accumulated batches."""
+def stage_values(call: Call, model: str, minibatches: int = 1) -> Values:
+    """The megalm flags of a stage that starts from `model`. Its global batch holds `minibatches` optimizer steps."""
     if not (model and call["output_dir"]):
         raise UserError("the model's path and --output_dir cannot be empty. Check the script's variables.")
     micro = call["local_micro_batch_size"]
@@ -62,9 +64,9 @@ def stage_values(call: Call, model: str, batches: int = 1) -> Values:
         "init_from": model,
         "hidden_dropout": 0,
         "attention_dropout": 0,
-        "pad_token_id": call.native.get("pad_token_id") or _pad(call.native.get("init_from", model)),
+        "pad_token_id": call.native.get("pad_token_id") or _pad_token_id(call.native.get("init_from", model)),
         "micro_batch_size": micro,
-        "global_batch_size": global_batch(call, micro * call["gradient_accumulation_steps"] * batches),
+        "global_batch_size": global_batch(call, micro * call["gradient_accumulation_steps"] * minibatches),
         "weight_decay": 0.01 if call["optimizer"] == "adamw" else 0,
         "weight_decay_on": "all",
         "cpu": not call["cuda"],
@@ -87,8 +89,8 @@ def schedule(call: Call) -> Values:
 
 
 def data_values(call: Call, name: str, evaluated: tuple[str, ...]) -> Values:
-    """Trains on `train`, and with --run_eval measures the first of `evaluated` and those others that it has."""
-    splits: Splits = splits_of(call, name, usual=("train", *evaluated))
+    """Trains on the split `train`. --run_eval adds the `evaluated` splits, of which only the first must exist."""
+    splits = splits_of(call, name, usual=("train", *evaluated))
     sets = {}
     if call["run_eval"]:
         sets = {evaluated[0]: split_in(splits, evaluated[0], name)} | {s: splits[s] for s in evaluated if s in splits}
@@ -108,11 +110,11 @@ def queries(call: Call) -> str:
     return str(call.first("task.query_dataset", "query_dataset"))
 
 
-def _pad(model: str) -> int:
-    """Upstream adds [PAD] to the tokenizer, after its last token."""
+def _pad_token_id(model: str) -> int:
+    """The id of upstream's [PAD] token, which it appends to the tokenizer's vocabulary."""
     try:
         tokenizer = load_tokenizer(TokenizerFlags(tokenizer_model=model))
-    except UserError:  # Ready tokens need none, and a model that is missing gets its own message later.
+    except UserError:  # Pretokenized data needs no tokenizer, and a missing model is reported later.
         return PYTHIA_PAD
     assert tokenizer
     last = tokenizer.vocab_size - 1
@@ -120,11 +122,8 @@ def _pad(model: str) -> int:
 
 
 def _repository(call: Call) -> str:
-    """Upstream gives each run a branch of one repository. Here each seed has a repository."""
-    name = call["hf_repo_id"]
-    if not name:
-        name = re.sub(
-            r"[^A-Za-z0-9_.-]|[.-]{2,}", "_", f"{call['base_model']}__{call['exp_name']}__tldr__{call['seed']}"
-        )
-        name = name[-REPOSITORY_LENGTH:].lstrip("._-")
+    """The hub repository to push to: one for each seed, where upstream uses a branch for each run."""
+    if not (name := call["hf_repo_id"]):
+        name = f"{call['base_model']}__{call['exp_name']}__tldr__{call['seed']}"
+        name = re.sub(r"[^A-Za-z0-9_.-]|[.-]{2,}", "_", name)[-MAX_REPOSITORY_NAME:].lstrip("._-")
     return name if "/" in name or not call["hf_entity"] else f"{call['hf_entity']}/{name}"

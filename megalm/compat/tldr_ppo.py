@@ -6,7 +6,7 @@ from megalm.compat.table import Call, Option, Program, Values
 from megalm.errors import UserError
 from megalm.tasks.rl.ppo.config import PpoSettings
 
-OFFLOADED = "EleutherAI/pythia-6.9b-deduped"  # Upstream knows by this name that the frozen models do not fit.
+OFFLOADED_MODEL = "EleutherAI/pythia-6.9b-deduped"  # Upstream always offloads this size's frozen models.
 
 OPTIONS = tldr.stage_options("ppo_left_padding", "models/ppo_model", accumulation=64) | {
     "sft_model_path": Option(),
@@ -30,12 +30,12 @@ OPTIONS = tldr.stage_options("ppo_left_padding", "models/ppo_model", accumulatio
     "ppo.gamma": Option(float, 1.0, "gamma"),
     "ppo.lam": Option(float, 0.95, "gae_lambda"),
     "ppo.whiten_rewards": Option(bool, False, "whiten_rewards"),
-    # The earlier spellings.
+    # The names in upstream's earlier versions.
     "task.query_length": Option(int, 512, least=1),
     "task.response_length": Option(int, least=1),
     "task.temperature": Option(float),
     "task.penalty_reward_value": Option(float),
-    # These change nothing.
+    # Accepted for compatibility, with no effect.
     **dict.fromkeys(("truncate_token", "task.truncate_token"), Option(choices=("eos",))),
     "ppo.nminibatches": Option(int),
 }
@@ -51,7 +51,7 @@ def translate(call: Call) -> Values:
     if call["reward.use_adaptive_kl"]:
         values |= {"kl_target": call["reward.adaptive_kl.target"], "kl_horizon": call["reward.adaptive_kl.horizon"]}
     if call["deepspeed"]:
-        offloaded = call["offload"] or call["base_model"] == OFFLOADED or None
+        offloaded = call["offload"] or call["base_model"] == OFFLOADED_MODEL or None
         values |= {"frozen_dtype": "bf16", "shard_frozen": offloaded, "offload_frozen": offloaded}
     if not {"train_iters", "train_samples", "epochs"} & call.native.keys():
         values["train_iters"] = tldr.updates(call, values["global_batch_size"])
@@ -62,12 +62,12 @@ def translate(call: Call) -> Values:
         "temperature": call.first("task.temperature", "temperature"),
         "missing_eos_penalty": penalty,
         "minibatches": call["nminibatches"],
-        "lr_decay_style": "linear",  # Whatever --scheduler says.
+        "lr_decay_style": "linear",  # Upstream's PPO ignores --scheduler.
         "eval_temperature": tldr.EVAL_TEMPERATURE if call["run_eval"] else None,
     }
 
 
-ABOUT = "Stands in for ppo.py and ppo_left_padding.py of summarize_from_feedback_details."
+ABOUT = "Accepts the command line of ppo.py and ppo_left_padding.py of summarize_from_feedback_details."
 PROGRAM = Program("tldr_ppo", ABOUT, "ppo", PpoSettings, OPTIONS, translate)
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def translate(call: Call) -> Values:
 
 
 def _references(call: Call, model: str) -> tuple[str, ...]:
-    """Upstream's script names no queries for this stage. Those that the SFT stage trained on are the ones meant."""
+    """The reference summaries that normalise the reward. With no --query_dataset, they are the SFT run's data."""
     if not {"task.query_dataset", "query_dataset"} & call.given.keys() and Path(model).is_dir():
         source = peek(Path(run_in(model)))
         settings = source.state["settings"] if source and source.state else {}
@@ -42,7 +42,7 @@ def _references(call: Call, model: str) -> tuple[str, ...]:
     return split_in(splits_of(call, name, usual=("train",)), "train", name)
 
 
-ABOUT = "Stands in for reward.py of summarize_from_feedback_details."
+ABOUT = "Accepts the command line of reward.py of summarize_from_feedback_details."
 PROGRAM = Program("tldr_reward", ABOUT, "reward", RewardSettings, OPTIONS, translate)
 
 if __name__ == "__main__":

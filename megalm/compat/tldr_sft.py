@@ -21,7 +21,7 @@ def translate(call: Call) -> Values:
     return values | {"token_column": REFERENCE_TOKENS, "loss_on": "all", "epochs": call["num_train_epochs"]}
 
 
-ABOUT = "Stands in for sft.py of summarize_from_feedback_details."
+ABOUT = "Accepts the command line of sft.py of summarize_from_feedback_details."
 PROGRAM = Program("tldr_sft", ABOUT, "sft", SftSettings, OPTIONS, translate)
 
 if __name__ == "__main__":

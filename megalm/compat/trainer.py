@@ -14,7 +14,7 @@ from megalm.errors import UserError
 
 SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
 LOGGERS = ("tensorboard", "wandb")
-# Keys of a config.json, for --config_overrides.
+# The megalm flag for each config.json key that --config_overrides may set.
 CONFIG_KEYS = {
     **{name: name for name in ("hidden_size", "num_attention_heads", "max_position_embeddings", "vocab_size")},
     **dict(rope_theta="rotary_base", attention_dropout="attention_dropout", rms_norm_eps="norm_epsilon"),
@@ -77,7 +77,7 @@ OPTIONS = {
     "run_name": Option(),
     "push_to_hub": Option(bool),
     "hub_model_id": Option(),
-    # These change nothing.
+    # Accepted for compatibility, with no effect.
     "optim": Option(choices=("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused")),
     **dict.fromkeys(("cache_dir", "log_level", "log_level_replica"), Option()),
     **dict.fromkeys(("per_device_eval_batch_size", "eval_accumulation_steps", "dataloader_num_workers"), Option(int)),
@@ -87,13 +87,14 @@ OPTIONS = {
 }
 
 
-def trainer_values(call: Call, sharing: int = 1) -> Values:
-    """Everything but the data, the run's length and the warm-up. `sharing` ranks take a sample together."""
+def trainer_values(call: Call, cp: int = 1) -> Values:
+    """The megalm flags for all Trainer options but data, run length and warm-up. `cp` ranks share each sample."""
     if not call["output_dir"]:
         raise UserError("--output_dir is required.")
     if not (call["do_train"] or evaluates(call)):
         raise UserError("there is nothing to do. Give --do_train, --do_eval or both.")
-    micro, accumulation = call["per_device_train_batch_size"], call["gradient_accumulation_steps"]
+    micro = call["per_device_train_batch_size"]
+    accumulation = call["gradient_accumulation_steps"]
     if accumulation == 0:
         raise UserError(
             "--gradient_accumulation_steps is 0: one micro-batch on each rank is already more than the batch. "
@@ -101,20 +102,20 @@ def trainer_values(call: Call, sharing: int = 1) -> Values:
         )
     values = {
         "micro_batch_size": micro,
-        "global_batch_size": global_batch(call, micro * accumulation, sharing),
+        "global_batch_size": global_batch(call, micro * accumulation, cp),
         "lr_decay_style": SCHEDULES[call["lr_scheduler_type"]],
         "fp32": not (call["bf16"] or call["fp16"]),
         "cpu": call.first("no_cuda", "use_cpu"),
         "distributed_timeout_minutes": call["ddp_timeout"] / 60,
-        "eval_interval": (call["eval_steps"] or call["logging_steps"]) if _evaluates_often(call) else NEVER,
+        "eval_interval": (call["eval_steps"] or call["logging_steps"]) if _evaluates_by_steps(call) else NEVER,
         "eval_iters": None if evaluates(call) else 0,
         "load": call["resume_from_checkpoint"] and run_in(call["resume_from_checkpoint"]),
     }
-    return values | _model(call) | _sharding(call) | _saving(call) | _reports(call)
+    return values | _model(call) | _sharding(call) | _saving(call) | _logging(call)
 
 
 def evaluates(call: Call) -> bool:
-    return bool(call["do_eval"] or _evaluates_often(call))
+    return bool(call["do_eval"] or _evaluates_by_steps(call))
 
 
 def max_steps(call: Call) -> int | None:
@@ -123,7 +124,7 @@ def max_steps(call: Call) -> int | None:
 
 
 def schedule(call: Call, steps: int | None) -> Values:
-    """The run's length and warm-up. Without `steps`, the length waits for the data."""
+    """The run's length and warm-up. Without `steps`, the length comes later from the data's size."""
     if call["lr_scheduler_type"] == "constant":
         return {"train_iters": steps}
     if call["warmup_steps"] or not call["warmup_ratio"]:
@@ -149,12 +150,13 @@ def _overrides(entries: dict[str, Any], flag: str) -> Values:
     return {CONFIG_KEYS[key]: value for key, value in entries.items()}
 
 
-def _evaluates_often(call: Call) -> bool:
+def _evaluates_by_steps(call: Call) -> bool:
     return bool(call.first("eval_strategy", "evaluation_strategy") == "steps")
 
 
 def _model(call: Call) -> Values:
-    weights, config = call["model_name_or_path"], call["config_name"]
+    weights = call["model_name_or_path"]
+    config = call["config_name"]
     if weights and config and os.path.normpath(weights) != os.path.normpath(config):
         raise UserError("--config_name must be --model_name_or_path's own. Use --config_overrides to change it.")
     pairs = [pair.partition("=")[::2] for pair in (call["config_overrides"] or "").split(",") if pair]
@@ -169,7 +171,8 @@ def _sharding(call: Call) -> Values:
     strategies = words - {"AUTO_WRAP", "OFFLOAD"}
     if len(strategies) > 1 or not strategies <= FSDP_STAGES.keys():
         raise UserError(f"--fsdp takes auto_wrap, offload and one of {', '.join(FSDP_STAGES).lower()}.")
-    stage, offload = fsdp_stage(call, next(iter(strategies), None)), "OFFLOAD" in words
+    stage = fsdp_stage(call, next(iter(strategies), None))
+    offload = "OFFLOAD" in words
     return {"zero_stage": stage, "offload_optimizer": offload, "offload_parameters": offload and stage == 3}
 
 
@@ -185,7 +188,7 @@ def _saving(call: Call) -> Values:
     }
 
 
-def _reports(call: Call) -> Values:
+def _logging(call: Call) -> Values:
     values: Values = {"log_interval": call["logging_steps"] if call["logging_strategy"] == "steps" else NEVER}
     loggers = call["report_to"]
     if "all" in loggers:

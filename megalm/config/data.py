@@ -1,4 +1,4 @@
-"""Which tokens a run reads, and which of them see each other and are scored."""
+"""The flags for pretraining data, for attention and loss masks, and for reading input files."""
 
 import codecs
 import math
@@ -21,31 +21,29 @@ class DataFlags:
 
     data_path: tuple[str, ...] = flag(
         (),
-        "[WEIGHT] PATH ...: each a .bin/.idx prefix, an MDS folder, or a folder or glob of prefixes; "
-        "without weights, in proportion to their tokens",
+        "[WEIGHT] PATH ...: the data sources to blend, each a .bin/.idx prefix, an MDS folder, "
+        "or a folder or glob of prefixes; without weights, they are blended by token count",
     )
-    train_data_path: tuple[str, ...] = flag((), "like --data-path, but all of it is for training")
-    valid_data_path: tuple[str, ...] = flag((), "validation data, with --train-data-path")
-    test_data_path: tuple[str, ...] = flag((), "test data, with --train-data-path")
-    split: str | None = flag(
-        None, f"shares of each --data-path source for training, validation and test (default: {DEFAULT_SPLIT})"
-    )
-    seq_length: int | None = flag(None, "tokens in a sample", least=1)
+    train_data_path: tuple[str, ...] = flag((), "like --data-path, but used only for training, with no --split")
+    valid_data_path: tuple[str, ...] = flag((), "validation data, in the form of --data-path; needs --train-data-path")
+    test_data_path: tuple[str, ...] = flag((), "test data, in the form of --data-path; needs --train-data-path")
+    split: str | None = flag(None, f"train, validation and test shares of --data-path (default: {DEFAULT_SPLIT})")
+    seq_length: int | None = flag(None, "sequence length: the tokens in a sample", least=1)
     data_cache_path: str | None = flag(None, "folder for indices and unpacked shards (default: ~/.cache/megalm/data)")
-    allow_data_change: bool = flag(False, "resume with other data, weights, split, seed or sequence length")
+    allow_data_change: bool = flag(False, "resume even if the data, blend, split, seed or sequence length changed")
 
 
 @dataclass(frozen=True)
 class MaskFlags:
     """Masks."""
 
-    prefix_lm: bool = flag(False, "a random prefix of each row, or of each masked document, sees itself both ways")
-    loss_on_targets_only: bool = flag(False, "with --prefix-lm, score only the tokens after the prefix")
-    reset_attention_mask: bool = flag(False, "attention stops at document boundaries")
-    reset_position_ids: bool = flag(False, "positions restart with each document")
-    eod_mask_loss: bool = flag(False, "do not score a document's last position, whose target starts the next one")
+    prefix_lm: bool = flag(False, "attend bidirectionally within a random prefix of each sample or masked document")
+    loss_on_targets_only: bool = flag(False, "with --prefix-lm, compute the loss only on tokens after the prefix")
+    reset_attention_mask: bool = flag(False, "mask attention across document boundaries")
+    reset_position_ids: bool = flag(False, "restart position ids at each document")
+    eod_mask_loss: bool = flag(False, "mask the loss at each document's last token, whose target is in the next one")
     reweight_loss_based_on_position_frequency: bool = flag(
-        False, "with --prefix-lm, weight position t of S by 2(S - t)/(S + 1)"
+        False, "with --prefix-lm, weight the loss at position t of S by 2(S - t)/(S + 1)"
     )
 
     @property
@@ -56,7 +54,7 @@ class MaskFlags:
 
 
 def check_data(data: DataFlags, masks: MaskFlags) -> None:
-    """Refuses flags that cannot work or would have no effect. Reads nothing."""
+    """Rejects data and mask flags that conflict or would have no effect. Opens no files."""
     separate = [f"{split}_data_path" for split in SPLITS if getattr(data, f"{split}_data_path")]
     if data.data_path and separate:
         raise UserError(
@@ -76,7 +74,7 @@ def check_data(data: DataFlags, masks: MaskFlags) -> None:
 
 
 def weighted_paths(words: Sequence[str], name: str) -> list[tuple[Fraction | None, str]]:
-    """`W PATH W PATH ...` or `PATH ...` as pairs. Either every weight is None or none is."""
+    """Parses `W PATH W PATH ...` or `PATH ...` into (weight, path). Either every weight is None or none is."""
     numbers = [_number(word) for word in words]
     if len(words) == 1 or all(number is None for number in numbers):
         return [(None, word) for word in words]
@@ -92,7 +90,7 @@ def weighted_paths(words: Sequence[str], name: str) -> list[tuple[Fraction | Non
 
 
 def split_shares(data: DataFlags) -> list[Fraction]:
-    """The shares of the training sources' documents that go to each of SPLITS. They sum to 1."""
+    """The fraction of each source's documents that goes to each of SPLITS. The fractions sum to 1."""
     text = "1" if data.train_data_path else DEFAULT_SPLIT if data.split is None else data.split
     words = re.split("[,/]", text)
     shares = [share for share in map(_number, words) if share is not None and share >= 0]
@@ -107,7 +105,7 @@ def split_shares(data: DataFlags) -> list[Fraction]:
 
 
 def _number(word: str) -> Fraction | None:
-    """The decimal as typed, so that `0.3 0.7` and `3 7` are the same weights."""
+    """The decimal as an exact fraction, so that `0.3 0.7` and `3 7` are equal weights. None if it is no number."""
     try:
         value = float(word)
     except ValueError:
@@ -115,7 +113,7 @@ def _number(word: str) -> Fraction | None:
     return Fraction(repr(value)) if math.isfinite(value) else None
 
 
-INPUT_HELP = "files, folders, quoted globs, or Hugging Face data sets; taken in sorted order"
+INPUT_HELP = "input files, folders, quoted globs, or Hugging Face data sets; read in sorted order"
 
 
 @dataclass(frozen=True)
@@ -123,14 +121,14 @@ class ReadFlags:
     """Reading."""
 
     input_format: Literal["jsonl", "json", "text", "csv", "tsv", "tsv-unquoted"] | None = flag(
-        None, "for text files (default: told from each file's content and name)"
+        None, "the format of the input files (default: detected from each file's content and name)"
     )
-    encoding: str | None = flag(None, "of text files without a byte-order mark, such as cp1252 (default: UTF-8 or 16)")
-    text_unit: Literal["file", "paragraph", "line"] = flag("file", "what makes one document in plain text")
-    skip_bad_lines: bool = flag(False, "count broken records and go on")
+    encoding: str | None = flag(None, "encoding of input files with no BOM, such as cp1252 (default: UTF-8 or 16)")
+    text_unit: Literal["file", "paragraph", "line"] = flag("file", "what counts as one document in a plain-text file")
+    skip_bad_lines: bool = flag(False, "skip and count malformed records instead of failing")
     max_record_mb: int = flag(32, "the size limit of one record, in millions of characters", least=1, below=2000)
-    dataset_config: str | None = flag(None, "the configuration of a data set on the hub")
-    dataset_split: str | None = flag(None, "the split of a Hugging Face data set (default: train)")
+    dataset_config: str | None = flag(None, "the configuration (subset) to read from a Hugging Face data set")
+    dataset_split: str | None = flag(None, "the split to read from a Hugging Face data set (default: train)")
 
     def __post_init__(self) -> None:
         try:

@@ -17,11 +17,11 @@ ZERO = "zero_optimization."
 AUTO = "auto"
 
 
-def _under(section: str, names: str) -> list[str]:
+def _keys(section: str, names: str) -> list[str]:
     return [section + name for name in names.split()]
 
 
-OLD_SPELLINGS = {
+DEPRECATED_KEYS = {
     "bfloat16.enabled": "bf16.enabled",
     ZERO + "allgather_size": ZERO + "allgather_bucket_size",
     ZERO + "cpu_offload_use_pin_memory": ZERO + "offload_optimizer.pin_memory",
@@ -31,51 +31,50 @@ OLD_SPELLINGS = {
         for name in ("prefetch_bucket_size", "param_persistence_threshold", "max_live_parameters", "max_reuse_distance")
     },
 }
-OLD_OFFLOADS = {
+DEPRECATED_OFFLOADS = {
     ZERO + "cpu_offload": ZERO + "offload_optimizer.device",
-    **dict.fromkeys(_under(ZERO, "cpu_offload_param cpu_offload_params"), ZERO + "offload_param.device"),
+    **dict.fromkeys(_keys(ZERO, "cpu_offload_param cpu_offload_params"), ZERO + "offload_param.device"),
 }
 
-# Translated into flags.
-SETTINGS = (
-    *_under("", "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping"),
-    *_under("", "bf16.enabled optimizer.type scheduler.type"),
-    *_under("fp16.", "enabled loss_scale loss_scale_window initial_scale_power hysteresis min_loss_scale"),
-    *_under("optimizer.params.", "lr betas eps weight_decay adam_w_mode"),
-    *_under("scheduler.params.", "warmup_min_lr warmup_max_lr warmup_num_steps warmup_type total_num_steps"),
-    *_under("scheduler.params.", "warmup_min_ratio cos_min_ratio"),
-    *_under(ZERO, "stage offload_optimizer.device offload_param.device"),
+# Keys that are translated into megalm's flags.
+TRANSLATED = (
+    *_keys("", "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping"),
+    *_keys("", "bf16.enabled optimizer.type scheduler.type"),
+    *_keys("fp16.", "enabled loss_scale loss_scale_window initial_scale_power hysteresis min_loss_scale"),
+    *_keys("optimizer.params.", "lr betas eps weight_decay adam_w_mode"),
+    *_keys("scheduler.params.", "warmup_min_lr warmup_max_lr warmup_num_steps warmup_type total_num_steps"),
+    *_keys("scheduler.params.", "warmup_min_ratio cos_min_ratio"),
+    *_keys(ZERO, "stage offload_optimizer.device offload_param.device"),
 )
-# Passed on to DeepSpeed. They change only speed and memory.
+# Boolean and numeric keys that are passed to DeepSpeed unchanged. They affect only speed and memory.
 SWITCHES = (
-    *_under(ZERO, "overlap_comm contiguous_gradients reduce_scatter allgather_partitions round_robin_gradients"),
-    *_under(ZERO, "use_multi_rank_bucket_allreduce offload_optimizer.pin_memory offload_param.pin_memory"),
+    *_keys(ZERO, "overlap_comm contiguous_gradients reduce_scatter allgather_partitions round_robin_gradients"),
+    *_keys(ZERO, "use_multi_rank_bucket_allreduce offload_optimizer.pin_memory offload_param.pin_memory"),
 )
 SIZES = (
-    *_under(ZERO, "reduce_bucket_size allgather_bucket_size sub_group_size"),
-    *_under(ZERO + "stage3_", "prefetch_bucket_size param_persistence_threshold model_persistence_threshold"),
-    *_under(ZERO + "stage3_", "max_live_parameters max_reuse_distance"),
+    *_keys(ZERO, "reduce_bucket_size allgather_bucket_size sub_group_size"),
+    *_keys(ZERO + "stage3_", "prefetch_bucket_size param_persistence_threshold model_persistence_threshold"),
+    *_keys(ZERO + "stage3_", "max_live_parameters max_reuse_distance"),
 )
-# About DeepSpeed's own reports, checkpoints and kernels, which are not used. The opening lines name them.
-IDLE = (
-    *_under("", "steps_per_print wall_clock_breakdown memory_breakdown dump_state prescale_gradients"),
-    *_under("", "gradient_predivide_factor zero_allow_untested_optimizer zero_force_ds_cpu_optimizer"),
-    *_under("", "optimizer.params.torch_adam optimizer.params.fused fp16.auto_cast"),
-    *_under(ZERO, "stage3_gather_16bit_weights_on_model_save elastic_checkpoint load_from_fp32_weights"),
-    *_under(ZERO, "ignore_unused_parameters memory_efficient_linear offload_optimizer.fast_init"),
+# Keys for DeepSpeed's own logging, checkpoints and kernels, which megalm does not use. A note at start-up lists them.
+IGNORED = (
+    *_keys("", "steps_per_print wall_clock_breakdown memory_breakdown dump_state prescale_gradients"),
+    *_keys("", "gradient_predivide_factor zero_allow_untested_optimizer zero_force_ds_cpu_optimizer"),
+    *_keys("", "optimizer.params.torch_adam optimizer.params.fused fp16.auto_cast"),
+    *_keys(ZERO, "stage3_gather_16bit_weights_on_model_save elastic_checkpoint load_from_fp32_weights"),
+    *_keys(ZERO, "ignore_unused_parameters memory_efficient_linear offload_optimizer.fast_init"),
 )
-# Keys that are honoured at just one value: that value, and what to do about any other.
+# Keys with only one supported value: that value, and why any other is rejected.
 FIXED: dict[str, tuple[Any, str]] = {
+    "communication_data_type": ("fp32", "gradients are always summed in fp32"),
+    "data_types.grad_accum_dtype": ("fp32", "gradients are always summed in fp32"),
     **dict.fromkeys(
-        ("communication_data_type", "data_types.grad_accum_dtype"), ("fp32", "gradients are always summed in fp32")
-    ),
-    **dict.fromkeys(
-        _under("activation_checkpointing.", "partition_activations cpu_checkpointing contiguous_memory_optimization")
-        + _under("activation_checkpointing.", "synchronize_checkpoint_boundary profile"),
+        _keys("activation_checkpointing.", "partition_activations cpu_checkpointing contiguous_memory_optimization")
+        + _keys("activation_checkpointing.", "synchronize_checkpoint_boundary profile"),
         (False, "see --checkpoint-activations, --sequence-parallel and --offload-activations"),
     ),
     **dict.fromkeys(
-        _under(ZERO + "zero_quantized_", "weights gradients nontrainable_weights"),
+        _keys(ZERO + "zero_quantized_", "weights gradients nontrainable_weights"),
         (False, "quantizing would make the result depend on the layout"),
     ),
     ZERO + "zero_hpz_partition_size": (1, "hpZ gives wrong results under tensor parallelism"),
@@ -92,27 +91,27 @@ FIXED: dict[str, tuple[Any, str]] = {
 }
 
 
-def refusal(path: str, key: str, complaint: str) -> UserError:
-    return UserError(f"--deepspeed_config {path}: {key} {complaint}")
+def _key_error(path: str, key: str, problem: str) -> UserError:
+    return UserError(f"--deepspeed_config {path}: {key} {problem}")
 
 
 def read_entries(path: str) -> dict[str, Any]:
-    """By dotted key, in today's spelling. What is "auto" or null is left out."""
+    """The file's values by dotted key, with deprecated keys renamed. Values of "auto" and null are left out."""
     entries: dict[str, Any] = {}
     for key, value in _flattened(_read_json(path)):
         if key == "zero_optimization" and isinstance(value, bool):
             key, value = ZERO + "stage", int(value)
-        if key in OLD_OFFLOADS and isinstance(value, bool):
-            entries.setdefault(OLD_OFFLOADS[key], "cpu" if value else "none")
+        if key in DEPRECATED_OFFLOADS and isinstance(value, bool):
+            entries.setdefault(DEPRECATED_OFFLOADS[key], "cpu" if value else "none")
         elif value not in (None, AUTO):
-            entries[OLD_SPELLINGS.get(key, key)] = value
+            entries[DEPRECATED_KEYS.get(key, key)] = value
     for key, value in entries.items():
         _check(path, key, value)
     return entries
 
 
 def tuning_in(path: str) -> dict[str, Any]:
-    """The keys of `zero_optimization` that DeepSpeed gets as they are."""
+    """The keys of `zero_optimization` that are passed to DeepSpeed unchanged."""
     entries = read_entries(path)
     tuning = {key: entries[key] for key in SWITCHES if key in entries}
     tuning |= {key: int(entries[key]) for key in SIZES if key in entries}
@@ -132,7 +131,7 @@ def _read_json(path: str) -> dict[str, Any]:
 
 
 def _flattened(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    if prefix and section.get("enabled") is False:  # Then the rest of the section says nothing.
+    if prefix and section.get("enabled") is False:  # DeepSpeed ignores the other keys of a disabled section.
         if prefix in ("fp16.", "bf16.", "bfloat16."):
             yield prefix + "enabled", False
         return
@@ -147,27 +146,27 @@ def _check(path: str, key: str, value: Any) -> None:
     if key in FIXED:
         allowed, reason = FIXED[key]
         if value != allowed:
-            raise refusal(path, key, f"cannot be {json.dumps(value)}: {reason}. Drop it.")
+            raise _key_error(path, key, f"cannot be {json.dumps(value)}: {reason}. Drop it.")
     elif key in SWITCHES:
         if not isinstance(value, bool):
-            raise refusal(path, key, f"takes true or false, not {json.dumps(value)}.")
+            raise _key_error(path, key, f"takes true or false, not {json.dumps(value)}.")
     elif key in SIZES:
-        least = int("stage3" not in key)
+        least = 0 if "stage3" in key else 1
         if type(value) not in (int, float) or not least <= value < math.inf:
-            raise refusal(path, key, f"takes a number of at least {least}, not {json.dumps(value)}.")
+            raise _key_error(path, key, f"takes a number of at least {least}, not {json.dumps(value)}.")
         if key.endswith("allgather_bucket_size") and int(value) % 2:
-            raise refusal(path, key, f"must be even. Use {int(value) + 1}.")
+            raise _key_error(path, key, f"must be even. Use {int(value) + 1}.")
     elif "nvme" in key:
-        raise refusal(path, key, 'is not supported: megalm offloads only to "cpu". Drop it.')
-    elif key not in SETTINGS + IDLE:
-        close = difflib.get_close_matches(key, [*SETTINGS, *SWITCHES, *SIZES, *IDLE], 1, cutoff=0.9)
-        raise refusal(path, key, "is not supported. " + (f"Did you mean {close[0]}?" if close else "Drop it."))
+        raise _key_error(path, key, 'is not supported: megalm offloads only to "cpu". Drop it.')
+    elif key not in TRANSLATED + IGNORED:
+        close = difflib.get_close_matches(key, [*TRANSLATED, *SWITCHES, *SIZES, *IGNORED], 1, cutoff=0.9)
+        raise _key_error(path, key, "is not supported. " + (f"Did you mean {close[0]}?" if close else "Drop it."))
 
 
 S = TypeVar("S", bound=Settings)
 FLAGS = {flag.name: flag for flag in flags_of(Settings)}
 PARAMS = "scheduler.params."
-# For each scheduler: the style of its decay, and the parameters that only it takes.
+# For each DeepSpeed scheduler: its --lr-decay-style, and those of its parameters that not every scheduler takes.
 SCHEDULERS = {
     "WarmupLR": ("constant", ("warmup_min_lr", "warmup_max_lr")),
     "WarmupDecayLR": ("linear", ("warmup_min_lr", "warmup_max_lr", "total_num_steps")),
@@ -176,22 +175,22 @@ SCHEDULERS = {
 
 
 def apply_deepspeed_config(settings: S, dp: int) -> S:
-    return with_flags_set(settings, **_values(settings, dp))
+    return with_flags_set(settings, **_flags_from_file(settings, dp))
 
 
 def notices(settings: Settings, dp: int) -> list[str]:
-    """What the file changes, for the opening lines. `settings` are the flags as given, before they are settled."""
+    """Start-up notes on the flags that the file sets or overrides. `settings` must not have the file applied."""
     path = settings.layout.deepspeed_config
     if not path:
         return []
-    asked = flag_values(settings)
-    new = {name: value for name, value in _values(settings, dp).items() if value != asked[name]}
-    overruled = [name for name in new if asked[name] != FLAGS[name].default]
+    typed = flag_values(settings)
+    new = {name: value for name, value in _flags_from_file(settings, dp).items() if value != typed[name]}
+    overruled = [name for name in new if typed[name] != FLAGS[name].default]
     lists = {
-        "overrules": [_shown(name, asked[name]) for name in overruled],
-        "sets": [_shown(name, value) for name, value in new.items() if value not in (None, FLAGS[name].default)]
-        + [_shown(name, new[name]) for name in overruled if new[name] == FLAGS[name].default and new[name]],
-        "has keys with no effect here:": [key for key, value in read_entries(path).items() if key in IDLE and value],
+        "overrules": [_format_flag(name, typed[name]) for name in overruled],
+        "sets": [_format_flag(name, value) for name, value in new.items() if value not in (None, FLAGS[name].default)]
+        + [_format_flag(name, new[name]) for name in overruled if new[name] == FLAGS[name].default and new[name]],
+        "has keys with no effect here:": [key for key, value in read_entries(path).items() if key in IGNORED and value],
     }
     return [f"note: {path} {verb} {', '.join(words)}." for verb, words in lists.items() if words]
 
@@ -204,49 +203,47 @@ def check_installed() -> None:
         )
 
 
-def _shown(name: str, value: Any) -> str:
+def _format_flag(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return flag_name(name if value else f"no_{name}")
     return f"{flag_name(name)} {format(value, '.12g') if isinstance(value, float) else value}"
 
 
 @dataclass(frozen=True)
-class _File:
+class _ConfigFile:
     path: str
     entries: dict[str, Any]
 
     def read(self, key: str, like: str, value: Any = None) -> Any:
-        """The key's value, or this part of it, held to the type and limits of the flag `like`. None if it is absent."""
+        """The key's value (or `value`, a part of it), validated as for the flag `like`. None if the key is absent."""
         if key not in self.entries:
             return None
-        try:
-            return FLAGS[like].read(self.entries[key] if value is None else value)
-        except UserError as error:
-            raise refusal(self.path, key, str(error).removeprefix(flag_name(like) + " ")) from None
+        shown_as = f"--deepspeed_config {self.path}: {key}"
+        return FLAGS[like].read(self.entries[key] if value is None else value, shown_as)
 
     def flags(self, section: str = "", **keys: str) -> dict[str, Any]:
         return {name: self.read(section + key, name) for name, key in keys.items() if section + key in self.entries}
 
     def choice(self, key: str, options: tuple[str, ...]) -> str | None:
         value = self.entries.get(key)
+        if value is None:
+            return None
         for option in options:
             if str(value).lower() == option.lower():
-                return option if value else None
-        if value is not None:
-            raise refusal(self.path, key, f"cannot be {json.dumps(value)}. Use {' or '.join(options)}.")
-        return None
+                return option
+        raise _key_error(self.path, key, f"cannot be {json.dumps(value)}. Use {' or '.join(options)}.")
 
 
-def _values(settings: Settings, dp: int) -> dict[str, Any]:
+def _flags_from_file(settings: Settings, dp: int) -> dict[str, Any]:
     path = settings.layout.deepspeed_config
     if not path:
         return {}
-    file = _File(path, read_entries(path))
+    file = _ConfigFile(path, read_entries(path))
     values = _zero(file) | _batch(file, settings, dp) | _precision(file, settings) | _optimizer(file, settings)
     return values | _scheduler(file, values.get("lr", settings.optimizer.lr))
 
 
-def _zero(file: _File) -> dict[str, Any]:
+def _zero(file: _ConfigFile) -> dict[str, Any]:
     values = file.flags(ZERO, zero_stage="stage")
     for name, section in (("offload_optimizer", "offload_optimizer"), ("offload_parameters", "offload_param")):
         if device := file.choice(f"{ZERO}{section}.device", ("cpu", "none")):
@@ -254,7 +251,7 @@ def _zero(file: _File) -> dict[str, Any]:
     return values
 
 
-def _batch(file: _File, settings: Settings, dp: int) -> dict[str, Any]:
+def _batch(file: _ConfigFile, settings: Settings, dp: int) -> dict[str, Any]:
     values = file.flags(global_batch_size="train_batch_size", micro_batch_size="train_micro_batch_size_per_gpu")
     key = "gradient_accumulation_steps"
     steps = file.read(key, "global_batch_size")
@@ -262,19 +259,19 @@ def _batch(file: _File, settings: Settings, dp: int) -> dict[str, Any]:
         return values
     if "global_batch_size" not in values and (micro := values.get("micro_batch_size", settings.run.micro_batch_size)):
         return values | {"global_batch_size": micro * steps * dp}
-    whole = values.get("global_batch_size", settings.run.global_batch_size)
-    micro = values.get("micro_batch_size", max(1, whole // (steps * dp)))
-    if micro * steps * dp != whole:
-        complaint = f'{steps} x micro-batch {micro} x --dp {dp} is not the global batch of {whole}. Use "auto".'
-        raise refusal(file.path, key, complaint)
+    total = values.get("global_batch_size", settings.run.global_batch_size)
+    micro = values.get("micro_batch_size", max(1, total // (steps * dp)))
+    if micro * steps * dp != total:
+        problem = f'{steps} x micro-batch {micro} x --dp {dp} is not the global batch of {total}. Use "auto".'
+        raise _key_error(file.path, key, problem)
     return values | {"micro_batch_size": micro}
 
 
-def _precision(file: _File, settings: Settings) -> dict[str, Any]:
+def _precision(file: _ConfigFile, settings: Settings) -> dict[str, Any]:
     values = file.flags(fp16="fp16.enabled", bf16="bf16.enabled")
     chosen = [name for name, on in values.items() if on]
     if len(chosen) > 1:
-        raise refusal(file.path, "fp16.enabled", "and bf16.enabled exclude each other. Turn one off.")
+        raise _key_error(file.path, "fp16.enabled", "and bf16.enabled exclude each other. Turn one off.")
     if chosen:
         values = {name: False for name in ("fp16", "bf16", "fp32") if getattr(settings.run, name)} | {chosen[0]: True}
     if not values.get("fp16", settings.run.fp16):
@@ -287,40 +284,41 @@ def _precision(file: _File, settings: Settings) -> dict[str, Any]:
         return values
     if (power := file.read("fp16.initial_scale_power", "seed")) is not None:
         if power > 127:
-            raise refusal(file.path, "fp16.initial_scale_power", f"{power} is beyond fp32. Use 16, say.")
+            raise _key_error(file.path, "fp16.initial_scale_power", f"{power} is beyond fp32. Use 16, say.")
         values["initial_loss_scale"] = 2.0**power
-    same = ("loss_scale_window", "hysteresis", "min_loss_scale")
-    return values | file.flags("fp16.", **{name: name for name in same})
+    return values | file.flags("fp16.", **{key: key for key in ("loss_scale_window", "hysteresis", "min_loss_scale")})
 
 
-def _optimizer(file: _File, settings: Settings) -> dict[str, Any]:
-    kind, section = file.choice("optimizer.type", ("AdamW", "Adam")), "optimizer.params."
+def _optimizer(file: _ConfigFile, settings: Settings) -> dict[str, Any]:
+    kind = file.choice("optimizer.type", ("AdamW", "Adam"))
+    section = "optimizer.params."
     values = file.flags(section, lr="lr", adam_eps="eps", weight_decay="weight_decay")
     betas = file.entries.get(section + "betas", ["auto", "auto"])
     if not isinstance(betas, list) or len(betas) != 2:
-        raise refusal(file.path, section + "betas", "takes two numbers, such as [0.9, 0.999].")
+        raise _key_error(file.path, section + "betas", "takes two numbers, such as [0.9, 0.999].")
     for name, beta in zip(("adam_beta1", "adam_beta2"), betas, strict=True):
         values |= {} if beta == "auto" else {name: file.read(section + "betas", name, str(beta))}
     coupled = kind == "Adam" and file.read(section + "adam_w_mode", "fp16") is False
     if coupled and values.get("weight_decay", settings.optimizer.weight_decay):
-        raise refusal(file.path, section + "adam_w_mode", "cannot be false: weight decay is always decoupled. Drop it.")
+        raise _key_error(
+            file.path, section + "adam_w_mode", "cannot be false: weight decay is always decoupled. Drop it."
+        )
     return values | file.flags(clip_grad="gradient_clipping")
 
 
-def _scheduler(file: _File, lr: float) -> dict[str, Any]:
+def _scheduler(file: _ConfigFile, lr: float) -> dict[str, Any]:
     kind = file.choice("scheduler.type", tuple(SCHEDULERS))
-    style, own = SCHEDULERS[kind] if kind else ("", ())
+    style, params = SCHEDULERS[kind] if kind else ("", ())
     for key in file.entries:
         if key.startswith(PARAMS) and not kind:
-            raise refusal(file.path, key, f"needs a scheduler.type: {' or '.join(SCHEDULERS)}.")
+            raise _key_error(file.path, key, f"needs a scheduler.type: {' or '.join(SCHEDULERS)}.")
         name = key.removeprefix(PARAMS)
-        if name not in own and any(name in others for _, others in SCHEDULERS.values()):
-            raise refusal(file.path, key, f"is not a parameter of {kind}. Drop it.")
+        if name not in params and any(name in others for _, others in SCHEDULERS.values()):
+            raise _key_error(file.path, key, f"is not a parameter of {kind}. Drop it.")
     if not kind:
         return {}
     values: dict[str, Any] = {"lr_decay_style": style, "lr_warmup_style": "log", "lr_lag": True}
-    values |= {"lr_wsd_decay_iters": None, "lr_wsd_decay_samples": None}
-    values["lr_wsd_decay_style"] = FLAGS["lr_wsd_decay_style"].default
+    values |= {name: flag.default for name, flag in FLAGS.items() if name.startswith("lr_wsd_")}
     values |= file.flags(PARAMS, lr="warmup_max_lr", lr_warmup_init="warmup_min_lr", lr_warmup_style="warmup_type")
     values |= file.flags(PARAMS, lr_warmup_iters="warmup_num_steps", lr_decay_iters="total_num_steps")
     if "lr_warmup_iters" in values:
