@@ -7,7 +7,7 @@ CANDIDATES := python3 python python3.11 python3.12 python3.13 python3.14 .venv/b
 .PHONY: help demo demo-rlhf test test-all lint bench gpu-check
 
 help:
-	@echo "make demo      train a tokenizer and a small Llama on the text that ships with Python"
+	@echo "make demo      train a tokenizer and a small Llama on Python's own text; DEMO=\"--train-iters 10\" shortens it"
 	@echo "make demo-rlhf run SFT, reward training and PPO on a small model"
 	@echo "make test      run the tests that need no network"
 	@echo "make test-all  run every test that this machine can"
@@ -16,7 +16,7 @@ help:
 	@echo "make gpu-check check the GPU path, with whichever Python has torch"
 
 demo: .venv/installed-dev
-	$(RUN) megalm demo
+	$(RUN) megalm demo $(DEMO)
 
 demo-rlhf: .venv/installed-dev
 	$(RUN) megalm demo-rlhf

@@ -8,9 +8,11 @@ from megalm.cli.demo import pretrain as demo
 from megalm.cli.main import main
 
 
-def test_a_shell_reads_the_printed_commands_back():
-    for command in demo.commands(Path("it's $HOME/a  b"), cpu=True):
-        script = 'megalm() { printf "%s\\n" "$@"; }\n' + demo.shown(command)
+def test_a_shell_reads_the_printed_commands_back(monkeypatch, capsys):
+    monkeypatch.setattr(demo, "run_command", lambda command: 0)
+    for command in demo.commands(Path("it's $HOME/a  b"), cpu=True, train_iters=300):
+        demo.echo_and_run(command)
+        script = 'megalm() { printf "%s\\n" "$@"; }\n' + capsys.readouterr().out.removeprefix("\n$ ")
         assert subprocess.check_output(["sh", "-c", script], text=True).splitlines() == command
 
 
@@ -22,6 +24,15 @@ def test_a_second_demo_keeps_the_first_and_a_failure_stops_it(tmp_path, monkeypa
         assert ran[-1][0] == "pretrain" and str(tmp_path / folder / "checkpoints") in ran[-1] and "--cpu" in ran[-1]
     assert (tmp_path / "demo" / "text.jsonl").read_bytes() == (tmp_path / "demo-2" / "text.jsonl").read_bytes()
     assert "is in use" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("words", "steps", "warmup"), [([], "300", "20"), (["--train-iters", "3"], "3", "0")])
+def test_the_warm_up_follows_the_demos_length(tmp_path, monkeypatch, words, steps, warmup):
+    ran = {}
+    monkeypatch.setattr(demo, "documents", lambda: ["text"])
+    monkeypatch.setattr(demo, "run_command", lambda command: ran.update({command[0]: " ".join(command)}) or 0)
+    assert main(["demo", "--cpu", "--output", str(tmp_path), *words]) == 0
+    assert f" --train-iters {steps} --lr-warmup-iters {warmup} " in ran["pretrain"]
 
 
 @pytest.mark.slow

@@ -1,1 +1,1 @@
-"""The two demos."""
+"""`megalm demo` (pretraining) and `megalm demo-rlhf`."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megalm.cli.demo.pretrain import run_shown, unused_folder
+from megalm.cli.demo.pretrain import echo_and_run, unused_folder
 from megalm.cli.parser import parse
 from megalm.config.flags import flag
 from megalm.files import atomic_write
@@ -24,18 +24,20 @@ WORDS = [word for words in TOPICS.values() for word in words]
 NAMES = ("Ann", "Ben", "Carl", "Dan", "Eve", "Fred", "Grace", "Henry", "Ivan", "Jane", "Kim", "Leo", "Mary", "Nick")
 OPENINGS = ("Tell", "Give", "Show", "Send", "Teach", "Write")
 AMOUNTS = ("some", "a few", "several")
-CARE = 0.3  # The chance that an answer's word is chosen for the topic, and not from all words.
-HELD_OUT, ANSWERS, PAIRS = 128, 4000, 8000
+ON_TOPIC = 0.3  # The probability that an answer's word is drawn from the topic's words instead of from all words.
+HELD_OUT = 128
+ANSWERS = 4000
+PAIRS = 8000
 
 
 def true_score(prompt: str, completion: str) -> float:
-    """The share of the answer's words that are on the topic. No model is shown this, only which of two is better."""
-    words, wanted = completion.split(), _topic_words(prompt)
-    return sum(word in wanted for word in words) / max(1, len(words))
+    """The fraction of the answer's words that are on topic. Models see only preferences, never this score."""
+    words = completion.split()
+    return sum(word in _topic_words(prompt) for word in words) / max(1, len(words))
 
 
 def make_rows(seed: int) -> dict[str, list[dict[str, Any]]]:
-    """By file name. No other file has a prompt of `held-out`."""
+    """The rows of each data file, by file name. The prompts of `held-out` appear in no other file."""
     rng = random.Random(seed)
     prompts = [" ".join(parts) + ":" for parts in itertools.product(OPENINGS, NAMES, AMOUNTS, TOPICS)]
     rng.shuffle(prompts)
@@ -55,7 +57,7 @@ def _topic_words(prompt: str) -> tuple[str, ...]:
 
 
 def _answer(prompt: str, rng: random.Random) -> str:
-    pools = (_topic_words(prompt) if rng.random() < CARE else WORDS for _ in range(rng.randint(3, 5)))
+    pools = (_topic_words(prompt) if rng.random() < ON_TOPIC else WORDS for _ in range(rng.randint(3, 5)))
     return "".join(f" {rng.choice(pool)}" for pool in pools)
 
 
@@ -67,9 +69,9 @@ def _pair(prompt: str, rng: random.Random) -> dict[str, str]:
 
 
 ABOUT = "Teaches a small model to stay on topic, from preferences alone: SFT, a reward model, then PPO."
-FRESH = "--arch llama --num-layers 2 --hidden-size 64 --num-attention-heads 4 --init-method-std 0.1 --seq-length 64"
-VOCABULARY, NEW_TOKENS = 400, 8
-# Each stage's flags: for the small model from scratch, and for a pretrained one.
+MODEL = "--arch llama --num-layers 2 --hidden-size 64 --num-attention-heads 4 --init-method-std 0.1 --seq-length 64"
+VOCAB_SIZE = 400
+# Each stage's flags: first for the randomly initialised model, then for a pretrained one.
 STAGES = {
     "sft": (
         "--train-iters 300 --global-batch-size 32 --lr 3e-3 --lr-warmup-iters 10 --log-interval 50",
@@ -84,16 +86,16 @@ STAGES = {
         "--train-iters 12 --global-batch-size 32 --lr 2e-5 --eval-interval 6 --ppo-epochs 2 --missing-eos-penalty -5",
     ),
 }
-SAMPLING = f"--max-new-tokens {NEW_TOKENS} --temperature 1"
+SAMPLING = "--max-new-tokens 8 --temperature 1"
 
 
 @dataclass(frozen=True)
 class DemoFlags:
     """Demo."""
 
-    output: str = flag("runs/demo-rlhf", "folder for everything that the demo writes; numbered if it is in use")
-    seed: int = flag(1234, "for the data and for every stage", least=0)
-    init_from: str | None = flag(None, "a small pretrained model, such as EleutherAI/pythia-70m (default: a fresh one)")
+    output: str = flag("runs/demo-rlhf", "folder for the demo's outputs; gets a numeric suffix if it is in use")
+    seed: int = flag(1234, "random seed for the generated data and for every training stage", least=0)
+    init_from: str | None = flag(None, "a small pretrained model, like EleutherAI/pythia-70m (default: random weights)")
     cpu: bool = flag(False, "use the CPU even if there is a GPU")
 
 
@@ -101,11 +103,11 @@ def main(words: Sequence[str]) -> int:
     flags = parse(DemoFlags, words, "demo-rlhf", ABOUT)
     folder = unused_folder(Path(flags.output))
     for name, rows in make_rows(flags.seed).items():
-        with atomic_write(folder / f"{name}.jsonl") as aside:
-            aside.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="ascii")
+        with atomic_write(folder / f"{name}.jsonl") as temporary:
+            temporary.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="ascii")
     print(f"Wrote the data to {folder}. Of two answers, the one with more of its words on the topic is preferred.")
     for command in commands(folder, flags):
-        if status := run_shown(command):
+        if status := echo_and_run(command):
             return status
     print("\nThe true rule on held-out prompts, as the share of an answer's words that are on the topic:")
     for stage, title in (("sft", "before PPO"), ("ppo", "after PPO")):
@@ -119,25 +121,27 @@ def commands(folder: Path, flags: DemoFlags) -> list[list[str]]:
     def at(name: str) -> str:
         return str(folder / name)
 
-    common = ["--seed", str(flags.seed), *["--cpu"] * flags.cpu]
+    common = ["--seed", str(flags.seed), *(["--cpu"] if flags.cpu else [])]
 
     def stage(name: str, data: str, *more: str) -> list[str]:
-        sizes, outputs = STAGES[name][bool(flags.init_from)].split(), ["--metrics-file", at(f"{name}-metrics.jsonl")]
-        return [name, *more, "--train-data", at(f"{data}.jsonl"), *sizes, "--save", at(name), *outputs, *common]
+        sizes = STAGES[name][1 if flags.init_from else 0].split()
+        outputs = ["--save", at(name), "--metrics-file", at(f"{name}-metrics.jsonl")]
+        return [name, *more, "--train-data", at(f"{data}.jsonl"), *sizes, *outputs, *common]
 
     def sample(name: str) -> list[str]:
         files = ["--input", at("held-out.jsonl"), "--output", at(f"{name}-samples.jsonl")]
         return ["generate", "--init-from", at(name), *files, *SAMPLING.split(), *common]
 
-    tokenizer, tuned = at("tokenizer"), ["--init-from", at("sft")]
-    training = ["train-tokenizer", "--input", at("text.jsonl"), "--vocab-size", str(VOCABULARY), "--output", tokenizer]
-    start = ["--init-from", flags.init_from] if flags.init_from else [*FRESH.split(), "--tokenizer-model", tokenizer]
-    judged = ["--reward-model", at("reward"), "--eval-data", at("held-out.jsonl"), "--samples-dir", at("samples")]
+    tokenizer = at("tokenizer")
+    from_sft = ["--init-from", at("sft")]
+    training = ["train-tokenizer", "--input", at("text.jsonl"), "--vocab-size", str(VOCAB_SIZE), "--output", tokenizer]
+    start = ["--init-from", flags.init_from] if flags.init_from else [*MODEL.split(), "--tokenizer-model", tokenizer]
+    rewards = ["--reward-model", at("reward"), "--eval-data", at("held-out.jsonl"), "--samples-dir", at("samples")]
     return [
         *([] if flags.init_from else [training]),
         stage("sft", "answers", *start),
-        stage("reward", "pairs", *tuned, "--eval-share", "0.02"),
-        stage("ppo", "prompts", *tuned, *judged, *SAMPLING.split(), "--log-interval", "1"),
+        stage("reward", "pairs", *from_sft, "--eval-share", "0.02"),
+        stage("ppo", "prompts", *from_sft, *rewards, *SAMPLING.split(), "--log-interval", "1"),
         ["plot", at("ppo-metrics.jsonl"), "--output", at("ppo.png")],
         sample("sft"),
         sample("ppo"),
