@@ -1,96 +1,103 @@
-"""Settles one tokenizer from the flags, the data's record and the starting point, or refuses a mismatch."""
+"""Chooses a run's tokenizer from the flags, the data's record and the starting model, or refuses a mismatch."""
 
-import importlib.util
 import json
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from megalm.checkpoint.hf.publish import exported_from
 from megalm.checkpoint.source import ModelSource
 from megalm.config.settings import TokenizerFlags
 from megalm.data.pretraining.record import Record
+from megalm.data.rows.chat import read_template
 from megalm.errors import UserError
 from megalm.tokenizer.backends import JsonTokenizer
 from megalm.tokenizer.load import Tokenizer, load_tokenizer, tokenizer_in
 
+BOS_IS_FOR_TEXT = "--prepend-bos is for prompts that are text: templates and token ids bring their own."
+Use = Literal["ids", "text", "inference"]
+
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The first four are stored in a checkpoint's state. Anything may be unknown."""
+    """What a run knows of its tokenizer; None is unknown. Checkpoints store the first four fields by name."""
 
     size: int | None = None
     eod: int | None = None
     fingerprint: str | None = None
-    bos: int | None = None  # What training puts before each text prompt.
+    bos: int | None = None  # The BOS token that training puts before each text prompt, if any.
     files: dict[str, bytes] = field(default_factory=dict, repr=False)
-    added: tuple[int, ...] = ()  # Ids that the starting point's tokenizer did not have.
-    stops: tuple[int, ...] = ()  # Ids that end an answer.
+    added: tuple[int, ...] = ()  # Ids that the starting model's tokenizer did not have.
+    stops: tuple[int, ...] = ()  # Ids at which generation stops.
 
 
-def resolve_vocabulary(flags: TokenizerFlags, record: Record | None, source: ModelSource | None) -> Vocabulary:
-    named, inherited = _of(load_tokenizer(flags)), _inherited(source)
-    recorded = record and Vocabulary(
-        record.vocab_size, record.eod, record.fingerprint, files=record.tokenizer_files() or {}
-    )
-    if named and recorded and named.fingerprint != recorded.fingerprint:
+def resolve_tokenizer(
+    flags: TokenizerFlags, record: Record | None, source: ModelSource | None, use: Use, chat_template: str | None = None
+) -> tuple[Tokenizer | None, Vocabulary]:
+    """The tokenizer that the flags name, else the data's, else the starting model's, with --eod-token applied.
+
+    "ids" is for tokenized data: a stored vocabulary is enough, so a tokenizer is opened only if a flag needs one.
+    "text" opens the tokenizer if there is one. "inference" requires one, and only the one that trained the checkpoint.
+    """
+    named = tokenizer = load_tokenizer(flags)
+    inherited = _model_vocabulary(source) if source and (source.state or not named) else Vocabulary()
+    if record and named and named.fingerprint != record.fingerprint:
         raise UserError(
-            f"the data was made with another tokenizer ({recorded.size:,} tokens) than the one named ({named.size:,}). "
-            "Drop the tokenizer flags, since the data records its own, or preprocess it again."
+            f"the data was made with another tokenizer ({record.vocab_size:,} tokens) than the one named "
+            f"({named.vocab_size:,}). Drop the tokenizer flags, since the data records its own, or preprocess it again."
         )
-    known = inherited.fingerprint if inherited else None
-    if source and recorded and not named and known not in (None, recorded.fingerprint):
+    if record and source and not named and inherited.fingerprint not in (None, record.fingerprint):
         raise UserError(
             f"the data was made with another tokenizer than the model in {source.folder}. Preprocess it with "
             f"--tokenizer-model {source.folder}, or name the data's tokenizer to say that the change is meant."
         )
-    chosen = named or recorded or inherited or Vocabulary()
-    if not named and inherited and inherited.files and known == chosen.fingerprint:
-        chosen = replace(chosen, files=inherited.files)  # These may hold a chat template.
+    if use == "inference" and source and named and inherited.fingerprint not in (None, named.fingerprint):
+        raise UserError(f"{source.folder} was trained with another tokenizer than the one named. Give its own.")
+
+    vocabulary = _vocabulary(named) if named else inherited
+    if record and not named:  # The model's copy of the tokenizer's files comes first: it may hold a chat template.
+        files = (inherited.files if inherited.fingerprint else None) or record.tokenizer_files() or {}
+        vocabulary = Vocabulary(record.vocab_size, record.eod, record.fingerprint, files=files)
+    eod_is_text = flags.eod_token is not None and not flags.eod_token.isdecimal()
+    if not named and (use != "ids" or eod_is_text):
+        tokenizer = (record.tokenizer() if record else None) or (tokenizer_in(source.folder) if source else None)
+    if tokenizer is None and use == "inference":
+        raise UserError("the model has no tokenizer. Give the one that it was trained with as --tokenizer-model.")
+    if tokenizer is None and (eod_is_text or chat_template):
+        flag = "--chat-template" if chat_template else f"--eod-token {flags.eod_token!r}, which is not a token id,"
+        raise UserError(f"{flag} needs a tokenizer. Give --tokenizer-model.")
+
+    if tokenizer and chat_template:
+        tokenizer.config["chat_template"] = read_template(chat_template)
     if flags.eod_token is None:
-        return replace(chosen, eod=recorded.eod) if recorded and recorded.eod is not None else chosen
-    return chosen if named else replace(chosen, eod=_eod(flags, record, source))
+        return tokenizer, replace(vocabulary, eod=record.eod) if record and record.eod is not None else vocabulary
+    if tokenizer:
+        tokenizer.end_documents_with(flags.eod_token)
+    return tokenizer, replace(vocabulary, eod=tokenizer.eod if tokenizer else int(flags.eod_token))
 
 
-def _of(tokenizer: Tokenizer | None) -> Vocabulary | None:
-    if tokenizer is None:
-        return None
+def resolve_vocabulary(flags: TokenizerFlags, record: Record | None, source: ModelSource | None) -> Vocabulary:
+    return resolve_tokenizer(flags, record, source, "ids")[1]
+
+
+def _vocabulary(tokenizer: Tokenizer) -> Vocabulary:
     return Vocabulary(tokenizer.vocab_size, tokenizer.eod, tokenizer.fingerprint, files=tokenizer.files())
 
 
-def _inherited(source: ModelSource | None) -> Vocabulary | None:
-    if source is None:
-        return None
+def _model_vocabulary(source: ModelSource) -> Vocabulary:
     if source.state:
         return Vocabulary(**source.state["vocabulary"], files=source.files())
-    # Training itself needs no tokenizer library.
-    readable = _of(tokenizer_in(source.folder)) if importlib.util.find_spec("tokenizers") else None
-    return replace(readable or Vocabulary(), files=source.files())
+    tokenizer = tokenizer_in(source.folder)  # A Hugging Face folder stores no fingerprint, so the tokenizer is read.
+    return replace(_vocabulary(tokenizer) if tokenizer else Vocabulary(), files=source.files())
 
 
-def _eod(flags: TokenizerFlags, record: Record | None, source: ModelSource | None) -> int | None:
-    if flags.eod_token and flags.eod_token.isdecimal():
-        return int(flags.eod_token)
-    folder = (record and record.tokenizer_files() and record.tokenizer_folder) or (
-        source and source.files() and source.folder
-    )
-    tokenizer = load_tokenizer(replace(flags, tokenizer_model=str(folder))) if folder else None
-    if tokenizer is None:
-        raise UserError(
-            f"--eod-token {flags.eod_token!r} needs a tokenizer. Give --tokenizer-model, or the token's id."
-        )
-    return tokenizer.eod
-
-
-BOS_IS_FOR_TEXT = "--prepend-bos is for prompts that are text: templates and token ids bring their own."
-
-
-def prompt_bos(flagged: bool | None, source: ModelSource | None, tokenizer: Tokenizer) -> int | None:
-    """--prepend-bos decides; else how megalm trained the model, if it did; else what its tokenizer asks for."""
-    if flagged and tokenizer.bos is None:
+def prompt_bos(prepend_bos: bool | None, source: ModelSource | None, tokenizer: Tokenizer) -> int | None:
+    """The BOS token for text prompts, if any. --prepend-bos decides, else the model's training, else the tokenizer."""
+    if prepend_bos and tokenizer.bos is None:
         raise UserError("--prepend-bos needs a BOS token, and the tokenizer has none. Drop the flag.")
-    if flagged is None and source:
-        known = source.state["vocabulary"] if source.state else exported_from(source.folder)
-        flagged = known.get("bos") is not None if source.state or "bos" in known else None
-    return tokenizer.bos if (_asks_for_bos(tokenizer) if flagged is None else flagged) else None
+    if prepend_bos is None and source:
+        stored = source.state["vocabulary"] if source.state else exported_from(source.folder)
+        prepend_bos = stored.get("bos") is not None if source.state or "bos" in stored else None
+    return tokenizer.bos if (_adds_bos(tokenizer) if prepend_bos is None else prepend_bos) else None
 
 
 def generation_stop_tokens(source: ModelSource | None) -> list[int]:
@@ -100,17 +107,17 @@ def generation_stop_tokens(source: ModelSource | None) -> list[int]:
     try:
         listed = json.loads(source.files().get("generation_config.json", b"{}")).get("eos_token_id")
     except (ValueError, AttributeError):
-        raise UserError(f"{source.folder}/generation_config.json is not a JSON object. Mend or remove it.") from None
+        raise UserError(f"{source.folder}/generation_config.json is not a JSON object. Fix or remove it.") from None
     return [token for token in (listed if isinstance(listed, list) else [listed]) if type(token) is int]
 
 
 def with_bos(tokens: list[int], bos: int | None) -> list[int]:
-    """A text that spells out its BOS gets no second one."""
+    """Prepends the BOS token, unless the tokens already start with it."""
     return tokens if bos is None or tokens[:1] == [bos] else [bos, *tokens]
 
 
-def _asks_for_bos(tokenizer: Tokenizer) -> bool:
-    """What transformers does: tokenizer.json has the last word, and a SentencePiece model's configuration otherwise."""
+def _adds_bos(tokenizer: Tokenizer) -> bool:
+    """As in transformers: tokenizer.json's post-processor decides, or `add_bos_token` for a SentencePiece model."""
     if isinstance(tokenizer, JsonTokenizer):
         return tokenizer.backend.encode("a", add_special_tokens=True).ids[:1] == [tokenizer.bos]
     return bool(tokenizer.config.get("add_bos_token"))
