@@ -1,4 +1,4 @@
-"""Completions of prompts over all DP ranks, their text and their metrics."""
+"""Generates completions across the DP ranks, decodes them, and computes their metrics."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -6,36 +6,32 @@ from pathlib import Path
 
 import numpy as np
 
-from megalm.data.batch import to_device
-from megalm.distributed.collectives import all_reduce
 from megalm.inference.config import SamplingParams
-from megalm.inference.generate import generate
+from megalm.inference.forward import dp_rows, gather_rows
+from megalm.inference.generate import Completion, generate
 from megalm.metrics.samples import NAMES, rouge, write_samples
 from megalm.tokenizer.load import Tokenizer
 from megalm.training.model import Model
 
-LEAD_IN = 8  # Tokens of the prompt that are decoded with its completion.
+CONTEXT_TOKENS = 8  # How many of a prompt's last tokens are decoded together with its completion.
 
 
 def complete(
-    model: Model, prompts: Sequence[np.ndarray], sampling: SamplingParams, first_row: int = 0
-) -> list[np.ndarray]:
-    """Every rank passes all the prompts and gets all the completions' tokens. The replicas share the work."""
-    dp = model.mesh.dp
-    mine = range(dp.rank, len(prompts), dp.size)
-    completions = generate(model, [prompts[at] for at in mine], [first_row + at for at in mine], sampling)
-    table = np.zeros((len(prompts), 1 + sampling.max_new_tokens), np.int64)  # Each row's length, then its tokens.
-    for at, (tokens, _) in zip(mine, completions, strict=True):
-        table[at, : 1 + len(tokens)] = len(tokens), *tokens
-    table = all_reduce(to_device(table, model.mesh.device), dp).wait().cpu().numpy()
-    return [row[1 : 1 + row[0]] for row in table]
+    model: Model, prompts: Sequence[np.ndarray], sample_ids: Sequence[int], sampling: SamplingParams
+) -> list[Completion]:
+    """Every rank passes all the prompts and gets all the completions. The DP ranks share the work."""
+    rows = dp_rows(model.mesh, len(prompts))
+    sampled = generate(model, [prompts[row] for row in rows], [sample_ids[row] for row in rows], sampling)
+    results = {row: np.concatenate(completion) for row, completion in zip(rows, sampled, strict=True)}
+    gathered = (joined.reshape(2, -1) for joined in gather_rows(model.mesh, results, len(prompts)))
+    return [Completion(tokens.astype(np.int64), log_probs.astype(np.float32)) for tokens, log_probs in gathered]
 
 
 def completion_text(tokenizer: Tokenizer, prompt: np.ndarray, tokens: np.ndarray, stops: Sequence[int]) -> str:
-    """Without the stop token. Decoded alone, a SentencePiece completion would lose its first space."""
-    lead, written = prompt[-LEAD_IN:].tolist(), tokens[~np.isin(tokens, stops)].tolist()
-    before, whole = tokenizer.decode(lead), tokenizer.decode(lead + written)
-    return whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071
+    """Decodes a completion without its stop token, in context: alone, SentencePiece would drop its first space."""
+    context = prompt[-CONTEXT_TOKENS:].tolist()
+    text = tokenizer.decode(context + tokens[~np.isin(tokens, stops)].tolist())
+    return text[len(os.path.commonprefix([tokenizer.decode(context), text])) :]  # noqa: RUF071
 
 
 def evaluate_generation(
@@ -46,42 +42,36 @@ def evaluate_generation(
     sampling: SamplingParams,
     table: Path | None = None,
 ) -> dict[str, float]:
-    """The completions' mean length, the share that stopped, and with references their mean ROUGE.
-
-    All ranks call it with the whole evaluation set, and get the same figures. Rank 0 writes the table of samples.
-    """
-    completions, table = complete(model, prompts, sampling), table if model.mesh.world.rank == 0 else None
-    return completion_figures(tokenizer, prompts, completions, references, sampling.stop_tokens, table)
+    """`completion_metrics` of new completions. All ranks pass the whole evaluation set; rank 0 writes `table`."""
+    completions = [completion.tokens for completion in complete(model, prompts, range(len(prompts)), sampling)]
+    table = table if model.mesh.world.rank == 0 else None
+    return completion_metrics(tokenizer, prompts, completions, references, sampling.stop_tokens, table)
 
 
-def completion_figures(
+def completion_metrics(
     tokenizer: Tokenizer,
     prompts: Sequence[np.ndarray],
     completions: Sequence[np.ndarray],
     references: Sequence[str] | None,
     stops: Sequence[int],
     table: Path | None,
-    more: Mapping[str, list[float]] = {},
+    extra_columns: Mapping[str, list[float]] = {},
 ) -> dict[str, float]:
-    """The same of completions that are at hand. `more` are further columns of the table."""
-    special = [tokenizer.vocabulary[token] for token in tokenizer.special_tokens()]
-    figures: dict[str, list[float]] = {
+    """Mean length, the fraction that stopped, and mean ROUGE if there are references. Writes samples to `table`."""
+    strip = [*stops, *(tokenizer.vocabulary[token] for token in tokenizer.special_tokens())]
+    metrics: dict[str, list[float]] = {
         "completion_length": [len(tokens) for tokens in completions],
         "stopped": [int(tokens[-1] in stops) for tokens in completions],
     }
-    texts = {
-        "prompt": [tokenizer.decode(prompt.tolist()) for prompt in prompts],
-        "completion": [
-            completion_text(tokenizer, *pair, [*stops, *special]) for pair in zip(prompts, completions, strict=True)
-        ],
-    }
+    texts = {"prompt": [tokenizer.decode(prompt.tolist()) for prompt in prompts]}
+    texts["completion"] = [completion_text(tokenizer, *pair, strip) for pair in zip(prompts, completions, strict=True)]
     if references is not None:
         texts["reference"] = list(references)
         scores = [rouge(*pair) for pair in zip(texts["completion"], references, strict=True)]
-        figures |= {name: [score[name] for score in scores] for name in NAMES}
+        metrics |= {name: [score[name] for score in scores] for name in NAMES}
     if table:
         try:
-            write_samples(table, {**texts, **more, **figures})
-        except OSError as error:  # A lost table is not worth the run.
+            write_samples(table, {**texts, **extra_columns, **metrics})
+        except OSError as error:  # Failing to write the samples must not end the run.
             print(f"warning: cannot write {table} ({error.strerror}). Training goes on.")
-    return {name: float(np.mean(values)) for name, values in figures.items() if values}
+    return {name: float(np.mean(values)) for name, values in metrics.items() if values}

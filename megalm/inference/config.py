@@ -1,4 +1,4 @@
-"""How text is sampled. Needs no torch."""
+"""Sampling parameters, and the limits that a model puts on a prompt. Needs no torch."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ class SamplingParams:
     max_new_tokens: int
     temperature: float = 1.0
     top_k: int | None = None
-    top_p: float | None = None  # Applied to what top_k leaves.
+    top_p: float | None = None  # Applied after top_k.
     greedy: bool = False
     stop_tokens: tuple[int, ...] = ()
     seed: int = 0
-    batch_size: int | None = None  # The most rows in one rank's cache at once; None is all of them.
+    batch_size: int | None = None  # The most rows in one rank's KV cache at once. None is no limit.
 
     def __post_init__(self) -> None:
         sizes = (self.max_new_tokens, self.temperature, self.top_k, self.top_p, self.batch_size)
@@ -30,7 +30,7 @@ def longest_text(config: ModelConfig) -> int | None:
 
 
 def prompt_problem(prompt: Collection[int], config: ModelConfig) -> str | None:
-    """Why the model cannot continue these tokens, if it cannot."""
+    """The reason that the model cannot continue this prompt, or None if it can."""
     limit = longest_text(config)
     if not len(prompt):
         return "the prompt has no tokens. Give some text to continue"

@@ -1,4 +1,4 @@
-"""Samples completions from a model as it is sharded for training."""
+"""Samples completions from a model in its training layout: prefill, then decoding with a KV cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,15 +20,14 @@ from megalm.inference.config import SamplingParams, longest_text, prompt_problem
 from megalm.inference.kv_cache import KVCache
 from megalm.inference.sampling import sample
 from megalm.models.attention import Attend
-from megalm.models.config import ModelConfig
 from megalm.models.heads import LMHead
 from megalm.models.transformer import Transformer
 from megalm.training.model import Model
 from megalm_kernels import Segments
 from megalm_kernels.matmul import thin_linear
 
-PREFILL_TOKENS = 8192  # About so many go through the model at once, which bounds the activations.
-CHECK_INTERVALS = {"cpu": 1, "cuda": 8}  # Tokens between looks for stop tokens, each of which waits for the device.
+PREFILL_TOKENS = 8192  # Roughly the most prompt tokens in one forward pass, which bounds activation memory.
+CHECK_INTERVALS = {"cpu": 1, "cuda": 8}  # Decoding steps between checks for stop tokens. A check syncs the device.
 
 
 class Completion(NamedTuple):
@@ -37,40 +36,36 @@ class Completion(NamedTuple):
 
 
 def generate(
-    model: Model, prompts: Sequence[np.ndarray], rows: Sequence[int], sampling: SamplingParams
+    model: Model, prompts: Sequence[np.ndarray], sample_ids: Sequence[int], sampling: SamplingParams
 ) -> list[Completion]:
-    """All ranks call this together, each with its DP replica's prompts, if it has any, and get their completions.
+    """All ranks call this together, each with its DP rank's prompts, which may be none, and get their completions.
 
-    A completion depends on the prompt, the seed and its number in `rows`, and not on the layout or the other prompts.
-    It is cut short where the model's positions end.
+    A completion depends on its prompt, its sample id and the seed, and not on the layout or the other prompts.
+    It ends early at the model's maximum sequence length.
     """
     mesh, lengths = model.mesh, np.array([len(prompt) for prompt in prompts], dtype=np.int64)
-    _check(model.config, prompts, rows)
+    if model.config.num_labels:
+        raise UserError("this model gives scores, not text. Use `megalm score`, or a language model.")
+    for sample_id, prompt in zip(sample_ids, prompts, strict=True):
+        if problem := prompt_problem(prompt, model.config):
+            raise UserError(f"row {sample_id}: {problem}.")
     budgets = np.full(len(prompts), sampling.max_new_tokens)
     if limit := longest_text(model.config):
         budgets = np.minimum(budgets, limit - lengths)
-    # Prompts of like length share a cache, and the CP ranks deal them out.
+    # Sorting puts prompts of similar length in one batch. CP ranks split the prompts, as DP ranks would.
     mine = np.argsort(-lengths, kind="stable")[mesh.cp.rank :: mesh.cp.size]
     size = sampling.batch_size or max(1, len(mine))
     with torch.no_grad(), model.backend.gathered():
         decoder = _decoder(model)
-        drawn = torch.zeros((2, len(prompts), budgets.max(initial=0)), dtype=torch.float64, device=mesh.device)
+        sampled = torch.zeros((2, len(prompts), budgets.max(initial=0)), dtype=torch.float64, device=mesh.device)
         for batch in (mine[start : start + size] for start in range(0, len(mine), size)):
-            keys = np.array([derive_seed(sampling.seed, "sample", int(rows[at])) for at in batch])
-            rollout = _Rollout(model, decoder, sampling)
-            rollout.run([prompts[at] for at in batch], _Live(batch, keys, lengths[batch], budgets[batch]), drawn)
+            seeds = np.array([derive_seed(sampling.seed, "sample", int(sample_ids[row])) for row in batch])
+            active = _ActiveRows(batch, seeds, lengths[batch], budgets[batch])
+            _BatchDecoder(model, decoder, sampling).run([prompts[row] for row in batch], active, sampled)
     if not len(prompts):
         return []
-    tokens, log_probs = all_reduce(drawn, mesh.cp).wait().cpu().numpy()
+    tokens, log_probs = all_reduce(sampled, mesh.cp).wait().cpu().numpy()
     return [_completion(*row, sampling) for row in zip(tokens, log_probs, budgets, strict=True)]
-
-
-def _check(config: ModelConfig, prompts: Sequence[np.ndarray], rows: Sequence[int]) -> None:
-    if config.num_labels:
-        raise UserError("this model gives scores, not text. Use `megalm score`, or a language model.")
-    for row, prompt in zip(rows, prompts, strict=True):
-        if problem := prompt_problem(prompt, config):
-            raise UserError(f"row {row}: {problem}.")
 
 
 def _completion(tokens: np.ndarray, log_probs: np.ndarray, budget: int, sampling: SamplingParams) -> Completion:
@@ -83,7 +78,7 @@ def _completion(tokens: np.ndarray, log_probs: np.ndarray, budget: int, sampling
 
 @dataclass(frozen=True)
 class _Lent:
-    """The weights of a back end that has gathered them, with none of its bookkeeping."""
+    """Gives the decoder the backend's gathered parameters, with no main_grad and no forward or backward callbacks."""
 
     owner: Any
 
@@ -101,65 +96,66 @@ class _Lent:
 
 
 def _decoder(model: Model) -> Transformer:
-    """New modules around the same parameters: free of SP, CP, dropout, compiled graphs and ZeRO-3's hooks."""
+    """A second Transformer on the same parameters, without sequence or context parallelism, dropout or compilation."""
     mesh = replace(model.mesh, layout=replace(model.mesh.layout, sequence_parallel=False), cp=Group())
     build = BuildContext(mesh, replace(model.kernels, linear=thin_linear), _Lent(model.backend.module.weights))
     return Transformer(model.config, build, model.stages.values(), SpeedFlags()).eval()
 
 
-class _Live(NamedTuple):
-    """The rows that are still being written, in the cache's order."""
+class _ActiveRows(NamedTuple):
+    """The rows that are still being generated, in the KV cache's order."""
 
-    places: np.ndarray  # Among the caller's prompts.
-    keys: np.ndarray
-    lengths: np.ndarray  # Of the prompts.
-    budgets: np.ndarray
+    indices: np.ndarray  # Each row's index in the caller's prompts.
+    seeds: np.ndarray
+    lengths: np.ndarray  # Each prompt's length.
+    budgets: np.ndarray  # The most new tokens for each row.
 
 
-class _Rollout:
-    """All TP and PP ranks of a replica see the same tokens, so they drop the same rows and stop together."""
+class _BatchDecoder:
+    """Generates one batch. A replica's TP and PP ranks sample the same tokens, so they drop rows and stop together."""
 
     def __init__(self, model: Model, decoder: Transformer, sampling: SamplingParams) -> None:
         self.model, self.decoder, self.sampling, self.mesh = model, decoder, sampling, model.mesh
         self.like = torch.empty(0, dtype=model.dtype, device=model.mesh.device)
         self.to_device = partial(to_device, device=model.mesh.device)
 
-    def run(self, prompts: Sequence[np.ndarray], live: _Live, drawn: Tensor) -> None:
-        """Writes each row's tokens and log-probabilities to its place in `drawn`, and perhaps a few after its end."""
-        cache, stops = self._cache(live), self.sampling.stop_tokens
+    def run(self, prompts: Sequence[np.ndarray], active: _ActiveRows, sampled: Tensor) -> None:
+        """Writes each row's tokens and log-probabilities into `sampled`. A few more may follow its stop token."""
+        cache, stops = self._cache(active), self.sampling.stop_tokens
         interval = CHECK_INTERVALS[self.mesh.device.type]
-        hidden = self._prefill(prompts, live.lengths, cache)
-        places, keys, lengths = map(self.to_device, live[:3])
-        for position in range(live.budgets.max()):
-            draw = self._draw(hidden, keys, position)
-            drawn[:, places, position] = draw
-            tokens, going = draw[0].long(), live.budgets > position + 1
+        hidden = self._prefill(prompts, active.lengths, cache)
+        indices, seeds, lengths = map(self.to_device, active[:3])
+        for position in range(active.budgets.max()):
+            next_tokens = self._sample_next(hidden, seeds, position)
+            sampled[:, indices, position] = next_tokens
+            tokens = next_tokens[0].long()
+            unfinished = active.budgets > position + 1
             if stops and (position + 1) % interval == 0:
-                recent = drawn[0, places, position + 1 - interval : position + 1].cpu().numpy()
-                going &= ~np.isin(recent, stops).any(1)
-            if not going.any():
+                recent = sampled[0, indices, position + 1 - interval : position + 1].cpu().numpy()
+                unfinished &= ~np.isin(recent, stops).any(1)
+            if not unfinished.any():
                 return
-            if not going.all():
-                order = self._drop(going, cache)
-                live, tokens = _Live(*(column[order] for column in live)), tokens[self.to_device(order)]
-                places, keys, lengths = map(self.to_device, live[:3])
+            if not unfinished.all():
+                order = self._drop_finished(unfinished, cache)
+                active, tokens = _ActiveRows(*(column[order] for column in active)), tokens[self.to_device(order)]
+                indices, seeds, lengths = map(self.to_device, active[:3])
             cache.filled += 1
             hidden = self._forward(tokens, lengths + position, cache.decode)
 
-    def _cache(self, live: _Live) -> KVCache:
-        config, start = self.model.config, int(live.lengths.max())
+    def _cache(self, active: _ActiveRows) -> KVCache:
+        config, start = self.model.config, int(active.lengths.max())
         layers = [number for stage in self.model.stages.values() for number in stage.layers]
-        slots = start + int(live.budgets.max()) - 1
-        shape = (len(live.places), self.mesh.tp_rank.kv_heads(config), slots, config.kv_channels)
+        slots = start + int(active.budgets.max()) - 1
+        shape = (len(active.indices), self.mesh.tp_rank.kv_heads(config), slots, config.kv_channels)
         cache = KVCache(layers, shape, start, self.like)
-        if live.lengths.min() < start:
-            cache.hide_before(self.to_device(start - live.lengths))
+        if active.lengths.min() < start:
+            cache.mask_left_padding(self.to_device(start - active.lengths))
         return cache
 
     def _prefill(self, prompts: Sequence[np.ndarray], lengths: np.ndarray, cache: KVCache) -> Tensor | None:
-        """Each prompt's last hidden state. The prompts go end to end, with no padding."""
+        """Fills the KV cache from packed, unpadded prompts. Returns each one's last hidden state on the last stage."""
         cuts = np.flatnonzero(np.diff((lengths.cumsum() - 1) // PREFILL_TOKENS)) + 1
-        lasts = []
+        last_hidden = []
         for group in np.split(np.arange(len(prompts)), cuts):
             offsets = np.concatenate([[0], lengths[group].cumsum()])
             rows = np.repeat(group, lengths[group])
@@ -169,11 +165,11 @@ class _Rollout:
             attend = partial(cache.prefill, Segments.build(offsets).to(self.mesh.device), self.to_device(rows), slots)
             hidden = self._forward(self.to_device(tokens), self.to_device(positions), attend)
             if hidden is not None:
-                lasts.append(hidden[self.to_device(offsets[1:] - 1)])
-        return torch.cat(lasts) if lasts else None
+                last_hidden.append(hidden[self.to_device(offsets[1:] - 1)])
+        return torch.cat(last_hidden) if last_hidden else None
 
     def _forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
-        """The last stage's output, on its rank. Every rank takes the transfers in one order, so sends may block."""
+        """The last stage's hidden states, or None on other stages. Transfers have one order, so sends can block."""
         pp, hidden = self.mesh.pp, tokens
         for stage in self.model.stages.values():
             if not stage.first:
@@ -185,19 +181,20 @@ class _Rollout:
             send(hidden, pp, (pp.rank + 1) % pp.size).wait("pipeline")
         return None
 
-    def _draw(self, hidden: Tensor | None, keys: Tensor, position: int) -> Tensor:
-        if hidden is None:
-            draw = keys.new_empty((2, len(keys)), dtype=torch.float64)
-        else:
+    def _sample_next(self, hidden: Tensor | None, seeds: Tensor, position: int) -> Tensor:
+        next_tokens = seeds.new_empty((2, len(seeds)), dtype=torch.float64)
+        if hidden is not None:
             head = self.decoder.head
             assert isinstance(head, LMHead)
-            draw = sample(head.logits(self.decoder.norm(hidden)[0]), head.vocab, keys, position, self.sampling)
-        return broadcast(draw, self.mesh.pp, self.mesh.pp.size - 1).wait("pipeline")
+            logits = head.logits(self.decoder.norm(hidden)[0])
+            next_tokens = sample(logits, head.vocab, seeds, position, self.sampling)
+        return broadcast(next_tokens, self.mesh.pp, self.mesh.pp.size - 1).wait("pipeline")
 
-    def _drop(self, going: np.ndarray, cache: KVCache) -> np.ndarray:
-        """Where each remaining row was. No more rows are copied than have finished."""
-        order = np.arange(going.sum())
-        holes, movers = np.flatnonzero(~going[: len(order)]), np.flatnonzero(going[len(order) :]) + len(order)
-        order[holes] = movers
-        cache.shrink(len(order), self.to_device(holes), self.to_device(movers))
+    def _drop_finished(self, unfinished: np.ndarray, cache: KVCache) -> np.ndarray:
+        """Compacts the KV cache, copying at most one row for each finished one. Returns each kept row's old index."""
+        order = np.arange(unfinished.sum())
+        finished = np.flatnonzero(~unfinished[: len(order)])
+        moved = np.flatnonzero(unfinished[len(order) :]) + len(order)
+        order[finished] = moved
+        cache.shrink(len(order), self.to_device(finished), self.to_device(moved))
         return order

@@ -51,8 +51,10 @@ class PlainPpo:
         self.tau, self.beta, self.gamma, self.lam, self.value_clip = tau, beta, gamma, lam, value_clip
         self.unfinished, self.whiten = unfinished, whiten
         self.policy, self.reference = (transformers.AutoModelForCausalLM.from_pretrained("policy") for _ in range(2))
-        self.critic, self.judge = (getattr(transformers, CLASSIFIER).from_pretrained("reward") for _ in range(2))
-        self.optimizer = torch.optim.Adam([*self.policy.parameters(), *self.critic.parameters()], 2e-3, eps=1e-3)
+        self.value_model, self.reward_model = (
+            getattr(transformers, CLASSIFIER).from_pretrained("reward") for _ in range(2)
+        )
+        self.optimizer = torch.optim.Adam([*self.policy.parameters(), *self.value_model.parameters()], 2e-3, eps=1e-3)
 
     def log_probs(self, model, prompt, completion):
         logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
@@ -73,9 +75,9 @@ class PlainPpo:
             acted[row, : last + 1] = valued[row, : last + 2] = True
             found["old"][row, : last + 1] = old = self.log_probs(self.policy, *text)
             found["rewards"][row, : last + 1] = -self.beta * (old - self.log_probs(self.reference, *text))
-            found["values"][row, : last + 2] = self.outputs(self.critic, *text)[:NEW]
-            judged = text[1][-1] in STOPS or self.unfinished is None
-            score = self.outputs(self.judge, *text)[-1] if judged else self.unfinished
+            found["values"][row, : last + 2] = self.outputs(self.value_model, *text)[:NEW]
+            scored = text[1][-1] in STOPS or self.unfinished is None
+            score = self.outputs(self.reward_model, *text)[-1] if scored else self.unfinished
             found["rewards"][row, min(last + 1, NEW - 1)] += score
         if self.whiten:
             real = found["rewards"][valued]
@@ -93,7 +95,7 @@ class PlainPpo:
         """Each token's policy loss and value loss."""
         policy_losses, value_losses = [], []
         for row in rows:
-            new, values = self.log_probs(self.policy, *texts[row]), self.outputs(self.critic, *texts[row])[:NEW]
+            new, values = self.log_probs(self.policy, *texts[row]), self.outputs(self.value_model, *texts[row])[:NEW]
             ratio, gain = (new - found["old"][row, : len(new)]).exp(), found["advantages"][row, : len(new)]
             policy_losses.append(torch.max(-gain * ratio, -gain * ratio.clamp(0.8, 1.2)))
             old, returns = found["values"][row, : len(values)], found["returns"][row, : len(values)]
@@ -107,6 +109,6 @@ class PlainPpo:
 
     def tensors(self, pick):
         """The policy's and the value model's, in megalm's names."""
-        self.critic.config.tie_word_embeddings = True  # It has no head to list.
-        named = [{name: t for (_, name), t in our_tensors(m, pick).items()} for m in (self.policy, self.critic)]
-        return [named[0], named[1] | {"score.weight": pick(self.critic.score.weight)}]
+        self.value_model.config.tie_word_embeddings = True  # It has no head to list.
+        named = [{name: t for (_, name), t in our_tensors(m, pick).items()} for m in (self.policy, self.value_model)]
+        return [named[0], named[1] | {"score.weight": pick(self.value_model.score.weight)}]

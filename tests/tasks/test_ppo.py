@@ -19,7 +19,7 @@ from megalm.distributed.sharding import TensorShard
 from megalm.errors import UserError
 from megalm.models.spec import global_shapes
 from megalm.tasks.rl.ppo.config import PpoSettings, frozen_settings
-from megalm.tasks.rl.ppo.data import prompt_of
+from megalm.tasks.rl.ppo.data import read_prompt
 from megalm.tasks.rl.ppo.task import PPO
 from megalm.tasks.rl.rewards import call_function
 from megalm.training.trainer import train
@@ -206,9 +206,9 @@ def test_rows(alone):
     chat = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two"}]
     write_rows(Path("rows.jsonl"), [{"messages": chat, "level": [3]}, {"prompt": "?" * 59}])
     job = ppo_job(f"{DATA} {RUN} --reward-function rules:length --chat-template chatml")
-    prompt, decode = prompt_of(job.data.train.rows[0]), job.ready.tokenizer.decode
+    prompt, decode = read_prompt(job.data.train.rows[0]), job.ready.tokenizer.decode
     assert decode(prompt.tokens.tolist()) == "<|im_start|>user\none<|im_end|>\n<|im_start|>assistant\n"
-    assert (decode(prompt.closing), *prompt[2:]) == ("\n", "two", chat[:1], {"level": [3]})
+    assert (decode(prompt.chat_suffix), *prompt[2:]) == ("\n", "two", chat[:1], {"level": [3]})
     assert "1 dropped" in job.data.lines[0]
     write_rows(Path("rows.jsonl"), [{"query": [999, 999, 5, 0, 7]}])
     assert ppo_job(f"{FLAGS} --token-column query --pad-token-id 999").data.train.rows[0]["tokens"].tolist() == [

@@ -6,8 +6,8 @@ import torch
 
 from megalm.cli.parser import parse
 from megalm.tasks.rl.ppo.config import PpoSettings
-from megalm.tasks.rl.ppo.data import prompt_of
-from megalm.tasks.rl.ppo.loss import adapted, targets_of
+from megalm.tasks.rl.ppo.data import read_prompt
+from megalm.tasks.rl.ppo.loss import adapt_kl_coef, compute_advantages
 from megalm.tasks.rl.ppo.task import PPO
 from megalm.training.step import read_sums
 from support.ppo import FLAGS, NEW, ROWS, PlainPpo, ppo_job, write_world
@@ -21,7 +21,7 @@ def settings_of(flags):
 def test_a_case_worked_by_hand():
     junk = 99.0
     kl, values = np.array([[1, junk, junk], [0, 2, 0]]), np.array([[1, 2, junk], [0, 0, 1.0]])
-    found = targets_of(np.array([1, 3]), np.array([5, -1.0]), kl, values, 0.5, settings_of("--gae-lambda 0.5"))
+    found = compute_advantages(np.array([1, 3]), np.array([5, -1.0]), kl, values, 0.5, settings_of("--gae-lambda 0.5"))
     assert found.rewards.tolist() == [[-0.5, 5, 0], [0, -1, -1]]
     # The deltas are 0.5, 3 and 0, 0, -2. So the first row's score reaches its only action.
     assert found.returns.tolist() == [[2 + 1, 3 + 2, 0], [-0.5, -1, -2 + 1]]
@@ -32,8 +32,9 @@ def test_a_case_worked_by_hand():
 
 @pytest.mark.parametrize(("kl", "error"), [(0, -0.2), (6.6, 0.1), (60, 0.2)])
 def test_the_adaptive_coefficient(kl, error):
-    assert adapted(0.05, kl, 512, settings_of("--kl-target 6").scoring) == pytest.approx(0.05 * (1 + error * 0.0512))
-    assert adapted(0.05, kl, 512, settings_of("").scoring) == 0.05
+    adapted = adapt_kl_coef(0.05, kl, 512, settings_of("--kl-target 6").scoring)
+    assert adapted == pytest.approx(0.05 * (1 + error * 0.0512))
+    assert adapt_kl_coef(0.05, kl, 512, settings_of("").scoring) == 0.05
 
 
 def _updates(job, count):
@@ -41,7 +42,7 @@ def _updates(job, count):
     models = task.update(model, None).models
     for step in range(1, count + 1):
         samples = range((step - 1) * ROWS, step * ROWS)
-        seen = models.experience([prompt_of(arrays) for arrays in task.rows(samples)], samples, task.kl_coef)
+        seen = models.experience([read_prompt(arrays) for arrays in task.rows(samples)], samples, task.kl_coef)
         outcome = models.learn(seen, step, job.settings.optimizer.lr, 1.0).outcome
         metrics = task.metrics(read_sums([outcome.sums], task, model.mesh)[0]) | {"norm": float(outcome.grad_norm)}
         updates.append((seen, list(models._minibatches(ROWS, step)), metrics))

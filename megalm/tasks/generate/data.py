@@ -1,8 +1,7 @@
-"""From the flags of `megalm generate` to a job and its tokenized prompts, before any rank starts. Needs no torch."""
+"""Validates `megalm generate`'s flags and tokenizes its prompts, before any rank starts. Needs no torch."""
 
 import os
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,24 +14,24 @@ from megalm.config.settings import Settings
 from megalm.data.readers.inputs import Input, list_inputs
 from megalm.data.readers.reader import Reader
 from megalm.data.readers.row import BadRow, missing_keys
-from megalm.data.rows.chat import Chat, read_template
+from megalm.data.rows.chat import Chat
 from megalm.data.rows.encode import MalformedRow
 from megalm.data.rows.fields import Message, list_of, messages_of, text_of
 from megalm.errors import UserError
 from megalm.inference.config import SamplingParams, prompt_problem
 from megalm.tasks.generate.config import GenerateSettings, PromptFlags
-from megalm.tokenizer.load import Tokenizer, load_tokenizer, tokenizer_in
-from megalm.tokenizer.resolve import Vocabulary, generation_stop_tokens, prompt_bos, with_bos
+from megalm.tokenizer.load import Tokenizer
+from megalm.tokenizer.resolve import Vocabulary, generation_stop_tokens, prompt_bos, resolve_tokenizer, with_bos
 from megalm.training.run import Run, resolve_run
 from megalm.training.start import find_start
 
 KEYS = ("messages", "prompt", "text")
-SEQ_LENGTH = 1  # The stages are balanced for one token at a time.
+SEQ_LENGTH = 1  # Pipeline stages are balanced for one token at a time.
 
 
 class Prompt(NamedTuple):
     tokens: np.ndarray
-    fields: dict[str, Any]  # The row that it came from.
+    fields: dict[str, Any]  # The input row that the prompt came from.
     shown: str  # What is printed before the completion.
 
 
@@ -46,26 +45,28 @@ class Request:
 
 def prepare(flags: GenerateSettings, world: int | None) -> tuple[Run, Request]:
     inputs = list_inputs(flags.prompts.input, flags.reading) if flags.prompts.input else []
-    output = _output(flags.prompts, inputs)
-    # No step is taken, so the batch is just one that every number of replicas divides.
-    replicas = max(1, world // (flags.placement.tp * flags.placement.pp * flags.placement.cp)) if world else None
-    unused = {"global_batch_size": replicas or flags.placement.dp or 1, "zero_stage": 0, "train_iters": 1}
+    output = _checked_output(flags.prompts, inputs)
+    # Nothing is trained, so the global batch size only has to be a multiple of the DP size.
+    dp_size = max(1, world // (flags.placement.tp * flags.placement.pp * flags.placement.cp)) if world else None
+    unused = {"global_batch_size": dp_size or flags.placement.dp or 1, "zero_stage": 0, "train_iters": 1}
     settings = build_settings(Settings, flag_values(flags) | unused)
     start = find_start(settings)
     if start.source is None or start.source.config.num_labels:
         raise UserError(f"{flags.init_from} gives scores, not text. Use `megalm score`, or a language model.")
     job = resolve_run(settings, start, Vocabulary(), SEQ_LENGTH, world)
-    tokenizer = _tokenizer(flags, start.source)
+    tokenizer, _ = resolve_tokenizer(flags.tokenizer, None, start.source, "inference", flags.prompts.chat_template)
+    assert tokenizer
     bos = prompt_bos(flags.prompts.prepend_bos, start.source, tokenizer)
-    stops, prompter = _stop_tokens(flags, start.source, tokenizer), _Prompter(flags, job, tokenizer, bos)
-    prompts = prompter.prompts(inputs)
-    stops |= {prompter.chat.stop_token() if prompter.chat else None}
+    stops = _stop_tokens(flags, start.source, tokenizer)
+    reader = _PromptReader(flags, job, tokenizer, bos)
+    prompts = reader.prompts(inputs)
+    stops |= {reader.chat.stop_token() if reader.chat else None}
     chosen: dict[str, Any] = flag_values(flags.sampling)
     chosen["stop_tokens"] = tuple(sorted(stop for stop in stops if stop is not None))
     return job, Request(prompts, SamplingParams(**chosen), tokenizer, output)
 
 
-def _output(flags: PromptFlags, inputs: list[Input]) -> Path | None:
+def _checked_output(flags: PromptFlags, inputs: list[Input]) -> Path | None:
     if flags.output is None:
         return None
     path = Path(flags.output).expanduser()
@@ -81,21 +82,6 @@ def _output(flags: PromptFlags, inputs: list[Input]) -> Path | None:
     return path
 
 
-def _tokenizer(flags: GenerateSettings, source: ModelSource) -> Tokenizer:
-    tokenizer = load_tokenizer(flags.tokenizer)
-    if tokenizer is None:
-        tokenizer = tokenizer_in(source.folder)
-        if tokenizer is None:
-            raise UserError(f"{flags.init_from} has no tokenizer. Give the model's with --tokenizer-model.")
-        if flags.tokenizer.eod_token is not None:
-            tokenizer.end_documents_with(flags.tokenizer.eod_token)
-    elif source.state and source.state["vocabulary"]["fingerprint"] not in (None, tokenizer.fingerprint):
-        raise UserError(f"{flags.init_from} was trained with another tokenizer than the one named. Give its own.")
-    if flags.prompts.chat_template:
-        tokenizer.config["chat_template"] = read_template(flags.prompts.chat_template)
-    return tokenizer
-
-
 def _stop_tokens(flags: GenerateSettings, source: ModelSource, tokenizer: Tokenizer) -> set[int | None]:
     stops = {*source.config.eos_token_ids, tokenizer.eod, *generation_stop_tokens(source)}
     for word in flags.sampling.stop_tokens:
@@ -107,12 +93,12 @@ def _stop_tokens(flags: GenerateSettings, source: ModelSource, tokenizer: Tokeni
     return stops
 
 
-class _Prompter:
+class _PromptReader:
     def __init__(self, flags: GenerateSettings, job: Run, tokenizer: Tokenizer, bos: int | None) -> None:
         self.flags, self.config, self.tokenizer = flags.prompts, job.config, tokenizer
         self.reader = Reader(flags.reading, [self.flags.prompt_key] if self.flags.prompt_key else [])
         self.bos = bos
-        self.chat: Chat | None = None  # Made for the first chat.
+        self.chat: Chat | None = None  # Built on first use, so that plain text never compiles the chat template.
 
     def prompts(self, inputs: list[Input]) -> list[Prompt]:
         if self.flags.prompt is not None:
@@ -120,19 +106,17 @@ class _Prompter:
                 return [self._prompt({"prompt": self.flags.prompt})]
             except MalformedRow as error:
                 raise UserError(f"--prompt: {error}.") from None
-        prompts = list(self._read(inputs))
+        prompts = []
+        for row in (row for source in inputs for row in self.reader.rows(source)):
+            try:
+                prompts.append(self._prompt(row.fields))
+            except MalformedRow as error:
+                self.reader.reject(BadRow(row.where, str(error)))
         if self.reader.skipped:
             print(f"Skipped {self.reader.skipped:,} bad rows: {'; '.join(self.reader.examples)}", file=sys.stderr)
         if not prompts:
             raise UserError("--input holds no prompts. Check the path.")
         return prompts
-
-    def _read(self, inputs: list[Input]) -> Iterator[Prompt]:
-        for row in (row for source in inputs for row in self.reader.rows(source)):
-            try:
-                yield self._prompt(row.fields)
-            except MalformedRow as error:
-                self.reader.reject(BadRow(row.where, str(error)))
 
     def _prompt(self, fields: dict[str, Any]) -> Prompt:
         key = self.flags.prompt_key or next((key for key in KEYS if fields.get(key) is not None), None)
@@ -146,8 +130,7 @@ class _Prompter:
         elif self.flags.system is not None or self.flags.chat_template:
             raise UserError("--system and --chat-template are for chats, and a prompt is plain text. Add --chat.")
         else:
-            tokens, shown = self.tokenizer.encode_batch([text_of(value, key)])[0], value
-            tokens = with_bos(tokens, self.bos)
+            tokens, shown = with_bos(self.tokenizer.encode_batch([text_of(value, key)])[0], self.bos), value
         if problem := prompt_problem(tokens, self.config):
             raise MalformedRow(problem)
         return Prompt(np.array(tokens, np.int32), fields, shown)

@@ -1,4 +1,4 @@
-"""Generation over all replicas: for `megalm generate`, and for the evaluations of fine-tuning and PPO."""
+"""`megalm generate` on each rank. All ranks generate, and rank 0 prints or writes the completions."""
 
 import json
 import sys
@@ -18,11 +18,10 @@ from megalm.training.run import Run
 from megalm.training.trainer import mesh_for
 
 VERSION = 1
-BATCHES_AT_ONCE = 8  # Prompts are sorted by length within so many batches, and written when those are done.
+BATCHES_AT_ONCE = 8  # Prompts are sorted by length, generated and written this many batches at a time.
 
 
 def run(device: torch.device, job: Run, request: Request) -> None:
-    """What each rank of `megalm generate` does."""
     model = Model(job.config, job.settings, mesh_for(job, device), frozen=True)
     source, notices = find_source(job, None, model.mesh.host)
     assert source is not None
@@ -35,9 +34,10 @@ def run(device: torch.device, job: Run, request: Request) -> None:
     for notice in (*job.notices, *model.kernels.notices, *notices):
         print(notice, file=sys.stderr)
     tokenizer, stops = request.tokenizer, request.sampling.stop_tokens
+    several = len(request.prompts) > 1
     with ExitStack() as stack:
-        aside = request.output and stack.enter_context(atomic_write(request.output))
-        file = aside and stack.enter_context(open(aside, "w", encoding="utf-8", errors="backslashreplace"))
+        temporary = request.output and stack.enter_context(atomic_write(request.output))
+        file = temporary and stack.enter_context(open(temporary, "w", encoding="utf-8", errors="backslashreplace"))
         for row, (prompt, tokens) in enumerate(results):
             text = completion_text(tokenizer, prompt.tokens, tokens, stops)
             if file:
@@ -45,17 +45,18 @@ def run(device: torch.device, job: Run, request: Request) -> None:
                 record |= {"stopped": int(tokens[-1]) in stops, "version": VERSION}
                 file.write(json.dumps(record, ensure_ascii=False, default=str) + "\n")
             else:
-                _show(f"--- {row + 1}\n" * (len(request.prompts) > 1) + prompt.shown + text)
+                _show((f"--- {row + 1}\n" if several else "") + prompt.shown + text)
     if request.output:
-        _show(f"Wrote {len(request.prompts):,} completion{'s' * (len(request.prompts) > 1)} to {request.output}.")
+        _show(f"Wrote {len(request.prompts):,} {'completions' if several else 'completion'} to {request.output}.")
 
 
 def _results(model: Model, request: Request) -> Iterator[tuple[Prompt, np.ndarray]]:
     size = BATCHES_AT_ONCE * (request.sampling.batch_size or len(request.prompts)) * model.mesh.dp_cp.size
     for start in range(0, len(request.prompts), size):
         prompts = request.prompts[start : start + size]
-        completions = complete(model, [prompt.tokens for prompt in prompts], request.sampling, start)
-        yield from zip(prompts, completions, strict=True)
+        sample_ids = range(start, start + len(prompts))
+        completions = complete(model, [prompt.tokens for prompt in prompts], sample_ids, request.sampling)
+        yield from zip(prompts, (completion.tokens for completion in completions), strict=True)
 
 
 def _show(text: str) -> None:

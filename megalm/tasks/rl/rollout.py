@@ -1,172 +1,96 @@
-"""Samples completions, and has the models judge them.
+"""Samples completions from the policy, and computes models' log-probabilities and scores for them.
 
-The replicas share each pass, and every rank then holds the whole batch's results, which are a few numbers for each
-token. So whitening and minibatches are the same on any layout, and rows are dealt anew by their real lengths.
+All ranks call these functions together. The DP ranks share each forward pass, and every rank then holds the whole
+batch's results, a few numbers for each token. So whitening and minibatches do not depend on the layout.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, nullcontext
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from megalm.data.batch import Batch
-from megalm.data.example import Example
-from megalm.distributed.collectives import host_all_reduce, on_all_ranks
-from megalm.distributed.mesh import Mesh
-from megalm.inference.completions import completion_text
+from megalm.data.example import Example, texts_apart
+from megalm.inference.completions import complete
 from megalm.inference.config import SamplingParams
-from megalm.inference.generate import generate
-from megalm.models.heads import ScalarHead
-from megalm.tasks.rl.ppo.data import Prompt
-from megalm.tasks.rl.ppo.loss import actions_example, outputs_example, scored_entries, value_counts
-from megalm.tasks.rl.rewards import call_function, load_function
-from megalm.tokenizer.load import Tokenizer
-from megalm.training.loader import Load, Loader
+from megalm.inference.forward import forward_rows, gather_rows
+from megalm.models.spec import model_flops
+from megalm.tasks.rl.rewards import Prompt
+from megalm.training.loader import balance_across_ranks
 from megalm.training.model import Model
-from megalm.training.step import forward_only, read_sums
-from megalm.training.task import Loss, Objective, Sums
 
 
 class Rollout(NamedTuple):
     prompts: Sequence[Prompt]
-    completions: list[np.ndarray]  # With their end tokens.
+    completions: list[np.ndarray]  # Token ids, including the stop token if there was one.
     lengths: np.ndarray
     stopped: np.ndarray
-    log_probs: np.ndarray  # The sampler's: [rows, max new tokens], and 0 beyond a row's end.
-
-    def actions(self, row: int, **per_token: np.ndarray) -> Example:
-        length = self.lengths[row]
-        cut = {name: array[row, :length] for name, array in per_token.items()}
-        return actions_example(self.prompts[row].tokens, self.completions[row], **cut)
-
-    def states(self, row: int, **per_value: np.ndarray) -> Example:
-        count = int(value_counts(self.lengths[row], self.log_probs.shape[1]))
-        text = np.concatenate([self.prompts[row].tokens, self.completions[row][: count - 1]])
-        return outputs_example(text, count, **{name: array[row, :count] for name, array in per_value.items()})
+    log_probs: np.ndarray  # From sampling: [rows, max new tokens], padded with zeros.
 
 
-class Read(NamedTuple):
-    outputs: np.ndarray
-    flops: float  # Of a training pass over the same rows.
+class ModelOutputs(NamedTuple):
+    outputs: np.ndarray  # [rows, width], padded with zeros.
+    flops: float  # What a forward and backward pass over the same rows would cost.
 
 
-def roll_out(policy: Model, prompts: Sequence[Prompt], numbers: Sequence[int], sampling: SamplingParams) -> Rollout:
-    """A completion depends on its prompt, its number and the seed. All ranks call these functions together."""
-    mesh, mine = policy.mesh, _share(policy.mesh, len(prompts))
-    drawn = generate(policy, [prompts[row].tokens for row in mine], [numbers[row] for row in mine], sampling)
-    table = np.zeros((2, len(prompts), sampling.max_new_tokens))
-    for row, completion in zip(mine, drawn, strict=True) if _speaks(mesh) else ():
-        table[:, row, : len(completion.tokens)] = completion.tokens + 1, completion.log_probs  # 0 is no token.
-    tokens, log_probs = host_all_reduce(table, mesh.host)
-    completions = [row[row > 0].astype(np.int64) - 1 for row in tokens]
-    stopped = np.isin([completion[-1] for completion in completions], sampling.stop_tokens)
-    return Rollout(prompts, completions, np.count_nonzero(tokens, axis=1), stopped, log_probs)
+def roll_out(policy: Model, prompts: Sequence[Prompt], sample_ids: Sequence[int], sampling: SamplingParams) -> Rollout:
+    """Samples one completion for each prompt. It depends only on the prompt, its sample id and the seed."""
+    sampled = complete(policy, [prompt.tokens for prompt in prompts], sample_ids, sampling)
+    completions = [completion.tokens for completion in sampled]
+    stopped = np.isin([tokens[-1] for tokens in completions], sampling.stop_tokens)
+    log_probs = _padded([completion.log_probs for completion in sampled], sampling.max_new_tokens)
+    return Rollout(prompts, completions, np.array([len(tokens) for tokens in completions]), stopped, log_probs)
 
 
-def log_probs_of(model: Model, rollout: Rollout, temperature: float) -> Read:
-    slots = np.arange(rollout.log_probs.size).reshape(rollout.log_probs.shape)
-    return _read(model, _Outputs(slots.size, temperature), slots, lambda row: rollout.actions(row, slots=slots))
+def policy_example(rollout: Rollout, row: int, /, **per_token: np.ndarray) -> Example:
+    """One row, with a loss weight on its completion alone. Each `per_token` array is [rows, max new tokens]."""
+    text = np.concatenate([rollout.prompts[row].tokens, rollout.completions[row]])
+    length, count = len(text) - 1, rollout.lengths[row]
+    positions = np.arange(length)
+    weights = (positions >= length - count).astype(np.float32)
+    extras = {name: np.pad(array[row, :count], (length - count, 0)) for name, array in per_token.items()}
+    return Example(text[:-1], text[1:], weights, positions, np.array([0, length]), np.zeros(1, np.int64), extras)
 
 
-def values_of(model: Model, rollout: Rollout) -> Read:
-    slots = np.arange(rollout.log_probs.size).reshape(rollout.log_probs.shape)
-    reader = _Outputs(slots.size, offset=model.config.score_offset)
-    return _read(model, reader, slots, lambda row: rollout.states(row, slots=slots))
+def scalar_head_example(text: np.ndarray, count: int, **per_output: np.ndarray) -> Example:
+    """An example whose scalar head is read at the text's last `count` tokens."""
+    return replace(texts_apart([text], **per_output), marks={"ends": np.arange(len(text) - count, len(text))})
 
 
-def scores_of(model: Model, rollout: Rollout, rows: np.ndarray) -> Read:
-    """Of these rows alone."""
-    slots = np.arange(len(rows))
-
-    def example(place: int) -> Example:
-        prompt, row = rollout.prompts[rows[place]], rows[place]
-        tail = np.array(prompt.closing if rollout.stopped[row] else [], np.int64)
-        text = np.concatenate([prompt.tokens, rollout.completions[row], tail])
-        return outputs_example(text, 1, slots=slots[place : place + 1])
-
-    reader = _Outputs(len(rows), offset=model.config.score_offset)
-    return _read(model, reader, slots, example) if len(rows) else Read(np.zeros(0), 0.0)
+def completion_log_probs(model: Model, rollout: Rollout, temperature: float) -> ModelOutputs:
+    examples = [policy_example(rollout, row) for row in range(len(rollout.prompts))]
+    return model_outputs(model, examples, rollout.log_probs.shape[1], temperature)
 
 
-class RewardFunction:
-    """One rank of each replica imports it and calls it, on that replica's rows. Its failure is every rank's."""
-
-    def __init__(self, name: str, tokenizer: Tokenizer, stops: Sequence[int], mesh: Mesh) -> None:
-        self.name, self.tokenizer, self.stops, self.mesh = name, tokenizer, stops, mesh
-        on_all_ranks(mesh.host, lambda: _speaks(mesh) and bool(load_function(name)))
-
-    def __call__(self, rollout: Rollout) -> np.ndarray:
-        prompts, scores = rollout.prompts, np.zeros(len(rollout.prompts))
-        mine = _share(self.mesh, len(prompts)) if _speaks(self.mesh) else range(0)
-
-        def score() -> list[tuple[int, float]]:
-            texts = [
-                completion_text(self.tokenizer, prompts[r].tokens, rollout.completions[r], self.stops) for r in mine
-            ]
-            others = [prompt.columns or {} for prompt in prompts]
-            names = dict.fromkeys(name for columns in others for name in columns)
-            columns = {name: [others[row].get(name) for row in mine] for name in names}
-            found = call_function(self.name, load_function(self.name), [prompts[r].given for r in mine], texts, columns)
-            return list(zip(mine, found, strict=True))
-
-        for pairs in on_all_ranks(self.mesh.host, lambda: score() if mine else []):
-            for row, value in pairs:
-                scores[row] = value
-        return scores
+def reward_model_scores(model: Model, rollout: Rollout, rows: np.ndarray) -> ModelOutputs:
+    """The reward model's score for each of the given rows, as [rows, 1]."""
+    examples = []
+    for row in rows:
+        prompt = rollout.prompts[row]
+        suffix = np.array(prompt.chat_suffix if rollout.stopped[row] else [], np.int64)
+        examples.append(scalar_head_example(np.concatenate([prompt.tokens, rollout.completions[row], suffix]), 1))
+    return model_outputs(model, examples, 1) if examples else ModelOutputs(np.zeros((0, 1)), 0.0)
 
 
-def dealt(model: Model, objective: Objective, rows: Sequence[int], example: Callable[[int], Example]) -> Load:
-    """This replica's share of these rows, packed into micro-batches."""
-    with closing(Loader(model, objective, lambda places: [example(rows[place]) for place in places])) as loader:
-        return loader.load(range(len(rows)))
-
-
-def _share(mesh: Mesh, rows: int) -> range:
-    return range(mesh.dp.rank, rows, mesh.dp.size)
-
-
-def _speaks(mesh: Mesh) -> bool:
-    """For its replica, whose other ranks have the same completions."""
-    return mesh.tp.rank == mesh.cp.rank == mesh.pp.rank == 0
-
-
-@dataclass(frozen=True)
-class _Outputs:
-    """Puts each of a head's outputs in a slot of its own, so that the engine's sum over the ranks gathers them."""
-
-    size: int
-    temperature: float = 1.0
-    offset: float = 0.0
-    terms = 1
-
-    @property
-    def sums(self) -> Mapping[str, int]:
-        return {"outputs": self.size}
-
-    def weights(self, example: Example) -> Sequence[float]:
-        return [1.0]
-
-    def loss(self, head: Any, hidden: Tensor, batch: Batch, scales: Sequence[float]) -> Loss:
-        table = hidden.new_zeros(self.size, dtype=torch.float32)
-        if isinstance(head, ScalarHead):
-            outputs = head.at_ends(hidden, batch.extras)[:, 0] - self.offset
-            table[batch.extras.get("slots", batch.scored)] = outputs
-            return Loss(outputs.sum(), head.once({"outputs": table}))
-        outputs = head.log_probs(hidden, batch.scored, batch.targets, self.temperature)
-        table[scored_entries(batch, "slots")] = outputs
-        return Loss(outputs.sum(), {"outputs": table})
-
-    def metrics(self, sums: Sums, evaluating: bool = False) -> dict[str, Any]:
-        return dict(sums)
-
-
-def _read(model: Model, reader: _Outputs, slots: np.ndarray, example: Callable[[int], Example]) -> Read:
-    load = dealt(model, reader, range(len(slots)), example)
-    # Offloaded weights come to the device once. Sharded ones stay in parts, and are gathered a layer at a time.
+def model_outputs(model: Model, examples: Sequence[Example], width: int, temperature: float = 1.0) -> ModelOutputs:
+    """Log-probabilities, or scores less the model's offset. The examples are balanced across DP ranks by FLOPs."""
+    mesh, config = model.mesh, model.config
+    flops = [
+        model_flops(config, len(example.tokens), len(example.tokens) ** 2, int(np.count_nonzero(example.weights)))
+        for example in examples
+    ]
+    rows = balance_across_ranks(flops, mesh.dp.size)[mesh.dp.rank]
+    size = model.settings.run.micro_batch_size or 1
+    micro_batches = [[examples[row] for row in rows[start : start + size]] for start in range(0, len(rows), size)]
+    # Offloaded weights are copied to the device once. ZeRO-3's stay sharded, and are all-gathered layer by layer.
     with nullcontext() if model.settings.layout.zero_stage == 3 else model.backend.gathered():
-        found = forward_only(model, reader, load.batches)
-    return Read(read_sums([found], reader, model.mesh)[0]["outputs"].reshape(slots.shape), load.flops)
+        outputs = forward_rows(model, micro_batches, temperature)
+    if config.num_labels:
+        outputs = [scores[:, 0] - config.score_offset for scores in outputs]
+    gathered = gather_rows(mesh, dict(zip(rows, outputs, strict=True)), len(examples))
+    return ModelOutputs(_padded(gathered, width), sum(flops))
+
+
+def _padded(rows: Sequence[np.ndarray], width: int) -> np.ndarray:
+    return np.array([np.pad(row, (0, width - len(row))) for row in rows], np.float64)

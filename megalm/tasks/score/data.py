@@ -1,4 +1,4 @@
-"""From the flags of `megalm score` to its inputs, and each row's windows of tokens. Needs no torch."""
+"""Validates `megalm score`'s flags, and splits each row into windows of tokens. Needs no torch."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megalm.checkpoint.source import ModelSource
 from megalm.config.flags import build_settings, flag_values
 from megalm.config.settings import Settings
 from megalm.data.readers.inputs import Input
@@ -22,15 +21,17 @@ from megalm.errors import UserError
 from megalm.models.config import ModelConfig
 from megalm.tasks.reward.data import exchange
 from megalm.tasks.score.config import ScoreConfig
-from megalm.tokenizer.load import Tokenizer, load_tokenizer, tokenizer_in
-from megalm.tokenizer.resolve import Vocabulary, prompt_bos
+from megalm.tokenizer.load import Tokenizer
+from megalm.tokenizer.resolve import Vocabulary, prompt_bos, resolve_tokenizer
 from megalm.training.run import Run, resolve_run
 from megalm.training.start import find_start
 
+RATER_WINDOW = 512
+
 
 class Text(NamedTuple):
-    pieces: list[str]  # Tokenized apart.
-    windowed: bool  # An answer is judged whole, and a document in parts.
+    pieces: list[str]  # Each piece is tokenized separately.
+    windowed: bool  # A document is scored in several windows. A chat or answer gets one, truncated on the left.
     is_chat: bool = False
 
     @property
@@ -38,21 +39,21 @@ class Text(NamedTuple):
         return sum(map(len, self.pieces))
 
 
-class Cut(NamedTuple):
-    texts: list[np.ndarray]
-    shares: list[float]  # Of each text in the row's score.
+class RowWindows(NamedTuple):
+    windows: list[np.ndarray]
+    weights: list[float]  # Each window's weight in the row's score: its share of the tokens.
     tokens: int
-    cut: bool
+    truncated: bool
 
 
-class Windows:
+class WindowEncoder:
     def __init__(
         self, tokenizer: Tokenizer, length: int, bos: int | None, end: Sequence[int], field: str | None
     ) -> None:
-        self.opening = [] if bos is None else [bos]
+        self.prefix = [] if bos is None else [bos]
         self.chat, self.length, self.end, self.field = Chat(tokenizer), length, list(end), field
 
-    def of(self, fields: Mapping[str, Any]) -> Text:
+    def text_of_row(self, fields: Mapping[str, Any]) -> Text:
         for name in () if self.field else ("messages", "completion"):
             if fields.get(name) is not None:
                 pieces, is_chat = exchange(self.chat, fields, name)
@@ -65,24 +66,20 @@ class Windows:
             value = value.decode(errors="surrogateescape")
         return Text([text_of("" if value is None or value != value else value, name)], True)  # pandas writes NaN.
 
-    def cut(self, texts: Sequence[Text]) -> list[Cut]:
+    def encode(self, texts: Sequence[Text]) -> list[RowWindows]:
         pieces = iter(self.chat.tokenizer.encode_batch([piece for text in texts for piece in text.pieces]))
-        return [self._cut(text, [t for ids in islice(pieces, len(text.pieces)) for t in ids]) for text in texts]
+        return [self._split(text, [t for ids in islice(pieces, len(text.pieces)) for t in ids]) for text in texts]
 
-    def _cut(self, text: Text, tokens: list[int]) -> Cut:
-        opening, end = ([], []) if text.is_chat else (self.opening, self.end)
-        tokens = tokens[len(opening) :] if tokens[:1] == opening else tokens  # A text may spell out its BOS.
-        room = max(1, self.length - len(opening) - len(end))
+    def _split(self, text: Text, tokens: list[int]) -> RowWindows:
+        prefix, end = ([], []) if text.is_chat else (self.prefix, self.end)
+        tokens = tokens[len(prefix) :] if tokens[:1] == prefix else tokens  # The text may start with BOS itself.
+        room = max(1, self.length - len(prefix) - len(end))
         starts = range(0, len(tokens), room) if text.windowed or not tokens else [max(0, len(tokens) - room)]
         windows = [tokens[start : start + room] for start in starts]
         total = sum(map(len, windows))
-        shares = [len(window) / total for window in windows]
-        return Cut(
-            [np.array(opening + window + end, np.int32) for window in windows], shares, len(tokens), total < len(tokens)
-        )
-
-
-RATER_WINDOW = 512
+        weights = [len(window) / total for window in windows]
+        arrays = [np.array(prefix + window + end, np.int32) for window in windows]
+        return RowWindows(arrays, weights, len(tokens), total < len(tokens))
 
 
 @dataclass(frozen=True)
@@ -91,10 +88,10 @@ class ScoreJob:
     config: ScoreConfig
     inputs: list[Input]
     tokenizer: Tokenizer
-    bos: int | None  # What a reward model's plain texts began with in training.
-    end: tuple[int, ...]  # What follows each plain text.
+    bos: int | None  # The BOS token that began plain texts when the reward model was trained.
+    end: tuple[int, ...]  # The end token to append to each plain text, if any.
     columns: tuple[str, ...]
-    recipe: dict[str, Any]  # What a resumed run must have in common with the first.
+    recipe: dict[str, Any]  # Stored with unfinished output: a resumed run must have the same values.
 
 
 def prepare(config: ScoreConfig, world: int | None) -> ScoreJob:
@@ -102,18 +99,20 @@ def prepare(config: ScoreConfig, world: int | None) -> ScoreJob:
     if layout.offload_optimizer or layout.zero_stage in (1, 2):
         raise UserError("scoring has no optimizer to offload or shard. Only --zero-stage 3 shards the weights.")
     inputs = checked_inputs(config.input, config.read, Path(config.output).expanduser(), config.overwrite)
-    # No step is taken, so the batch is just one that the number of replicas divides.
+    # Nothing is trained, so the global batch size only has to be a multiple of the DP size.
     unused = {"global_batch_size": world or layout.dp or 1, "train_iters": 1, "save_interval": None}
     settings = build_settings(Settings, flag_values(config) | unused)
     start = find_start(settings)
     source = start.source
     if source is None or not source.config.num_labels:
         raise UserError(f"{config.init_from} is a language model. `megalm reward` and `rater` train ones that score.")
-    model, tokenizer = source.config, _tokenizer(config, source)
+    model = source.config
+    tokenizer, _ = resolve_tokenizer(config.tokenizer, None, source, "inference")
+    assert tokenizer
     limits = (model.max_position_embeddings, model.sliding_window, None if model.is_reward_model else RATER_WINDOW)
     window = config.seq_length or min(filter(None, limits))
     job = resolve_run(settings, start, Vocabulary(tokenizer.vocab_size, tokenizer.eod), window, world)
-    end, columns = _end(config, model, tokenizer), _columns(config, model)
+    end, columns = _end_tokens(config, model, tokenizer), _columns(config, model)
     bos = prompt_bos(None, source, tokenizer) if model.is_reward_model else None
     recipe = {
         "model": [source.identity, asdict(model)],
@@ -124,18 +123,7 @@ def prepare(config: ScoreConfig, world: int | None) -> ScoreJob:
     return ScoreJob(job, config, inputs, tokenizer, bos, end, columns, recipe)
 
 
-def _tokenizer(config: ScoreConfig, source: ModelSource) -> Tokenizer:
-    tokenizer = load_tokenizer(config.tokenizer) or tokenizer_in(source.folder)
-    if tokenizer is None:
-        raise UserError(f"{config.init_from} has no tokenizer. Give the model's with --tokenizer-model.")
-    if source.state and source.state["vocabulary"]["fingerprint"] not in (None, tokenizer.fingerprint):
-        raise UserError(f"{config.init_from} was trained with another tokenizer than the one named. Give its own.")
-    if config.tokenizer.eod_token is not None:
-        tokenizer.end_documents_with(config.tokenizer.eod_token)
-    return tokenizer
-
-
-def _end(config: ScoreConfig, model: ModelConfig, tokenizer: Tokenizer) -> tuple[int, ...]:
+def _end_tokens(config: ScoreConfig, model: ModelConfig, tokenizer: Tokenizer) -> tuple[int, ...]:
     if not (model.is_reward_model if config.append_eod is None else config.append_eod):
         return ()
     ends = tuple(token for token in (tokenizer.eod, *model.eos_token_ids) if token is not None)

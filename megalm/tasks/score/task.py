@@ -19,16 +19,16 @@ from megalm.data.readers.inputs import Input
 from megalm.data.readers.reader import BadRow, Reader, Row
 from megalm.data.rows.encode import MalformedRow
 from megalm.data.select import line_of
-from megalm.distributed.collectives import host_all_reduce, on_rank_zero
+from megalm.distributed.collectives import on_rank_zero
 from megalm.errors import UserError
-from megalm.inference.forward import score_texts
-from megalm.tasks.score.data import ScoreJob, Text, Windows
+from megalm.inference.forward import gather_rows, score_texts
+from megalm.tasks.score.data import ScoreJob, Text, WindowEncoder
 from megalm.training.callbacks.checkpoint import find_source
 from megalm.training.loader import balance_across_ranks
 from megalm.training.model import Model
 from megalm.training.trainer import mesh_for
 
-BLOCK_CHARACTERS = 1 << 22  # For each replica: a block of long documents ends early.
+BLOCK_CHARACTERS = 1 << 22  # A block of rows ends early once it has this many characters for each DP rank.
 REPORT_SECONDS = 30
 
 
@@ -43,7 +43,7 @@ class _Scorer:
         self.job, self.model, self.stack, self.config = job, model, stack, job.config
         self.host = model.mesh.host
         self.draft: Draft | None = None
-        self.windows = Windows(job.tokenizer, job.job.seq_length, job.bos, job.end, job.config.text_field)
+        self.encoder = WindowEncoder(job.tokenizer, job.job.seq_length, job.bos, job.end, job.config.text_field)
         self._rewind()
 
     def run(self) -> None:
@@ -51,20 +51,22 @@ class _Scorer:
         source, notices = find_source(self.job.job, None, self.host)
         assert source
         self.model.load(source, moments=False)
-        self._say(*self.job.job.notices, *notices)
-        empty, cut, said = 0, 0, time.monotonic()
-        while block := self._block():
-            table = self._scored(block)
-            empty, cut = empty + int((table[:, -1] == 0).sum()), cut + int(table[:, -2].sum())
+        self._log(*self.job.job.notices, *notices)
+        empty = truncated = 0
+        last_report = time.monotonic()
+        while block := self._next_block():
+            table = self._score_block(block)
+            empty += int((table[:, -1] == 0).sum())
+            truncated += int(table[:, -2].sum())
             on_rank_zero(self.host, partial(self._write, block, table))
-            if time.monotonic() > said + REPORT_SECONDS:
-                self._say(f"{self.done:,} rows scored")
-                said = time.monotonic()
+            if time.monotonic() > last_report + REPORT_SECONDS:
+                self._log(f"{self.done:,} rows scored")
+                last_report = time.monotonic()
         if not self.done:
             raise UserError(f"there are no rows to score in {' '.join(self.config.input)}.")
         on_rank_zero(self.host, lambda: self.draft.publish() if self.draft else None)
-        counts = {"empty and have no score": empty, "chats or answers that lost their start to --seq-length": cut}
-        self._say(
+        counts = {"empty and have no score": empty, "chats or answers that lost their start to --seq-length": truncated}
+        self._log(
             *(f"skipped {example}" for example in self.reader.examples),
             f"{self.config.output}: {self.done:,} rows with {', '.join(self.job.columns)}; "
             f"{self.reader.skipped:,} bad records skipped",
@@ -72,18 +74,17 @@ class _Scorer:
         )
 
     def _open(self) -> dict[str, Any] | None:
-        self.draft = Draft(
-            Path(self.config.output).expanduser(), self.job.recipe | {"precision": str(self.model.dtype)}
-        )
+        recipe = self.job.recipe | {"precision": str(self.model.dtype)}
+        self.draft = Draft(Path(self.config.output).expanduser(), recipe)
         self.stack.callback(self.draft.close)
         return self.draft.earlier()
 
     def _resume(self, earlier: dict[str, Any] | None) -> None:
-        """The rows that were scored must be the same; those after them may have been mended since."""
+        """Skips the rows that an unfinished run scored. Those must be unchanged, but later rows may differ."""
         if earlier:
             for _ in islice(self.rows, 0 if earlier["changed"] else earlier["rows"]):
                 pass
-            changed = earlier["changed"] or ["input"] * (self.digest.hexdigest() != earlier["digest"])
+            changed = earlier["changed"] or (["input"] if self.digest.hexdigest() != earlier["digest"] else [])
             if changed and not self.config.overwrite:
                 raise UserError(
                     f"an unfinished run for {self.config.output} had another {' and '.join(changed)}. "
@@ -91,7 +92,7 @@ class _Scorer:
                 )
             if changed:
                 self._rewind()
-            self._say(f"resuming after {self.done:,} rows" if self.done else "starting again")
+            self._log(f"resuming after {self.done:,} rows" if self.done else "starting again")
         if self.draft:
             self.draft.keep(earlier["bytes"] if earlier and self.done else 0)
 
@@ -104,7 +105,7 @@ class _Scorer:
             if taken := [name for name in self.job.columns if name in row.fields]:
                 raise UserError(f"{row.where} already has a column {taken[0]!r}. Name new ones with --score-field.")
             try:
-                text = self.windows.of(row.fields)
+                text = self.encoder.text_of_row(row.fields)
             except MalformedRow as error:
                 self.reader.reject(BadRow(row.where, str(error)))
                 continue
@@ -113,37 +114,37 @@ class _Scorer:
             yield row, text
 
     def _read(self, source: Input) -> Iterator[Row]:
-        """A known key lets the reader find a spreadsheet's header under its title, and in any letter case."""
+        """Naming the text column lets the reader find a spreadsheet's header below a title row, in any letter case."""
         field = self.config.text_field
         self.reader.keys = (field,) if field else ()
         if not field and EXTENSIONS.get(extension_of(source.name)) in ("csv", "tsv"):
-            with suppress(UserError):  # Then it has prompts and completions, or the real pass says what is wrong.
+            with suppress(UserError):  # There may be no `text` column. Other errors recur below.
                 next(Reader(replace(self.config.read, skip_bad_lines=False), ("text",)).rows(source), None)
                 self.reader.keys = ("text",)
         return self.reader.rows(source)
 
-    def _block(self) -> list[tuple[Row, Text]]:
-        replicas, block, size = self.model.mesh.dp.size, [], 0
-        for row, text in islice(self.rows, self.config.save_interval * replicas):
+    def _next_block(self) -> list[tuple[Row, Text]]:
+        dp_size = self.model.mesh.dp.size
+        block, size = [], 0
+        for row, text in islice(self.rows, self.config.save_interval * dp_size):
             block.append((row, text))
             size += text.size
-            if size > BLOCK_CHARACTERS * replicas and len(block) >= replicas:
+            if size > BLOCK_CHARACTERS * dp_size and len(block) >= dp_size:
                 break
         return block
 
-    def _scored(self, block: list[tuple[Row, Text]]) -> np.ndarray:
-        """For each row: its scores, whether it was cut, and its tokens. Windows count by their lengths."""
+    def _score_block(self, block: list[tuple[Row, Text]]) -> np.ndarray:
+        """A line for each row: its scores (the weighted mean of its windows'), whether it was truncated, its length."""
         mesh = self.model.mesh
-        mine = balance_across_ranks([text.size for _, text in block], mesh.dp.size)[mesh.dp.rank]
-        windows = self.windows.cut([block[place][1] for place in mine])
-        tokens = self.config.micro_batch_tokens
-        scores = iter(score_texts(self.model, [text for row in windows for text in row.texts], tokens))
-        table = np.zeros((len(block), len(self.job.columns) + 2))
-        for place, row in zip(mine, windows, strict=True):
-            table[place, :-2] = sum(share * next(scores) for share in row.shares)
-            if mesh.tp.rank == mesh.cp.rank == mesh.pp.rank == 0:
-                table[place, -2:] = row.cut, row.tokens
-        return host_all_reduce(table, self.host)
+        indices = balance_across_ranks([text.size for _, text in block], mesh.dp.size)[mesh.dp.rank]
+        rows = self.encoder.encode([block[index][1] for index in indices])
+        windows = [window for row in rows for window in row.windows]
+        scores = iter(score_texts(self.model, windows, self.config.micro_batch_tokens))
+        results = {}
+        for index, row in zip(indices, rows, strict=True):
+            mean = sum((weight * next(scores) for weight in row.weights), np.zeros(len(self.job.columns)))
+            results[index] = np.append(mean, [row.truncated, row.tokens])
+        return np.array(gather_rows(mesh, results, len(block)))
 
     def _write(self, block: list[tuple[Row, Text]], table: np.ndarray) -> None:
         lines = []
@@ -157,8 +158,8 @@ class _Scorer:
         try:
             self.draft.add(b"".join(lines), self.done, self.digest.hexdigest())
         except OSError as error:
-            raise UserError(f"cannot write {self.config.output}: {error.strerror}. The same command goes on.") from None
+            raise UserError(f"cannot write {self.config.output}: {error.strerror}. Run again to resume.") from None
 
-    def _say(self, *lines: str) -> None:
+    def _log(self, *lines: str) -> None:
         for line in lines if self.host.rank == 0 else ():
             print(line, flush=True)

@@ -1,1 +1,1 @@
-"""`megalm ppo`."""
+"""`megalm ppo`: proximal policy optimisation against a reward model or a reward function."""

@@ -14,14 +14,14 @@ from megalm.tasks.finetune.config import FinetuneSettings, SampleFlags, check_ev
 class ScoringFlags:
     """Reward."""
 
-    reward_model: str | None = flag(None, "from `megalm reward`, or a Hugging Face one", rivals=("reward_function",))
+    reward_model: str | None = flag(None, "a megalm or Hugging Face reward model", rivals=("reward_function",))
     reward_function: str | None = flag(
-        None, "MODULE:NAME or FILE.py:NAME, called as f(prompts, completions, **columns)", rivals=("reward_model",)
+        None, "scores by f(prompts, completions, **columns): MODULE:NAME or FILE.py:NAME", rivals=("reward_model",)
     )
-    missing_eos_penalty: str = flag("-1", "the score that a completion with no end token gets instead, or none")
-    kl_coef: float = flag(0.05, "the cost of a nat of divergence from --init-from", least=0)
-    kl_target: float | None = flag(None, "adapt --kl-coef until a completion has this divergence", above=0)
-    kl_horizon: int = flag(10000, "--kl-coef adapts by at most a fifth in so many completions", least=1)
+    missing_eos_penalty: str = flag("-1", "the score that replaces a completion's if it has no end token, or none")
+    kl_coef: float = flag(0.05, "the reward's penalty for each nat of KL divergence from --init-from", least=0)
+    kl_target: float | None = flag(None, "adapt --kl-coef towards this KL divergence for each completion", above=0)
+    kl_horizon: int = flag(10000, "the adaptive --kl-coef changes by at most a fifth in this many completions", least=1)
     whiten_rewards: bool = flag(False, "scale each update's rewards to unit variance, keeping their mean")
 
     @property
@@ -48,18 +48,18 @@ class ScoringFlags:
 class PpoFlags:
     """PPO."""
 
-    max_new_tokens: int = flag(128, "the most in a completion, with its end token", least=1)
-    temperature: float = flag(0.7, "divides the policy's and the reference's logits", least=1e-6)
-    rollout_batch_size: int = flag(64, "completions that a replica samples at once", least=1)
-    ppo_epochs: int = flag(4, "passes over each update's completions", least=1)
-    minibatches: int = flag(1, "optimizer steps in each of those passes", least=1)
-    gamma: float = flag(1.0, "the discount", least=0)
-    gae_lambda: float = flag(0.95, "0 trusts the value model, and 1 the rewards", least=0)
-    clip_range: float = flag(0.2, "of the probability ratio, around 1", above=0)
-    value_clip_range: float = flag(0.2, "of a value, around the rollout's", above=0)
-    value_coef: float = flag(0.1, "the weight of the value loss", above=0)
-    token_column: str | None = flag(None, "a column of ready token ids, in place of `prompt`")
-    pad_token_id: int | None = flag(None, "that column is padded with this id, on either side", least=0)
+    max_new_tokens: int = flag(128, "the most tokens in a completion, including its end token", least=1)
+    temperature: float = flag(0.7, "the sampling temperature, for the policy and the reference model", least=1e-6)
+    rollout_batch_size: int = flag(64, "completions that each DP rank samples at once", least=1)
+    ppo_epochs: int = flag(4, "training passes over each batch of completions", least=1)
+    minibatches: int = flag(1, "optimizer steps in each PPO epoch", least=1)
+    gamma: float = flag(1.0, "the discount factor for future rewards", least=0)
+    gae_lambda: float = flag(0.95, "GAE's lambda: 0 relies on the value model, and 1 on the rewards", least=0)
+    clip_range: float = flag(0.2, "the policy loss clips the probability ratio to 1 plus or minus this", above=0)
+    value_clip_range: float = flag(0.2, "the value loss clips a value's change since the rollout to this", above=0)
+    value_coef: float = flag(0.1, "the weight of the value loss in the total loss", above=0)
+    token_column: str | None = flag(None, "a column of already tokenized prompts, in place of `prompt`")
+    pad_token_id: int | None = flag(None, "the padding id to strip from both ends of --token-column", least=0)
 
     def __post_init__(self) -> None:
         for name in ("gamma", "gae_lambda"):
@@ -73,16 +73,16 @@ class PpoFlags:
 class FrozenFlags:
     """The frozen reference and reward models."""
 
-    frozen_dtype: Literal["bf16", "fp16", "fp32"] | None = flag(None, "(default: the one that the run computes in)")
-    shard_frozen: bool | None = flag(None, "split them over the replicas, with DeepSpeed (default: at ZeRO stage 3)")
-    offload_frozen: bool | None = flag(None, "keep them in host memory between uses (default: --offload-parameters)")
+    frozen_dtype: Literal["bf16", "fp16", "fp32"] | None = flag(None, "the frozen models' dtype (default: the run's)")
+    shard_frozen: bool | None = flag(None, "shard the frozen models with ZeRO-3 (default: at --zero-stage 3)")
+    offload_frozen: bool | None = flag(None, "offload the frozen models to the CPU (default: --offload-parameters)")
 
 
 @dataclass(frozen=True)
 class PpoOptimizerFlags(OptimizerFlags):
     """Optimizer."""
 
-    lr: float = flag(3e-6, "the peak learning rate, of the policy and the value model", least=0)
+    lr: float = flag(3e-6, "the peak learning rate of the policy and the value model", least=0)
 
 
 @dataclass(frozen=True)
@@ -98,27 +98,22 @@ class PpoSettings(FinetuneSettings):
         count, run = self.ppo.minibatches, self.run
         for size in (run.global_batch_size, *run.rampup_batch_size[:2]):
             if size % count:
-                raise UserError(
-                    f"--minibatches {count} does not divide a batch of {size}. Use {math.gcd(size, count)}."
-                )
+                usable = math.gcd(size, count)
+                raise UserError(f"--minibatches {count} does not divide a batch of {size}. Use {usable}.")
         for name in ("hidden_dropout", "attention_dropout"):
             if getattr(self.model, name):
-                raise UserError(
-                    f"PPO must train on the very probabilities that it sampled from. Drop {flag_name(name)}."
-                )
+                raise UserError(f"PPO must train on the probabilities that it sampled from. Drop {flag_name(name)}.")
         if self.scoring.kl_target and 5 * self.scoring.kl_horizon <= run.global_batch_size:
-            raise UserError(
-                f"so short a --kl-horizon can turn --kl-coef negative. Use {run.global_batch_size} or more."
-            )
+            raise UserError(f"this --kl-horizon can turn --kl-coef negative. Use {run.global_batch_size} or more.")
 
 
 def frozen_settings(settings: PpoSettings) -> PpoSettings:
-    """Those of the reference and reward models, from the policy's settled ones."""
+    """The reference and reward models' settings, derived from the policy's resolved settings."""
     flags, layout = settings.frozen, settings.layout
     sharded = layout.zero_stage == 3 if flags.shard_frozen is None else flags.shard_frozen
     return with_flags_set(
         settings,
-        zero_stage=3 * sharded,
+        zero_stage=3 if sharded else 0,
         deepspeed=sharded,
         deepspeed_config=layout.deepspeed_config if layout.zero_stage == 3 else None,
         offload_optimizer=False,

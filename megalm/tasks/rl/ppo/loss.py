@@ -1,11 +1,11 @@
 """PPO's advantages and returns, and its clipped policy and value losses.
 
-A completion of n tokens has n actions. If it ended early it has one value more, read at its end token, and its score
-arrives there.
+A completion of n tokens has n actions. One shorter than --max-new-tokens has n + 1 values: the last is read at its
+stop token. A completion's score is added to the reward at its last value.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from megalm.data.batch import Batch
-from megalm.data.example import Example, texts_apart
+from megalm.data.example import Example
 from megalm.models.heads import LMHead, ScalarHead
 from megalm.tasks.rl.ppo.config import PpoFlags, PpoSettings, ScoringFlags
+from megalm.tasks.rl.rollout import Rollout, scalar_head_example
 from megalm.training.task import Loss, Sums
 
 KL_ERROR_LIMIT = 0.2
@@ -27,58 +28,49 @@ class Advantages(NamedTuple):
     returns: np.ndarray
 
 
-def value_counts(lengths: np.ndarray, most: int) -> np.ndarray:
-    return np.minimum(lengths + 1, most)
+def value_counts(lengths: np.ndarray, max_new_tokens: int) -> np.ndarray:
+    return np.minimum(lengths + 1, max_new_tokens)
 
 
-def targets_of(
+def compute_advantages(
     lengths: np.ndarray, scores: np.ndarray, kl: np.ndarray, values: np.ndarray, kl_coef: float, settings: PpoSettings
 ) -> Advantages:
-    """`kl` is each action's log-probability less the reference's. What lies beyond a row's end is ignored."""
+    """Generalised advantage estimation. `kl` is each token's log-probability minus the reference model's."""
     flags, steps = settings.ppo, np.arange(kl.shape[1])
     counts = value_counts(lengths, len(steps))
-    acted, valued = steps < lengths[:, None], steps < counts[:, None]
-    rewards, values = np.where(acted, -kl_coef * kl, 0.0), np.where(valued, values, 0.0)
+    action_mask, value_mask = steps < lengths[:, None], steps < counts[:, None]
+    rewards, values = np.where(action_mask, -kl_coef * kl, 0.0), np.where(value_mask, values, 0.0)
     rewards[np.arange(len(scores)), counts - 1] += scores
     if settings.scoring.whiten_rewards:
-        rewards = whitened(rewards, valued) + rewards[valued].mean() * valued
+        rewards = whiten(rewards, value_mask) + rewards[value_mask].mean() * value_mask
 
     advantages = rewards + flags.gamma * np.pad(values[:, 1:], ((0, 0), (0, 1))) - values
     for step in steps[-2::-1]:
         advantages[:, step] += flags.gamma * flags.gae_lambda * advantages[:, step + 1]
-    return Advantages(rewards, whitened(advantages, acted), advantages + values)
+    return Advantages(rewards, whiten(advantages, action_mask), advantages + values)
 
 
-def whitened(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+def whiten(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return np.where(mask, (values - values[mask].mean()) / np.sqrt(values[mask].var() + 1e-8), 0.0)
 
 
-def adapted(kl_coef: float, kl: float, completions: int, flags: ScoringFlags) -> float:
-    """The next update's coefficient, by the controller of Ziegler et al. (2019)."""
+def adapt_kl_coef(kl_coef: float, kl: float, completions: int, flags: ScoringFlags) -> float:
+    """The next update's KL coefficient, from the adaptive controller of Ziegler et al. (2019)."""
     if flags.kl_target is None:
         return kl_coef
     error = max(-KL_ERROR_LIMIT, min(KL_ERROR_LIMIT, kl / flags.kl_target - 1))
     return kl_coef * (1 + error * completions / flags.kl_horizon)
 
 
-def actions_example(prompt: np.ndarray, completion: np.ndarray, **per_token: np.ndarray) -> Example:
-    """Only the positions that predict the completion reach the head. `per_token` has an entry for each."""
-    text, before = np.concatenate([prompt, completion]), len(prompt) - 1
-    length = len(text) - 1
-    weights = (np.arange(length) >= before).astype(np.float32)
-    extras = {name: np.concatenate([np.zeros(before, row.dtype), row]) for name, row in per_token.items()}
-    return Example(
-        text[:-1], text[1:], weights, np.arange(length), np.array([0, length]), np.zeros(1, np.int64), extras
-    )
+def value_example(rollout: Rollout, row: int, /, **per_value: np.ndarray) -> Example:
+    """One row for the value model. Each `per_value` array is [rows, max new tokens]."""
+    count = int(value_counts(rollout.lengths[row], rollout.log_probs.shape[1]))
+    text = np.concatenate([rollout.prompts[row].tokens, rollout.completions[row][: count - 1]])
+    return scalar_head_example(text, count, **{name: array[row, :count] for name, array in per_value.items()})
 
 
-def outputs_example(text: np.ndarray, count: int, **per_output: np.ndarray) -> Example:
-    """For a scalar head, which is read at the text's last `count` tokens."""
-    return replace(texts_apart([text], **per_output), marks={"ends": np.arange(len(text) - count, len(text))})
-
-
-def scored_entries(batch: Batch, name: str) -> Tensor:
-    return batch.extras[name][batch.scored] if batch.extras else batch.scored  # Padding alone scores nothing.
+def _at_scored_tokens(batch: Batch, name: str) -> Tensor:
+    return batch.extras[name][batch.scored] if batch.extras else batch.scored  # Padding alone has no extras.
 
 
 @dataclass(frozen=True)
@@ -91,35 +83,34 @@ class PolicyLoss:
         return [float(example.weights.sum(dtype=np.float64))]
 
     def loss(self, head: LMHead, hidden: Tensor, batch: Batch, scales: Sequence[float]) -> Loss:
-        old, advantages = scored_entries(batch, "log_probs"), scored_entries(batch, "advantages")
-        reach = self.flags.clip_range
+        old = _at_scored_tokens(batch, "log_probs")
+        advantages = _at_scored_tokens(batch, "advantages")
+        clip_range = self.flags.clip_range
 
-        def both(log_probs: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        def surrogates(log_probs: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
             ratio = (log_probs - old[rows]).exp()
-            return -advantages[rows] * ratio, -advantages[rows] * ratio.clamp(1 - reach, 1 + reach)
+            return -advantages[rows] * ratio, -advantages[rows] * ratio.clamp(1 - clip_range, 1 + clip_range)
 
-        def scaled(log_probs: Tensor, rows: slice) -> Tensor:
-            return torch.maximum(*both(log_probs, rows)) * scales[0]
+        def scaled_loss(log_probs: Tensor, rows: slice) -> Tensor:
+            return torch.maximum(*surrogates(log_probs, rows)) * scales[0]
 
-        value, log_probs = head.token_loss(hidden, batch.scored, batch.targets, scaled, self.flags.temperature)
-        (plain, clipped), change = both(log_probs, slice(None)), log_probs - old
-        terms = (torch.maximum(plain, clipped), torch.ones_like(change), change.exp(), change.square(), clipped > plain)
+        value, log_probs = head.token_loss(hidden, batch.scored, batch.targets, scaled_loss, self.flags.temperature)
+        unclipped, clipped = surrogates(log_probs, slice(None))
+        log_ratio = log_probs - old
+        losses = torch.maximum(unclipped, clipped)
+        terms = (losses, torch.ones_like(losses), log_ratio.exp(), log_ratio.square(), clipped > unclipped)
         return Loss(value, {name: term.double().sum() for name, term in zip(self.sums, terms, strict=True)})
 
     def metrics(self, sums: Sums, evaluating: bool = False) -> dict[str, Any]:
         mean = {name: float(sums[name][0] / sums["actions"][0]) for name in self.sums}
-        return {
-            "policy_loss": mean["policy_loss"],
-            "ratio": mean["ratio"],
-            "approx_kl": mean["squares"] / 2,
-            "policy_clipped": mean["clipped"],
-        }
+        metrics = {name: mean[name] for name in ("policy_loss", "ratio")}
+        return metrics | {"approx_kl": mean["squares"] / 2, "policy_clipped": mean["clipped"]}
 
 
 @dataclass(frozen=True)
 class ValueLoss:
     flags: PpoFlags
-    offset: float  # The reward model's, which its copy keeps.
+    offset: float  # The score offset that the value model inherits from the reward model.
     terms = 1
     sums: ClassVar[Mapping[str, int]] = dict.fromkeys(("value_loss", "value_clipped", "values"), 1)
 
@@ -127,11 +118,13 @@ class ValueLoss:
         return [len(example.marks["ends"])]
 
     def loss(self, head: ScalarHead, hidden: Tensor, batch: Batch, scales: Sequence[float]) -> Loss:
-        values, reach = head.at_ends(hidden, batch.extras)[:, 0] - self.offset, self.flags.value_clip_range
+        values = head.at_ends(hidden, batch.extras)[:, 0] - self.offset
+        clip_range = self.flags.value_clip_range
         old, returns = (batch.extras.get(name, values.detach()) for name in ("values", "returns"))
-        plain, clipped = (values - returns).square(), (values.clamp(old - reach, old + reach) - returns).square()
-        losses = torch.maximum(plain, clipped) / 2
-        terms = (losses.detach(), clipped > plain, torch.ones_like(losses))
+        unclipped = (values - returns).square()
+        clipped = (values.clamp(old - clip_range, old + clip_range) - returns).square()
+        losses = torch.maximum(unclipped, clipped) / 2
+        terms = (losses.detach(), clipped > unclipped, torch.ones_like(losses))
         sums = {name: term.double().sum() for name, term in zip(self.sums, terms, strict=True)}
         return Loss(losses.sum() * (scales[0] * self.flags.value_coef), head.once(sums))
 

@@ -1,6 +1,7 @@
-"""PPO as a task: a step is a rollout and its epochs, and a checkpoint holds the value model too."""
+"""The PPO task. A training step is one rollout and its PPO epochs. Checkpoints also hold the value model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,17 +15,27 @@ from megalm.checkpoint.recovery import verify_checksums
 from megalm.checkpoint.source import ModelSource
 from megalm.config.flags import with_flags_set
 from megalm.data.batch import to_device
+from megalm.data.example import Example
 from megalm.data.rows.dataset import in_epochs
 from megalm.distributed.seeds import derive_seed
-from megalm.inference.completions import completion_figures
+from megalm.inference.completions import completion_metrics
 from megalm.inference.config import SamplingParams
 from megalm.metrics.samples import NAMES
 from megalm.models.spec import parameter_count
 from megalm.tasks.finetune.task import OnRows
 from megalm.tasks.rl.ppo.config import PpoSettings, frozen_settings
-from megalm.tasks.rl.ppo.data import VALUE, ModelPlan, PPOModels, Prompt, prompt_of
-from megalm.tasks.rl.ppo.loss import Advantages, PolicyLoss, ValueLoss, adapted, targets_of
-from megalm.tasks.rl.rollout import RewardFunction, Rollout, dealt, log_probs_of, roll_out, scores_of, values_of
+from megalm.tasks.rl.ppo.data import VALUE, ModelPlan, PPOModels, read_prompt
+from megalm.tasks.rl.ppo.loss import Advantages, PolicyLoss, ValueLoss, adapt_kl_coef, compute_advantages, value_example
+from megalm.tasks.rl.rewards import Prompt, RewardFunction
+from megalm.tasks.rl.rollout import (
+    Rollout,
+    completion_log_probs,
+    model_outputs,
+    policy_example,
+    reward_model_scores,
+    roll_out,
+)
+from megalm.training.loader import Load, Loader
 from megalm.training.model import Model, warm_start
 from megalm.training.run import Run
 from megalm.training.step import train_step
@@ -34,110 +45,114 @@ ROLLOUT_METRICS = ("score", "kl", "kl_coef", "kl_reward", "reward", "entropy", "
 
 
 class Experience(NamedTuple):
-    """A rollout with all that the losses need of it."""
+    """A rollout with its values, advantages and returns."""
 
     rollout: Rollout
     values: np.ndarray
     targets: Advantages
-    metrics: dict[str, float]  # ROLLOUT_METRICS.
+    metrics: dict[str, float]  # By the names in ROLLOUT_METRICS.
     flops: float
 
 
 class Models:
-    """All ranks build these, and make each call, together."""
+    """The policy, reference, reward and value models. All ranks build them, and call each method, together."""
 
     def __init__(self, job: Run, policy: Model, resumed: ModelSource | None) -> None:
         self.settings: PpoSettings = job.settings
-        self.policy, self.mesh, flags, frozen = policy, policy.mesh, job.settings.ppo, frozen_settings(job.settings)
-        cast: PPOModels = job.ready
+        self.policy, self.mesh = policy, policy.mesh
+        flags, frozen = job.settings.ppo, frozen_settings(job.settings)
+        plans: PPOModels = job.ready
         stops, seed = job.config.eos_token_ids, job.settings.run.seed
         self.sampling = SamplingParams(
             flags.max_new_tokens, flags.temperature, stop_tokens=stops, seed=seed, batch_size=flags.rollout_batch_size
         )
-        self.judge: Model | RewardFunction
-        if cast.reward:
-            self.judge = self._filled(self._model(cast.reward, frozen, True), cast.reward)
+        self.reward: Model | RewardFunction
+        if plans.reward:
+            self.reward = self._load_initial(self._model(plans.reward, frozen, True), plans.reward)
         else:
-            assert cast.tokenizer
-            self.judge = RewardFunction(job.settings.scoring.reward_function, cast.tokenizer, stops, self.mesh)
-        self.reference = self._filled(self._model(cast.reference, frozen, True), cast.reference, job.vocabulary.added)
-        self.value = self._model(cast.value, job.settings, frozen=job.settings.run.skip_train)
+            assert plans.tokenizer
+            self.reward = RewardFunction(job.settings.scoring.reward_function, plans.tokenizer, stops, self.mesh)
+            self.reward([], [])  # Imports the function, so that a broken module fails before the first rollout.
+        self.reference = self._model(plans.reference, frozen, True)
+        self._load_initial(self.reference, plans.reference, job.vocabulary.added)
+        self.value = self._model(plans.value, job.settings, frozen=job.settings.run.skip_train)
         if resumed:
             self.value.load(open_step(resumed.folder, VALUE), moments=True)
         else:
-            self._filled(self.value, cast.value, () if cast.reward else job.vocabulary.added)
-        self.losses = PolicyLoss(flags), ValueLoss(flags, cast.value.config.score_offset)
+            self._load_initial(self.value, plans.value, () if plans.reward else job.vocabulary.added)
+        self.losses = PolicyLoss(flags), ValueLoss(flags, plans.value.config.score_offset)
 
-    def _model(self, role: ModelPlan, settings: PpoSettings, frozen: bool) -> Model:
-        return Model(role.config, with_flags_set(settings, pipeline_layers=role.pipeline_layers), self.mesh, frozen)
+    def _model(self, plan: ModelPlan, settings: PpoSettings, frozen: bool) -> Model:
+        return Model(plan.config, with_flags_set(settings, pipeline_layers=plan.pipeline_layers), self.mesh, frozen)
 
-    def _filled(self, model: Model, role: ModelPlan, new_tokens: tuple[int, ...] = ()) -> Model:
-        verify_checksums(source := open_model(role.folder), self.mesh.host)
+    def _load_initial(self, model: Model, plan: ModelPlan, new_tokens: tuple[int, ...] = ()) -> Model:
+        verify_checksums(source := open_model(plan.folder), self.mesh.host)
         warm_start(model, source, new_tokens)
         return model
 
-    def experience(self, prompts: Sequence[Prompt], numbers: Sequence[int], kl_coef: float) -> Experience:
-        rollout = roll_out(self.policy, prompts, numbers, self.sampling)
-        reference = log_probs_of(self.reference, rollout, self.sampling.temperature)
-        values = values_of(self.value, rollout)
-        scores, flops = self._scores(rollout, every_row=self.settings.scoring.unfinished_score is None)
-        scores, kl = self.penalised(scores, rollout.stopped), rollout.log_probs - reference.outputs
-        targets = targets_of(rollout.lengths, scores, kl, values.outputs, kl_coef, self.settings)
+    def experience(self, prompts: Sequence[Prompt], sample_ids: Sequence[int], kl_coef: float) -> Experience:
+        rollout = roll_out(self.policy, prompts, sample_ids, self.sampling)
+        reference = completion_log_probs(self.reference, rollout, self.sampling.temperature)
+        examples = [value_example(rollout, row) for row in range(len(prompts))]
+        values = model_outputs(self.value, examples, self.sampling.max_new_tokens)
+        scores, flops = self._scores(rollout, include_unfinished=self.settings.scoring.unfinished_score is None)
+        scores = self.penalised(scores, rollout.stopped)
+        kl = rollout.log_probs - reference.outputs
+        targets = compute_advantages(rollout.lengths, scores, kl, values.outputs, kl_coef, self.settings)
         row_kl, entropy = kl.sum(1), -rollout.log_probs.sum(1)
         cost = -kl_coef * row_kl
-        figures = (scores, row_kl, kl_coef, cost, scores + cost, entropy, rollout.lengths, rollout.stopped)
-        metrics = {name: float(np.mean(figure)) for name, figure in zip(ROLLOUT_METRICS, figures, strict=True)}
-        # Sampling costs what the reference's pass does, and a forward pass a third of a training one.
+        per_row = (scores, row_kl, kl_coef, cost, scores + cost, entropy, rollout.lengths, rollout.stopped)
+        metrics = {name: float(np.mean(column)) for name, column in zip(ROLLOUT_METRICS, per_row, strict=True)}
+        # Sampling counts as a second reference pass. A forward pass is a third of a training pass's FLOPs.
         return Experience(rollout, values.outputs, targets, metrics, (2 * reference.flops + values.flops + flops) / 3)
 
     def learn(self, experience: Experience, step: int, lr: float, loss_scale: float) -> StepOutput:
-        """The sums are the policy's and the value model's, the policy's at its first step, and the rollout's."""
+        """Runs the PPO epochs on a rollout. The metric sums are concatenated in the order of `PPO.sums`."""
         rollout, targets, flops = experience.rollout, experience.targets, experience.flops
-        log_probs, advantages, values, returns = (
-            array.astype(np.float32)
-            for array in (rollout.log_probs, targets.advantages, experience.values, targets.returns)
-        )
-        examples = (
-            partial(rollout.actions, log_probs=log_probs, advantages=advantages),
-            partial(rollout.states, values=values, returns=returns),
-        )
+        for_policy = {"log_probs": rollout.log_probs, "advantages": targets.advantages}
+        for_value = {"values": experience.values, "returns": targets.returns}
+        examples: list[Callable[[int], Example]] = [
+            partial(build, rollout, **{name: array.astype(np.float32) for name, array in arrays.items()})
+            for build, arrays in ((policy_example, for_policy), (value_example, for_value))
+        ]
         outcomes: list[Outcome] = []
         losses: Sequence[Objective] = self.losses
         for rows in self._minibatches(len(rollout.prompts), step):
             for model, loss, example in zip((self.policy, self.value), losses, examples, strict=True):
-                load = dealt(model, loss, rows, example)
+                load = _load_minibatch(model, loss, [example(row) for row in rows])
                 outcomes.append(train_step(model, loss, load.batches, load.totals, step, lr, loss_scale))
                 flops += load.flops
         totals = [torch.stack([outcome.sums for outcome in outcomes[first::2]]).sum(0) for first in (0, 1)]
-        once = np.array(list(experience.metrics.values())) * (self.mesh.world.rank == 0)
-        sums = torch.cat([*totals, outcomes[0].sums, to_device(once, self.mesh.device)])
+        rollout_sums = np.array(list(experience.metrics.values())) * (self.mesh.world.rank == 0)
+        sums = torch.cat([*totals, outcomes[0].sums, to_device(rollout_sums, self.mesh.device)])
         norm = torch.stack([outcome.grad_norm for outcome in outcomes]).view(-1, 2).norm(dim=1).mean()
         tokens = sum(len(prompt.tokens) for prompt in rollout.prompts) + int(rollout.lengths.sum())
         return StepOutput(Outcome(sums, norm), tokens, flops)
 
-    def trial(self, prompts: Sequence[Prompt], first: int) -> tuple[Rollout, dict[str, Any]]:
-        """For an evaluation: completions, and each one's score and divergence at the training temperature."""
-        usual = self.sampling.temperature
-        temperature, seed = (
-            self.settings.samples.eval_temperature or usual,
-            derive_seed(self.sampling.seed, "evaluation"),
-        )
-        sampling = replace(self.sampling, temperature=temperature, seed=seed)
+    def evaluate(self, prompts: Sequence[Prompt], first: int) -> tuple[Rollout, dict[str, Any]]:
+        """Samples completions for evaluation, with each one's score and its KL at the training temperature."""
+        train_temperature = self.sampling.temperature
+        temperature = self.settings.samples.eval_temperature or train_temperature
+        sampling = replace(self.sampling, temperature=temperature, seed=derive_seed(self.sampling.seed, "evaluation"))
         rollout = roll_out(self.policy, prompts, range(first, first + len(prompts)), sampling)
-        own = rollout.log_probs if temperature == usual else log_probs_of(self.policy, rollout, usual).outputs
-        kl = (own - log_probs_of(self.reference, rollout, usual).outputs).sum(1)
-        return rollout, {"score": self._scores(rollout, every_row=True)[0], "kl": kl, "stopped": rollout.stopped}
+        log_probs = rollout.log_probs
+        if temperature != train_temperature:
+            log_probs = completion_log_probs(self.policy, rollout, train_temperature).outputs
+        kl = (log_probs - completion_log_probs(self.reference, rollout, train_temperature).outputs).sum(1)
+        scores, _ = self._scores(rollout, include_unfinished=True)
+        return rollout, {"score": scores, "kl": kl, "stopped": rollout.stopped}
 
     def penalised(self, scores: np.ndarray, stopped: np.ndarray) -> np.ndarray:
-        instead = self.settings.scoring.unfinished_score
-        return scores if instead is None else np.where(stopped, scores, instead)
+        penalty = self.settings.scoring.unfinished_score
+        return scores if penalty is None else np.where(stopped, scores, penalty)
 
-    def _scores(self, rollout: Rollout, every_row: bool) -> tuple[np.ndarray, float]:
-        """A reward model passes over the unfinished rows, unless `every_row`."""
-        if isinstance(self.judge, RewardFunction):
-            return self.judge(rollout), 0.0
-        scores, rows = np.zeros(len(rollout.prompts)), np.flatnonzero(rollout.stopped | every_row)
-        scores[rows], flops = scores_of(self.judge, rollout, rows)
+    def _scores(self, rollout: Rollout, include_unfinished: bool) -> tuple[np.ndarray, float]:
+        """Each row's score, and the FLOPs. A reward model skips rows with no stop token unless they are included."""
+        if isinstance(self.reward, RewardFunction):
+            return self.reward(rollout.prompts, rollout.completions), 0.0
+        scores = np.zeros(len(rollout.prompts))
+        rows = np.flatnonzero(rollout.stopped | include_unfinished)
+        scores[rows, None], flops = reward_model_scores(self.reward, rollout, rows)
         return scores, flops
 
     def _minibatches(self, rows: int, step: int) -> Iterator[list[int]]:
@@ -146,27 +161,28 @@ class Models:
         return (order[start : start + size] for start in range(0, len(order), size))
 
 
+def _load_minibatch(model: Model, loss: Objective, examples: Sequence[Example]) -> Load:
+    with closing(Loader(model, loss, lambda rows: [examples[row] for row in rows])) as loader:
+        return loader.load(range(len(examples)))
+
+
 class PPO(OnRows):
-    """It is its own Update, once `update` has built the other models."""
+    """Also implements the Update protocol, once `update` has built the reference, reward and value models."""
 
     def __init__(self, job: Run, state: dict[str, Any] | None) -> None:
         super().__init__(job, state)
         self.job, scoring = job, job.settings.scoring
-        self.cast: PPOModels = job.ready
-        self.sums = {
-            **PolicyLoss.sums,
-            **ValueLoss.sums,
-            "first": len(PolicyLoss.sums),
-            "rollout": len(ROLLOUT_METRICS),
-        }
+        self.plans: PPOModels = job.ready
+        self.sums = {**PolicyLoss.sums, **ValueLoss.sums}
+        self.sums |= {"first": len(PolicyLoss.sums), "rollout": len(ROLLOUT_METRICS)}
         self.kl_coef = scoring.kl_coef
         if state and scoring.kl_target and state["settings"]["kl_coef"] == scoring.kl_coef:
             self.kl_coef = state["data"]["ppo"]["kl_coef"]
-        self.held_out = [(name, prompt_of(arrays)) for name, arrays in self.sampled_rows()]
+        self.held_out = [(name, read_prompt(arrays)) for name, arrays in self.sampled_rows()]
         self.references = [prompt.reference for _, prompt in self.held_out if prompt.reference is not None]
-        self.has_rouge = self.cast.tokenizer is not None and len(self.references) == len(self.held_out)
+        self.has_rouge = self.plans.tokenizer is not None and len(self.references) == len(self.held_out)
         self.sets = list(self.splits.evaluation) if len(self.splits.evaluation) > 1 else []
-        self.measures = ["loss", "score", "kl", "stopped", "completion_length", *NAMES * self.has_rouge]
+        self.measures = ["loss", "score", "kl", "stopped", "completion_length", *(NAMES if self.has_rouge else ())]
         self.measures += [f"{metric}/{name}" for name in self.sets for metric in ("score", "kl")]
 
     def update(self, model: Model, resumed: ModelSource | None) -> "PPO":
@@ -175,20 +191,20 @@ class PPO(OnRows):
         return self
 
     def take(self, samples: range, following: range, step: int, lr: float, loss_scale: float) -> StepOutput:
-        prompts = [prompt_of(arrays) for arrays in self.rows(samples)]
+        prompts = [read_prompt(arrays) for arrays in self.rows(samples)]
         experience = self.models.experience(prompts, samples, self.kl_coef)
-        self.kl_coef = adapted(self.kl_coef, experience.metrics["kl"], len(samples), self.settings.scoring)
+        self.kl_coef = adapt_kl_coef(self.kl_coef, experience.metrics["kl"], len(samples), self.settings.scoring)
         return self.models.learn(experience, step, lr, loss_scale)
 
     def metrics(self, sums: Sums, evaluating: bool = False) -> dict[str, Any]:
         policy, value = self.models.losses
-        found = policy.metrics(sums) | value.metrics(sums)
-        found |= dict(zip(ROLLOUT_METRICS, sums["rollout"].tolist(), strict=True))
+        metrics = policy.metrics(sums) | value.metrics(sums)
+        metrics |= dict(zip(ROLLOUT_METRICS, sums["rollout"].tolist(), strict=True))
         first = dict(zip(policy.sums, sums["first"].tolist(), strict=True))
         return {
-            "loss": found["policy_loss"] + self.settings.ppo.value_coef * found["value_loss"],
-            **found,
-            "token_entropy": found["entropy"] / found["completion_length"],
+            "loss": metrics["policy_loss"] + self.settings.ppo.value_coef * metrics["value_loss"],
+            **metrics,
+            "token_entropy": metrics["entropy"] / metrics["completion_length"],
             "sampler_gap": (first["squares"] / first["actions"]) ** 0.5,
         }
 
@@ -197,42 +213,40 @@ class PPO(OnRows):
             return {}
         names, prompts = zip(*self.held_out, strict=True)
         size, models = self.settings.run.global_batch_size, self.models
-        trials = [models.trial(prompts[start : start + size], start) for start in range(0, len(prompts), size)]
-        completions = [tokens for rollout, _ in trials for tokens in rollout.completions]
-        rows = {name: np.concatenate([found[name] for _, found in trials]).astype(float) for name in trials[0][1]}
+        batches = [models.evaluate(prompts[start : start + size], start) for start in range(0, len(prompts), size)]
+        completions = [tokens for rollout, _ in batches for tokens in rollout.completions]
+        rows = {name: np.concatenate([part[name] for _, part in batches]).astype(float) for name in batches[0][1]}
         rewards = models.penalised(rows["score"], rows["stopped"]) - self.kl_coef * rows["kl"]
         metrics = {"loss": -rewards.mean(), **{name: values.mean() for name, values in rows.items()}}
         metrics["completion_length"] = np.mean([len(tokens) for tokens in completions])
-        if self.cast.tokenizer:
-            metrics |= completion_figures(
-                self.cast.tokenizer,
-                [prompt.tokens for prompt in prompts],
-                completions,
-                self.references if self.has_rouge else None,
-                models.sampling.stop_tokens,
-                self.samples_table(step) if models.mesh.world.rank == 0 else None,
-                {name: rows[name].tolist() for name in ("score", "kl")},
-            )
+        if tokenizer := self.plans.tokenizer:
+            tokens, stops = [prompt.tokens for prompt in prompts], models.sampling.stop_tokens
+            references = self.references if self.has_rouge else None
+            table = self.samples_table(step) if models.mesh.world.rank == 0 else None
+            columns = {name: rows[name].tolist() for name in ("score", "kl")}
+            metrics |= completion_metrics(tokenizer, tokens, completions, references, stops, table, columns)
         for name in self.sets:
             metrics |= {f"{metric}/{name}": rows[metric][np.array(names) == name].mean() for metric in ("score", "kl")}
         return {f"eval_{name}": float(value) for name, value in metrics.items()}
 
     def position(self, samples: int) -> dict[str, Any]:
-        return super().position(samples) | {"ppo": {**self.cast.known, "kl_coef": self.kl_coef}}
+        return super().position(samples) | {"ppo": {**self.plans.identities, "kl_coef": self.kl_coef}}
 
     def describe(self, samples: int) -> list[str]:
-        flags, scoring, instead = self.settings.ppo, self.settings.scoring, self.settings.scoring.unfinished_score
+        flags, scoring = self.settings.ppo, self.settings.scoring
+        penalty = scoring.unfinished_score
         reward = f"reward: {scoring.reward_model or scoring.reward_function}"
-        reward += "" if instead is None else f", or {instead:g} in its place for a completion with no end token"
+        reward += "" if penalty is None else f", or {penalty:g} in its place for a completion with no end token"
+        warnings = ["warning: --missing-eos-penalty is the score itself, and is usually negative."]
         return [
             *super().describe(samples),
-            f"{reward}; less {self.kl_coef:g} x the KL from {self.cast.reference.folder}",
+            f"{reward}; less {self.kl_coef:g} x the KL from {self.plans.reference.folder}",
             f"update: up to {flags.max_new_tokens} tokens at temperature {flags.temperature:g}, then "
             f"{flags.ppo_epochs} x {flags.minibatches} optimizer steps, with a value model of "
-            f"{parameter_count(self.cast.value.config):,} parameters",
-            *self.cast.lines,
-            *["warning: --missing-eos-penalty is the score itself, and is usually negative."] * ((instead or 0) > 0),
+            f"{parameter_count(self.plans.value.config):,} parameters",
+            *self.plans.lines,
+            *(warnings if (penalty or 0) > 0 else []),
         ]
 
     def close(self) -> None:
-        """Nothing reads ahead: an update's rows wait for the last one's weights."""
+        """There is no prefetching to stop: each rollout needs the weights of the update before it."""
