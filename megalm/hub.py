@@ -1,8 +1,8 @@
 """Finds the files of a model or tokenizer: in a local folder, or on the Hugging Face hub."""
 
 import re
+from functools import partialmethod
 from pathlib import Path
-from typing import Any
 
 from megalm.errors import UserError
 
@@ -11,9 +11,9 @@ FILE_ENDINGS = (".json", ".yaml", ".txt", ".model", ".bin", ".pt", ".safetensors
 
 
 def resolve_folder(name_or_path: str, patterns: list[str]) -> Path:
-    """A local folder as it is; else the hub's snapshot of that name, with the files that match `patterns` fetched.
+    """A local folder, or else the hub's snapshot of that name, with the files that match `patterns` downloaded.
 
-    A snapshot may hold none of them, or others from earlier calls: the caller looks for what it needs.
+    The snapshot may lack those files, or hold others from earlier downloads, so the caller must look for its own.
     """
     path = Path(name_or_path).expanduser()
     if name_or_path and path.is_dir():
@@ -32,26 +32,25 @@ def _looks_like_a_path(name: str) -> bool:
 
 
 def _snapshot(name: str, patterns: list[str]) -> Path:
-    try:
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils import tqdm
-    except ImportError:
-        raise UserError(f"{name} is not a folder, and hub names need `pip install huggingface_hub`.") from None
+    """If the hub cannot be reached, its client falls back on the local cache."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
 
-    class Patient(tqdm):
+    class DelayedBar(tqdm):
         """Appears only for a real download, not each time that a rank finds its files in the cache."""
 
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"delay": 2})
+        __init__ = partialmethod(tqdm.__init__, delay=2)
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=Patient))
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=DelayedBar))
     except Exception as error:  # The client raises its own errors, its HTTP library's and the system's.
-        try:
-            return Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
-        except Exception:
-            cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
-            raise UserError(
-                f"{name} is not a local folder, and it could not be fetched from the Hugging Face hub or its cache "
-                f"({cause.strip()}). Check the name, run `hf auth login` if the model is gated, or give a folder."
-            ) from None
+        raise UserError(
+            f"{name} is not a local folder, and it could not be fetched from the Hugging Face hub or its cache "
+            f"({first_line(error)}). Check the name, run `hf auth login` if the model is gated, set HF_HUB_OFFLINE=1 "
+            "to use the cache alone, or give a folder."
+        ) from None
+
+
+def first_line(error: Exception) -> str:
+    """Shortens a library's error, which may run to many lines, for quoting in a message."""
+    return str(error).strip().partition("\n")[0].strip() or type(error).__name__

@@ -1,1 +1,1 @@
-"""Atomic saves, resharding loads, and Hugging Face import and export."""
+"""Checkpoints: atomic saving, loading into any layout, and Hugging Face import and export."""

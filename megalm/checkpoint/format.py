@@ -1,4 +1,4 @@
-"""A step's index.json: what was saved, where each piece lies, and the checksums. docs/checkpoints.md has the format."""
+"""A checkpoint's index.json: its tensors, the file and offset of each shard, and checksums. See docs/checkpoints.md."""
 
 import dataclasses
 import hashlib
@@ -8,45 +8,36 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from megalm.checkpoint.source import (
-    MOMENTS,
-    WEIGHT,
-    ModelSource,
-    Moments,
-    StoredShard,
-    StoredTensor,
-    mismatch,
-    no_moments,
-)
+from megalm.checkpoint.source import ModelSource, OptimizerState, StoredShard, StoredTensor, mismatch
 from megalm.checkpoint.tensor_files import Damaged, File, FileTensor, plain_name, read_json
+from megalm.distributed.sharding import WEIGHT
 from megalm.errors import UserError
 from megalm.files import atomic_write
 from megalm.models.config import ModelConfig
 from megalm.models.spec import global_shapes
 
 INDEX, FORMAT, VERSION = "index.json", "megalm-checkpoint", 1
-MODEL = "model"  # The prefix of a run's own model. PPO saves its value model beside it.
+MODEL = "model"  # The name of a run's main model. A checkpoint may hold others, such as PPO's value model.
 Json = dict[str, Any]
 
 
 def optimizer_step_key(model: str) -> str:
-    """Where the state has Adam's count for a model."""
+    """The key under which the trainer's state holds a model's optimizer step count."""
     return "optimizer_step" if model == MODEL else f"optimizer_step/{model}"
 
 
 def build_index(
-    step: int, configs: Mapping[str, ModelConfig], state: Json, shards: Iterable[Json], attachments: Json
+    step: int, configs: Mapping[str, ModelConfig], state: Json, rank_files: Iterable[Json], attachments: Json
 ) -> bytes:
-    """Each of `shards` has a rank's file `name`, its `file` entry, and its `pieces` with their tensors' names."""
+    """Each of `rank_files` has a rank's file `name`, the `file`'s size and checksums, and the `shards` in it."""
     files: Json = {}
     tensors: Json = {}
-    for shard in shards:
-        files[shard["name"]] = shard["file"]
-        for name, whole, *piece in shard["pieces"]:
-            tensors.setdefault(name, {"shape": whole, "pieces": []})["pieces"].append([shard["name"], *piece])
-    fault = _incomplete(tensors, configs)
-    if fault:
-        raise UserError(f"the ranks' pieces do not make up the model ({fault}).")
+    for entry in rank_files:
+        files[entry["name"]] = entry["file"]
+        for key, global_shape, *location in entry["shards"]:
+            tensors.setdefault(key, {"shape": global_shape, "pieces": []})["pieces"].append([entry["name"], *location])
+    if fault := _incomplete(tensors, configs):
+        raise UserError(f"the ranks' shards do not make up the model ({fault}).")
     index = {
         "format": FORMAT,
         "version": VERSION,
@@ -58,50 +49,53 @@ def build_index(
         "shards": files,
         "tensors": tensors,
     }
+    return _serialise(index)
+
+
+def _serialise(index: Json) -> bytes:
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in (index | {"checksum": _digest(index)}).items()]
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
 def open_step(folder: Path, model: str = MODEL) -> ModelSource:
-    """Checks the index, the attachments and the sizes of the shards. Tensors are checked when they are read."""
+    """Checks the index, the attachments and the sizes of the shard files. Tensors are checked when they are read."""
     index = _read_index(folder / INDEX)
     if model not in index["models"]:
         raise UserError(f"{folder} has no model called {model!r}, only {', '.join(index['models'])}.")
-    shards, attachments = (_files(folder, index[group]) for group in ("shards", "attachments"))
+    shard_files = _files(folder, index["shards"])
+    attachments = _files(folder, index["attachments"])
     for file in attachments.values():
         file.read(0, file.size)
-    tensors: dict[str, dict[str, StoredTensor]] = {kind: {} for kind in (WEIGHT, *MOMENTS)}
+    tensors: dict[str, dict[str, StoredTensor]] = {}
     for key, entry in index["tensors"].items():
         owner, kind, name = key.split("/")
         if owner == model:
-            parts = [
-                StoredShard(FileTensor(shards[file], offset, dtype, tuple(shape)), tuple(corner), tuple(shape))
-                for file, offset, dtype, corner, shape in entry["pieces"]
+            shards = [
+                StoredShard(FileTensor(shard_files[file], byte, dtype, tuple(shape)), tuple(offset), tuple(shape))
+                for file, byte, dtype, offset, shape in entry["pieces"]
             ]
-            tensors[kind][name] = StoredTensor(tuple(entry["shape"]), parts)
-    config, state = ModelConfig.from_json(index["models"][model]), index["state"]
-    faults = {
-        kind: mismatch({name: whole.shape for name, whole in wholes.items()}, global_shapes(config))
-        for kind, wholes in tensors.items()
-    }
-    if faults[WEIGHT]:
-        raise UserError(f"the tensors in {folder} are not those of its model ({faults[WEIGHT]}).")
+            tensors.setdefault(kind, {})[name] = StoredTensor(tuple(entry["shape"]), shards)
+    weights = tensors.pop(WEIGHT, {})
+    config = ModelConfig.from_json(index["models"][model])
+    if fault := mismatch({name: tensor.shape for name, tensor in weights.items()}, global_shapes(config)):
+        raise UserError(f"the tensors in {folder} are not those of its model ({fault}).")
 
-    def find_moments() -> Moments:
-        if any(faults.values()) or state.get(optimizer_step_key(model)) is None:
-            raise no_moments(folder, "it was saved without them")
-        return state[optimizer_step_key(model)], tensors
+    def open_optimizer_state() -> OptimizerState:
+        step = index["state"].get(optimizer_step_key(model))
+        if step is None or not tensors:
+            raise UserError("the checkpoint holds only weights")
+        return OptimizerState(step, tensors)
 
     return ModelSource(
         config=config,
         folder=folder,
         identity=index["checksum"],
-        dtype=state.get("dtype", "float32"),
-        weights=tensors[WEIGHT],
-        find_moments=find_moments,
+        dtype=index["state"].get("dtype", "float32"),
+        weights=weights,
+        open_optimizer_state=open_optimizer_state,
         attachments=list(attachments.values()),
-        shards=list(shards.values()),
-        state=state,
+        shard_files=list(shard_files.values()),
+        state=index["state"],
         step=index["step"],
     )
 
@@ -114,7 +108,7 @@ def _digest(index: Json) -> str:
 def _read_index(path: Path) -> Json:
     index = read_json(path)
     version = index.get("version")
-    # Before the checksum, which a later version may compute in another way.
+    # The version is checked first, because a later version may compute the checksum differently.
     if index.get("format") == FORMAT and isinstance(version, int) and version > VERSION:
         raise UserError(
             f"{path.parent} has checkpoint format version {version}, and this megalm reads up to {VERSION}. "
@@ -136,9 +130,9 @@ def _files(folder: Path, entries: Json) -> dict[str, File]:
 
 def _incomplete(tensors: Json, configs: Mapping[str, ModelConfig]) -> str | None:
     for name, entry in tensors.items():
-        held, needed = sum(math.prod(shape) for *_, shape in entry["pieces"]), math.prod(entry["shape"])
-        if held != needed:
-            return f"{held} elements for the {needed} of {name}"
+        stored = sum(math.prod(shape) for *_, shape in entry["pieces"])
+        if stored != math.prod(entry["shape"]):
+            return f"{stored} elements for the {math.prod(entry['shape'])} of {name}"
     for model, config in configs.items():
         prefix = f"{model}/{WEIGHT}/"
         found = {key.removeprefix(prefix): tuple(of["shape"]) for key, of in tensors.items() if key.startswith(prefix)}
@@ -148,12 +142,11 @@ def _incomplete(tensors: Json, configs: Mapping[str, ModelConfig]) -> str | None
 
 
 def amend(step: Path, config: ModelConfig) -> None:
-    """`config` must have the same tensors. The index is replaced atomically, so the save stays whole."""
+    """Atomically replaces the model config in a checkpoint's index. `config` must describe the same tensors."""
     index = _read_index(step / INDEX)
     index["models"][MODEL] = dataclasses.asdict(config)
-    index["checksum"] = _digest(index)
     try:
-        with atomic_write(step / INDEX) as aside:
-            aside.write_text(json.dumps(index) + "\n")
+        with atomic_write(step / INDEX) as temporary:
+            temporary.write_bytes(_serialise(index))
     except OSError as error:
         raise UserError(f"cannot update {step / INDEX}: {error.strerror}. Run the command again.") from None

@@ -10,9 +10,9 @@ from megalm.errors import UserError
 
 
 def open_model(name: str, weights: bool = True) -> ModelSource:
-    """A megalm run's or step's folder, or a Hugging Face folder, config.json or hub name.
+    """`name` is a megalm run's folder or one checkpoint's, or a Hugging Face folder, config.json or hub name.
 
-    With `weights` false, a Hugging Face model gives its architecture alone, and no weights are downloaded.
+    If `weights` is false, only the config of a Hugging Face model is read, and no weights are downloaded.
     """
     path = Path(name).expanduser()
     if path.is_file() and path.suffix != ".json":

@@ -1,32 +1,34 @@
-"""One writer for each folder. The lock is a lease, so that a writer that died does not hold it for ever."""
+"""Allows one job at a time to write to a checkpoint folder, by a lease that expires if its holder dies."""
 
-import fcntl
 import json
 import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from megalm.checkpoint.run_folder import remove_leftovers
-from megalm.checkpoint.tensor_files import Damaged, read_json
+from megalm.checkpoint.tensor_files import read_json_or_empty
 from megalm.errors import UserError
 from megalm.files import atomic_write
 
 LEASE, VERSION = "lease.json", 1
-HEARTBEAT, EXPIRY = 10.0, 120.0  # Seconds.
+HEARTBEAT = 10.0  # Seconds between updates of the lease's modification time.
+EXPIRY = 120.0  # Seconds without a heartbeat after which a job on another node may take the lease.
 RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
 
 
 class Lease:
-    """Takes the folder, and clears what its last writer left. The heartbeat is the file's modification time."""
+    """Acquires the folder's lease, and removes the unfinished checkpoints that its last holder left."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / LEASE
         self.token = os.urandom(8).hex()
+        self.notices: list[str] = []
         me = {
             "version": VERSION,
             "token": self.token,
@@ -38,29 +40,29 @@ class Lease:
         }
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            with _one_at_a_time(folder):
+            with self._startup_lock():
                 self._refuse_if_held(me)
-                self.notices = remove_leftovers(folder)  # First, since the disk may be full of them.
+                self.notices += remove_leftovers(folder)  # Before writing the lease: they may have filled the disk.
                 for unfinished in folder.glob(f".{LEASE}.*.partial"):
                     unfinished.unlink()
-                with atomic_write(self.path) as aside:
-                    aside.write_text(json.dumps(me))
+                with atomic_write(self.path) as temporary:
+                    temporary.write_text(json.dumps(me))
         except OSError as error:
             raise UserError(f"cannot save checkpoints in {folder}: {error.strerror}. Use another --save.") from None
         self._released = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="megalm-lease", daemon=True)
-        self._heart.start()
+        self._heartbeat = threading.Thread(target=self._beat, name="megalm-lease", daemon=True)
+        self._heartbeat.start()
 
     def check(self) -> None:
-        owner = self._owner()
-        if owner is None:
+        owner = read_json_or_empty(self.path)
+        if not owner:
             raise UserError(f"this run's lease {self.path} was removed, so another job may be writing there.")
         if owner.get("token") != self.token:
-            raise UserError(f"{_described(owner)} has taken over {self.path.parent}. Give each run its own --save.")
+            raise UserError(f"{_describe(owner)} has taken over {self.path.parent}. Give each run its own --save.")
 
     def release(self) -> None:
         self._released.set()
-        self._heart.join()
+        self._heartbeat.join()
         with suppress(UserError, OSError):
             self.check()
             self.path.unlink()
@@ -71,21 +73,30 @@ class Lease:
                 self.check()
                 os.utime(self.path)
 
-    def _owner(self) -> dict[str, Any] | None:
+    def _startup_lock(self) -> ExitStack:
+        """Serialises jobs that start together. Without the lock, `check` still stops all but one from committing."""
+        path = self.path.with_name(f".{LEASE}.lock")
+        held = ExitStack()
         try:
-            return read_json(self.path)
-        except Damaged:
-            return None
+            held.enter_context(FileLock(path, timeout=EXPIRY))
+        except (OSError, NotImplementedError) as error:
+            self.notices.append(
+                f"warning: cannot lock {path} ({error}). If another job is starting with the same --save, one of the "
+                "two will stop at its first checkpoint."
+            )
+        # The lock file is not needed once there is a lease: any job that comes later finds the lease.
+        held.callback(path.unlink, missing_ok=True)
+        return held
 
     def _refuse_if_held(self, me: dict[str, Any]) -> None:
-        owner = self._owner()
-        if owner is None:
+        owner = read_json_or_empty(self.path)
+        if not owner:
             return
-        known = owner.get("version") == VERSION and me.keys() <= owner.keys()
-        if known and me["job"] and owner["job"] == me["job"] and owner["restarts"] < me["restarts"]:
+        same_format = owner.get("version") == VERSION and me.keys() <= owner.keys()
+        if same_format and me["job"] and owner["job"] == me["job"] and owner["restarts"] < me["restarts"]:
             return
         advice = "Stop it, or give each run (and each task of an array) its own --save."
-        if known and owner["host"] == me["host"]:
+        if same_format and owner["host"] == me["host"]:
             if _start_time(owner["process"]) not in (owner["started"], ""):
                 return
         else:
@@ -93,16 +104,16 @@ class Lease:
             if silence > EXPIRY:
                 return
             advice += f" If it has died, its lease ends in {EXPIRY - silence:.0f} s."
-        raise UserError(f"{_described(owner)} is writing checkpoints to {self.path.parent}. {advice}")
+        raise UserError(f"{_describe(owner)} is writing checkpoints to {self.path.parent}. {advice}")
 
 
-def _described(owner: dict[str, Any]) -> str:
+def _describe(owner: dict[str, Any]) -> str:
     job = f" (Slurm job {owner['job']})" if owner.get("job") else ""
     return f"process {owner.get('process')} on {owner.get('host')}{job}"
 
 
 def _start_time(process: int) -> str | None:
-    """Tells a process from a later one with its number; empty where the system does not say. None if it has ended."""
+    """A process's start time, which reveals a reused pid. None if the process has ended; empty if /proc is absent."""
     try:
         state, *fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
         return None if state in "ZX" else fields[18]
@@ -115,15 +126,3 @@ def _start_time(process: int) -> str | None:
     except PermissionError:
         pass
     return ""
-
-
-@contextmanager
-def _one_at_a_time(folder: Path) -> Iterator[None]:
-    """Orders jobs that start together. Where locks do not reach, the check before each commit still stops one."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)

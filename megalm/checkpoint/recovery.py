@@ -1,65 +1,73 @@
-"""Finds the newest checkpoint whose checksums all hold. The ranks share the reading, and all get the same answer."""
+"""Finds the newest checkpoint whose checksums are all right. Ranks share the reading, and agree on the answer."""
 
-from functools import partial
+import itertools
+import os
 from pathlib import Path
 
 from megalm.checkpoint.format import open_step
-from megalm.checkpoint.run_folder import candidates, none_whole, set_aside
+from megalm.checkpoint.run_folder import candidates, first_intact
 from megalm.checkpoint.source import ModelSource
 from megalm.checkpoint.tensor_files import BLOCK, Damaged
 from megalm.distributed.collectives import on_all_ranks, on_rank_zero
 from megalm.distributed.mesh import Group
 from megalm.errors import UserError
+from megalm.files import fsync
 
-STRETCH = 16 * BLOCK  # What one rank checks at a time.
+CHUNK = 16 * BLOCK  # The bytes that one rank verifies at a time.
 
 
 def newest_intact(folder: Path, host: Group, repair: bool) -> tuple[ModelSource | None, list[str]]:
-    """In a run's folder or one step's, with a notice for each newer save that is damaged.
+    """Searches a run's folder or one checkpoint's. Also returns a notice for each newer checkpoint that is damaged.
 
-    `repair` renames those aside, and is for the holder of the folder's lease. If no save is whole, nothing is renamed:
-    the next start must fail too, not begin afresh.
+    With `repair`, which only the holder of the folder's lease may use, damaged checkpoints are renamed. If none is
+    intact, none is renamed, so that the next start fails too and does not begin again at step 0.
     """
-    faults: dict[Path, str] = {}
-    for name in on_rank_zero(host, lambda: [str(path) for path in candidates(folder)]):
-        found = _examine(Path(name), host)
-        if isinstance(found, ModelSource):
-            return found, on_rank_zero(host, partial(_report, faults, found.step, repair))
-        faults[Path(name)] = found
-    if faults:
-        raise none_whole(folder, list(faults.values()))
-    return None, []
+    names = on_rank_zero(host, lambda: [str(path) for path in candidates(folder)])
+    source, faults = first_intact(folder, map(Path, names), lambda path: _open_verified(path, host))
+    if source is None:
+        return None, []
+
+    def notice(path: Path) -> str:
+        renamed = f" It is now {_rename_damaged(path, faults[path]).name}." if repair else ""
+        return f"{faults[path]}{renamed} Using step {source.step} instead."
+
+    return source, on_rank_zero(host, lambda: [notice(path) for path in faults])
 
 
 def verify_checksums(source: ModelSource, host: Group) -> None:
-    """Refuses a damaged save before any rank reads from it. Hugging Face files have no checksums to check."""
-    if source.shards and isinstance(fault := _examine(source.folder, host), str):
-        raise UserError(f"{fault} Use an earlier step's folder, or restore a copy.")
+    """Refuses a damaged checkpoint before any rank loads it. Hugging Face files have no checksums to verify."""
+    try:
+        if source.shard_files:
+            _open_verified(source.folder, host)
+    except Damaged as error:
+        raise UserError(f"{error} Use an earlier step's folder, or restore a copy.") from None
 
 
-def _examine(path: Path, host: Group) -> ModelSource | str:
-    """The save, or what is wrong with it."""
+def _open_verified(path: Path, host: Group) -> ModelSource:
+    """If any rank finds damage, all ranks raise `Damaged`."""
     opened: list[ModelSource] = []
 
-    def my_share() -> str | None:
+    def verify_own_chunks() -> str | None:
         try:
             opened.append(open_step(path))
-            stretches = [(file, start) for file in opened[0].shards for start in range(0, file.size, STRETCH)]
-            for file, start in stretches[host.rank :: host.size]:
-                file.read(start, min(start + STRETCH, file.size))
+            chunks = [(file, start) for file in opened[0].shard_files for start in range(0, file.size, CHUNK)]
+            for file, start in chunks[host.rank :: host.size]:
+                file.read(start, min(start + CHUNK, file.size))
         except Damaged as error:
             return str(error)
         return None
 
-    return next(filter(None, on_all_ranks(host, my_share)), None) or opened[0]
+    if fault := next(filter(None, on_all_ranks(host, verify_own_chunks)), None):
+        raise Damaged(fault)
+    return opened[0]
 
 
-def _report(faults: dict[Path, str], step: int, repair: bool) -> list[str]:
-    notices = []
-    for path, fault in faults.items():
-        try:
-            moved = f" It is now {set_aside(path).name}." if repair else ""
-        except OSError as error:
-            raise UserError(f"{fault} It could not be renamed ({error.strerror}): move it away.") from None
-        notices.append(f"{fault}{moved} Using step {step} instead.")
-    return notices
+def _rename_damaged(path: Path, fault: str) -> Path:
+    """Renames a checkpoint, so that it is no longer found and its step can be saved again."""
+    names = (path.with_name(f"{path.name}.damaged{f'-{count}' if count else ''}") for count in itertools.count())
+    try:
+        renamed = path.rename(next(name for name in names if not os.path.lexists(name)))
+        fsync(path.parent)
+    except OSError as error:
+        raise UserError(f"{fault} It could not be renamed ({error.strerror}): move it away.") from None
+    return renamed

@@ -1,67 +1,55 @@
-"""A stored model, and resharding: any rectangle of a tensor is read from the stored rectangles that overlap it."""
+"""A stored model, and resharding: a shard of any layout is read from the stored shards that overlap it."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from megalm.checkpoint.tensor_files import File, Shape
+from megalm.checkpoint.tensor_files import File, Shape, TensorReader
+from megalm.distributed.sharding import WEIGHT, TensorShard
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from megalm.distributed.sharding import TensorShard
-
-WEIGHT, MOMENTS = "weight", ("exp_avg", "exp_avg_sq")  # As in parallel.pieces, which needs torch.
-BAND = 1 << 22  # Elements read at a time, which bounds the reader's memory.
-
-
-class TensorReader(Protocol):
-    """A row-major tensor in a file."""
-
-    @property
-    def dtype(self) -> str: ...
-    @property
-    def shape(self) -> Shape: ...
-    def raw(self, start: int, stop: int) -> memoryview: ...
-    def rows(self, start: int, stop: int) -> "Tensor": ...
+BAND = 1 << 22  # How many elements are read at a time, which bounds the memory that loading needs.
 
 
 @dataclass(frozen=True)
 class StoredShard:
-    """The rectangle at `corner` of a whole tensor. Its rows are `stored`'s from `at` on; if transposed, its columns."""
+    """A rectangle of an unsharded tensor: the rows of `stored` from `first_row` on, or its columns if `transposed`."""
 
     stored: TensorReader
     global_offset: Shape
     shape: Shape
-    at: int = 0
+    first_row: int = 0
     transposed: bool = False
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """An unsharded tensor, as the stored shards that cover it exactly once."""
+
     shape: Shape
-    parts: list[StoredShard]
+    shards: list[StoredShard]
 
-
-def fill(piece: "TensorShard", whole: StoredTensor) -> None:
-    view, filled = piece.view.detach(), 0
-    for part in whole.parts:
-        low = [max(pair) for pair in zip(piece.global_offset, part.global_offset, strict=True)]
-        high = [
-            min(piece.global_offset[d] + view.shape[d], part.global_offset[d] + part.shape[d]) for d in range(len(low))
-        ]
-        if all(start < stop for start, stop in zip(low, high, strict=True)):
-            target = view[_window(low, high, piece.global_offset)]
-            window = _window(low, high, (part.global_offset[0] - part.at, *part.global_offset[1:]))
-            _copy(part.stored, *((window[::-1], target.T) if part.transposed else (window, target)))
-            filled += target.numel()
-    if filled != view.numel():
-        raise ValueError(f"{piece.name}: {filled} of the {view.numel()} elements at {piece.global_offset} are stored.")
+    def read_into(self, shard: TensorShard) -> None:
+        view = shard.view.detach()
+        filled = 0
+        for source in self.shards:
+            offset, origin = shard.global_offset, source.global_offset
+            low = [max(offset[dim], origin[dim]) for dim in range(view.ndim)]
+            high = [min(offset[dim] + view.shape[dim], origin[dim] + source.shape[dim]) for dim in range(view.ndim)]
+            if all(start < stop for start, stop in zip(low, high, strict=True)):
+                target = view[_window(low, high, offset)]
+                window = _window(low, high, (origin[0] - source.first_row, *origin[1:]))
+                _copy(source.stored, *((window[::-1], target.T) if source.transposed else (window, target)))
+                filled += target.numel()
+        if filled != view.numel():
+            raise ValueError(f"{shard.name}: {filled} of {view.numel()} elements at {shard.global_offset} are stored.")
 
 
 def _window(low: list[int], high: list[int], origin: Shape) -> tuple[slice, ...]:
@@ -76,7 +64,7 @@ def _copy(stored: TensorReader, window: tuple[slice, ...], target: "Tensor") -> 
 
 
 def mismatch(found: Mapping[str, Shape], expected: Mapping[str, Shape]) -> str | None:
-    """What is missing, unused or of the wrong shape, in words."""
+    """Describes the tensors that are missing, unused or of the wrong shape. None if there are none."""
     faults = {
         "missing": [name for name in expected if name not in found],
         "unused": [name for name in found if name not in expected],
@@ -93,13 +81,9 @@ def some_of(names: Collection[str]) -> str:
     return ", ".join(list(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def no_moments(where: object, reason: str) -> UserError:
-    return UserError(
-        f"cannot take Adam's moments from {where}: {reason}. Drop --init-optimizer to take the weights alone."
-    )
-
-
-Moments = tuple[int, Mapping[str, Mapping[str, StoredTensor]]]  # Adam's count, and tensors by kind and name.
+class OptimizerState(NamedTuple):
+    step: int
+    tensors: Mapping[str, Mapping[str, StoredTensor]]  # By the optimizer's name for the state, then by parameter.
 
 
 @dataclass(eq=False)
@@ -108,37 +92,51 @@ class ModelSource:
 
     config: ModelConfig
     folder: Path
-    identity: str  # The same for a copy in another place.
-    dtype: str  # What an export uses by default.
+    identity: str  # A digest of the contents, which a copy in another folder shares.
+    dtype: str  # The default dtype of an export.
     weights: Mapping[str, StoredTensor] = field(repr=False)
-    find_moments: Callable[[], Moments] = field(repr=False)
+    open_optimizer_state: Callable[[], OptimizerState] = field(repr=False)
     attachments: list[File] = field(repr=False)  # Tokenizer files and the like.
-    shards: list[File] = field(default_factory=list, repr=False)  # The tensor files that have checksums.
-    state: dict[str, Any] | None = None  # What the trainer gave when it saved; None for Hugging Face.
+    shard_files: list[File] = field(default_factory=list, repr=False)  # Empty for a Hugging Face model.
+    state: dict[str, Any] | None = None  # The trainer's state. None for a Hugging Face model.
     step: int = 0
     notices: list[str] = field(default_factory=list)
 
     @cached_property
-    def _moments(self) -> Moments:
-        return self.find_moments()
+    def optimizer_state(self) -> OptimizerState:
+        """Raises a UserError if there is no optimizer state, or if it cannot be matched to the parameters."""
+        try:
+            return self.open_optimizer_state()
+        except UserError as error:
+            cause = f"cannot load the optimizer state from {self.folder}: {str(error).rstrip('.')}"
+            raise UserError(f"{cause}. Drop --init-optimizer to load the weights alone.") from None
 
     @property
     def optimizer_step(self) -> int:
-        """Adam's count. Refuses if the moments are absent or cannot be matched to the weights."""
-        return self._moments[0]
+        return self.optimizer_state.step
 
     def files(self) -> dict[str, bytes]:
         """The tokenizer's files, by name."""
         return {file.path.name: bytes(file.read(0, file.size)) for file in self.attachments}
 
-    def read_into(self, pieces: Iterable["TensorShard"]) -> None:
-        """Fills each piece's view, on any device and in its dtype, reading only the rows that it touches."""
-        for piece in pieces:
-            whole = (self.weights if piece.kind == WEIGHT else self._moments[1][piece.kind]).get(piece.name)
-            if whole is None or whole.shape != tuple(piece.global_shape):
-                held = f"has it as {list(whole.shape)}" if whole else "does not have it"
+    def read_into(self, shards: Iterable[TensorShard]) -> None:
+        """Fills each shard's view, on any device and in any dtype, reading only the rows that the shard covers."""
+        for shard in shards:
+            tensor = self.weights.get(shard.name) if shard.kind == WEIGHT else self._optimizer_tensor(shard)
+            if tensor is None or tensor.shape != tuple(shard.global_shape):
+                found = f"has it as {list(tensor.shape)}" if tensor else "does not have it"
                 raise UserError(
-                    f"the model needs {piece.name} as {list(piece.global_shape)}, but {self.folder} {held}. "
-                    "Drop the flags that change the architecture, or use --model-config for fresh weights."
+                    f"the model needs {shard.name} as {list(shard.global_shape)}, but {self.folder} {found}. Drop "
+                    "the flags that change the architecture, or use --model-config for randomly initialised weights."
                 )
-            fill(piece, whole)
+            tensor.read_into(shard)
+
+    def _optimizer_tensor(self, shard: TensorShard) -> StoredTensor:
+        kinds = {kind: named[shard.name] for kind, named in self.optimizer_state.tensors.items() if shard.name in named}
+        if shard.kind not in kinds:
+            raise UserError(
+                f"the optimizer needs {shard.kind} for {shard.name}, but {self.folder} has "
+                f"{' and '.join(kinds) or 'no optimizer state'} for that parameter. Use the optimizer that wrote it, "
+                "or load the weights alone, with --init-from and without --init-optimizer."
+            )
+        return kinds[shard.kind]

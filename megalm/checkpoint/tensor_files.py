@@ -1,15 +1,17 @@
 """Safetensors files, written as a stream and read by byte range, with a checksum for each block.
 
-The safetensors library maps whole files and writes from whole dictionaries. A checkpoint needs neither, and has to
-check the bytes that it reads.
+The safetensors library writes only from a dictionary of all tensors, verifies no checksums, and cannot read bf16
+without torch. It is therefore used only to parse and validate the headers of other tools' files.
 """
 
 import errno
 import json
 import math
 import os
+import re
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,14 +21,14 @@ from megalm.errors import UserError
 if TYPE_CHECKING:
     from torch import Tensor
 
-BLOCK = 1 << 20
-# torch's name: the format's name, and bytes for each element.
+BLOCK = 1 << 20  # The bytes that one checksum covers.
+# By torch's name for a dtype: its safetensors code, and its size in bytes.
 DTYPES = {"float64": ("F64", 8), "float32": ("F32", 4), "bfloat16": ("BF16", 2), "float16": ("F16", 2)}
 Shape = tuple[int, ...]
 
 
 class Damaged(UserError):
-    """A file is missing, cut short, or not what was written."""
+    """A file is missing, truncated, or not what was written."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class File:
     checked: set[int] = field(default_factory=set, compare=False)
 
     def read(self, start: int, stop: int) -> memoryview:
-        """Every block that these bytes touch is checked, the first time."""
+        """Verifies the checksum of each block that the range touches, the first time that the block is read."""
         blocks = range(start // BLOCK, -(-stop // BLOCK))
         if self.checksums is None or self.checked.issuperset(blocks):
             return self._bytes(start, stop)
@@ -51,22 +53,17 @@ class File:
         return data[start - first : stop - first]
 
     def check_size(self) -> None:
-        try:
+        with reading(self.path):
             size = self.path.stat().st_size
-        except OSError as error:
-            raise unreadable(self.path, error) from None
         if size != self.size:
             raise Damaged(f"{self.path} is damaged: it has {size} bytes where {self.size} were written.")
 
     def _bytes(self, start: int, stop: int) -> memoryview:
         data = bytearray(stop - start)
-        try:
-            with self.path.open("rb") as stream:
-                stream.seek(start)
-                if stream.readinto(data) != len(data):
-                    raise Damaged(f"{self.path} is damaged: it ends before byte {stop}.")
-        except OSError as error:
-            raise unreadable(self.path, error) from None
+        with reading(self.path), self.path.open("rb") as stream:
+            stream.seek(start)
+            if stream.readinto(data) != len(data):
+                raise Damaged(f"{self.path} is damaged: it ends before byte {stop}.")
         return memoryview(data)
 
 
@@ -77,12 +74,9 @@ class FileTensor:
     dtype: str
     shape: Shape
 
-    @property
-    def row_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * DTYPES[self.dtype][1]
-
     def raw(self, start: int, stop: int) -> memoryview:
-        return self.file.read(self.offset + start * self.row_bytes, self.offset + stop * self.row_bytes)
+        row_bytes = math.prod(self.shape[1:]) * DTYPES[self.dtype][1]
+        return self.file.read(self.offset + start * row_bytes, self.offset + stop * row_bytes)
 
     def rows(self, start: int, stop: int) -> "Tensor":
         import torch
@@ -90,17 +84,38 @@ class FileTensor:
         return torch.frombuffer(self.raw(start, stop), dtype=getattr(torch, self.dtype)).view(-1, *self.shape[1:])
 
 
-def unreadable(path: Path, error: OSError) -> UserError:
-    """Only a missing file or a failing disk is damage. A permission, say, is for the user to put right."""
-    kind = Damaged if error.errno in (errno.ENOENT, errno.EIO, errno.EISDIR) else UserError
-    return kind(f"cannot read {path}: {error.strerror}.")
+class MappedTensor:
+    """A tensor that `torch.load` has memory-mapped, with the interface of a `FileTensor`."""
+
+    def __init__(self, tensor: "Tensor") -> None:
+        self.tensor = tensor.detach()
+        self.dtype = dtype_name(tensor)
+        self.shape = tuple(tensor.shape)
+
+    def raw(self, start: int, stop: int) -> memoryview:
+        return bytes_of(self.tensor.new_empty(stop - start, *self.shape[1:]).copy_(self.rows(start, stop)))
+
+    def rows(self, start: int, stop: int) -> "Tensor":
+        return self.tensor[start:stop]
+
+
+TensorReader = FileTensor | MappedTensor
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Reports an OSError as a UserError. Only a missing file or a failing disk is `Damaged`; a permission is not."""
+    try:
+        yield
+    except OSError as error:
+        kind = Damaged if error.errno in (errno.ENOENT, errno.EIO, errno.EISDIR) else UserError
+        raise kind(f"cannot read {path}: {error.strerror or error}.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        entries = json.loads(path.read_bytes())
-    except OSError as error:
-        raise unreadable(path, error) from None
+        with reading(path):
+            entries = json.loads(path.read_bytes())
     except ValueError as error:
         raise Damaged(f"{path} is damaged: it is not valid JSON ({error}).") from None
     if not isinstance(entries, dict):
@@ -108,13 +123,20 @@ def read_json(path: Path) -> dict[str, Any]:
     return entries
 
 
+def read_json_or_empty(path: Path) -> dict[str, Any]:
+    try:
+        return read_json(path)
+    except Damaged:
+        return {}
+
+
 def plain_name(name: Any) -> bool:
-    """Whether this names a file in a folder, and cannot lead out of it."""
+    """Whether `name` is a bare file name, which cannot lead out of its folder."""
     return isinstance(name, str) and name not in ("", ".", "..") and "/" not in name and "\0" not in name
 
 
 def header(tensors: Mapping[str, tuple[str, Shape]]) -> tuple[bytes, dict[str, int]]:
-    """What precedes the bytes of tensors of these dtypes and shapes, and where in the file each will start."""
+    """The safetensors header for tensors of these dtypes and shapes, and each tensor's byte offset in the file."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     at = 0
     for name, (dtype, shape) in tensors.items():
@@ -126,8 +148,12 @@ def header(tensors: Mapping[str, tuple[str, Shape]]) -> tuple[bytes, dict[str, i
     return len(text).to_bytes(8, "little") + text, offsets
 
 
+def dtype_name(tensor: "Tensor") -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 def bytes_of(tensor: "Tensor") -> memoryview:
-    """Of a contiguous tensor on the host, without a copy."""
+    """The bytes of a contiguous CPU tensor, without a copy."""
     import torch
 
     return tensor.flatten().view(torch.uint8).numpy().data
@@ -135,7 +161,7 @@ def bytes_of(tensor: "Tensor") -> memoryview:
 
 def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> dict[str, Any]:
     """Writes and syncs a new file. Returns its size and checksums, as `File` takes them."""
-    sums: list[int] = []
+    checksums: list[int] = []
     size = 0
     with path.open("xb") as stream:
         for data in chunks:
@@ -143,35 +169,33 @@ def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> dict[str, An
             while chunk:
                 room = BLOCK - size % BLOCK
                 part, chunk = chunk[:room], chunk[room:]
-                sums.append(zlib.crc32(part, 0 if room == BLOCK else sums.pop()))
+                checksums.append(zlib.crc32(part, 0 if room == BLOCK else checksums.pop()))
                 size += stream.write(part)
         stream.flush()
         os.fsync(stream.fileno())
-    return {"size": size, "checksums": "".join(f"{crc:08x}" for crc in sums)}
+    return {"size": size, "checksums": "".join(f"{crc:08x}" for crc in checksums)}
 
 
-def read_header(path: Path) -> dict[str, FileTensor]:
-    """The tensors in another tool's safetensors file. A dtype that is not in `DTYPES` keeps the format's name."""
+def open_safetensors(path: Path) -> dict[str, FileTensor]:
+    """The tensors in another tool's safetensors file. A dtype that is not in `DTYPES` keeps its safetensors code."""
+    from safetensors import SafetensorError, safe_open
+
     try:
-        file = File(path, path.stat().st_size)
-    except OSError as error:
-        raise unreadable(path, error) from None
-    start = 8 + int.from_bytes(file.read(0, 8), "little")
-    names = {code: name for name, (code, _) in DTYPES.items()}
+        # Python opens the file too, because safe_open reports any failure to open it as a missing file.
+        with reading(path), path.open("rb"), safe_open(path, framework="numpy") as reader:
+            file = File(path, path.stat().st_size)
+            slices = {name: reader.get_slice(name) for name in reader.offset_keys()}
+    except SafetensorError as error:
+        raise Damaged(
+            f"{path} is not an intact safetensors file ({error}). It may be truncated, or a Git LFS pointer. "
+            "Download or copy it again."
+        ) from None
+    dtypes = {code: name for name, (code, _) in DTYPES.items()}
     tensors = {}
-    try:
-        if start > min(file.size, 100 * BLOCK):
-            raise ValueError("it has no header, as happens with a Git LFS pointer")
-        entries = json.loads(bytes(file.read(8, start)))
-        entries.pop("__metadata__", None)
-        for name, entry in entries.items():
-            low, high = map(int, entry["data_offsets"])
-            dtype, shape = names.get(entry["dtype"], str(entry["dtype"])), tuple(map(int, entry["shape"]))
-            if not 0 <= low <= high <= file.size - start:
-                raise ValueError(f"it ends before {name} does")
-            if dtype in DTYPES and high - low != math.prod(shape) * DTYPES[dtype][1]:
-                raise ValueError(f"the bytes of {name} do not fit its shape")
-            tensors[name] = FileTensor(file, start + low, dtype, shape)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise Damaged(f"{path} is not a whole safetensors file: {error}. Download or copy it again.") from None
+    offset = file.size  # safe_open has checked that the tensors lie back to back, up to the end of the file.
+    for name, view in reversed(slices.items()):
+        code = view.get_dtype()
+        bits = re.search(r"\d+", code)  # The first number in a code such as BF16 or F8_E4M3. Only BOOL has none.
+        offset -= math.prod(view.get_shape()) * (int(bits[0]) if bits else 8) // 8
+        tensors[name] = FileTensor(file, offset, dtypes.get(code, code), tuple(view.get_shape()))
     return tensors

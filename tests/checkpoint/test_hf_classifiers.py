@@ -9,7 +9,7 @@ import transformers
 from megalm.checkpoint.hf.export import export
 from megalm.checkpoint.load import open_model
 from megalm.checkpoint.source import StoredShard, StoredTensor
-from megalm.checkpoint.tensor_files import header, read_header
+from megalm.checkpoint.tensor_files import header, open_safetensors
 from megalm.errors import UserError
 from megalm.inference.forward import score_texts
 from megalm.models.families.hf_config import from_hf
@@ -49,7 +49,7 @@ def test_scores_survive_both_directions(tmp_path, family, labels):
 def test_a_bias_is_folded_into_the_offset(tmp_path):
     tiny_model("llama", tmp_path / "in", CLASSIFIER, num_labels=1)
     (tmp_path / "bias").write_bytes(header({"bias": ("float32", (1,))})[0] + np.float32(2).tobytes())
-    source, bias = open_model(str(tmp_path / "in")), read_header(tmp_path / "bias")["bias"]
+    source, bias = open_model(str(tmp_path / "in")), open_safetensors(tmp_path / "bias")["bias"]
     source.config = replace(source.config, score_bias=True, score_offset=0.5)
     source.weights = {**source.weights, "score.bias": StoredTensor((1,), [StoredShard(bias, (0,), (1,))])}
     export(source, tmp_path / "out")

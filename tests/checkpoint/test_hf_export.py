@@ -20,8 +20,8 @@ from support.checkpoints import (
     flip,
     holds,
     names_in,
-    open_store,
-    rank_pieces,
+    open_checkpointer,
+    rank_shards,
     save_steps,
     small_config,
     tensors_of,
@@ -52,11 +52,11 @@ def run(tmp_path):
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("arch", MODELS)
 def test_transformers_loads_a_sharded_run_of_every_family(tmp_path, arch, tied):
-    config, store = small_config(arch, tied=tied), open_store(tmp_path / "run")
+    config, checkpointer = small_config(arch, tied=tied), open_checkpointer(tmp_path / "run")
     tensors = tensors_of(config, kinds=["weight"])
-    pieces = [piece for rank in range(8) for piece in rank_pieces(config, 4, 2, rank, tensors, ["weight"])]
-    store.save(1, pieces, config, STATE, {})
-    store.close()
+    shards = [shard for rank in range(8) for shard in rank_shards(config, 4, 2, rank, tensors, ["weight"])]
+    checkpointer.save(1, shards, config, STATE, {})
+    checkpointer.close()
     assert export(tmp_path / "run", tmp_path / "out", "--max-shard-size", "20KB") == 0
     shards = [load_file(path) for path in (tmp_path / "out").glob("*.safetensors")]
     assert len(shards) > 1

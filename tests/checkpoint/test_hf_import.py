@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from megalm.checkpoint import tensor_files as files
 from megalm.checkpoint.load import open_model
 from megalm.distributed.sharding import TensorShard
 from megalm.errors import UserError
-from support.checkpoints import holds, rank_pieces, window
+from support.checkpoints import holds, rank_shards, window
 from support.huggingface import MODELS, our_tensors, their_model
 
 
@@ -31,9 +33,9 @@ def test_every_rank_reads_its_slices_of_every_family(tmp_path, arch):
     assert (source.config.arch, source.state) == (arch, None)
     assert {name for _, name in expected} == set(source.weights)
     for rank in range(12):
-        pieces = rank_pieces(source.config, 4, 3, rank, kinds=["weight"])
-        source.read_into(pieces)
-        assert all(torch.equal(piece.view, window(expected, piece)) for piece in pieces)
+        shards = rank_shards(source.config, 4, 3, rank, kinds=["weight"])
+        source.read_into(shards)
+        assert all(torch.equal(shard.view, window(expected, shard)) for shard in shards)
 
 
 def test_only_the_slice_is_read_and_it_is_cast(tmp_path, monkeypatch):
@@ -125,6 +127,28 @@ def test_a_broken_download(tmp_path, name, keep):
         open_model(str(tmp_path))
 
 
+def test_tensors_are_found_among_those_of_any_dtype(tmp_path):
+    readable = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
+    others = [torch.bool, torch.uint8, torch.int16, torch.int64, torch.float8_e4m3fn, torch.float8_e5m2]
+    tensors = {str(dtype): torch.rand(3, 5).to(dtype) for dtype in readable + others}
+    save_file(tensors | {"scalar": torch.tensor(-1e4), "empty": torch.zeros(0, 3)}, tmp_path / "model.safetensors")
+    found = files.open_safetensors(tmp_path / "model.safetensors")
+    assert found.keys() == {*tensors, "scalar", "empty"}
+    for name in map(str, readable):
+        assert torch.equal(found[name].rows(0, 3), tensors[name])
+
+
+def test_opening_a_bf16_model_needs_no_torch(tmp_path):
+    saved(tmp_path, edit=lambda all: {key: tensor.bfloat16() for key, tensor in all.items()})
+    code = (
+        "import sys; sys.modules['torch'] = None; from megalm.checkpoint.load import open_model; "
+        "source = open_model(sys.argv[1]); print(source.dtype, source.identity)"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    printed = subprocess.check_output([sys.executable, "-c", code, tmp_path], env=environment, text=True)
+    assert printed.split() == ["bfloat16", open_model(str(tmp_path)).identity]
+
+
 def test_the_architecture_alone(tmp_path):
     their_model("llama").config.save_pretrained(tmp_path)
     (tmp_path / "small.json").write_bytes(b"\xef\xbb\xbf" + (tmp_path / "config.json").read_bytes())
@@ -153,7 +177,7 @@ def stepped(model, parameters):
 
 @pytest.mark.parametrize("keyed", [True, False], ids=["keyed by name", "with param_names"])
 @pytest.mark.parametrize("arch", ["gpt2", "neox", "llama"])
-def test_a_trainer_s_moments(tmp_path, arch, keyed):
+def test_another_trainer_s_adam_state(tmp_path, arch, keyed):
     model = saved(tmp_path, arch)
     optimizer = stepped(model, model.named_parameters())
     by_name = {"state": {name: optimizer.state[parameter] for name, parameter in model.named_parameters()}}
@@ -166,7 +190,7 @@ def test_a_trainer_s_moments(tmp_path, arch, keyed):
 
 
 @pytest.mark.parametrize("words", ["no optimizer.pt", "keyed by position", "missing", "not the state of an Adam"])
-def test_moments_that_cannot_be_matched(tmp_path, words):
+def test_adam_state_that_cannot_be_matched(tmp_path, words):
     model = saved(tmp_path)
     states = {
         "keyed by position": stepped(model, model.parameters()).state_dict(),

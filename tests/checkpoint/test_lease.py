@@ -1,15 +1,18 @@
+import errno
+import fcntl
 import json
 import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from megalm.checkpoint import lock as lease
-from megalm.checkpoint import save as store_module
+from megalm.checkpoint import save as save_module
 from megalm.errors import UserError
-from support.checkpoints import STATE, names_in, open_store, small_config, tensors_of, whole_pieces
+from support.checkpoints import STATE, names_in, open_checkpointer, small_config, tensors_of, unsharded
 
 
 @pytest.fixture
@@ -19,9 +22,9 @@ def leave(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
 
     def leave(age=0, **changes):
-        store = open_store(tmp_path)
+        checkpointer = open_checkpointer(tmp_path)
         mine = json.loads((tmp_path / "lease.json").read_text())
-        store.close()
+        checkpointer.close()
         (tmp_path / "lease.json").write_text(json.dumps(mine | changes))
         os.utime(tmp_path / "lease.json", (time.time() - age,) * 2)
 
@@ -38,7 +41,7 @@ def test_a_live_owner_is_left_untouched(tmp_path, leave, owner):
     (tmp_path / ".step-00000002.0123abcd.partial").mkdir()
     before = (tmp_path / "lease.json").read_bytes()
     with pytest.raises(UserError, match=rf"process {os.getpid()} on .* is writing checkpoints.*own --save"):
-        open_store(tmp_path)
+        open_checkpointer(tmp_path)
     assert (tmp_path / "lease.json").read_bytes() == before
     assert len(names_in(tmp_path)) == 2
 
@@ -54,7 +57,7 @@ def test_a_live_owner_is_left_untouched(tmp_path, leave, owner):
 )
 def test_a_gone_owner_is_replaced_at_once(tmp_path, leave, owner):
     leave(**owner)
-    open_store(tmp_path).close()
+    open_checkpointer(tmp_path).close()
     assert names_in(tmp_path) == []
 
 
@@ -63,37 +66,59 @@ def test_a_dead_owner_is_replaced_even_before_it_is_reaped(tmp_path, leave):
     with subprocess.Popen(["sleep", "60"]) as owner:
         leave(process=owner.pid, started=lease._start_time(owner.pid))
         with pytest.raises(UserError, match="is writing"):
-            open_store(tmp_path)
+            open_checkpointer(tmp_path)
         owner.kill()
         os.waitid(os.P_PID, owner.pid, os.WEXITED | os.WNOWAIT)
-        open_store(tmp_path).close()
+        open_checkpointer(tmp_path).close()
 
 
 def test_the_heartbeat_keeps_the_lease_fresh(tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "HEARTBEAT", 0.01)
-    store, deadline = open_store(tmp_path), time.monotonic() + 30
+    checkpointer, deadline = open_checkpointer(tmp_path), time.monotonic() + 30
     os.utime(tmp_path / "lease.json", (0, 0))
     while not (tmp_path / "lease.json").stat().st_mtime:
         assert time.monotonic() < deadline
         time.sleep(0.01)
-    store.close()
+    checkpointer.close()
 
 
 def test_a_writer_that_was_replaced_while_writing_cannot_commit(tmp_path, monkeypatch):
-    config, store, write = small_config(), open_store(tmp_path), store_module.write_file
+    config, checkpointer, write = small_config(), open_checkpointer(tmp_path), save_module.write_file
 
     def overtaken(path, chunks):
         (tmp_path / "lease.json").write_text(json.dumps({"token": "theirs", "host": "other", "process": 5}))
         return write(path, chunks)
 
-    monkeypatch.setattr(store_module, "write_file", overtaken)
-    store.save(1, whole_pieces(tensors_of(config)), config, STATE, {})
+    monkeypatch.setattr(save_module, "write_file", overtaken)
+    checkpointer.save(1, unsharded(tensors_of(config)), config, STATE, {})
     with pytest.raises(UserError, match="process 5 on other has taken over"):
-        store.close()
+        checkpointer.close()
     assert names_in(tmp_path) == ["lease.json"]
+
+
+def test_of_jobs_that_start_together_one_gets_the_lease(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "remove_leftovers", lambda folder: time.sleep(0.1) or [])  # Widens the race.
+    with ThreadPoolExecutor(4) as pool:
+        attempts = [pool.submit(lease.Lease, tmp_path) for _ in range(4)]
+    (winner,) = (attempt.result() for attempt in attempts if attempt.exception() is None)
+    assert sum("is writing checkpoints" in str(attempt.exception()) for attempt in attempts) == 3
+    winner.release()
+    assert names_in(tmp_path) == []
+
+
+def test_a_file_system_without_locks_gets_a_warning(tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    checkpointer = open_checkpointer(tmp_path)
+    (notice,) = checkpointer.notices
+    assert "cannot lock" in notice and "No locks available" in notice
+    assert names_in(tmp_path) == ["lease.json"]
+    checkpointer.close()
 
 
 def test_a_file_is_no_place_to_save(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match="cannot save checkpoints in"):
-        open_store(tmp_path / "file")
+        open_checkpointer(tmp_path / "file")

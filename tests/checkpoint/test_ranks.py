@@ -14,8 +14,8 @@ from support.checkpoints import (
     flip,
     holds,
     names_in,
-    open_store,
-    rank_pieces,
+    open_checkpointer,
+    rank_shards,
     save_steps,
     small_config,
     tensors_of,
@@ -38,12 +38,17 @@ def refusal(call):
 
 def train(folder, tp, dp):
     host = everyone()
-    store, before = open_store(folder, host, keep_last=2), dist.group.WORLD._get_sequence_number_for_group()
+    checkpointer, before = (
+        open_checkpointer(folder, host, keep_last=2),
+        dist.group.WORLD._get_sequence_number_for_group(),
+    )
     for step in (1, 2, 3):
-        store.save(step, rank_pieces(CONFIG, tp, dp, host.rank, tensors_of(CONFIG, step)), CONFIG, STATE, {"a": b"b"})
+        checkpointer.save(
+            step, rank_shards(CONFIG, tp, dp, host.rank, tensors_of(CONFIG, step)), CONFIG, STATE, {"a": b"b"}
+        )
         for _ in range(5):
             dist.all_reduce(torch.ones(3))
-    store.close()
+    checkpointer.close()
     return dist.group.WORLD._get_sequence_number_for_group() - before
 
 
@@ -51,9 +56,9 @@ def resume(folder, tp, dp):
     host = everyone()
     source, notices = newest_intact(folder, host, repair=True)
     verify_checksums(source, host)
-    pieces, tensors = rank_pieces(CONFIG, tp, dp, host.rank), tensors_of(CONFIG, source.step)
-    source.read_into(pieces)
-    assert all(torch.equal(piece.view, window(tensors, piece)) for piece in pieces)
+    shards, tensors = rank_shards(CONFIG, tp, dp, host.rank), tensors_of(CONFIG, source.step)
+    source.read_into(shards)
+    assert all(torch.equal(shard.view, window(tensors, shard)) for shard in shards)
     return source.step, notices
 
 
@@ -71,15 +76,17 @@ def test_ranks_save_beside_training_and_fall_back_together(tmp_path):
 
 def save_with_one_bad_rank(folder, fault):
     host = everyone()
-    store = open_store(folder / "local" if fault == "unshared" and host.rank else folder / "run", host, keep_last=1)
-    pieces, limits = rank_pieces(CONFIG, 2, 1, host.rank, tensors_of(CONFIG)), resource.getrlimit(resource.RLIMIT_FSIZE)
+    checkpointer = open_checkpointer(
+        folder / "local" if fault == "unshared" and host.rank else folder / "run", host, keep_last=1
+    )
+    shards, limits = rank_shards(CONFIG, 2, 1, host.rank, tensors_of(CONFIG)), resource.getrlimit(resource.RLIMIT_FSIZE)
     if host.rank == 1 and fault == "disk":
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
     if host.rank == 1 and fault == "nan":
-        pieces[0].view[0, 0] = torch.nan
-    store.save(2, pieces, CONFIG, STATE, {})
-    message = refusal(store.close)
+        shards[0].view[0, 0] = torch.nan
+    checkpointer.save(2, shards, CONFIG, STATE, {})
+    message = refusal(checkpointer.close)
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     return message
 
@@ -98,9 +105,9 @@ def test_one_rank_s_failure_is_every_rank_s(tmp_path, fault, words):
 
 def save_from_the_first_replica(folder):
     host = everyone()
-    store = open_store(folder, host)
-    store.save(1, [] if host.rank else rank_pieces(CONFIG, 1, 1, 0, tensors_of(CONFIG)), CONFIG, STATE, {})
-    store.close()
+    checkpointer = open_checkpointer(folder, host)
+    checkpointer.save(1, [] if host.rank else rank_shards(CONFIG, 1, 1, 0, tensors_of(CONFIG)), CONFIG, STATE, {})
+    checkpointer.close()
 
 
 def test_a_rank_may_own_nothing(tmp_path):
@@ -110,12 +117,12 @@ def test_a_rank_may_own_nothing(tmp_path):
 
 
 def second_job(folder):
-    return refusal(lambda: open_store(folder, everyone()))
+    return refusal(lambda: open_checkpointer(folder, everyone()))
 
 
 def test_a_second_job_is_refused_on_all_its_ranks(tmp_path):
-    store = open_store(tmp_path)
+    checkpointer = open_checkpointer(tmp_path)
     first, second = run_ranks(2, second_job, tmp_path)
-    store.close()
+    checkpointer.close()
     assert first == second
     assert "is writing checkpoints" in first

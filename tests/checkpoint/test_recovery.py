@@ -63,11 +63,11 @@ def test_a_flipped_byte_is_refused_by_the_reader_itself(run):
         verify_checksums(open_model(str(run)), Group())
 
 
-def test_no_whole_save_is_an_error_every_time(run):
+def test_no_intact_checkpoint_is_an_error_every_time(run):
     for step in run.iterdir():
         os.truncate(step / SHARD, 10)
     for attempt in (lambda: newest_intact(run, Group(), True), lambda: peek(run), lambda: open_model(str(run))):
-        with pytest.raises(UserError, match="holds no whole checkpoint"):
+        with pytest.raises(UserError, match="holds no intact checkpoint"):
             attempt()
     assert names_in(run) == ["step-00000009", "step-00000010"]
 

@@ -17,13 +17,12 @@ def cache(tmp_path, monkeypatch):
     (snapshot.parents[1] / "refs" / "main").write_text(snapshot.name)
     asked, download = [], huggingface_hub.snapshot_download
 
-    def unreachable(name, local_files_only=False, **options):
+    def recorded(name, **options):
         asked.append(name)
-        if not local_files_only:
-            raise ConnectionError("no route\nand many more lines")
-        return download(name, local_files_only=True, cache_dir=tmp_path / "cache", **options)
+        return download(name, cache_dir=tmp_path / "cache", **options)
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", unreachable)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", recorded)
     monkeypatch.chdir(tmp_path)
     return asked
 
@@ -45,5 +44,14 @@ def test_a_path_never_reaches_the_hub(cache, name):
 
 def test_offline(cache):
     assert (resolve_folder("owner/model", ["config.json"]) / "config.json").is_file()
-    with pytest.raises(UserError, match=r"owner/other is not a local folder.*\(no route\)"):
+    with pytest.raises(UserError, match=r"owner/other is not a local folder.*\(Cannot find an appropriate cached"):
         resolve_folder("owner/other", ["config.json"])
+
+
+def test_only_the_first_line_of_the_client_s_error_is_quoted(cache, monkeypatch):
+    def unreachable(name, **options):
+        raise ConnectionError("no route\nand many more lines")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", unreachable)
+    with pytest.raises(UserError, match=r"owner/model is not a local folder.*\(no route\).*HF_HUB_OFFLINE=1"):
+        resolve_folder("owner/model", ["config.json"])

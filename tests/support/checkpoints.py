@@ -1,4 +1,4 @@
-"""Small models as bare tensors, cut up as a layout would hold them, for the checkpoint tests."""
+"""Small models as bare tensors, sharded as a layout would hold them, for the checkpoint tests."""
 
 import zlib
 
@@ -21,7 +21,7 @@ def small_config(arch="llama", **changes):
 
 
 def tensors_of(config, step=0, kinds=KINDS):
-    """Whole tensors by (kind, name), different at each step."""
+    """Unsharded tensors by (kind, name), different at each step."""
     return {
         (kind, name): torch.randn(shape, generator=torch.manual_seed(zlib.crc32(f"{step}{kind}{name}".encode())))
         for kind in kinds
@@ -29,45 +29,45 @@ def tensors_of(config, step=0, kinds=KINDS):
     }
 
 
-def whole_pieces(tensors):
+def unsharded(tensors):
     return [TensorShard(*key, tuple(tensor.shape), (0,) * tensor.ndim, tensor, True) for key, tensor in tensors.items()]
 
 
-def window(tensors, piece):
-    spans = tuple(slice(start, start + size) for start, size in zip(piece.global_offset, piece.view.shape, strict=True))
-    return tensors[piece.kind, piece.name][spans]
+def window(tensors, shard):
+    spans = tuple(slice(start, start + size) for start, size in zip(shard.global_offset, shard.view.shape, strict=True))
+    return tensors[shard.kind, shard.name][spans]
 
 
-def rank_pieces(config, tp, dp, rank, tensors=None, kinds=KINDS):
-    """A rank's pieces under TP and flat ZeRO shards, holding `tensors`' values or else zeros."""
+def rank_shards(config, tp, dp, rank, tensors=None, kinds=KINDS):
+    """A rank's shards under TP and flat ZeRO shards, holding `tensors`' values or else zeros."""
     replica, tp_rank = divmod(rank, tp)
-    pieces = []
+    shards = []
     for spec in stage_specs(config, TPRank(tp_rank, tp), list(range(config.num_layers)), True, True).values():
         start, stop = (spec.numel * part // dp for part in (replica, replica + 1))
         for kind in kinds:
-            pieces += shards_of(kind, spec, start, torch.zeros(stop - start), tp_rank, True)
-    for piece in pieces if tensors else ():
-        piece.view.copy_(window(tensors, piece))
-    return pieces
+            shards += shards_of(kind, spec, start, torch.zeros(stop - start), tp_rank, True)
+    for shard in shards if tensors else ():
+        shard.view.copy_(window(tensors, shard))
+    return shards
 
 
 def holds(source, tensors):
-    pieces = whole_pieces({key: torch.zeros_like(tensor) for key, tensor in tensors.items()})
-    source.read_into(pieces)
-    return all(torch.equal(piece.view, tensors[piece.kind, piece.name]) for piece in pieces)
+    shards = unsharded({key: torch.zeros_like(tensor) for key, tensor in tensors.items()})
+    source.read_into(shards)
+    return all(torch.equal(shard.view, tensors[shard.kind, shard.name]) for shard in shards)
 
 
-def open_store(folder, host=None, **options):
+def open_checkpointer(folder, host=None, **options):
     return Checkpointer(folder, host or Group(), **{"keep_last": None, "keep_every": None} | options)
 
 
 def save_steps(folder, steps, config=None, files=None, state=STATE, **options):
-    config, store = config or small_config(), open_store(folder, **options)
+    config, checkpointer = config or small_config(), open_checkpointer(folder, **options)
     try:
         for step in steps:
-            store.save(step, whole_pieces(tensors_of(config, step)), config, state, files or {})
+            checkpointer.save(step, unsharded(tensors_of(config, step)), config, state, files or {})
     finally:
-        store.close()
+        checkpointer.close()
 
 
 def names_in(folder):

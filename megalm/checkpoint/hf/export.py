@@ -1,4 +1,4 @@
-"""Writes any `Source` as a Hugging Face folder, holding one tensor in memory at a time."""
+"""Writes any `ModelSource` as a Hugging Face folder, holding one tensor in memory at a time."""
 
 import json
 import math
@@ -13,9 +13,10 @@ import torch
 
 from megalm.checkpoint.hf.load import CONFIG
 from megalm.checkpoint.hf.names import Fused, their_tensors
+from megalm.checkpoint.hf.publish import MANIFEST
 from megalm.checkpoint.run_folder import is_step
 from megalm.checkpoint.source import ModelSource, some_of
-from megalm.checkpoint.tensor_files import DTYPES, Damaged, bytes_of, header, read_json, write_file
+from megalm.checkpoint.tensor_files import DTYPES, bytes_of, header, read_json_or_empty, write_file
 from megalm.distributed.sharding import WEIGHT, TensorShard
 from megalm.errors import UserError
 from megalm.files import atomic_write
@@ -23,7 +24,7 @@ from megalm.models.config import ModelConfig
 from megalm.models.families.hf_config import to_hf
 from megalm.tokenizer.load import Tokenizer, tokenizer_in
 
-MANIFEST, VERSION = "megalm_export.json", 1
+MANIFEST_VERSION = 1
 SHARD_BYTES = 5 * 10**9
 
 
@@ -37,29 +38,30 @@ def export(
     flag: str = "--to-hf",
 ) -> None:
     """Writes the folder `out` atomically. Error messages call it by `flag`, the flag that named it."""
-    out, dtype = out.resolve(), dtype or source.dtype
+    out = out.resolve()
+    dtype = dtype or source.dtype
     check_destination(out, source.folder, overwrite, flag=flag)
-    config, files = as_classifier(source) if source.config.num_labels else (source.config, source.files())
+    config, files = _as_classifier(source) if source.config.num_labels else (source.config, source.files())
     files |= {CONFIG: _json(to_hf(config, dtype))}
     tensors = their_tensors(config)
     sizes = {name: math.prod(fused.shape) * DTYPES[dtype][1] for name, fused in tensors.items()}
     shards = _shards(sizes, shard_bytes)
     if len(shards) > 1:
-        places = {name: file for file, names in shards.items() for name in names}
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+        weight_map = {name: file for file, names in shards.items() for name in names}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         files["model.safetensors.index.json"] = _json(index)
     origin = {"identity": source.identity, "step": source.step, "run": (source.state or {}).get("run")}
-    if source.state:  # The tokenizer's files say only how the model was prompted before megalm trained it.
+    if source.state:  # Records whether training used a BOS token, which the tokenizer's files do not tell.
         origin["bos"] = source.state.get("vocabulary", {}).get("bos")
-    files[MANIFEST] = _json({"version": VERSION, "source": origin, "files": [*shards, *files, MANIFEST]})
+    files[MANIFEST] = _json({"version": MANIFEST_VERSION, "source": origin, "files": [*shards, *files, MANIFEST]})
     replaced = out.with_name(f"{out.name}.replaced-{os.urandom(4).hex()}")
     try:
-        with atomic_write(out) as aside:
-            aside.mkdir()
+        with atomic_write(out) as temporary:
+            temporary.mkdir()
             for file, names in shards.items():
-                write_file(aside / file, _contents(source, {name: tensors[name] for name in names}, dtype))
+                write_file(temporary / file, _contents(source, {name: tensors[name] for name in names}, dtype))
             for file, data in files.items():
-                (aside / file).write_bytes(data)
+                (temporary / file).write_bytes(data)
             check_destination(out, source.folder, overwrite, flag=flag)  # Again: a large export takes minutes.
             if out.exists() and any(out.iterdir()):
                 out.rename(replaced)
@@ -72,7 +74,7 @@ def export(
 
 
 def check_destination(out: Path, source: Path, overwrite: bool, *, flag: str = "--to-hf") -> None:
-    """Only an earlier export, to which nothing has been added, is ever replaced."""
+    """Refuses to write to `out` unless it is new, empty or, with `overwrite`, an earlier export and nothing else."""
     out, source = out.resolve(), source.resolve()
     if source.is_relative_to(out):
         raise UserError(f"{flag} {out} would replace its own input. Use another folder.")
@@ -82,10 +84,7 @@ def check_destination(out: Path, source: Path, overwrite: bool, *, flag: str = "
         return
     if not out.is_dir():
         raise UserError(f"{flag} {out} is a file. Use a new or empty folder.")
-    try:
-        exported = read_json(out / MANIFEST).get("files", [])
-    except Damaged:
-        exported = []
+    exported = read_json_or_empty(out / MANIFEST).get("files", [])
     others = sorted(path.name for path in out.iterdir() if path.name not in exported or path.is_dir())
     if others:
         raise UserError(
@@ -97,7 +96,7 @@ def check_destination(out: Path, source: Path, overwrite: bool, *, flag: str = "
 
 
 def _shards(sizes: dict[str, int], limit: int) -> dict[str, list[str]]:
-    """Tensors by file. One that is over the limit gets a file to itself."""
+    """Assigns tensors to files of at most `limit` bytes. A larger tensor gets a file to itself."""
     groups: list[list[str]] = []
     room = 0
     for name, size in sizes.items():
@@ -116,12 +115,9 @@ def _contents(source: ModelSource, tensors: dict[str, Fused], dtype: str) -> Ite
     for name, fused in tensors.items():
         tensor = torch.empty(fused.shape, dtype=getattr(torch, dtype), device="cpu")
         outputs = tensor.T if fused.transposed else tensor
-        source.read_into(
-            TensorShard(
-                WEIGHT, run.name, run.global_shape, run.global_offset, outputs[run.at : run.at + run.size], True
-            )
-            for run in fused.runs
-        )
+        for run in fused.runs:
+            view = outputs[run.at : run.at + run.size]
+            source.read_into([TensorShard(WEIGHT, run.name, run.global_shape, run.global_offset, view, True)])
         if not all(map(math.isfinite, tensor.aminmax())):
             advice = " Use --dtype bfloat16 or float32." if dtype == "float16" else ""
             raise UserError(f"{name} of {source.folder} is not finite in {dtype}.{advice}")
@@ -132,21 +128,21 @@ def _json(entries: dict[str, Any]) -> bytes:
     return (json.dumps(entries, indent=2) + "\n").encode()
 
 
-def as_classifier(source: ModelSource) -> tuple[ModelConfig, dict[str, bytes]]:
-    """The model's settings and the tokenizer's files, which agree on the padding."""
-    files, tokenizer = source.files(), tokenizer_in(source.folder)
+def _as_classifier(source: ModelSource) -> tuple[ModelConfig, dict[str, bytes]]:
+    """The config and tokenizer files of a sequence classifier, made to agree on the padding token."""
+    files = source.files()
     files.pop("generation_config.json", None)
-    pad, token = _padding(source.config, tokenizer)
+    pad, token = _padding(source.config, tokenizer_in(source.folder))
     for name in files.keys() & {"tokenizer_config.json", "special_tokens_map.json"}:
         entries = {key: value for key, value in json.loads(files[name]).items() if key != "pad_token"}
-        files[name] = json.dumps(entries | ({"pad_token": token} if token else {}), indent=2).encode() + b"\n"
+        files[name] = _json(entries | ({"pad_token": token} if token else {}))
     return replace(_without_score_bias(source), pad_token_id=pad), files
 
 
 def _padding(config: ModelConfig, tokenizer: Tokenizer | None) -> tuple[int | None, str | None]:
-    """transformers reads the last token that is not padding, so a reward model's end token must not pad.
+    """The padding id, and its text if it is a special token: naming any other token would change how text is split.
 
-    An id that is no special token is not named to the tokenizer, which would then split text differently.
+    transformers scores the last token that is not padding, so a reward model must not pad with its end token.
     """
     special = {tokenizer.vocabulary[token]: token for token in tokenizer.special_tokens()} if tokenizer else {}
     named = [tokenizer.vocabulary.get(tokenizer.config.get("pad_token") or "")] if tokenizer else []
@@ -159,7 +155,7 @@ def _padding(config: ModelConfig, tokenizer: Tokenizer | None) -> tuple[int | No
 
 
 def _without_score_bias(source: ModelSource) -> ModelConfig:
-    """transformers' heads have no bias, so it becomes part of the offset."""
+    """transformers' classification heads have no bias, so the bias is folded into `score_offset`."""
     config = source.config
     if not config.score_bias:
         return config

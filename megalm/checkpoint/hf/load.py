@@ -1,4 +1,4 @@
-"""Opens a Hugging Face folder, config.json or hub name as a `Source`."""
+"""Opens a Hugging Face folder, config.json or hub name as a `ModelSource`."""
 
 import hashlib
 import json
@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from megalm.checkpoint.hf.names import NAMINGS, their_tensors
-from megalm.checkpoint.source import ModelSource, Moments, StoredShard, StoredTensor, TensorReader, mismatch, no_moments
-from megalm.checkpoint.tensor_files import DTYPES, File, plain_name, read_header, read_json
+from megalm.checkpoint.source import ModelSource, OptimizerState, StoredShard, StoredTensor, mismatch
+from megalm.checkpoint.tensor_files import DTYPES, File, TensorReader, open_safetensors, plain_name, read_json
 from megalm.errors import UserError
 from megalm.hub import resolve_folder
 from megalm.models.config import ModelConfig
@@ -20,8 +20,9 @@ CONFIG = "config.json"
 ATTACHMENTS = (*TOKENIZER_FILES, "generation_config.json")
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In order of preference; each may be sharded.
 OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin")
-# Masks and rotary frequencies, which older releases saved although they are not learned.
+# Attention masks and rotary frequencies, which older versions of transformers saved although they are not learned.
 BUFFERS = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)")
+# What DDP, torch.compile, FSDP and activation checkpointing insert into parameter names.
 WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
 
@@ -33,29 +34,30 @@ def open_huggingface(name: str, weights: bool) -> ModelSource:
         path = resolve_folder(name, [CONFIG, *ATTACHMENTS]) / CONFIG
         if not path.is_file():
             raise UserError(f"{name} holds neither a megalm checkpoint nor a Hugging Face {CONFIG}.")
-    entries, folder = read_json(path), path.parent
+    entries = read_json(path)
     try:
         config = from_hf(entries)
     except UserError as error:
         raise UserError(f"{name}: {error}") from None
-    wholes: dict[str, StoredTensor] = {}
-    digest, dtype = hashlib.sha256(), "float32"
+    tensors: dict[str, StoredTensor] = {}
+    digest = hashlib.sha256()
+    dtype = "float32"
     if weights:
-        stored = _by_their_names(_read_weights(name), config, name)
-        wholes = _match(stored, config, f"the tensors in {name} do not fit its {CONFIG}")
+        stored = _with_hf_names(_read_weights(name), config, name)
+        tensors = _match(stored, config, f"the tensors in {name} do not fit its {CONFIG}")
         for key in sorted(stored):
             digest.update(key.encode() + _sample(stored[key]))
         dtype = Counter(tensor.dtype for tensor in stored.values() if len(tensor.shape) == 2).most_common(1)[0][0]
     else:
         digest.update(json.dumps(entries, sort_keys=True).encode())
-    attached = [folder / file for file in ATTACHMENTS if (folder / file).is_file()]
+    attached = [path.parent / file for file in ATTACHMENTS if (path.parent / file).is_file()]
     return ModelSource(
         config=config,
-        folder=folder,
+        folder=path.parent,
         identity=digest.hexdigest(),
         dtype=dtype,
-        weights=wholes,
-        find_moments=lambda: _find_moments(name, config),
+        weights=tensors,
+        open_optimizer_state=lambda: _open_adam_state(name, config),
         attachments=[File(file, file.stat().st_size) for file in attached],
     )
 
@@ -67,48 +69,46 @@ def _read_weights(name: str) -> dict[str, TensorReader]:
         if (folder / single).is_file():
             return _read_file(folder / single)
         if (folder / index).is_file():
-            places = read_json(folder / index).get("weight_map")
-            if not isinstance(places, dict) or not all(map(plain_name, places.values())):
+            weight_map = read_json(folder / index).get("weight_map")
+            if not isinstance(weight_map, dict) or not all(map(plain_name, weight_map.values())):
                 raise UserError(f'{folder / index} needs a "weight_map" from tensor names to files beside it.')
-            files = sorted(set(places.values()))
+            files = sorted(set(weight_map.values()))
             folder = resolve_folder(name, files)
             shards = {file: _read_file(folder / file) for file in files}
             everything = {key: tensor for shard in shards.values() for key, tensor in shard.items()}
-            return everything | {key: shards[file][key] for key, file in places.items() if key in shards[file]}
+            return everything | {key: shards[file][key] for key, file in weight_map.items() if key in shards[file]}
     raise UserError(
-        f"{name} has no {' or '.join(WEIGHT_FILES)}, whole or sharded. Use --model-config for its architecture alone."
+        f"{name} has no {' or '.join(WEIGHT_FILES)}, sharded or not. Use --model-config for its architecture alone."
     )
 
 
 def _read_file(path: Path) -> dict[str, TensorReader]:
     if path.suffix == ".safetensors":
-        return dict(read_header(path))
+        return dict(open_safetensors(path))
     from megalm.checkpoint.hf.torch_files import read_weights
 
     return read_weights(path)
 
 
-def _find_moments(name: str, config: ModelConfig) -> Moments:
+def _open_adam_state(name: str, config: ModelConfig) -> OptimizerState:
     folder = resolve_folder(name, list(OPTIMIZER_FILES))
     path = next((folder / file for file in OPTIMIZER_FILES if (folder / file).is_file()), None)
     if path is None:
-        raise no_moments(name, f"it has no {OPTIMIZER_FILES[0]}")
-    from megalm.checkpoint.hf.torch_files import read_moments
+        raise UserError(f"it has no {OPTIMIZER_FILES[0]}")
+    from megalm.checkpoint.hf.torch_files import read_adam_state
 
-    count, kinds = read_moments(path)
-    try:
-        named = {kind: _by_their_names(tensors, config, path.name) for kind, tensors in kinds.items()}
-        return count, {
-            kind: _match(tensors, config, "they do not match the weights") for kind, tensors in named.items()
-        }
-    except UserError as error:
-        raise no_moments(path, str(error).rstrip(".")) from None
+    step, kinds = read_adam_state(path)
+    named = {kind: _with_hf_names(tensors, config, path.name) for kind, tensors in kinds.items()}
+    complaint = f"{path.name} does not match the weights"
+    return OptimizerState(step, {kind: _match(tensors, config, complaint) for kind, tensors in named.items()})
 
 
-def _by_their_names(found: Mapping[str, TensorReader], config: ModelConfig, where: str) -> dict[str, TensorReader]:
-    """Under the names of transformers' own model, without buffers, and with a tied tensor once."""
-    naming, expected = NAMINGS[config.arch], their_tensors(config)
-    head, embedding = f"{naming.head}.weight", next(iter(expected))
+def _with_hf_names(found: Mapping[str, TensorReader], config: ModelConfig, origin: str) -> dict[str, TensorReader]:
+    """Renames tensors as transformers' model names them. Drops buffers, and the second copy of a tied embedding."""
+    naming = NAMINGS[config.arch]
+    expected = their_tensors(config)
+    head = f"{naming.head}.weight"
+    embedding = next(iter(expected))
     tensors = {}
     for key, tensor in found.items():
         key = ".".join(word for word in key.split(".") if word not in WRAPPERS)
@@ -117,7 +117,7 @@ def _by_their_names(found: Mapping[str, TensorReader], config: ModelConfig, wher
             continue
         if tensor.dtype not in DTYPES:
             raise UserError(
-                f"{key} in {where} is {tensor.dtype}. megalm reads {', '.join(DTYPES)}, not quantized models."
+                f"{key} in {origin} is {tensor.dtype}. megalm reads {', '.join(DTYPES)}, not quantized models."
             )
         tensors[key] = tensor
     if config.tied and head in tensors:
@@ -125,28 +125,27 @@ def _by_their_names(found: Mapping[str, TensorReader], config: ModelConfig, wher
         kept = tensors.setdefault(embedding, copy)
         if kept.shape != copy.shape or (kept.shape == expected[embedding].shape and _sample(kept) != _sample(copy)):
             raise UserError(
-                f'{head} in {where} differs from its embedding. Set "tie_word_embeddings": false in its {CONFIG}.'
+                f'{head} in {origin} differs from its embedding. Set "tie_word_embeddings": false in its {CONFIG}.'
             )
     return tensors
 
 
 def _match(stored: Mapping[str, TensorReader], config: ModelConfig, complaint: str) -> dict[str, StoredTensor]:
+    """Maps transformers' fused tensors to megalm's. `complaint` starts the error if they do not fit `config`."""
     expected = their_tensors(config)
-    fault = mismatch(*({key: tensor.shape for key, tensor in side.items()} for side in (stored, expected)))
-    if fault:
+    if fault := mismatch(*({key: tensor.shape for key, tensor in side.items()} for side in (stored, expected))):
         raise UserError(f"{complaint} ({fault}).")
-    wholes: dict[str, StoredTensor] = {}
+    tensors: dict[str, StoredTensor] = {}
     for key, fused in expected.items():
         for run in fused.runs:
-            part = StoredShard(
-                stored[key], run.global_offset, (run.size, *run.global_shape[1:]), run.at, fused.transposed
-            )
-            wholes.setdefault(run.name, StoredTensor(run.global_shape, [])).parts.append(part)
-    return wholes
+            shape = (run.size, *run.global_shape[1:])
+            shard = StoredShard(stored[key], run.global_offset, shape, run.at, fused.transposed)
+            tensors.setdefault(run.name, StoredTensor(run.global_shape, [])).shards.append(shard)
+    return tensors
 
 
 def _sample(tensor: TensorReader) -> bytes:
-    """All of a vector, or a few rows of a matrix: training changes these as surely as the rest."""
+    """The bytes that stand for a tensor in a model's identity: all of a vector, or four rows of a matrix."""
     rows = tensor.shape[0]
     if len(tensor.shape) == 1:
         return bytes(tensor.raw(0, rows))

@@ -1,6 +1,5 @@
-"""Puts a finished export where users asked for it: --export-links and --push-to-hub."""
+"""Publishes a finished export: as hard links in the folder of --export-links, or on the hub with --push-to-hub."""
 
-import importlib.util
 import os
 import shlex
 import shutil
@@ -9,20 +8,24 @@ from typing import Any
 
 from megalm.checkpoint.hf.load import ATTACHMENTS, CONFIG
 from megalm.checkpoint.source import some_of
-from megalm.checkpoint.tensor_files import Damaged, plain_name, read_json
+from megalm.checkpoint.tensor_files import plain_name, read_json_or_empty
 from megalm.config.settings import ReportFlags
 from megalm.errors import UserError
 from megalm.files import atomic_write, fsync
+from megalm.hub import first_line
 
+MANIFEST = "megalm_export.json"  # Lists an export's files, and names the checkpoint that it was made from.
 MODEL_FILES = (CONFIG, *ATTACHMENTS, "model*.safetensors", "model.safetensors.index.json")
 
 
+def exported_from(folder: Path) -> dict[str, Any]:
+    """The `run`, `step` and `identity` of the checkpoint that an export was made from; empty for any other folder."""
+    return dict(read_json_or_empty(folder / MANIFEST).get("source", {}))
+
+
 def linked_files(folder: Path) -> list[Path]:
-    """What the folder's manifest lists. config.json is first and the manifest last: the order to take them away in."""
-    try:
-        names = read_json(folder / MANIFEST).get("files", [])
-    except Damaged:
-        return []
+    """The files that the folder's manifest lists, in a safe order for deletion: config.json first, manifest last."""
+    names = read_json_or_empty(folder / MANIFEST).get("files", [])
     return [folder / name for name in sorted(filter(plain_name, names), key=lambda n: (n != CONFIG, n == MANIFEST))]
 
 
@@ -41,32 +44,30 @@ def check_links(folder: Path, may_replace: bool) -> None:
 
 
 def link(export: Path, folder: Path) -> None:
-    """Nothing loads a folder without config.json, so that goes first and comes back last."""
+    """Links an export's files into `folder`. config.json comes last, so that no tool loads a half-linked model."""
     try:
         for path in linked_files(folder):
             path.unlink(missing_ok=True)
         if folder.exists():
             fsync(folder)
         for path in reversed(linked_files(export)):
-            with atomic_write(folder / path.name) as aside:
+            with atomic_write(folder / path.name) as temporary:
                 try:
-                    os.link(path, aside)
+                    os.link(path, temporary)
                 except OSError:  # Another file system, or one without hard links.
-                    shutil.copyfile(path, aside)
+                    shutil.copyfile(path, temporary)
     except OSError as error:
-        raise UserError(f"cannot write the model in {folder}: {error.strerror}. It is whole in {export}.") from None
+        raise UserError(f"cannot write the model in {folder}: {error.strerror}. It is intact in {export}.") from None
 
 
 def check_publishing(flags: ReportFlags, exports: bool) -> None:
-    """Refuses before training what is sure to fail after it. Needs no network, which a login node alone may have."""
+    """Refuses, before training, upload flags that cannot work. Uses no network, since compute nodes may have none."""
     if flags.push_to_hub is None:
         if flags.hub_public:
             raise UserError("--hub-public needs --push-to-hub REPO.")
         return
     if not exports:
         raise UserError("--push-to-hub uploads the folder of --export-to. Add --export-to DIR.")
-    if importlib.util.find_spec("huggingface_hub") is None:
-        raise UserError("--push-to-hub needs the hub's client. Run `pip install huggingface_hub`, or drop the flag.")
     from huggingface_hub.utils import validate_repo_id
 
     try:
@@ -79,7 +80,7 @@ def check_publishing(flags: ReportFlags, exports: bool) -> None:
 
 
 def upload(folder: Path, repo: str, public: bool) -> str:
-    """Returns the repository's address."""
+    """Returns the repository's URL."""
     from huggingface_hub import HfApi
 
     api = HfApi()
@@ -95,23 +96,7 @@ def upload(folder: Path, repo: str, public: bool) -> str:
 
 
 def warning_for(error: Exception, folder: Path, repo: str) -> str:
-    cause = next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
     return (
-        f"warning: could not upload to {repo} ({cause}). The model is safe in {folder}. Run the same command to try "
-        f"again, or `{shlex.join(['hf', 'upload', repo, str(folder)])}` where there is a network."
+        f"warning: could not upload to {repo} ({first_line(error)}). The model is safe in {folder}. Run the same "
+        f"command to try again, or `{shlex.join(['hf', 'upload', repo, str(folder)])}` where there is a network."
     )
-
-
-MANIFEST = "megalm_export.json"
-
-
-def exported_from(folder: Path) -> dict[str, Any]:
-    """The `run`, `step` and `identity` of the save that an export was made from; empty for any other folder."""
-    return dict(read_json_or_empty(folder / MANIFEST).get("source", {}))
-
-
-def read_json_or_empty(path: Path) -> dict[str, Any]:
-    try:
-        return read_json(path)
-    except Damaged:
-        return {}

@@ -1,36 +1,19 @@
-"""Other tools' `torch.save` files, read as data only."""
+"""Reads weights and Adam state from other tools' `torch.save` files, without running code from them."""
 
 import pickle
 import zipfile
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megalm.checkpoint.source import MOMENTS, TensorReader, no_moments, some_of
-from megalm.checkpoint.tensor_files import Shape, bytes_of, unreadable
+from megalm.checkpoint.source import some_of
+from megalm.checkpoint.tensor_files import MappedTensor, TensorReader, reading
 from megalm.errors import UserError
+from megalm.hub import first_line
 
-
-@dataclass(frozen=True)
-class MappedTensor:
-    tensor: Tensor
-
-    @property
-    def dtype(self) -> str:
-        return str(self.tensor.dtype).removeprefix("torch.")
-
-    @property
-    def shape(self) -> Shape:
-        return tuple(self.tensor.shape)
-
-    def rows(self, start: int, stop: int) -> Tensor:
-        return self.tensor.detach()[start:stop]
-
-    def raw(self, start: int, stop: int) -> memoryview:
-        return bytes_of(self.rows(start, stop).clone(memory_format=torch.contiguous_format))
+ADAM_STATE = ("exp_avg", "exp_avg_sq")  # The keys in the state of torch.optim.Adam.
 
 
 def read_weights(path: Path) -> dict[str, TensorReader]:
@@ -40,12 +23,9 @@ def read_weights(path: Path) -> dict[str, TensorReader]:
     return {str(name): MappedTensor(tensor) for name, tensor in tensors.items()}
 
 
-def read_moments(path: Path) -> tuple[int, dict[str, dict[str, TensorReader]]]:
-    """Adam's count, and its moments by kind and parameter name."""
-    try:
-        saved = _load(path)
-    except UserError as error:
-        raise no_moments(path.parent, str(error).rstrip(".")) from None
+def read_adam_state(path: Path) -> tuple[int, dict[str, dict[str, TensorReader]]]:
+    """Adam's step count, and its state tensors by key and parameter name."""
+    saved = _load(path)
     try:
         names = {
             number: name
@@ -54,28 +34,29 @@ def read_moments(path: Path) -> tuple[int, dict[str, dict[str, TensorReader]]]:
             for number, name in zip(group["params"], group["param_names"], strict=True)
         }
         state = {names.get(key, key): entry for key, entry in saved["state"].items()}
-        counts = {int(entry["step"]) for entry in state.values()}
-        if not all(isinstance(entry[kind], Tensor) for entry in state.values() for kind in MOMENTS):
+        steps = {int(entry["step"]) for entry in state.values()}
+        if not all(isinstance(entry[kind], Tensor) for entry in state.values() for kind in ADAM_STATE):
             raise TypeError
     except (AttributeError, KeyError, TypeError, ValueError, RuntimeError):
-        raise no_moments(path, "it is not the state of an Adam optimizer") from None
+        raise UserError(f"{path.name} is not the state of an Adam optimizer") from None
     if not all(isinstance(name, str) for name in state):
-        raise no_moments(path, "they are keyed by position, so they cannot be matched to the weights")
-    if len(counts) != 1:
-        raise no_moments(path, f"its parameters do not share one step count ({some_of([*map(str, counts)])})")
-    return counts.pop(), {kind: {name: MappedTensor(entry[kind]) for name, entry in state.items()} for kind in MOMENTS}
+        raise UserError(f"{path.name} is keyed by position, so it cannot be matched to the parameters")
+    if len(steps) != 1:
+        raise UserError(f"the parameters in {path.name} do not share one step count ({some_of([*map(str, steps)])})")
+    return steps.pop(), {key: {name: MappedTensor(entry[key]) for name, entry in state.items()} for key in ADAM_STATE}
 
 
 def _load(path: Path) -> Any:
+    with reading(path), path.open("rb") as file:
+        zipped = zipfile.is_zipfile(file)
     try:
-        # Mapped, so that only the slices that are used are read. Files from before torch 1.6 cannot be.
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        # With mmap, only the slices that are used are read. Files from before torch 1.6 cannot be memory-mapped.
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
     except pickle.UnpicklingError:
         raise UserError(
             f"{path} is damaged or holds more than tensors, and megalm never runs code from a file."
         ) from None
-    except FileNotFoundError as error:
-        raise unreadable(path, error) from None
-    except Exception as error:  # A cut or foreign file fails in the zip reader or anywhere in the unpickler.
-        cause = str(error).partition("\n")[0] or type(error).__name__
-        raise UserError(f"{path} is not a whole PyTorch file ({cause}). Download or copy it again.") from None
+    except Exception as error:  # A truncated or foreign file fails in the zip reader or anywhere in the unpickler.
+        raise UserError(
+            f"{path} is not a valid PyTorch file ({first_line(error)}). Download or copy it again."
+        ) from None
