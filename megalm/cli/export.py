@@ -20,18 +20,21 @@ SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?")
 class ExportFlags:
     """Export."""
 
-    load: str = flag(help="a run's folder (its newest whole step), one step's, or a Hugging Face folder or hub name")
-    to_hf: str = flag(help="the folder to write")
-    dtype: Literal["float32", "bfloat16", "float16"] | None = flag(
-        None, "of the weights; by default the precision that the run trained in, or a Hugging Face model's own"
+    load: str = flag(
+        help="model to export: a checkpoint, a run's folder (newest intact step), or a Hugging Face folder or hub name"
     )
-    max_shard_size: str = flag("5GB", "the most that one file holds, such as 500MB or 2GiB")
-    overwrite: bool = flag(False, "replace an earlier export")
+    to_hf: str = flag(help="folder to write the Hugging Face model to")
+    dtype: Literal["float32", "bfloat16", "float16"] | None = flag(
+        None, "dtype of the exported weights; by default the run's training precision, or a Hugging Face model's own"
+    )
+    max_shard_size: str = flag("5GB", "maximum size of each safetensors file, such as 500MB or 2GiB")
+    overwrite: bool = flag(False, "replace an earlier export in the --to-hf folder")
 
 
 def main(words: Sequence[str]) -> None:
     flags = parse(ExportFlags, words, "export", ABOUT)
-    shard_bytes, load, out = _bytes(flags.max_shard_size), Path(flags.load).expanduser(), Path(flags.to_hf).expanduser()
+    shard_bytes = _parse_size(flags.max_shard_size)
+    load, out = Path(flags.load).expanduser(), Path(flags.to_hf).expanduser()
     from megalm.checkpoint.hf.export import check_destination, export
     from megalm.checkpoint.load import open_model
     from megalm.checkpoint.recovery import newest_intact
@@ -40,12 +43,13 @@ def main(words: Sequence[str]) -> None:
     check_destination(out, load, flags.overwrite)
     source, notices = newest_intact(load, Group(), repair=False) if flags.load and load.is_dir() else (None, [])
     source = source or open_model(flags.load)
-    dtype, config = flags.dtype or source.dtype, source.config
-    kept = from_hf(to_hf(config, dtype))
+    dtype = flags.dtype or source.dtype
+    config = source.config
+    exported = from_hf(to_hf(config, dtype))
     notices += source.notices + [
         f"transformers' {config.arch} has no {name} of {getattr(config, name)}. That matters only for further training."
         for name in DROPOUTS
-        if getattr(kept, name) != getattr(config, name)
+        if getattr(exported, name) != getattr(config, name)
     ]
     if not source.files().keys() - {"generation_config.json"}:
         notices.append(f"{source.folder} has no tokenizer, so neither has the export.")
@@ -55,7 +59,7 @@ def main(words: Sequence[str]) -> None:
     print(f"Exported {flags.load if source.state is None else source.folder} to {out} in {dtype}.")
 
 
-def _bytes(text: str) -> int:
+def _parse_size(text: str) -> int:
     match = SIZE.fullmatch(text.strip().upper())
     size = int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ")) if match else 0
     if size < 1:

@@ -18,9 +18,9 @@ FORMATS = (".png", ".svg", ".pdf")
 class PlotFlags:
     """Plot."""
 
-    metrics: tuple[str, ...] = flag(help="files that --metrics-file wrote; several are compared", positional=True)
-    output: str = flag(help=f"the picture to write: {', '.join(FORMATS)}")
-    overwrite: bool = flag(False, "replace the picture if it exists")
+    metrics: tuple[str, ...] = flag(help="metrics files (see --metrics-file) to plot together", positional=True)
+    output: str = flag(help=f"image file to write: {', '.join(FORMATS)}")
+    overwrite: bool = flag(False, "replace the --output file if it exists")
 
 
 def main(words: Sequence[str]) -> None:
@@ -40,6 +40,6 @@ def main(words: Sequence[str]) -> None:
     for name, records in runs.items():
         if not any(plots.points(records, field) for field in plots.CURVES):
             raise UserError(f"{name} holds no finite loss yet. A run adds one every --log-interval steps.")
-    with atomic_write(output) as aside:
-        plots.save(runs, aside, output.suffix[1:].lower())
+    with atomic_write(output) as temporary:
+        plots.save(runs, temporary, output.suffix[1:].lower())
     print(f"wrote {output}")

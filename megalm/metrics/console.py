@@ -1,6 +1,5 @@
-"""Progress for people: a bar on a terminal, plain lines anywhere else."""
+"""Prints training progress: a progress bar on a terminal, plain lines anywhere else."""
 
-import importlib.util
 import re
 import sys
 import threading
@@ -12,7 +11,7 @@ from megalm.metrics.jsonl import Record, kind_of
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 BAR = "{percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {remaining} left"
 
-# The fields of a step's line, in order. Those that a record lacks are left out.
+# The metrics on a training step's line, in order. Any that a record lacks are left out.
 FIELDS: dict[str, Callable[[Any], str]] = {
     "loss": "loss {:.4f}".format,
     "score": "score {:.3f}".format,
@@ -35,15 +34,14 @@ FIELDS: dict[str, Callable[[Any], str]] = {
 class Console:
     def __init__(self, last_step: int) -> None:
         self.last_step = last_step
-        self.wants_bar = sys.stdout.isatty() and importlib.util.find_spec("tqdm") is not None
+        self.wants_bar = sys.stdout.isatty()
         self.bar: Any = None
 
     def say(self, line: str) -> None:
-        # Lines quote file names, which must not drive the terminal or be unprintable in its encoding.
+        # Lines quote file names, so escape control characters and whatever the terminal's encoding lacks.
         encoding = sys.stdout.encoding or "utf-8"
-        line = (
-            CONTROL.sub(lambda found: ascii(found[0])[1:-1], line).encode(encoding, "backslashreplace").decode(encoding)
-        )
+        line = CONTROL.sub(lambda found: ascii(found[0])[1:-1], line)
+        line = line.encode(encoding, "backslashreplace").decode(encoding)
         if self.bar is None:
             print(line, flush=True)
         else:
@@ -52,24 +50,24 @@ class Console:
     def tick(self, step: int) -> None:
         if not self.wants_bar:
             return
-        if self.bar is None:  # Started after a step, so that set-up does not count towards the time left.
+        if self.bar is None:  # The bar starts after a step, so that start-up does not inflate the time left.
             from tqdm import tqdm
 
-            tqdm.set_lock(threading.RLock())  # Its own lock is a semaphore, which a killed rank would leak.
+            tqdm.set_lock(threading.RLock())  # tqdm's default lock is a semaphore, which a killed rank would leak.
             self.bar = tqdm(
                 initial=step, total=self.last_step, file=sys.stdout, bar_format=BAR, dynamic_ncols=True, smoothing=0.05
             )
         self.bar.update(step - self.bar.n)
 
     def step(self, record: Record) -> None:
-        shown = {name: form(record[name]) for name, form in FIELDS.items() if record.get(name) is not None}
+        shown = {name: render(record[name]) for name, render in FIELDS.items() if record.get(name) is not None}
         self.tick(record["step"])
         if self.bar is not None:
             self.bar.set_postfix_str(", ".join(shown[name] for name in ("loss", "tokens_per_s") if name in shown))
             return
         left = (self.last_step - record["step"]) * (record.get("step_time") or 0)
-        place = f"step {record['step']:>{len(str(self.last_step))}}/{self.last_step}"
-        self.say(" | ".join([place, *shown.values(), *([f"{duration(left)} left"] if left else [])]))
+        position = f"step {record['step']:>{len(str(self.last_step))}}/{self.last_step}"
+        self.say(" | ".join([position, *shown.values(), *([f"{duration(left)} left"] if left else [])]))
 
     def evaluation(self, record: Record) -> None:
         kind = kind_of(record)
@@ -83,7 +81,8 @@ class Console:
     def close(self) -> None:
         if self.bar is not None:
             self.bar.close()
-        self.bar, self.wants_bar = None, False
+        self.bar = None
+        self.wants_bar = False
 
 
 def duration(seconds: float) -> str:

@@ -1,9 +1,10 @@
-"""The metrics file: a line of strict JSON for each record."""
+"""Metrics records, and the --metrics-file that holds each as a line of strict JSON."""
 
 import codecs
 import json
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,11 @@ from megalm.files import atomic_write
 
 VERSION = 1
 Record = dict[str, Any]
+Keep = Callable[[int, str], bool]  # Whether to keep a record, given its step and its kind.
 
 
 def kind_of(record: Record) -> str:
-    """Whether a record is of a training step, of validation or of the test split."""
+    """The kind of a record: "train" for a training step, "eval" for validation, or "test"."""
     return next((kind for kind in ("eval", "test") if any(name.startswith(f"{kind}_") for name in record)), "train")
 
 
@@ -30,36 +32,29 @@ def scalars_of(record: Record) -> Iterator[tuple[str, float]]:
             yield tag, float(value)
 
 
+@dataclass
 class MetricsFile:
-    def __init__(self, path: Path, first_step: int) -> None:
-        """Keeps what an earlier run wrote up to `first_step`, or nothing if that is 0."""
-        self.path = path
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._keep(lambda record: first_step > 0 and record["step"] <= first_step)
+    path: Path
 
-    def write(self, record: Record) -> None:
-        kind = kind_of(record)
-        if kind != "train" and (record["step"], kind) in self.evaluations:
-            self._keep(lambda old: (old["step"], kind_of(old)) != (record["step"], kind))
+    def append(self, record: Record) -> None:
         with self.path.open("a", encoding="ascii") as file:
             file.write(_line(record | {"version": VERSION}))
-        if kind != "train":
-            self.evaluations.add((record["step"], kind))
 
-    def _keep(self, wanted: Callable[[Record], bool]) -> None:
-        self.evaluations: set[tuple[int, str]] = set()
+    def rewrite(self, keep: Keep) -> set[tuple[int, str]]:
+        """Atomically drops the records that `keep` rejects. Returns the step and kind of those that remain."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
         if not self.path.is_file():  # A pipe or a terminal is only ever appended to.
-            return
-        records = [record for record in read_metrics(self.path) if wanted(record)]
-        self.evaluations = {(record["step"], kind_of(record)) for record in records if kind_of(record) != "train"}
+            return set()
+        records = [record for record in read_metrics(self.path) if keep(record["step"], kind_of(record))]
         kept = "".join(map(_line, records)).encode()
         if kept != self.path.read_bytes():
-            with atomic_write(self.path.resolve()) as aside:
-                aside.write_bytes(kept)
+            with atomic_write(self.path.resolve()) as temporary:
+                temporary.write_bytes(kept)
+        return {(record["step"], kind_of(record)) for record in records}
 
 
 def read_metrics(path: Path) -> list[Record]:
-    """The file's records, less any line that a kill or a full disk cut short. Any other file is refused."""
+    """Skips lines that a kill or a full disk truncated. Refuses a file that is not a metrics file."""
     records = []
     try:
         with path.open("rb") as file:
@@ -73,10 +68,8 @@ def read_metrics(path: Path) -> list[Record]:
                     record = None
                 if not (isinstance(record, dict) and isinstance(record.get("step"), int)):
                     raise UserError(f'{path} is not a metrics file: line {number} is not a JSON object with a "step".')
-                if record.get("version", VERSION) != VERSION:
-                    raise UserError(
-                        f"{path} has format version {record['version']!r}, and this megalm reads {VERSION}."
-                    )
+                if (version := record.get("version", VERSION)) != VERSION:
+                    raise UserError(f"{path} has format version {version!r}, and this megalm reads {VERSION}.")
                 records.append(record)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}.") from None
@@ -88,6 +81,7 @@ def _line(record: Record) -> str:
 
 
 def _strict(value: Any) -> Any:
+    """Replaces NaN and infinity, which JSON lacks, with null."""
     if isinstance(value, dict):
         return {name: _strict(item) for name, item in value.items()}
     if isinstance(value, list | tuple):

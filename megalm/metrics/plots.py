@@ -1,4 +1,4 @@
-"""Loss curves from metrics records."""
+"""Plots loss curves from metrics records."""
 
 from collections.abc import Mapping, Sequence
 from itertools import product
@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from megalm.metrics.jsonl import Record
 
-# A label is a file's name, so a dollar sign in it is not mathematics.
+# Labels are file names, so a dollar sign must not start a formula.
 STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "text.parse_math": False,
@@ -24,7 +24,7 @@ CURVES: dict[str, tuple[str, dict[str, Any]]] = {
     "eval_loss": ("validation", {"marker": "o", "linestyle": "--", "markersize": 5}),
     "test_loss": ("test", {"marker": "*", "linestyle": "", "markersize": 11}),
 }
-PANELS = {"score": "Score", "kl": "KL from the reference"}  # For PPO, whose loss says little.
+PANELS = {"score": "Score", "kl": "KL from the reference"}  # Extra panels for PPO, whose loss says little.
 POSITIONS = ("eval_loss_by_position", "test_loss_by_position")
 
 
@@ -35,11 +35,10 @@ def points(records: Sequence[Record], field: str) -> list[tuple[int, float]]:
 def draw(runs: Mapping[str, Sequence[Record]]) -> Figure:
     """Loss by step for each named run and, where a run has it, its score, KL and last loss by position."""
     by_position = {
-        name: found[-1]
+        name: (record["step"], record[field])
         for name, records in runs.items()
-        if (
-            found := [(record["step"], record[field]) for record in records for field in POSITIONS if record.get(field)]
-        )
+        for record, field in product(records, POSITIONS)
+        if record.get(field)
     }
     everything = [record for records in runs.values() for record in records]
     titles = {"loss": next(iter(runs)) if len(runs) == 1 else "Loss"}
@@ -51,26 +50,27 @@ def draw(runs: Mapping[str, Sequence[Record]]) -> Figure:
         prefix = f"{name}: " if len(runs) > 1 else ""
         for (panel, metric), (shade, field) in product(zip(panels, titles, strict=False), enumerate(CURVES)):
             if curve := points(records, field.replace("loss", metric)):
-                (label, style), colour = CURVES[field], f"C{number if prefix else shade}"
+                label, style = CURVES[field]
+                colour = f"C{number if prefix else shade}"
                 marker = {"marker": "."} if len(curve) == 1 else {}
                 panel.plot(*zip(*curve, strict=True), color=colour, label=prefix + label, **(marker | style))
         if name in by_position:
             step, losses = by_position[name]
             panels[-1].plot(*zip(*losses, strict=True), "o-", color=f"C{number}", label=f"{prefix}step {step}")
     for panel, (metric, title) in zip(panels, titles.items(), strict=False):
-        _finish(panel, "step", metric, title)
+        _label_axes(panel, "step", metric, title)
     if by_position:
-        _finish(panels[-1], "position in the row", "loss", "Loss by position")
+        _label_axes(panels[-1], "position in the row", "loss", "Loss by position")
     return figure
 
 
-def save(runs: Mapping[str, Sequence[Record]], path: Path, form: str) -> None:
+def save(runs: Mapping[str, Sequence[Record]], path: Path, file_format: str) -> None:
     with matplotlib.rc_context(STYLE):
-        draw(runs).savefig(path, format=form)
+        draw(runs).savefig(path, format=file_format)
 
 
-def _finish(panel: Any, across: str, up: str, title: str) -> None:
-    panel.set(xlabel=across, ylabel=up, title=title)
+def _label_axes(panel: Any, xlabel: str, ylabel: str, title: str) -> None:
+    panel.set(xlabel=xlabel, ylabel=ylabel, title=title)
     panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     panel.grid(alpha=0.3)
     # Labels are set afterwards, since a legend leaves out any that starts with an underscore.

@@ -4,21 +4,20 @@ import importlib.util
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from megalm.config.settings import ReportFlags
 from megalm.errors import UserError
 from megalm.metrics.console import Console
-from megalm.metrics.jsonl import MetricsFile, Record, read_metrics
+from megalm.metrics.jsonl import MetricsFile, Record, kind_of, read_metrics
 from megalm.metrics.wandb import WandbLog
 
-
-class Log(Protocol):
-    def write(self, record: Record) -> None: ...
+if TYPE_CHECKING:
+    from megalm.metrics.tensorboard import TensorBoardLog
 
 
 class Reporter:
-    """Made on rank 0 only. `first_step` steps are already done: whatever was reported after them is dropped."""
+    """Exists on rank 0 only. Metrics that an earlier run logged after step `first_step` are dropped."""
 
     def __init__(
         self,
@@ -31,14 +30,17 @@ class Reporter:
     ) -> None:
         check_outputs(flags, fresh=first_step == 0, overwrite=overwrite)
         self.console = Console(last_step)
-        self.logs: dict[str, Log] = {}
+        self.logs: dict[str, MetricsFile | TensorBoardLog] = {}
         self.failing: set[str] = set()
         if flags.metrics_file:
-            self.logs[flags.metrics_file] = MetricsFile(Path(flags.metrics_file), first_step)
+            self.logs[flags.metrics_file] = MetricsFile(Path(flags.metrics_file))
         if flags.tensorboard_dir:
-            from megalm.metrics.tensorboard import TensorBoardLog
+            from megalm.metrics import tensorboard
 
-            self.logs[flags.tensorboard_dir] = TensorBoardLog(Path(flags.tensorboard_dir), first_step)
+            self.logs[flags.tensorboard_dir] = tensorboard.TensorBoardLog(Path(flags.tensorboard_dir))
+        self.logged = {
+            name: log.rewrite(lambda step, _: first_step > 0 and step <= first_step) for name, log in self.logs.items()
+        }
         self.wandb = WandbLog(flags, run, settings, self.say) if flags.wandb else None
 
     def say(self, line: str) -> None:
@@ -63,10 +65,14 @@ class Reporter:
     def _write(self, record: Record) -> None:
         if self.wandb:
             self.wandb.write(record)
+        key = (record["step"], kind_of(record))
         for name, log in self.logs.items():
             try:
-                log.write(record)
-            except OSError as error:  # A lost report is not worth the run.
+                if key[1] != "train" and key in self.logged[name]:  # A repeated evaluation replaces the earlier one.
+                    self.logged[name] = log.rewrite(lambda *other: other != key)
+                log.append(record)
+                self.logged[name].add(key)
+            except OSError as error:  # Losing metrics is better than stopping the run.
                 if name not in self.failing:
                     self.say(f"warning: cannot write to {name} ({error.strerror}). Training goes on.")
                 self.failing.add(name)
@@ -75,15 +81,13 @@ class Reporter:
 
 
 def check_outputs(flags: ReportFlags, fresh: bool, overwrite: bool) -> None:
-    """Refuses reports that could not be written, or would replace another run's. Changes nothing."""
+    """Refuses metrics outputs that cannot be written, or that would replace another run's. Changes nothing."""
     if flags.metrics_file:
         path = Path(flags.metrics_file)
         _check_writable("--metrics-file", path, folder=False)
         if path.is_file() and read_metrics(path) and fresh and not overwrite:
             raise UserError(f"--metrics-file {path} holds an earlier run. Name another file, or add --overwrite.")
     if flags.tensorboard_dir:
-        if importlib.util.find_spec("tensorboard") is None:
-            raise UserError("--tensorboard-dir needs TensorBoard. Run `pip install tensorboard`, or drop the flag.")
         from megalm.metrics.tensorboard import event_files
 
         path = Path(flags.tensorboard_dir)

@@ -1,7 +1,4 @@
-"""Generated samples: their ROUGE scores, and writing them safely to a CSV table or a terminal.
-
-So that figures compare with published ones, words are runs of ASCII letters and digits: other scripts score 0.
-"""
+"""Generated samples: their ROUGE scores, and writing them safely to a CSV file or a terminal."""
 
 import csv
 import re
@@ -12,8 +9,10 @@ from pathlib import Path
 from megalm.files import atomic_write
 
 VERSION = 1
+NAMES = ("rouge1", "rouge2", "rougeL")
+WORD = re.compile(r"[a-z0-9]+")  # ASCII only, as in published ROUGE scores. Text in other scripts scores 0.
 FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r']")
-# Control characters but the tab and the newline, what reverses the text's direction, and halves of surrogate pairs.
+# Control characters other than tab and newline, bidirectional overrides, and lone surrogates.
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -24,7 +23,7 @@ def printable(text: str) -> str:
 def write_samples(path: Path, columns: Mapping[str, Sequence[object]]) -> None:
     """A CSV file. Text that a spreadsheet would take for a formula, or that starts with a ', gets a ' before it."""
     # Without the byte-order mark, Excel reads UTF-8 in the local code page.
-    with atomic_write(path) as aside, open(aside, "w", encoding="utf-8-sig", newline="") as file:
+    with atomic_write(path) as temporary, open(temporary, "w", encoding="utf-8-sig", newline="") as file:
         table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         table.writerow(map(_cell, [*columns, "version"]))
         table.writerows([*map(_cell, row), VERSION] for row in zip(*columns.values(), strict=True))
@@ -33,26 +32,22 @@ def write_samples(path: Path, columns: Mapping[str, Sequence[object]]) -> None:
 def _cell(value: object) -> object:
     if not isinstance(value, str):
         return value
-    return "'" * bool(FORMULA.match(value)) + printable(value)
-
-
-NAMES = ("rouge1", "rouge2", "rougeL")
-WORD = re.compile(r"[a-z0-9]+")
+    return f"'{printable(value)}" if FORMULA.match(value) else printable(value)
 
 
 def rouge(text: str, reference: str) -> dict[str, float]:
-    ours, theirs = WORD.findall(text.lower()), WORD.findall(reference.lower())
-    longest = _f_measure(_longest_common(ours, theirs), len(ours), len(theirs))
-    return dict(zip(NAMES, (_overlap(ours, theirs, 1), _overlap(ours, theirs, 2), longest), strict=True))
+    predicted, expected = WORD.findall(text.lower()), WORD.findall(reference.lower())
+    longest = _f_measure(_longest_common(predicted, expected), len(predicted), len(expected))
+    return dict(zip(NAMES, (_overlap(predicted, expected, 1), _overlap(predicted, expected, 2), longest), strict=True))
 
 
-def _f_measure(shared: int, ours: int, theirs: int) -> float:
-    return 2 * shared / (ours + theirs) if shared else 0.0
+def _f_measure(shared: int, predicted: int, expected: int) -> float:
+    return 2 * shared / (predicted + expected) if shared else 0.0
 
 
 def _overlap(first: Sequence[str], second: Sequence[str], n: int) -> float:
-    ours, theirs = (Counter(zip(*(words[at:] for at in range(n)), strict=False)) for words in (first, second))
-    return _f_measure((ours & theirs).total(), ours.total(), theirs.total())
+    predicted, expected = (Counter(zip(*(words[at:] for at in range(n)), strict=False)) for words in (first, second))
+    return _f_measure((predicted & expected).total(), predicted.total(), expected.total())
 
 
 def _longest_common(first: Sequence[str], second: Sequence[str]) -> int:

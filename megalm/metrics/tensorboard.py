@@ -1,12 +1,13 @@
-"""TensorBoard events.
+"""Writes TensorBoard events, in one file for the entire run.
 
-A folder has one file of ours, holding the whole run. A resume copies what it keeps into the next file, because
-TensorBoard's own marker for a restart cannot withdraw one evaluation, and not every reader obeys it.
+A resume copies the events that it keeps into a new file, because TensorBoard's own restart marker (`purge_step`) cannot
+withdraw a single evaluation, and not every reader obeys it.
 """
 
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,46 +16,43 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from megalm.files import atomic_write
-from megalm.metrics.jsonl import Record, kind_of, scalars_of
+from megalm.metrics.jsonl import Keep, Record, scalars_of
 
-HEADER, FOOTER = struct.Struct("<QI"), 4  # A record is its length and that's checksum, the bytes, and their checksum.
+HEADER = struct.Struct("<QI")  # Before each event: its length, and a checksum of the length.
+FOOTER = 4  # The size of the checksum after each event.
 
 
+@dataclass
 class TensorBoardLog:
-    def __init__(self, folder: Path, first_step: int) -> None:
-        """Keeps what an earlier run wrote up to `first_step`, or nothing if that is 0."""
-        self.folder = folder
-        self._keep(lambda step, _: first_step > 0 and step <= first_step)
+    """Has the interface of `MetricsFile`. `rewrite` starts the event file, so it must be called first."""
 
-    def write(self, record: Record) -> None:
-        kind = kind_of(record)
-        if kind != "train" and (record["step"], kind) in self.evaluations:
-            self._keep(lambda *old: old != (record["step"], kind))
+    folder: Path
+
+    def append(self, record: Record) -> None:
         event = Event(wall_time=time.time(), step=record["step"])
         for tag, value in scalars_of(record):
             event.summary.value.add(tag=tag, simple_value=value)
-        with self.path.open("ab") as file:
+        with self.event_file.open("ab") as file:
             RecordWriter(file).write(event.SerializeToString())
-        if kind != "train":
-            self.evaluations.add((record["step"], kind))
 
-    def _keep(self, wanted: Callable[[int, str], bool]) -> None:
+    def rewrite(self, keep: Keep) -> set[tuple[int, str]]:
         earlier = event_files(self.folder)
         number = int(earlier[-1].name.split(".")[-2]) + 1 if earlier else 1
-        self.path = self.folder / f"events.out.tfevents.{number:06}.megalm"
-        self.evaluations: set[tuple[int, str]] = set()
-        with atomic_write(self.path) as aside, aside.open("wb") as file:
-            # The second event makes a TensorBoard that is already running forget the file before this one.
+        event_file = self.folder / f"events.out.tfevents.{number:06}.megalm"
+        kept = set()
+        with atomic_write(event_file) as temporary, temporary.open("wb") as file:
+            # The START event makes a TensorBoard that is already running forget the previous file.
             for opening in ({"file_version": "brain.Event:2"}, {"session_log": SessionLog(status=SessionLog.START)}):
                 RecordWriter(file).write(Event(wall_time=time.time(), **opening).SerializeToString())
             for event, framed in _events(earlier[-1].read_bytes() if earlier else b""):
                 kind = event.summary.value[0].tag.partition("/")[0] if event.summary.value else None
-                if kind and wanted(event.step, kind):
+                if kind and keep(event.step, kind):
                     file.write(framed)
-                    if kind != "train":
-                        self.evaluations.add((event.step, kind))
+                    kept.add((event.step, kind))
+        self.event_file = event_file
         for path in earlier:
             path.unlink()
+        return kept
 
 
 def event_files(folder: Path) -> list[Path]:
@@ -62,7 +60,10 @@ def event_files(folder: Path) -> list[Path]:
 
 
 def _events(content: bytes) -> Iterator[tuple[Any, bytes]]:
-    """Each event and its framed bytes, up to the first that was cut short."""
+    """Each event and its framed bytes, up to the first truncated one.
+
+    TensorBoard's own reader and writer compute checksums in Python, which would make resuming a long run slow.
+    """
     start = 0
     while start + HEADER.size <= len(content):
         end = start + HEADER.size + HEADER.unpack_from(content, start)[0] + FOOTER

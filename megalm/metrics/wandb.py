@@ -1,4 +1,4 @@
-"""Weights & Biases. Whatever goes wrong in its client costs a warning, never the run."""
+"""Logs to Weights & Biases. An error in its client is a warning, and never stops the run."""
 
 import importlib
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megalm.config.settings import ReportFlags
+from megalm.hub import first_line
 from megalm.metrics.jsonl import Record, scalars_of
 
 FINISH_SECONDS = 60
@@ -18,16 +19,19 @@ class WandbLog:
         """`run` is the id that checkpoints keep, so a resume continues the same W&B run."""
         self.say = say
         self.run: Any = None
-        for mode, then in ((None, "Logging offline; `wandb sync` uploads it."), ("offline", "Training goes on.")):
+        for mode, outcome in (
+            (None, "Logging offline; `wandb sync` uploads it."),
+            ("offline", "Training goes on."),
+        ):
             try:
                 self.run = _start(flags, run, settings, mode)
                 self.first_step = self.run.step
                 return
             except Exception as error:
-                self._warn(error, then)
+                self._warn(error, outcome)
 
     def write(self, record: Record) -> None:
-        # W&B cannot withdraw steps, so those that a killed run logged after its last save stay as they were.
+        # W&B cannot withdraw steps, so those that a killed run logged after its last checkpoint stay.
         if self.run is None or record["step"] < self.first_step:
             return
         try:
@@ -43,20 +47,19 @@ class WandbLog:
         except Exception as error:
             self._warn(error, "`wandb sync` uploads what is missing.")
 
-    def _warn(self, error: Exception, then: str) -> None:
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        self.say(f"warning: Weights & Biases failed ({cause}). {then}")
+    def _warn(self, error: Exception, outcome: str) -> None:
+        self.say(f"warning: Weights & Biases failed ({first_line(error)}). {outcome}")
 
 
 def _start(flags: ReportFlags, run: str, settings: Mapping[str, Any], mode: str | None) -> Any:
-    """The client reads a WANDB_* variable for each argument that is None."""
+    """The W&B client reads a WANDB_* variable for each argument that is None."""
     wandb = importlib.import_module("wandb")
 
     if flags.wandb_save_dir:
         Path(flags.wandb_save_dir).mkdir(parents=True, exist_ok=True)
-    # By default it would wrap our console, and wait for ever to finish if the network has gone.
-    ours = {"console": "off", "finish_timeout": FINISH_SECONDS}
-    usable = {name: value for name, value in ours.items() if name in wandb.Settings.model_fields}
+    # By default the client captures stdout, and waits for ever to finish if the network is down.
+    overrides = {"console": "off", "finish_timeout": FINISH_SECONDS}
+    usable = {name: value for name, value in overrides.items() if name in wandb.Settings.model_fields}
     return wandb.init(
         project=flags.wandb_project,
         entity=flags.wandb_entity,

@@ -12,7 +12,7 @@ import numpy as np
 
 from megalm.errors import UserError
 
-# What is passed on from a tokenizer_config.json. The rest names classes, code or paths, or repeats tokenizer.json.
+# The keys of tokenizer_config.json that are saved. The others name classes, code or paths, or repeat tokenizer.json.
 KEPT_SETTINGS = (
     "chat_template",
     "model_max_length",
@@ -47,7 +47,7 @@ class Tokenizer(ABC):
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of what each id means, so the same vocabulary agrees in any file form."""
+        """A digest of the id-to-token mapping, which does not depend on the format of the tokenizer's files."""
         pairs = sorted((number, token) for token, number in self.vocabulary.items())
         return hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:32]
 
@@ -88,11 +88,11 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode_with_places(self, text: str) -> tuple[list[int], np.ndarray]:
-        """The ids, and [tokens, 2]: the characters at which each starts and ends."""
+        """The token ids, and an array [tokens, 2] of each token's start and end offsets, in characters."""
 
     @abstractmethod
     def with_special_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
-        """A copy that never splits these. Those that it lacks get the next ids."""
+        """A copy of the tokenizer that never splits `tokens`. Any that the vocabulary lacks get the next free ids."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
@@ -104,7 +104,7 @@ class Tokenizer(ABC):
 
 
 class JsonTokenizer(Tokenizer):
-    """Whatever a tokenizer.json can describe. `backend` is a `tokenizers.Tokenizer`."""
+    """Any tokenizer that a tokenizer.json can describe. `backend` is a `tokenizers.Tokenizer`."""
 
     def __init__(self, backend: Any, config: Mapping[str, Any]) -> None:
         from tokenizers import AddedToken
@@ -124,7 +124,7 @@ class JsonTokenizer(Tokenizer):
         super().__init__(backend.get_vocab(with_added_tokens=True), config)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.backend, self.config)  # The backend's own copy forgets `encode_special_tokens`.
+        return type(self), (self.backend, self.config)  # Pickling the backend alone loses `encode_special_tokens`.
 
     def special_tokens(self) -> list[str]:
         return [token.content for _, token in sorted(self.backend.get_added_tokens_decoder().items()) if token.special]
@@ -135,7 +135,7 @@ class JsonTokenizer(Tokenizer):
     def encode_with_places(self, text: str) -> tuple[list[int], np.ndarray]:
         encoding = self.backend.encode_batch([text], add_special_tokens=False)[0]
         starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-        # A token of spaces alone may have been trimmed down to its end.
+        # Offset trimming may leave a token of spaces with start == end. Give it at least one character.
         return encoding.ids, np.stack([np.minimum(starts, ends - 1), ends], 1)
 
     def with_special_tokens(self, tokens: Sequence[str]) -> Tokenizer:
@@ -147,7 +147,7 @@ class JsonTokenizer(Tokenizer):
         return self.backend.decode([int(i) for i in ids if 0 <= i < self.vocab_size], skip_special_tokens=False)
 
     def files(self) -> dict[str, bytes]:
-        # The generic class runs tokenizer.json as it is; a model's own class would rebuild parts of it.
+        # transformers' generic class runs tokenizer.json unchanged; a model's own class would rebuild parts of it.
         settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
         if not self.special_tokens():  # Otherwise transformers would start to match the named tokens in text.
             settings["split_special_tokens"] = True
@@ -157,7 +157,7 @@ class JsonTokenizer(Tokenizer):
         }
 
 
-class PieceTokenizer(Tokenizer):
+class SentencePieceTokenizer(Tokenizer):
     """A SentencePiece model, and any tokens that a Hugging Face folder adds after its last piece."""
 
     def __init__(self, model: bytes, config: Mapping[str, Any]) -> None:
@@ -179,23 +179,20 @@ class PieceTokenizer(Tokenizer):
         return [*(piece for number, piece in enumerate(self.pieces) if self.backend.IsControl(number)), *self.added]
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        return [
-            [
-                number
-                for part, whole in self._parts(text)
-                for number in ([self.vocabulary[part]] if whole else self.backend.EncodeAsIds(part))
-            ]
-            for text in texts
-        ]
+        def encode(part: str, is_token: bool) -> list[int]:
+            return [self.vocabulary[part]] if is_token else self.backend.EncodeAsIds(part)
+
+        return [[number for part in self._parts(text) for number in encode(*part)] for text in texts]
 
     def encode_with_places(self, text: str) -> tuple[list[int], np.ndarray]:
-        found, at = [], 0
-        for part, whole in self._parts(text):
-            if whole:
+        found = []
+        at = 0
+        for part, is_token in self._parts(text):
+            if is_token:
                 found.append((self.vocabulary[part], at, at + len(part)))
             else:
                 # A leading space that the model adds, and all but the last byte of a character, have no width.
-                found += [(number, at + start, at + max(end, start + 1)) for number, start, end in self._placed(part)]
+                found += [(number, at + start, at + max(end, start + 1)) for number, start, end in self._offsets(part)]
             at += len(part)
         table = np.array(found, np.int64).reshape(-1, 3)
         return table[:, 0].tolist(), table[:, 1:]
@@ -204,26 +201,27 @@ class PieceTokenizer(Tokenizer):
         new = [token for token in dict.fromkeys(tokens) if token not in self.vocabulary]
         added = {number: {"content": token} for number, token in enumerate(new, self.vocab_size)}
         entries = self.config.get("added_tokens_decoder", {}) | added
-        return PieceTokenizer(self.model, self.config | {"added_tokens_decoder": entries})
+        return SentencePieceTokenizer(self.model, self.config | {"added_tokens_decoder": entries})
 
-    def _placed(self, text: str) -> list[tuple[int, int, int]]:
+    def _offsets(self, text: str) -> list[tuple[int, int, int]]:
         if hasattr(self.backend, "EncodeAsImmutableProto"):  # Older releases of sentencepiece.
             return [(piece.id, piece.begin, piece.end) for piece in self.backend.EncodeAsImmutableProto(text).pieces]
         encoding = self.backend.EncodeAsOffsetMapping(text)
         return [(number, *span) for number, span in zip(encoding["ids"], encoding["offsets"], strict=True)]
 
     def _parts(self, text: str) -> list[tuple[str, bool]]:
-        """The text's stretches, and whether each is one whole token."""
+        """Splits the text around added and named tokens. Each part comes with whether it is such a token."""
         if not (self.added or self.config.get("chat_template")):
             return [(text, False)]
         # Added tokens come from transformers, which finds them and the named ones in text before the model runs.
-        whole = {*self.added, *(self.config[name] for name in NAMED_TOKENS if self.config.get(name) in self.vocabulary)}
-        pattern = re.compile(f"({'|'.join(map(re.escape, sorted(whole, key=len, reverse=True)))})")
-        return [(part, part in whole) for part in pattern.split(text) if part]
+        tokens = {*self.added, *(self.config[key] for key in NAMED_TOKENS if self.config.get(key) in self.vocabulary)}
+        pattern = re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True)))})")
+        return [(part, part in tokens) for part in pattern.split(text) if part]
 
     def decode(self, ids: Sequence[int]) -> str:
         added = {number: token for token, number in self.added.items()}
-        text, run = "", []
+        text = ""
+        run: list[int] = []
         for number in map(int, ids):
             known = 0 <= number < len(self.pieces)
             if known and not self.backend.IsControl(number):

@@ -8,22 +8,22 @@ from typing import Any
 
 from megalm.config.settings import TokenizerFlags
 from megalm.errors import UserError
-from megalm.tokenizer.backends import NAMED_TOKENS, JsonTokenizer, PieceTokenizer, Tokenizer
+from megalm.tokenizer.backends import NAMED_TOKENS, JsonTokenizer, SentencePieceTokenizer, Tokenizer
 
 END_OF_TEXT = "<|endoftext|>"
-PIECE_MODELS = ("tokenizer.model", "spiece.model", "sentencepiece.model", "sentencepiece.bpe.model")
+SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.model", "sentencepiece.bpe.model")
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
-TOKENIZER_FILES = ("tokenizer.json", *PIECE_MODELS, "vocab.json", "merges.txt", *SETTINGS_FILES)
+TOKENIZER_FILES = ("tokenizer.json", *SENTENCEPIECE_FILES, "vocab.json", "merges.txt", *SETTINGS_FILES)
 ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
-PIECE_TYPES = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer", "SPMTokenizer")
+SENTENCEPIECE_TYPES = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer", "SPMTokenizer")
 
 
 def load_tokenizer(flags: TokenizerFlags) -> Tokenizer | None:
     """None if the flags name no tokenizer."""
     if not flags.given:
         return None
-    tokenizer = _named(flags)
-    if flags.tokenizer_type == "HFTokenizer" and tokenizer.eod is None:  # GPT-NeoX fixes this type's end token.
+    tokenizer = _from_flags(flags)
+    if flags.tokenizer_type == "HFTokenizer" and tokenizer.eod is None:  # GPT-NeoX hard-codes this type's EOS token.
         tokenizer.config["eos_token"] = END_OF_TEXT
     if flags.eod_token is not None:
         tokenizer.end_documents_with(flags.eod_token)
@@ -32,7 +32,7 @@ def load_tokenizer(flags: TokenizerFlags) -> Tokenizer | None:
 
 def tokenizer_in(folder: Path) -> Tokenizer | None:
     """The tokenizer of a Hugging Face or checkpoint folder, or None if it has no tokenizer files."""
-    for name in ("tokenizer.json", *PIECE_MODELS):
+    for name in ("tokenizer.json", *SENTENCEPIECE_FILES):
         if (folder / name).is_file():
             return _from_file(folder / name)
     if (folder / "vocab.json").is_file() and (folder / "merges.txt").is_file():
@@ -41,7 +41,7 @@ def tokenizer_in(folder: Path) -> Tokenizer | None:
     return None
 
 
-def _named(flags: TokenizerFlags) -> Tokenizer:
+def _from_flags(flags: TokenizerFlags) -> Tokenizer:
     kind = flags.tokenizer_type
     if flags.tokenizer_model and (flags.vocab_file or flags.merge_file):
         raise UserError("--tokenizer-model and --vocab-file/--merge-file name two tokenizers. Keep one.")
@@ -59,12 +59,12 @@ def _named(flags: TokenizerFlags) -> Tokenizer:
         if not path.is_dir():
             raise UserError("a GPT2BPETokenizer needs --vocab-file and --merge-file. Or leave out --tokenizer-type.")
         return _from_merges(path / "vocab.json", path / "merges.txt", None)
-    if kind in PIECE_TYPES and path.is_dir():
-        path = next((path / model for model in PIECE_MODELS if (path / model).is_file()), path)
+    if kind in SENTENCEPIECE_TYPES and path.is_dir():
+        path = next((path / model for model in SENTENCEPIECE_FILES if (path / model).is_file()), path)
     tokenizer = tokenizer_in(path) if path.is_dir() else _from_file(path)
     if tokenizer is None:
         raise UserError(f"{name} has no tokenizer.json, tokenizer.model, or vocab.json with merges.txt.")
-    if kind in PIECE_TYPES and not isinstance(tokenizer, PieceTokenizer):
+    if kind in SENTENCEPIECE_TYPES and not isinstance(tokenizer, SentencePieceTokenizer):
         raise UserError(f"{name} is no SentencePiece model, which {kind} needs. Leave out --tokenizer-type.")
     return tokenizer
 
@@ -81,15 +81,16 @@ def _locate(name: str, may_be_hub: bool) -> Path:
 
 
 def _from_file(path: Path) -> Tokenizer:
-    # Only a file under its Hugging Face name is described by the configuration beside it.
+    # The configuration files in the folder apply only to a file that has its usual Hugging Face name.
     folder = path.parent if path.name in TOKENIZER_FILES else None
     with _reading(path):
-        content, config = path.read_bytes(), _settings(folder)
+        content = path.read_bytes()
+        config = _settings(folder)
         if content.startswith(b"version https://git-lfs"):
             raise UserError("it is a Git LFS pointer; run `git lfs pull`")
         text = content.decode(json.detect_encoding(content), "replace")
         if not text.lstrip().startswith("{"):
-            return _with_model_tokens(PieceTokenizer(content, config), folder)
+            return _with_model_tokens(SentencePieceTokenizer(content, config), folder)
         if not isinstance(json.loads(text).get("model"), dict):
             raise UserError("it is no tokenizer.json; a GPT-2 vocabulary goes in --vocab-file, with --merge-file")
         import tokenizers
@@ -104,7 +105,7 @@ def _from_merges(vocab_file: Path, merge_file: Path, folder: Path | None) -> Tok
         vocabulary = json.loads(vocab_file.read_bytes())
         if not isinstance(vocabulary, dict) or not all(type(number) is int for number in vocabulary.values()):
             raise UserError("it does not map tokens to ids; a tokenizer.json goes in --tokenizer-model")
-        # Megatron's class reads <|endoftext|> in a document as plain text, and Hugging Face's as the token.
+        # Megatron's tokenizer encodes <|endoftext|> in a document as plain text, and Hugging Face's as one token.
         config = _settings(folder) if folder else {"split_special_tokens": True}
     with _reading(merge_file):
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, list(_merges(merge_file))))
@@ -128,11 +129,11 @@ def _merges(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def _settings(folder: Path | None) -> dict[str, Any]:
-    """tokenizer_config.json, with the files that older and newer transformers keep beside it folded in."""
+    """tokenizer_config.json, merged with the files that other versions of transformers keep beside it."""
     if folder is None:
         return {}
     config = _json_in(folder, "tokenizer_config.json")
-    if "added_tokens_decoder" not in config:  # The older layout, where these two files have the last word.
+    if "added_tokens_decoder" not in config:  # In transformers' older format, the next two files take precedence.
         config |= _json_in(folder, "special_tokens_map.json")
         added = _json_in(folder, "added_tokens.json")
         config["added_tokens_decoder"] = {number: {"content": token} for token, number in added.items()}
@@ -146,7 +147,7 @@ def _settings(folder: Path | None) -> dict[str, Any]:
 
 
 def _with_model_tokens(tokenizer: Tokenizer, folder: Path | None) -> Tokenizer:
-    """Some folders, GPT-2's among them, name their first and last token only in the model's config.json."""
+    """Some folders, GPT-2's among them, name their BOS and EOS tokens only in the model's config.json."""
     for name in ("bos_token", "eos_token"):
         if folder and name not in tokenizer.config:
             number = _json_in(folder, "config.json").get(f"{name}_id")

@@ -11,10 +11,10 @@ from megalm.data.readers.inputs import Input, list_inputs
 from megalm.data.readers.reader import Reader
 from megalm.errors import UserError
 from megalm.files import atomic_write
-from megalm.tokenizer.backends import JsonTokenizer, PieceTokenizer, Tokenizer
+from megalm.tokenizer.backends import JsonTokenizer, SentencePieceTokenizer, Tokenizer
 from megalm.tokenizer.load import END_OF_TEXT, TOKENIZER_FILES
 
-OWN_TOKENS = {"bpe": (END_OF_TEXT,), "sentencepiece": ("<unk>", "<s>", "</s>")}
+BUILT_IN_TOKENS = {"bpe": (END_OF_TEXT,), "sentencepiece": ("<unk>", "<s>", "</s>")}
 SENTENCE_CHARACTERS = 1000  # SentencePiece drops a sentence of over 4,192 bytes.
 
 
@@ -27,12 +27,13 @@ class Trained:
 
 
 def train_tokenizer(config: TrainTokenizerConfig) -> Trained:
-    """Trains it, and writes it to `config.output`."""
-    own = OWN_TOKENS[config.kind]
-    extra = [token for token in dict.fromkeys(config.special_tokens) if token not in own]
-    if config.vocab_size < (least := 256 + len(own) + len(extra)):
+    """Trains a tokenizer, and writes it to the folder `config.output`."""
+    built_in = BUILT_IN_TOKENS[config.kind]
+    extra = [token for token in dict.fromkeys(config.special_tokens) if token not in built_in]
+    if config.vocab_size < (least := 256 + len(built_in) + len(extra)):
         raise UserError(f"--vocab-size must be at least {least}, to hold each byte and the special tokens.")
-    folder, inputs = Path(config.output).expanduser().resolve(), list_inputs(config.input, config.reading)
+    folder = Path(config.output).expanduser().resolve()
+    inputs = list_inputs(config.input, config.reading)
     old_files = _replaceable(folder, inputs, config.overwrite)
     reader = Reader(config.reading, config.json_keys)
     texts = list(_sample(reader, inputs, config.sample_mb * 10**6))
@@ -40,10 +41,10 @@ def train_tokenizer(config: TrainTokenizerConfig) -> Trained:
         first = f" The first bad record: {reader.examples[0]}." if reader.examples else ""
         raise UserError(f"the input has no text to learn from.{first}")
     tokenizer = (_bpe if config.kind == "bpe" else _sentencepiece)(texts, config.vocab_size, extra)
-    with atomic_write(folder) as aside:
-        aside.mkdir()
+    with atomic_write(folder) as temporary:
+        temporary.mkdir()
         for name, content in tokenizer.files().items():
-            (aside / name).write_bytes(content)
+            (temporary / name).write_bytes(content)
         for path in old_files:
             path.unlink()
     return Trained(tokenizer, len(texts), sum(map(len, texts)), reader.skipped)
@@ -62,7 +63,7 @@ def _replaceable(folder: Path, inputs: Sequence[Input], overwrite: bool) -> list
 
 
 def _sample(reader: Reader, inputs: Sequence[Input], budget: int) -> Iterator[str]:
-    """The start of each input. Small ones go first, so that the share which they leave goes to the others."""
+    """An equal share of `budget` characters from the start of each input. What small inputs leave goes to the rest."""
     for done, source in enumerate(sorted(inputs, key=lambda source: source.size() or sys.maxsize)):
         floor = budget - budget // (len(inputs) - done)
         for text in (text for texts in reader.texts(source) for text in texts if text):
@@ -89,7 +90,7 @@ def _bpe(texts: Sequence[str], vocab_size: int, extra: Sequence[str]) -> Tokeniz
 
 
 def _sentencepiece(texts: Sequence[str], vocab_size: int, extra: Sequence[str]) -> Tokenizer:
-    """BPE that falls back on bytes and keeps white space, so that any text comes back as it was."""
+    """BPE with byte fallback and no normalisation, so that any text decodes to exactly what was encoded."""
     try:
         import sentencepiece
     except ImportError:
@@ -115,4 +116,4 @@ def _sentencepiece(texts: Sequence[str], vocab_size: int, extra: Sequence[str]) 
     except (RuntimeError, ValueError) as error:
         cause = str(error).rpartition("] ")[2].partition(" Increase")[0].strip() or str(error)
         raise UserError(f"SentencePiece could not train ({cause}). Give more text or a larger --vocab-size.") from None
-    return PieceTokenizer(model.getvalue(), {})
+    return SentencePieceTokenizer(model.getvalue(), {})

@@ -1,4 +1,3 @@
-import importlib.util
 import io
 import json
 import math
@@ -91,7 +90,7 @@ def test_another_kind_of_file_is_never_replaced(tmp_path, content, first_step):
     assert path.read_text() == content
 
 
-def test_impossible_outputs_are_refused_before_training(tmp_path, monkeypatch):
+def test_impossible_outputs_are_refused_before_training(tmp_path):
     (tmp_path / "file").touch()
     for flags, cause in [
         (ReportFlags(metrics_file=str(tmp_path)), "is a folder"),
@@ -100,9 +99,6 @@ def test_impossible_outputs_are_refused_before_training(tmp_path, monkeypatch):
     ]:
         with pytest.raises(UserError, match=cause):
             check_outputs(flags, True, False)
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(UserError, match="pip install tensorboard"):
-        check_outputs(ReportFlags(tensorboard_dir=str(tmp_path / "board")), True, False)
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
