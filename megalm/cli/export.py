@@ -10,7 +10,7 @@ from typing import Literal
 from megalm.cli.parser import parse
 from megalm.config.flags import flag
 from megalm.errors import UserError
-from megalm.models.families.hf_config import DROPOUTS, from_hf, to_hf
+from megalm.models.hf_config import DROPOUTS, from_hf, to_hf
 
 ABOUT = "Writes a checkpoint as a Hugging Face folder: safetensors, config.json and the tokenizer."
 SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?")

@@ -31,8 +31,8 @@ COMMANDS = {
     "export": ("export", "write a checkpoint as a Hugging Face folder"),
     "schedule": ("schedule", "draw a pipeline schedule and its bubble"),
     "plot": ("plot", "plot a metrics file"),
-    "demo": ("demo", "train a tokenizer and a small Llama on the text that ships with Python"),
-    "demo-rlhf": ("demo_rlhf", "run SFT, reward training and PPO on a small model"),
+    "demo": ("demo.pretrain", "train a tokenizer and a small Llama on the text that ships with Python"),
+    "demo-rlhf": ("demo.rlhf", "run SFT, reward training and PPO on a small model"),
 }
 
 

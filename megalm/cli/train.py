@@ -12,11 +12,11 @@ from megalm.checkpoint.run_folder import peek
 from megalm.cli.parser import as_yaml
 from megalm.config.flags import flag_values, with_flags_set
 from megalm.config.settings import export_folder
-from megalm.distributed.pipeline.stages import balanced_layers
 from megalm.files import atomic_write
 from megalm.launch.devices import Devices, choose_device
 from megalm.launch.environment import launcher_ranks
 from megalm.launch.start import fail_together, launch
+from megalm.models.spec import balanced_layers
 from megalm.tasks.finetune.config import FinetuneSettings
 from megalm.tasks.finetune.data import Recipe, outline, prepare
 from megalm.training.finished import is_finished

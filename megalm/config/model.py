@@ -1,42 +1,62 @@
-"""The model's flags, and how they settle into a ModelConfig."""
+"""The model's flags, and how they resolve to a ModelConfig."""
 
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from megalm.config.flags import flag, flag_name, flag_values
 from megalm.errors import UserError
-from megalm.models.config import PRESETS, Arch, ModelConfig, RotaryScaling
+from megalm.models.config import ModelConfig, RotaryScaling
+from megalm.models.families import families
+
+if TYPE_CHECKING:
+    Arch = str
+else:
+    Arch = Literal[tuple(families())]
 
 
 @dataclass(frozen=True)
 class ModelFlags:
     """Model."""
 
-    arch: Arch | None = flag(None, "the family (default: gpt2)")
-    num_layers: int | None = flag(None, "(default: 12)", least=1)
-    hidden_size: int | None = flag(None, "(default: 768)", least=1)
-    ffn_hidden_size: int | None = flag(None, "the MLP's width (default: 4 x hidden; 8/3 x with SwiGLU)", least=1)
-    num_attention_heads: int | None = flag(None, "(default: one for every 64 of the hidden size)", least=1)
-    num_query_groups: int | None = flag(None, "key/value heads (default: one for each head)", least=1)
-    kv_channels: int | None = flag(None, "the size of a head (default: hidden size / heads)", least=1)
-    vocab_size: int | None = flag(None, "(default: the tokenizer's)", least=1)
-    max_position_embeddings: int | None = flag(None, "(default: the sequence length)", least=1)
-    normalization: Literal["LayerNorm", "RMSNorm"] | None = flag(None, "(default: the family's)")
-    norm_epsilon: float | None = flag(None, "(default: the family's)", aliases=("layernorm-epsilon",), above=0)
-    swiglu: bool | None = flag(None, "a gated MLP (default: the family's)")
-    rotary_percent: float | None = flag(None, "the rotated share of a head; 0 is learned positions", least=0)
-    rotary_base: float | None = flag(None, "(default: 10000)", above=1)
-    rotary_scaling: Literal["none", "linear", "llama3", "yarn"] | None = flag(None, "stretches rotary positions")
-    rotary_scaling_factor: float | None = flag(None, "by how much", aliases=("rope-scaling-factor",), least=1)
-    rotary_original_length: int | None = flag(None, "the length before llama3 or yarn scaling", least=1)
-    untie_embeddings_and_output_weights: bool | None = flag(None, "(default: tied for gpt2 only)")
-    hidden_dropout: float | None = flag(None, "on embeddings and residual branches", least=0, below=1)
-    attention_dropout: float | None = flag(None, "(default: 0.1 for gpt2, else 0)", least=0, below=1)
-    init_method_std: float | None = flag(None, "of fresh weights (default: 0.02)", above=0)
+    arch: Arch | None = flag(None, "the model family, which sets the defaults of these flags (default: gpt2)")
+    num_layers: int | None = flag(None, "number of transformer layers (default: 12)", least=1)
+    hidden_size: int | None = flag(None, "width of the hidden states (default: 768)", least=1)
+    ffn_hidden_size: int | None = flag(None, "width of the MLP (default: 4 x hidden; 8/3 x with SwiGLU)", least=1)
+    num_attention_heads: int | None = flag(None, "number of query heads (default: hidden size / 64)", least=1)
+    num_query_groups: int | None = flag(None, "number of key/value heads (default: one for each query head)", least=1)
+    kv_channels: int | None = flag(None, "size of an attention head (default: hidden size / heads)", least=1)
+    vocab_size: int | None = flag(None, "number of rows in the embedding (default: the tokenizer's size)", least=1)
+    max_position_embeddings: int | None = flag(None, "the model's context length (default: --seq-length)", least=1)
+    normalization: Literal["LayerNorm", "RMSNorm"] | None = flag(None, "the kind of norm (default: the family's)")
+    norm_epsilon: float | None = flag(
+        None, "added to the variance in each norm (default: the family's)", aliases=("layernorm-epsilon",), above=0
+    )
+    swiglu: bool | None = flag(None, "use a gated SwiGLU MLP in place of GELU (default: the family's)")
+    rotary_percent: float | None = flag(
+        None, "share of each head that rotary embeddings rotate; 0 uses learned position embeddings", least=0
+    )
+    rotary_base: float | None = flag(None, "base of the rotary frequencies, or rope_theta (default: 10000)", above=1)
+    rotary_scaling: Literal["none", "linear", "llama3", "yarn"] | None = flag(
+        None, "how rotary frequencies are scaled to extend the context"
+    )
+    rotary_scaling_factor: float | None = flag(
+        None, "the factor by which --rotary-scaling extends the context", aliases=("rope-scaling-factor",), least=1
+    )
+    rotary_original_length: int | None = flag(None, "the context length before llama3 or yarn scaling", least=1)
+    untie_embeddings_and_output_weights: bool | None = flag(
+        None, "give the output layer a matrix of its own (default: tied for gpt2 only)"
+    )
+    hidden_dropout: float | None = flag(
+        None, "dropout probability on the embeddings and the residual branches", least=0, below=1
+    )
+    attention_dropout: float | None = flag(
+        None, "dropout probability on the attention weights (default: 0.1 for gpt2, else 0)", least=0, below=1
+    )
+    init_method_std: float | None = flag(None, "standard deviation of random initial weights (default: 0.02)", above=0)
 
 
 def resolve_model(flags: ModelFlags, base: ModelConfig | None, vocab_size: int | None, seq_length: int) -> ModelConfig:
-    """Flags override `base`. Without one they override the family's preset, and `vocab_size` is the tokenizer's."""
+    """Applies the flags to `base` or, without one, to the family's preset and the tokenizer's `vocab_size`."""
     fields = ModelConfig.__dataclass_fields__
     chosen = {name: value for name, value in flag_values(flags).items() if name in fields and value is not None}
     chosen.pop("rotary_scaling", None)
@@ -44,11 +64,11 @@ def resolve_model(flags: ModelFlags, base: ModelConfig | None, vocab_size: int |
         chosen["embedding_dropout"] = flags.hidden_dropout
     if flags.untie_embeddings_and_output_weights is not None:
         chosen["tied"] = not flags.untie_embeddings_and_output_weights
-    if flags.swiglu or (flags.swiglu is False and (base or _fresh(chosen, 1, 1)).activation == "swiglu"):
+    if flags.swiglu or (flags.swiglu is False and (base or _from_preset(chosen, 1, 1)).activation == "swiglu"):
         chosen["activation"] = "swiglu" if flags.swiglu else "gelu"
     if base and flags.arch not in (None, base.arch):
         raise UserError(f"--arch {flags.arch} does not match the {base.arch} model that the run starts from. Drop it.")
-    config = replace(base, **chosen) if base else _fresh(chosen, vocab_size, seq_length)
+    config = replace(base, **chosen) if base else _from_preset(chosen, vocab_size, seq_length)
     config = replace(config, rotary_scaling=_scaling(flags, base or config))
     if config.rotary_percent and flags.max_position_embeddings is None:
         config = replace(config, max_position_embeddings=max(config.max_position_embeddings, seq_length))
@@ -57,7 +77,7 @@ def resolve_model(flags: ModelFlags, base: ModelConfig | None, vocab_size: int |
 
 
 def differences(old: ModelConfig, new: ModelConfig) -> list[str]:
-    """What makes `new` another model. A rotary model's length is only a note for its export."""
+    """The fields that make `new` another model. A rotary model's context length matters only to its export."""
     same = {"bos_token_id", "eos_token_ids", "pad_token_id", "score_offset", "score_std"}
     same |= {"max_position_embeddings"} if old.rotary_percent else set()
     before, after = asdict(old), asdict(new)
@@ -66,8 +86,9 @@ def differences(old: ModelConfig, new: ModelConfig) -> list[str]:
     ]
 
 
-def _fresh(chosen: dict[str, Any], vocab_size: int | None, seq_length: int) -> ModelConfig:
-    values = {"arch": "gpt2", "num_layers": 12, "hidden_size": 768, **PRESETS[chosen.get("arch", "gpt2")], **chosen}
+def _from_preset(chosen: dict[str, Any], vocab_size: int | None, seq_length: int) -> ModelConfig:
+    arch = chosen.get("arch", "gpt2")
+    values = {"arch": arch, "num_layers": 12, "hidden_size": 768, **families()[arch].preset, **chosen}
     hidden = values["hidden_size"]
     heads = values.setdefault("num_attention_heads", max(1, hidden // 64))
     if "kv_channels" not in values and hidden % heads:

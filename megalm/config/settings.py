@@ -171,9 +171,6 @@ class OptimizerFlags:
     adam_eps: float = flag(1e-8, "the epsilon that Adam adds to its denominator", above=0)
     clip_grad: float = flag(1.0, "clip the global gradient norm to this value; 0 turns clipping off", least=0)
 
-    def decay_of(self, matrix: bool) -> float:
-        return self.weight_decay if matrix or self.weight_decay_on == "all" else 0.0
-
 
 @dataclass(frozen=True)
 class LossScaleFlags:

@@ -1,4 +1,4 @@
-"""Collectives over a Group, along the first dimension. Each starts at once, and `wait` gives its result."""
+"""Collectives over a Group. Those on tensors work along dimension 0, start at once, and give their result on `wait`."""
 
 import json
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megalm.distributed.mesh import Group
+from megalm.distributed.mesh import Group, Mesh
 from megalm.errors import UserError
 
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -36,7 +36,7 @@ def _start(operation: Callable[..., Any], group: Group, result: Tensor, *inputs:
 
 
 def all_reduce(tensor: Tensor, group: Group) -> Pending:
-    """In place, if the tensor is contiguous: gloo is silently wrong on any other."""
+    """Sums a contiguous tensor in place. Any other is copied first, because gloo is silently wrong on it."""
     return _start(dist.all_reduce, group, tensor.contiguous()) if group.size > 1 else Pending(tensor, group)
 
 
@@ -75,8 +75,24 @@ def receive(out: Tensor, group: Group, peer: int) -> Pending:
     return Pending(out, group, dist.irecv(out, group.ranks[peer], group.handle))
 
 
+class Collective(torch.autograd.Function):
+    """A differentiable collective: `forward(tensor, mesh)` in the forward pass, and `backward` on its gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: Tensor, mesh: Mesh, forward: Callable[..., Tensor], backward: Callable[..., Tensor]
+    ) -> Tensor:
+        ctx.mesh = mesh
+        ctx.collective = backward
+        return forward(tensor, mesh)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.collective(grad, ctx.mesh), None, None, None
+
+
 def host_all_reduce(values: Any, host: Group, largest: bool = False) -> np.ndarray:
-    """The sum, or the largest, of each number over all ranks. It never touches the device."""
+    """All-reduces numbers over gloo, by sum or by maximum, without touching the device."""
     array = np.array(values, dtype=np.float64)
     if host.size > 1:
         dist.all_reduce(torch.from_numpy(array), dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, host.handle)
@@ -84,17 +100,17 @@ def host_all_reduce(values: Any, host: Group, largest: bool = False) -> np.ndarr
 
 
 def on_all_ranks(group: Group, work: Callable[[], Any], first_only: bool = False) -> list[Any]:
-    """Every rank's result, which is JSON. If any rank's `work` raises a UserError, all raise the first one.
+    """Calls `work` on every rank, and all-gathers the results as JSON. If any raises a UserError, all ranks raise it.
 
-    With `first_only`, for large results, the other ranks get an empty list.
+    With `first_only` the results are gathered on rank 0 alone, and the other ranks get an empty list.
     """
     try:
         failed, message = False, json.dumps(work())
     except UserError as error:
         failed, message = True, json.dumps(str(error))
     data = torch.frombuffer(bytearray(message.encode()), dtype=torch.uint8)
-    reports = _gather(group, torch.tensor([failed, len(data)], device="cpu"))
-    failures, sizes = torch.stack(reports).T.tolist()
+    headers = _gather(group, torch.tensor([failed, len(data)], device="cpu"))
+    failures, sizes = torch.stack(headers).T.tolist()
     padded = torch.cat([data, data.new_zeros(max(sizes) - len(data))])
     received = _gather(group, padded, first_only and not any(failures))
     results = [json.loads(row[:size].numpy().tobytes()) for row, size in zip(received, sizes, strict=False)]
@@ -104,7 +120,7 @@ def on_all_ranks(group: Group, work: Callable[[], Any], first_only: bool = False
 
 
 def on_rank_zero(group: Group, work: Callable[[], Any]) -> Any:
-    """Only the first rank does the work; all get its result, or its UserError."""
+    """Calls `work` on rank 0 only. Every rank gets its result, or raises its UserError."""
     return on_all_ranks(group, lambda: work() if group.rank == 0 else None)[0]
 
 

@@ -1,5 +1,6 @@
-"""Where each rank sits. TP varies fastest, so that its groups stay inside a node; then CP, DP and PP."""
+"""The mesh's axes and each rank's place on them. TP varies fastest, so that its groups stay inside a node."""
 
+import math
 from dataclasses import dataclass
 
 AXES = ("tp", "cp", "dp", "pp")
@@ -15,16 +16,20 @@ class Layout:
 
     @property
     def world(self) -> int:
-        return self.tp * self.cp * self.dp * self.pp
+        return self.size(*AXES)
+
+    def size(self, *axes: str) -> int:
+        """The number of ranks in a group along these axes."""
+        return math.prod(getattr(self, axis) for axis in axes)
 
     def coordinates(self, rank: int) -> dict[str, int]:
-        places = {}
+        coordinates = {}
         for axis in AXES:
-            rank, places[axis] = divmod(rank, getattr(self, axis))
-        return places
+            rank, coordinates[axis] = divmod(rank, self.size(axis))
+        return coordinates
 
     def groups(self, *axes: str) -> list[tuple[int, ...]]:
-        """All ranks, in sets that differ only along these axes."""
+        """All ranks, in groups whose members differ only along these axes."""
         groups: dict[tuple[int, ...], list[int]] = {}
         for rank in range(self.world):
             others = tuple(place for axis, place in self.coordinates(rank).items() if axis not in axes)

@@ -1,21 +1,20 @@
-"""Where a module's weights come from, and where their gradients go."""
+"""Where a module gets its parameters, and where their gradients are accumulated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
 
 from torch import Tensor, nn
 
-Work = Callable[[], object]
+WgradWork = Callable[[], object]
 
 
 class WeightGradStore:
-    """Runs weight-gradient work at once or, under the zero-bubble schedule, collects it for later."""
+    """Computes weight gradients at once or, under the zero-bubble schedule, collects that work for later."""
 
     def __init__(self) -> None:
-        self.deferred: list[Work] | None = None
+        self.deferred: list[WgradWork] | None = None
 
-    def run(self, work: Work) -> None:
+    def run(self, work: WgradWork) -> None:
         if self.deferred is None:
             work()
         else:
@@ -24,22 +23,24 @@ class WeightGradStore:
 
 @dataclass(frozen=True)
 class MainGrad:
-    """A weight's gradient is added straight into `buffer`, in fp32. Without a main_grad, autograd gets it."""
+    """The fp32 buffer that a weight's gradient is added to directly, without passing through autograd."""
 
     buffer: Tensor
     wgrad_store: WeightGradStore
 
 
-class ParameterProvider(Protocol):
-    """The side of a back end that the decoder sees. A unit is `embedding`, `layers.N` or `head`."""
+class ParameterProvider:
+    """What the model's modules see of an optimizer back end. This base class only hands out the parameters."""
 
-    def parameter(self, name: str) -> nn.Parameter | None:
-        """None if the shard specs have no such name."""
+    def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
+        self.parameters = parameters
 
-    def main_grad(self, name: str) -> MainGrad | None: ...
+    def main_grad(self, name: str) -> MainGrad | None:
+        """None leaves the parameter's gradient to autograd."""
+        return None
 
     def before_forward(self, unit: str) -> None:
-        """The unit's weights are about to be read."""
+        """The weights of a unit (`embedding`, `layers.N` or `head`) are about to be read."""
 
     def after_backward(self, unit: str) -> None:
-        """This micro-batch has no more gradient for the unit."""
+        """This micro-batch's backward pass has left the unit."""

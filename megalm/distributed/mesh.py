@@ -11,11 +11,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megalm.distributed.layout import Layout
+from megalm.distributed.layout import AXES, Layout
 from megalm.distributed.sharding import TPRank
 
 
 class Stopwatch:
+    """Times named spans, with CUDA events on a GPU so that the host never waits for the device."""
+
     def __init__(self, device: torch.device) -> None:
         self.on_gpu = device.type == "cuda"
         self.running = False  # Only logged steps are timed.
@@ -31,7 +33,7 @@ class Stopwatch:
         self._spans.append((name, start, self._now()))
 
     def read(self) -> dict[str, float]:
-        """The seconds under each name since the last reading. This does wait for the device."""
+        """The seconds under each name since the last reading. This call does wait for the device."""
         seconds: dict[str, float] = defaultdict(float)
         if self.on_gpu:
             torch.cuda.synchronize()
@@ -51,8 +53,8 @@ class Stopwatch:
 @dataclass(frozen=True)
 class Group:
     ranks: tuple[int, ...] = (0,)
-    rank: int = 0  # This rank's place in `ranks`.
-    handle: dist.ProcessGroup | None = None  # None for a group of one.
+    rank: int = 0  # This process's index in `ranks`.
+    handle: dist.ProcessGroup | None = None  # None for a group of one rank.
     stopwatch: Stopwatch = field(default_factory=lambda: Stopwatch(torch.device("cpu")))
 
     @property
@@ -62,6 +64,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Mesh:
+    """A group along some axes is named after them, as `tp` and `dp_cp` are."""
+
     layout: Layout
     device: torch.device
     stopwatch: Stopwatch
@@ -71,41 +75,47 @@ class Mesh:
     cp: Group
     dp: Group
     pp: Group
-    dp_cp: Group  # DP x CP: the ranks that hold the same parameters.
-    embedding: Group  # The first and last stage, which share a tied embedding.
-    copies: dict[int, Group]  # Runs of so many consecutive TP ranks.
+    dp_cp: Group  # The ranks that hold the same parameters.
+    embedding: Group  # The first and the last pipeline stage, which share a tied embedding.
+    tp_copies: dict[int, Group]  # By their size, the consecutive TP ranks that hold copies of one slice.
 
     @property
     def tp_rank(self) -> TPRank:
         return TPRank(self.tp.rank, self.tp.size, self.layout.sequence_parallel)
 
+    def group(self, *axes: str) -> Group:
+        """The ranks that differ from this one only along these axes."""
+        group: Group = getattr(self, "_".join(sorted(axes, key=AXES.index, reverse=True)))
+        return group
+
 
 def build_mesh(layout: Layout, device: torch.device, kv_heads: int, timeout: timedelta | None = None) -> Mesh:
-    """Every rank must call this together. One process needs no torch.distributed."""
-    me = dist.get_rank() if layout.world > 1 else 0
+    """Every rank must call this together. A single process needs no torch.distributed."""
+    rank = dist.get_rank() if layout.world > 1 else 0
     stopwatch = Stopwatch(device)
-    made: dict[tuple[tuple[int, ...], str | None], dist.ProcessGroup] = {}
+    handles: dict[tuple[tuple[int, ...], str | None], dist.ProcessGroup] = {}
 
-    def mine(partition: list[tuple[int, ...]], backend: str | None = None) -> Group:
+    def own_group(partition: list[tuple[int, ...]], backend: str | None = None) -> Group:
         for ranks in partition:
-            if len(ranks) > 1 and (ranks, backend) not in made:
-                made[ranks, backend] = dist.new_group(list(ranks), timeout=timeout, backend=backend)
-        ranks = next((ranks for ranks in partition if me in ranks), (me,))
-        return Group(ranks, ranks.index(me), made.get((ranks, backend)), stopwatch)
+            if len(ranks) > 1 and (ranks, backend) not in handles:
+                handles[ranks, backend] = dist.new_group(list(ranks), timeout=timeout, backend=backend)
+        ranks = next((ranks for ranks in partition if rank in ranks), (rank,))
+        return Group(ranks, ranks.index(rank), handles.get((ranks, backend)), stopwatch)
 
-    everyone, copies = [tuple(range(layout.world))], max(1, layout.tp // kv_heads)
-    tp = mine(layout.groups("tp"))
+    everyone = tuple(range(layout.world))
+    kv_copies = max(1, layout.tp // kv_heads)
+    tp = own_group(layout.groups("tp"))
     return Mesh(
         layout=layout,
         device=device,
         stopwatch=stopwatch,
-        world=mine(everyone),
-        host=mine(everyone, "gloo"),
+        world=own_group([everyone]),
+        host=own_group([everyone], "gloo"),
         tp=tp,
-        cp=mine(layout.groups("cp")),
-        dp=mine(layout.groups("dp")),
-        pp=mine(layout.groups("pp")),
-        dp_cp=mine(layout.groups("cp", "dp")),
-        embedding=mine([tuple(sorted({ranks[0], ranks[-1]})) for ranks in layout.groups("pp")]),
-        copies={copies: mine([everyone[0][at : at + copies] for at in range(0, layout.world, copies)]), tp.size: tp},
+        cp=own_group(layout.groups("cp")),
+        dp=own_group(layout.groups("dp")),
+        pp=own_group(layout.groups("pp")),
+        dp_cp=own_group(layout.groups("cp", "dp")),
+        embedding=own_group([tuple(sorted({ranks[0], ranks[-1]})) for ranks in layout.groups("pp")]),
+        tp_copies={kv_copies: own_group([everyone[at : at + kv_copies] for at in everyone[::kv_copies]]), tp.size: tp},
     )

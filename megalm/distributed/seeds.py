@@ -1,4 +1,4 @@
-"""Every random stream is named by what it is for, so no generator state is ever carried or saved."""
+"""Seeds are derived from names, such as the step and the layer, so no generator state is carried or checkpointed."""
 
 import hashlib
 

@@ -1,56 +1,90 @@
-"""Which slices of the unsharded tensors a rank holds. Needs no torch."""
+"""How tensors are split over TP ranks, and which rectangles of the unsharded tensors a rank holds. Needs no torch.
+
+Initialisation, gradient reduction, the gradient norm and checkpoints all work on these descriptions, so none of them
+knows any kind of layer.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
-
-from megalm.models.config import ModelConfig
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-VOCABULARY_MULTIPLE = 64  # Rows for each rank, so that the head's matmuls stay aligned.
+VOCABULARY_MULTIPLE = 64  # A rank's vocabulary rows are padded to a multiple of this, to align the head's matmuls.
+WEIGHT = "weight"  # The `kind` of a shard of weights. Every other kind is named by an optimizer, for its state.
+MATRICES, VECTORS = "matrices", "vectors"  # The optimizer groups. Biases and norm weights are vectors.
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Splits a tensor evenly along `dim`, with zero padding where the size does not divide."""
+
+    dim: int
+    multiple: int = 1  # Each rank's width is padded to a multiple of this.
+    heads: int | None = None  # Splits only between so many heads. With more ranks than heads, ranks share a head.
+
+
+@dataclass(frozen=True)
+class ParamSpec:
+    """An unsharded tensor, under the name that checkpoints give it. A matrix is [outputs, inputs]."""
+
+    name: str
+    shape: tuple[int, ...]
+    tp: Shard | None = None  # None replicates the tensor on every TP rank.
+    mean: float = 0.0  # Of the normal distribution that initialises it.
+    std: float = 0.0
+    fused_into: str | None = None  # The module's parameter that holds it beside others, as `qkv` holds `q`.
+    partial_grad: bool = False  # It is replicated but applied to sharded activations, so TP ranks sum its gradient.
+    reduce_over: tuple[str, ...] = ("cp", "dp")  # The mesh axes whose ranks sum its gradient, and ZeRO shards over.
+    trainable: bool = True
+
+    @property
+    def optimizer_group(self) -> str:
+        return MATRICES if len(self.shape) > 1 else VECTORS
 
 
 @dataclass(frozen=True)
 class Slice:
-    """Entries [start, start + size) of a whole tensor, along the parameter's `dim`, held from entry `at` on."""
+    """The entries [start, start + size) of an unsharded tensor, which a rank's parameter holds from entry `at` on."""
 
-    name: str
-    global_shape: tuple[int, ...]
+    param: ParamSpec
     start: int
     size: int
-    at: int = 0
-    copies: int = 1  # How many consecutive TP ranks hold this same slice.
-    partial: bool = False  # Each copy sees part of the gradient, so they must be summed.
+    at: int
+    copies: int  # How many consecutive TP ranks hold this same slice.
+    partial_grad: bool  # Each of those ranks computes only a part of the gradient, so they must all-reduce it.
 
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """A rank's parameter. It has the same shape on every TP rank; entries outside its slices are filler, kept at 0."""
+    """One rank's parameter: slices laid end to end along `dim`. Entries outside them are padding, and stay zero."""
 
     shape: tuple[int, ...]
     dim: int
     slices: tuple[Slice, ...]
-    mean: float = 0.0
-    std: float = 0.0
+    unit: str  # What is gathered and reduced together: `embedding`, `layers.N` or `head`.
     tied: bool = False  # The first and the last pipeline stage each hold a copy.
-    borrowed: bool = False  # This is the last stage's copy.
+    duplicate: bool = False  # This is the last stage's copy of a tied embedding.
 
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
 
     @property
-    def decays(self) -> bool:
-        return len(self.shape) > 1
+    def param(self) -> ParamSpec:
+        """The first slice's tensor. Fused tensors are reduced and optimized alike, so it speaks for them all."""
+        return self.slices[0].param
 
-    def owns(self, piece: Slice, tp_rank: int) -> bool:
-        """Whether this is the one copy that counts in the gradient norm and is saved."""
-        return not self.borrowed and tp_rank % piece.copies == 0
+    def owns(self, part: Slice, tp_rank: int) -> bool:
+        """Whether this rank has the one copy of the slice that is saved and counts in the gradient norm."""
+        return not self.duplicate and tp_rank % part.copies == 0
+
+
+Specs = dict[str, ShardSpec]  # By the module's name for the parameter, in the order of the forward pass.
 
 
 @dataclass(frozen=True)
@@ -62,6 +96,7 @@ class TPRank:
     sequence_parallel: bool = False
 
     def width(self, total: int, multiple: int = 1) -> int:
+        """Each rank's share of `total` entries, padding included."""
         return -(-total // (self.size * multiple)) * multiple
 
     def span(self, total: int, multiple: int = 1) -> tuple[int, int]:
@@ -70,47 +105,70 @@ class TPRank:
         start = min(self.rank * width, total)
         return start, min(width, total - start)
 
-    def kv_heads(self, config: ModelConfig) -> int:
-        return self.width(config.num_query_groups)
+    def shard(self, params: Iterable[ParamSpec], unit: str) -> Specs:
+        """This rank's parameters for these tensors."""
+        fused: dict[str, list[ParamSpec]] = {}
+        for param in params:
+            fused.setdefault(param.fused_into or param.name, []).append(param)
+        specs = {}
+        for name, members in fused.items():
+            slices, total = [], 0
+            for param in members:
+                part, width = self._slice(param, total)
+                slices.append(part)
+                total += width
+            shape = members[0].shape
+            dim = members[0].tp.dim if members[0].tp else 0
+            specs[name] = ShardSpec((*shape[:dim], total, *shape[dim + 1 :]), dim, tuple(slices), unit)
+        return specs
 
-
-Specs = dict[str, ShardSpec]
-
-
-WEIGHT, EXP_AVG, EXP_AVG_SQ = "weight", "exp_avg", "exp_avg_sq"
+    def _slice(self, param: ParamSpec, at: int) -> tuple[Slice, int]:
+        """This rank's slice of a tensor, and the slice's width with its padding."""
+        if param.tp is None:
+            # Under sequence parallelism a TP rank applies a replicated weight to its own tokens only.
+            partial_grad = self.size > 1 and (self.sequence_parallel or param.partial_grad)
+            return Slice(param, 0, param.shape[0], at, self.size, partial_grad), param.shape[0]
+        total, heads = param.shape[param.tp.dim], param.tp.heads
+        if heads is None:
+            start, size = self.span(total, param.tp.multiple)
+            return Slice(param, start, size, at, copies=1, partial_grad=False), self.width(total, param.tp.multiple)
+        copies = max(1, self.size // heads)
+        width = self.width(heads) * total // heads
+        return Slice(param, self.rank // copies * width, width, at, copies, partial_grad=copies > 1), width
 
 
 @dataclass(frozen=True)
 class TensorShard:
-    """A rectangle of a whole 1-D or 2-D tensor. Saving reads `view`, and loading writes into it."""
+    """A rectangle of an unsharded 1-D or 2-D tensor. Saving reads `view`, and loading writes into it."""
 
-    kind: str  # WEIGHT, FIRST_MOMENT or SECOND_MOMENT
+    kind: str  # WEIGHT, or the name of some optimizer state.
     name: str
     global_shape: tuple[int, ...]
     global_offset: tuple[int, ...]
-    view: Tensor  # Of live state: on any device, and not always contiguous.
-    owned: bool  # Over all ranks, the owned pieces cover each tensor exactly once.
+    view: Tensor  # A view of the live tensor, on any device, and not always contiguous.
+    owned: bool  # Over all ranks, the owned shards cover each tensor exactly once.
 
 
 def rectangles(spec: ShardSpec, start: int, flat: Tensor) -> Iterator[tuple[Slice, tuple[int, ...], Tensor]]:
-    """(slice, corner in the whole tensor, view), for `flat`, which holds the parameter's elements from `start` on."""
-    for corner, block in _blocks(spec.shape, start, flat):
-        for piece in spec.slices:
-            low = max(corner[spec.dim], piece.at)
-            high = min(corner[spec.dim] + block.shape[spec.dim], piece.at + piece.size)
+    """Cuts `flat`, a parameter's elements from `start` on, into views, each with its slice and global offset."""
+    dim = spec.dim
+    for offset, block in _blocks(spec.shape, start, flat):
+        for part in spec.slices:
+            low = max(offset[dim], part.at)
+            high = min(offset[dim] + block.shape[dim], part.at + part.size)
             if low < high:
-                moved = (*corner[: spec.dim], piece.start + low - piece.at, *corner[spec.dim + 1 :])
-                yield piece, moved, block.narrow(spec.dim, low - corner[spec.dim], high - low)
+                global_offset = (*offset[:dim], part.start + low - part.at, *offset[dim + 1 :])
+                yield part, global_offset, block.narrow(dim, low - offset[dim], high - low)
 
 
 def shards_of(kind: str, spec: ShardSpec, start: int, flat: Tensor, tp_rank: int, owned: bool) -> Iterator[TensorShard]:
-    """`owned` is false where another replica saves this same stretch."""
-    for piece, corner, view in rectangles(spec, start, flat):
-        yield TensorShard(kind, piece.name, piece.global_shape, corner, view, owned and spec.owns(piece, tp_rank))
+    """The shards in `flat`, as for `rectangles`. `owned` is false where another DP rank saves the same elements."""
+    for part, offset, view in rectangles(spec, start, flat):
+        yield TensorShard(kind, part.param.name, part.param.shape, offset, view, owned and spec.owns(part, tp_rank))
 
 
 def _blocks(shape: tuple[int, ...], start: int, flat: Tensor) -> Iterator[tuple[tuple[int, ...], Tensor]]:
-    """At most three: the end of a row, whole rows, and the beginning of a row."""
+    """A flat range of a matrix is at most three rectangles: the end of a row, whole rows, and the start of a row."""
     if len(shape) == 1:
         yield (start,), flat
         return
@@ -119,4 +177,5 @@ def _blocks(shape: tuple[int, ...], start: int, flat: Tensor) -> Iterator[tuple[
         width = min(shape[1] - column, flat.numel())
         rows = flat.numel() // width if width == shape[1] else 1
         yield (row, column), flat[: rows * width].view(rows, width)
-        start, flat = start + rows * width, flat[rows * width :]
+        start += rows * width
+        flat = flat[rows * width :]

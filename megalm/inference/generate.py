@@ -1,20 +1,16 @@
 """Samples completions from a model in its training layout: prefill, then decoding with a KV cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from megalm.config.settings import SpeedFlags
 from megalm.data.batch import to_device
 from megalm.distributed.collectives import all_reduce, broadcast, receive, send
-from megalm.distributed.mesh import Group
 from megalm.distributed.seeds import derive_seed
-from megalm.distributed.tensor_parallel import BuildContext
 from megalm.errors import UserError
 from megalm.inference.config import SamplingParams, longest_text, prompt_problem
 from megalm.inference.kv_cache import KVCache
@@ -24,7 +20,6 @@ from megalm.models.heads import LMHead
 from megalm.models.transformer import Transformer
 from megalm.training.model import Model
 from megalm_kernels import Segments
-from megalm_kernels.matmul import thin_linear
 
 PREFILL_TOKENS = 8192  # Roughly the most prompt tokens in one forward pass, which bounds activation memory.
 CHECK_INTERVALS = {"cpu": 1, "cuda": 8}  # Decoding steps between checks for stop tokens. A check syncs the device.
@@ -56,7 +51,7 @@ def generate(
     mine = np.argsort(-lengths, kind="stable")[mesh.cp.rank :: mesh.cp.size]
     size = sampling.batch_size or max(1, len(mine))
     with torch.no_grad(), model.backend.gathered():
-        decoder = _decoder(model)
+        decoder = model.decoding_module()
         sampled = torch.zeros((2, len(prompts), budgets.max(initial=0)), dtype=torch.float64, device=mesh.device)
         for batch in (mine[start : start + size] for start in range(0, len(mine), size)):
             seeds = np.array([derive_seed(sampling.seed, "sample", int(sample_ids[row])) for row in batch])
@@ -74,32 +69,6 @@ def _completion(tokens: np.ndarray, log_probs: np.ndarray, budget: int, sampling
     if not np.isfinite(log_probs[:end]).all():
         raise UserError("the model's logits are not finite: it has diverged, or it overflows and needs --fp32.")
     return Completion(tokens[:end].astype(np.int64), log_probs[:end].astype(np.float32))
-
-
-@dataclass(frozen=True)
-class _Lent:
-    """Gives the decoder the backend's gathered parameters, with no main_grad and no forward or backward callbacks."""
-
-    owner: Any
-
-    def parameter(self, name: str) -> nn.Parameter | None:
-        return self.owner.parameter(name)
-
-    def main_grad(self, name: str) -> None:
-        return None
-
-    def before_forward(self, unit: str) -> None:
-        pass
-
-    def after_backward(self, unit: str) -> None:
-        pass
-
-
-def _decoder(model: Model) -> Transformer:
-    """A second Transformer on the same parameters, without sequence or context parallelism, dropout or compilation."""
-    mesh = replace(model.mesh, layout=replace(model.mesh.layout, sequence_parallel=False), cp=Group())
-    build = BuildContext(mesh, replace(model.kernels, linear=thin_linear), _Lent(model.backend.module.weights))
-    return Transformer(model.config, build, model.stages.values(), SpeedFlags()).eval()
 
 
 class _ActiveRows(NamedTuple):
@@ -146,7 +115,7 @@ class _BatchDecoder:
         config, start = self.model.config, int(active.lengths.max())
         layers = [number for stage in self.model.stages.values() for number in stage.layers]
         slots = start + int(active.budgets.max()) - 1
-        shape = (len(active.indices), self.mesh.tp_rank.kv_heads(config), slots, config.kv_channels)
+        shape = (len(active.indices), self.mesh.tp_rank.width(config.num_query_groups), slots, config.kv_channels)
         cache = KVCache(layers, shape, start, self.like)
         if active.lengths.min() < start:
             cache.mask_left_padding(self.to_device(start - active.lengths))

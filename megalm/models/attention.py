@@ -1,4 +1,4 @@
-"""Self-attention."""
+"""Self-attention with grouped KV heads, QK-norm and rotary embeddings."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,52 +6,52 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from megalm.distributed.context_parallel import ulysses_all_to_all, ulysses_all_to_all_back
-from megalm.distributed.tensor_parallel import (
-    BuildContext,
-    ColumnParallelLinear,
-    RowParallelLinear,
-)
-from megalm.models.config import ModelConfig
+from megalm.distributed.context_parallel import ulysses_attention
+from megalm.distributed.tensor_parallel import BuildContext, ColumnParallelLinear, RowParallelLinear
+from megalm.models.blocks import AttentionSpec
 from megalm.models.norm import Norm
 from megalm_kernels import Segments, attention
 
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # Attention through a cache: of a layer's number, q, k and v.
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # Attention through a KV cache: (layer number, q, k, v).
 
 
 class AttentionContext(NamedTuple):
-    """What attention needs to know about a micro-batch."""
+    """What one layer's attention needs to know about a micro-batch."""
 
     segments: Segments | None
-    angles: tuple[Tensor, Tensor] | None
-    seed: Tensor | None = None  # For attention's dropout.
-    cached: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # While generating, in place of the segments.
+    angles: tuple[Tensor, Tensor] | None  # The cosines and sines of the rotary embedding.
+    dropout_seed: Tensor | None = None
+    cached: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # Generation attends with this, not `segments`.
 
 
 class Attention(nn.Module):
-    def __init__(self, config: ModelConfig, build: BuildContext) -> None:
+    def __init__(self, spec: AttentionSpec, build: BuildContext) -> None:
         super().__init__()
-        self.config, self.mesh, self.kernels = config, build.mesh, build.kernels
-        self.heads, self.kv_heads = (
-            build.mesh.tp_rank.width(config.num_attention_heads),
-            build.mesh.tp_rank.kv_heads(config),
-        )
-        self.qkv = ColumnParallelLinear(build / "qkv")
-        if config.qk_norm:
-            self.q_norm, self.k_norm = Norm(config, build / "q_norm"), Norm(config, build / "k_norm")
-        self.out = RowParallelLinear(build / "out")
+        self.spec = spec
+        self.mesh = build.mesh
+        self.kernels = build.kernels
+        self.heads = build.mesh.tp_rank.width(spec.heads)
+        self.kv_heads = build.mesh.tp_rank.width(spec.kv_heads)
+        self.qkv = ColumnParallelLinear(build / "qkv", spec.qkv_bias)
+        if spec.qk_norm:
+            self.q_norm = Norm(spec.qk_norm, build / "q_norm")
+            self.k_norm = Norm(spec.qk_norm, build / "k_norm")
+        self.out = RowParallelLinear(build / "out", spec.output_bias)
 
     def forward(self, hidden: Tensor, context: AttentionContext) -> Tensor:
-        qkv = self.qkv(hidden).unflatten(1, (-1, self.config.kv_channels))
+        qkv = self.qkv(hidden).unflatten(1, (-1, self.spec.head_size))
         q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 1)
-        if self.config.qk_norm:
+        if self.spec.qk_norm:
             q, k = self.q_norm(q)[0], self.k_norm(k)[0]
             qkv = torch.cat([q, k, v], 1)
         if context.angles:
             q, k, v = self.kernels.rotary(qkv, *context.angles, self.heads, self.kv_heads)
         if context.cached:
             return self.out(context.cached(q, k, v).flatten(1))
-        assert context.segments is not None
-        q, k, v = ulysses_all_to_all(q, k, v, self.mesh)
-        dropout = self.config.attention_dropout if self.training else 0.0
-        return self.out(ulysses_all_to_all_back(attention(q, k, v, context.segments, dropout, context.seed), self.mesh))
+
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            assert context.segments is not None
+            dropout = self.spec.dropout if self.training else 0.0
+            return attention(q, k, v, context.segments, dropout, context.dropout_seed)
+
+        return self.out(ulysses_attention(attend, q, k, v, self.mesh).flatten(1))

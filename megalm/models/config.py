@@ -1,27 +1,25 @@
-"""The decoder's architecture, with every setting resolved."""
+"""A model's hyperparameters, all resolved. Checkpoints store these fields by name, so never rename one."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
-
-Arch = Literal["gpt2", "neox", "llama", "mistral", "qwen2", "qwen3"]
 
 
 @dataclass(frozen=True)
 class RotaryScaling:
     kind: Literal["linear", "llama3", "yarn"]
     factor: float
-    original_length: int | None = None  # llama3 and yarn
-    low_freq_factor: float = 1.0  # llama3
+    original_length: int | None = None  # The context length before llama3 or yarn scaling.
+    low_freq_factor: float = 1.0  # For llama3, like the next.
     high_freq_factor: float = 4.0
-    beta_fast: float = 32.0  # yarn
+    beta_fast: float = 32.0  # For yarn, like the rest.
     beta_slow: float = 1.0
     truncate: bool = True
-    attention_factor: float | None = None  # None is 0.1 ln(factor) + 1
+    attention_factor: float | None = None  # None means 0.1 ln(factor) + 1.
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    arch: Arch
+    arch: str  # The name of a file in families/.
     num_layers: int
     hidden_size: int
     ffn_hidden_size: int
@@ -33,7 +31,7 @@ class ModelConfig:
     normalization: Literal["LayerNorm", "RMSNorm"] = "RMSNorm"
     norm_epsilon: float = 1e-5
     activation: Literal["gelu", "gelu_tanh", "swiglu"] = "swiglu"
-    rotary_percent: float = 1.0  # 0 is learned positions
+    rotary_percent: float = 1.0  # 0 means learned position embeddings.
     rotary_base: float = 10000.0
     rotary_scaling: RotaryScaling | None = None
     parallel_residual: bool = False
@@ -42,12 +40,12 @@ class ModelConfig:
     mlp_bias: bool = False
     qk_norm: bool = False
     tied: bool = False
-    num_labels: int = 0  # The outputs of a scalar head; 0 is a language model.
-    label_names: tuple[str, ...] = ()  # One for each output, if they have names.
+    num_labels: int = 0  # The outputs of a scalar head; 0 means a language-model head.
+    label_names: tuple[str, ...] = ()  # The names of a scalar head's outputs, if they have any.
     score_bias: bool = False
     score_offset: float = 0.0  # Subtracted from a reward model's scores.
-    score_std: float | None = None  # Of a fresh scalar head; None is init_method_std.
-    sliding_window: int | None = None  # Never applied: longer rows are refused.
+    score_std: float | None = None  # Initialises a new scalar head; None means init_method_std.
+    sliding_window: int | None = None  # Not applied: sequences longer than the window are refused.
     embedding_dropout: float = 0.0
     hidden_dropout: float = 0.0
     attention_dropout: float = 0.0
@@ -62,7 +60,7 @@ class ModelConfig:
 
     @property
     def is_reward_model(self) -> bool:
-        """A rater has several outputs, or one that is named after its criterion."""
+        """A reward model has one unnamed output. A rater has several, or one that is named after its criterion."""
         return self.num_labels == 1 and not self.label_names
 
     @classmethod
@@ -72,17 +70,3 @@ class ModelConfig:
         entries = {name: tuple(value) if isinstance(value, list) else value for name, value in entries.items()}
         entries["rotary_scaling"] = scaling
         return cls(**entries)
-
-
-_BIASED = {"normalization": "LayerNorm", "qkv_bias": True, "attention_output_bias": True, "mlp_bias": True}
-_DROPOUT = {"embedding_dropout": 0.1, "hidden_dropout": 0.1, "attention_dropout": 0.1}
-
-# What each family changes from the defaults above, which are Llama's.
-PRESETS: dict[str, dict[str, Any]] = {
-    "gpt2": {**_BIASED, **_DROPOUT, "activation": "gelu_tanh", "rotary_percent": 0.0, "tied": True},
-    "neox": {**_BIASED, "activation": "gelu", "rotary_percent": 0.25, "parallel_residual": True},
-    "llama": {},
-    "mistral": {},
-    "qwen2": {"qkv_bias": True, "norm_epsilon": 1e-6},
-    "qwen3": {"qk_norm": True, "norm_epsilon": 1e-6},
-}

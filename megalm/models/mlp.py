@@ -1,26 +1,29 @@
-"""The MLP of a transformer layer."""
+"""The dense MLP, with GELU or SwiGLU."""
 
 from torch import Tensor, nn
 
-from megalm.distributed.tensor_parallel import BuildContext, ColumnLinearBeforeBias, RowParallelLinear
-from megalm.models.config import ModelConfig
-from megalm.models.recompute import rebuilt
+from megalm.distributed.tensor_parallel import BuildContext, ColumnParallelLinear, RowParallelLinear
+from megalm.models.blocks import MLPSpec
+from megalm.models.recompute import recompute_in_backward
 
 
 class MLP(nn.Module):
-    def __init__(self, config: ModelConfig, build: BuildContext, selective: bool) -> None:
+    def __init__(self, spec: MLPSpec, build: BuildContext) -> None:
         super().__init__()
-        self.activation, self.kernels, self.selective = config.activation, build.kernels, selective
-        self.up = ColumnLinearBeforeBias(build / "up")
-        self.down = RowParallelLinear(build / "down")
+        self.spec = spec
+        self.kernels = build.kernels
+        self.selective_recompute = build.selective_recompute
+        self.up = ColumnParallelLinear(build / "up", spec.bias)
+        self.down = RowParallelLinear(build / "down", spec.bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        up, bias = self.up(hidden)
-        inner = self._activate(up, bias)
-        with rebuilt(inner, lambda: self._activate(up, bias), self.selective):
+        up = self.up(hidden, skip_bias_add=True)
+        inner = self._activate(up)
+        with recompute_in_backward(inner, lambda: self._activate(up), self.selective_recompute):
             return self.down(inner)
 
-    def _activate(self, up: Tensor, bias: Tensor | None) -> Tensor:
-        if self.activation == "swiglu":
+    def _activate(self, up: Tensor) -> Tensor:
+        bias = self.up.bias
+        if self.spec.gated:
             return self.kernels.swiglu(up if bias is None else up + bias)
-        return self.kernels.bias_gelu(up, bias, self.activation == "gelu_tanh")
+        return self.kernels.bias_gelu(up, bias, self.spec.activation == "gelu_tanh")

@@ -1,24 +1,25 @@
-"""Rotary angles. They are worked out in float64: at position 500,000, float32 is off by hundredths of a radian."""
+"""Rotary position embeddings. Angles are computed in float64: at position 500,000, float32 is off by 0.01 radians."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from megalm.models.config import ModelConfig, RotaryScaling
+from megalm.models.blocks import RopeSpec
+from megalm.models.config import RotaryScaling
 
 
 class Rotary:
-    """Not a module, so that casting the model cannot round the frequencies."""
+    """Gives the cosines and sines for positions. It is no module, so that casting a model cannot round it."""
 
-    def __init__(self, config: ModelConfig, device: torch.device) -> None:
-        channels, scaling = config.rotary_channels, config.rotary_scaling
-        pairs = torch.arange(channels // 2, dtype=torch.float64, device="cpu")
-        frequencies = config.rotary_base ** (-2 * pairs / channels)
+    def __init__(self, spec: RopeSpec, device: torch.device) -> None:
+        scaling = spec.scaling
+        pairs = torch.arange(spec.channels // 2, dtype=torch.float64, device="cpu")
+        frequencies = spec.base ** (-2 * pairs / spec.channels)
         self.amplitude = 1.0
         if scaling:
-            slowed = _slowed(scaling, frequencies, pairs, config.rotary_base)
-            frequencies = frequencies * (1 - slowed + slowed / scaling.factor)
+            share = _interpolation(scaling, frequencies, pairs, spec.base)
+            frequencies = frequencies * (1 - share + share / scaling.factor)
             if scaling.kind == "yarn":
                 self.amplitude = scaling.attention_factor or 1 + 0.1 * math.log(max(1.0, scaling.factor))
         self.frequencies = frequencies.to(device)
@@ -28,11 +29,11 @@ class Rotary:
         return (angles.cos() * self.amplitude).float(), (angles.sin() * self.amplitude).float()
 
 
-def _slowed(scaling: RotaryScaling, frequencies: Tensor, pairs: Tensor, base: float) -> Tensor:
-    """For each pair of channels: 0 keeps its frequency, and 1 divides it by the whole factor."""
+def _interpolation(scaling: RotaryScaling, frequencies: Tensor, pairs: Tensor, base: float) -> Tensor:
+    """How far each pair of channels is scaled: 0 keeps its frequency, and 1 divides it by the whole factor."""
     if scaling.kind == "linear":
         return torch.ones_like(frequencies)
-    turns = (scaling.original_length or 0) * frequencies / (2 * math.pi)  # Over the original context.
+    turns = (scaling.original_length or 0) * frequencies / (2 * math.pi)  # Within the original context.
     if scaling.kind == "llama3":
         return ((scaling.high_freq_factor - turns) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
     fast, slow = (len(pairs) * math.log(turns[0] / n) / math.log(base) for n in (scaling.beta_fast, scaling.beta_slow))

@@ -1,127 +1,175 @@
-"""The one table that says which slices of which whole tensors a rank's parameters hold.
-
-Initialisation, gradient sums, the gradient norm and checkpoints all read it, so none of them knows a layer type.
-"""
+"""The one description of a model, which its modules, buckets, checkpoints, FLOP count and the planner all read."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
-from megalm.distributed.sharding import VOCABULARY_MULTIPLE, ShardSpec, Slice, Specs, TPRank
+from megalm.distributed.pipeline.stages import Stage, balance_stages
+from megalm.distributed.sharding import VOCABULARY_MULTIPLE, ParamSpec, Shard, Specs, TPRank
+from megalm.models.blocks import AttentionSpec, LayerSpec, MLPSpec, NormSpec, RopeSpec, prefixed
 from megalm.models.config import ModelConfig
+from megalm.models.families import families
+
+# An embedding lookup is bound by memory: each value that it moves takes about as long as this many FLOPs.
+EMBEDDING_FLOPS_PER_VALUE = 100
 
 
-def stage_specs(config: ModelConfig, share: TPRank, layers: list[int], first: bool, last: bool) -> Specs:
-    """By parameter name, in the order of use."""
-    specs: Specs = {}
-    tied_apart = config.tied and first != last and not config.num_labels
-    if first:
-        specs["embedding.weight"] = _vocabulary(config, share, "embedding.weight", tied_apart, False)
-        if not config.rotary_percent:
-            shape = (config.max_position_embeddings, config.hidden_size)
-            specs |= _replicated("positions.weight", shape, share, std=config.init_method_std)
-    for layer in layers:
-        specs |= _layer(config, share, f"layers.{layer}")
-    if last:
-        specs |= _norm(config, share, "norm")
-        if config.num_labels:
-            shape = (config.num_labels, config.hidden_size)
-            specs |= _replicated("score.weight", shape, share, std=config.score_std or config.init_method_std)
-            specs |= _replicated("score.bias", shape[:1], share) if config.score_bias else {}
-        elif not (config.tied and first):
-            name = "embedding.weight" if config.tied else "head.weight"
-            specs["head.weight"] = _vocabulary(config, share, name, tied_apart, tied_apart)
-    return specs
+@dataclass(frozen=True)
+class EmbeddingSpec:
+    vocab_size: int
+    hidden_size: int
+    learned_positions: int  # The rows of the position embedding; 0 if there is none.
+    dropout: float
+    init_std: float
+
+    def table(self, name: str = "embedding.weight") -> ParamSpec:
+        """A matrix with a row for each token."""
+        return ParamSpec(name, (self.vocab_size, self.hidden_size), Shard(0, VOCABULARY_MULTIPLE), std=self.init_std)
+
+    def parameters(self) -> list[ParamSpec]:
+        if not self.learned_positions:
+            return [self.table()]
+        shape = (self.learned_positions, self.hidden_size)
+        return [self.table(), ParamSpec("positions.weight", shape, std=self.init_std)]
 
 
-def unit_of(name: str) -> str:
-    """The block of the model that a parameter is in: `embedding`, `layers.N` or `head`."""
-    first, second = name.split(".")[:2]
-    return {"layers": f"layers.{second}", "positions": "embedding", "norm": "head", "score": "head"}.get(first, first)
+@dataclass(frozen=True)
+class HeadSpec:
+    """The final norm, followed by a language-model head or, with `num_labels`, by a scalar head."""
+
+    norm: NormSpec
+    tied: bool  # The language-model head is the embedding's matrix.
+    num_labels: int
+    score_bias: bool
+    score_init_std: float
+
+    def parameters(self, embedding: EmbeddingSpec) -> list[ParamSpec]:
+        params = self.norm.parameters("norm")
+        if self.num_labels:
+            params.append(ParamSpec("score.weight", (self.num_labels, self.norm.size), std=self.score_init_std))
+            if self.score_bias:
+                params.append(ParamSpec("score.bias", (self.num_labels,)))
+        elif not self.tied:
+            params.append(embedding.table("head.weight"))
+        return params
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSpec:
+    embedding: EmbeddingSpec
+    layers: tuple[LayerSpec, ...]  # They may differ from each other.
+    head: HeadSpec
+    trainable: bool = True  # False freezes every parameter.
+
+    @cached_property
+    def layer_kinds(self) -> Counter[LayerSpec]:
+        """How often each distinct layer occurs."""
+        return Counter(self.layers)
+
+    def unsharded(self) -> Specs:
+        """The parameters of the whole model in one process."""
+        return self.parameters(TPRank(), [self.single_stage])
+
+    @property
+    def single_stage(self) -> Stage:
+        return Stage(range(len(self.layers)), first=True, last=True)
+
+    @cached_property
+    def global_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The model's tensors as checkpoints name them: unfused, unpadded, and a tied matrix once."""
+        return {part.param.name: part.param.shape for spec in self.unsharded().values() for part in spec.slices}
+
+    def parameters(self, tp: TPRank, stages: Iterable[Stage]) -> Specs:
+        """The parameters of the rank that holds these pipeline stages."""
+        units: dict[str, list[ParamSpec]] = {}
+        for stage in stages:
+            if stage.first:
+                units["embedding"] = self.embedding.parameters()
+            for number in stage.layers:
+                units[f"layers.{number}"] = prefixed(f"layers.{number}", self.layers[number].parameters())
+            if stage.last:
+                units["head"] = self.head.parameters(self.embedding)
+        if self.head.tied and "head" in units and "embedding" not in units:
+            units["head"].append(replace(self.embedding.table(), fused_into="head.weight"))
+
+        specs: Specs = {}
+        for unit, params in units.items():
+            specs |= tp.shard(params if self.trainable else (replace(p, trainable=False) for p in params), unit)
+        if self.head.tied and ("embedding" in units) != ("head" in units):
+            name = "embedding.weight" if "embedding" in units else "head.weight"
+            specs[name] = replace(specs[name], tied=True, duplicate="head" in units)
+        return specs
+
+    def flops(self, tokens: float, squares: float, loss_tokens: float) -> float:
+        """Of the forward and backward matmuls, without recomputation, as MFU counts them.
+
+        `squares` is the sum of the attention segments' squared lengths.
+        """
+        layers = sum(count * layer.flops(tokens, squares) for layer, count in self.layer_kinds.items())
+        return layers + self.head_flops(loss_tokens)
+
+    def head_flops(self, loss_tokens: float) -> float:
+        return 6 * loss_tokens * self.embedding.hidden_size * (self.head.num_labels or self.embedding.vocab_size)
+
+    def kernel_widths(self, tp: TPRank) -> dict[str, int]:
+        """The operations of megalm_kernels that the model calls, each with the width to test it at."""
+        norm = self.head.norm
+        widths = {"layer_norm" if norm.layer_norm else "rms_norm": norm.size}
+        for layer in self.layer_kinds:
+            widths |= layer.ffn.kernel_widths(tp)
+        widths["loss"] = tp.width(self.embedding.vocab_size, VOCABULARY_MULTIPLE)
+        for layer in self.layer_kinds:
+            widths |= layer.attention.kernel_widths(tp)
+        return widths
+
+
+@lru_cache(maxsize=32)
+def model_spec(config: ModelConfig) -> ModelSpec:
+    hidden, std = config.hidden_size, config.init_method_std
+    output_std = std / math.sqrt(2 * config.num_layers)  # Keeps the hidden states' variance from growing with depth.
+    norm = NormSpec(hidden, config.norm_epsilon, layer_norm=config.normalization == "LayerNorm")
+    rope = RopeSpec(config.rotary_channels, config.rotary_base, config.rotary_scaling)
+    attention = AttentionSpec(
+        hidden_size=hidden,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_query_groups,
+        head_size=config.kv_channels,
+        rope=rope if config.rotary_percent else None,
+        qk_norm=NormSpec(config.kv_channels, config.norm_epsilon, layer_norm=False) if config.qk_norm else None,
+        qkv_bias=config.qkv_bias,
+        output_bias=config.attention_output_bias,
+        dropout=config.attention_dropout,
+        init_std=std,
+        output_init_std=output_std,
+    )
+    mlp = MLPSpec(hidden, config.ffn_hidden_size, config.activation, config.mlp_bias, std, output_std)
+    standard = LayerSpec(norm, attention, mlp, config.parallel_residual, config.hidden_dropout)
+    family = families()[config.arch]
+    positions = 0 if config.rotary_percent else config.max_position_embeddings
+    tied = config.tied and not config.num_labels
+    return ModelSpec(
+        EmbeddingSpec(config.vocab_size, hidden, positions, config.embedding_dropout, std),
+        tuple(family.layer(standard, number) for number in range(config.num_layers)),
+        HeadSpec(norm, tied, config.num_labels, config.score_bias, config.score_std or std),
+    )
 
 
 def global_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    """The model's tensors as checkpoints name them: unfused, unpadded, [outputs, inputs], and a tied one once."""
-    specs = stage_specs(config, TPRank(), list(range(config.num_layers)), True, True)
-    return {piece.name: piece.global_shape for spec in specs.values() for piece in spec.slices}
+    return dict(model_spec(config).global_shapes)
 
 
 def parameter_count(config: ModelConfig) -> int:
-    return sum(map(math.prod, global_shapes(config).values()))
+    return sum(map(math.prod, model_spec(config).global_shapes.values()))
 
 
-def _vocabulary(config: ModelConfig, share: TPRank, name: str, tied: bool, borrowed: bool) -> ShardSpec:
-    rows, hidden = config.vocab_size, config.hidden_size
-    piece = Slice(name, (rows, hidden), *share.span(rows, VOCABULARY_MULTIPLE))
-    shape = (share.width(rows, VOCABULARY_MULTIPLE), hidden)
-    return ShardSpec(shape, 0, (piece,), std=config.init_method_std, tied=tied, borrowed=borrowed)
+def model_flops(config: ModelConfig, tokens: float, squares: float, loss_tokens: float) -> float:
+    return model_spec(config).flops(tokens, squares, loss_tokens)
 
 
-def _replicated(
-    name: str, shape: tuple[int, ...], share: TPRank, mean: float = 0.0, std: float = 0.0, by_head: bool = False
-) -> Specs:
-    # Under sequence parallelism each TP rank saw only its part of the sequence; a head's norm sees only local heads.
-    partial = share.size > 1 and (share.sequence_parallel or by_head)
-    return {name: ShardSpec(shape, 0, (Slice(name, shape, 0, shape[0], 0, share.size, partial),), mean, std)}
-
-
-def _norm(config: ModelConfig, share: TPRank, name: str) -> Specs:
-    specs = _replicated(f"{name}.weight", (config.hidden_size,), share, mean=1.0)
-    if config.normalization == "LayerNorm":
-        specs |= _replicated(f"{name}.bias", (config.hidden_size,), share)
-    return specs
-
-
-def _layer(config: ModelConfig, share: TPRank, layer: str) -> Specs:
-    head, ffn = config.kv_channels, config.ffn_hidden_size
-    queries, keys = config.num_attention_heads * head, config.num_query_groups * head
-    copies, kv_width = max(1, share.size // config.num_query_groups), share.kv_heads(config) * head
-    kv = (keys, share.rank // copies * kv_width, kv_width, kv_width, copies)
-    qkv = {"q": (queries, *share.span(queries), share.width(queries), 1), "k": kv, "v": kv}
-    inner = (ffn, *share.span(ffn), share.width(ffn), 1)
-    gate_up = {"gate": inner, "up": inner} if config.activation == "swiglu" else {"up": inner}
-
-    specs = _norm(config, share, f"{layer}.attention_norm")
-    specs.update(_column(config, f"{layer}.attention", "qkv", qkv, config.qkv_bias))
-    for name in ("q_norm", "k_norm") if config.qk_norm else ():
-        specs |= _replicated(f"{layer}.attention.{name}.weight", (head,), share, mean=1.0, by_head=True)
-    specs |= _row(config, share, f"{layer}.attention.out", queries, config.attention_output_bias)
-    specs |= _norm(config, share, f"{layer}.mlp_norm")
-    specs.update(_column(config, f"{layer}.mlp", "up", gate_up, config.mlp_bias))
-    return specs | _row(config, share, f"{layer}.mlp.down", ffn, config.mlp_bias)
-
-
-def _column(
-    config: ModelConfig, block: str, fused: str, parts: dict[str, tuple[int, int, int, int, int]], bias: bool
-) -> Iterator[tuple[str, ShardSpec]]:
-    """`parts` gives, for each whole tensor that is fused: total rows, start, size, local width and copies."""
-    for kind, columns in [("weight", (config.hidden_size,)), ("bias", ())][: 1 + bias]:
-        slices, at = [], 0
-        for part, (total, start, size, width, copies) in parts.items():
-            slices.append(Slice(f"{block}.{part}.{kind}", (total, *columns), start, size, at, copies, copies > 1))
-            at += width
-        std = config.init_method_std if columns else 0.0
-        yield f"{block}.{fused}.{kind}", ShardSpec((at, *columns), 0, tuple(slices), std=std)
-
-
-def _row(config: ModelConfig, share: TPRank, name: str, inputs: int, bias: bool) -> Specs:
-    hidden = config.hidden_size
-    piece = Slice(f"{name}.weight", (hidden, inputs), *share.span(inputs))
-    # Smaller, so that the residual stream's variance does not grow with depth.
-    std = config.init_method_std / math.sqrt(2 * config.num_layers)
-    specs = {f"{name}.weight": ShardSpec((hidden, share.width(inputs)), 1, (piece,), std=std)}
-    return specs | (_replicated(f"{name}.bias", (hidden,), share) if bias else {})
-
-
-def layer_flops(config: ModelConfig, tokens: float, squares: float) -> float:
-    """`squares` is the sum of the attention segments' squared lengths."""
-    queries, keys = config.num_attention_heads * config.kv_channels, config.num_query_groups * config.kv_channels
-    mlp = (3 if config.activation == "swiglu" else 2) * config.ffn_hidden_size
-    return 6 * tokens * config.hidden_size * (2 * queries + 2 * keys + mlp) + 6 * squares * queries
-
-
-def head_flops(config: ModelConfig, scored: float) -> float:
-    return 6 * scored * config.hidden_size * (config.num_labels or config.vocab_size)
-
-
-def model_flops(config: ModelConfig, tokens: float, squares: float, scored: float) -> float:
-    return config.num_layers * layer_flops(config, tokens, squares) + head_flops(config, scored)
+def balanced_layers(config: ModelConfig, seq_length: int, stages: int) -> tuple[int, ...]:
+    """How many layers each pipeline stage gets by default, so that the stages have about equal FLOPs."""
+    spec = model_spec(config)
+    costs = [layer.flops(1, seq_length) for layer in spec.layers]
+    return balance_stages(costs, EMBEDDING_FLOPS_PER_VALUE * config.hidden_size, spec.head_flops(1), stages)

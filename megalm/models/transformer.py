@@ -1,103 +1,107 @@
 """The transformer layer, and the part of the model that one pipeline rank holds."""
 
+import pkgutil
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu
 
-from megalm.config.settings import SpeedFlags
 from megalm.distributed.pipeline.stages import Stage
 from megalm.distributed.seeds import derive_seed
-from megalm.distributed.tensor_parallel import (
-    BuildContext,
-    VocabParallelEmbedding,
-    sequence_parallel_part,
-)
-from megalm.models.attention import Attend, Attention, AttentionContext
-from megalm.models.config import ModelConfig
+from megalm.distributed.tensor_parallel import BuildContext, VocabParallelEmbedding, sequence_parallel_part
+from megalm.models.attention import Attend, AttentionContext
+from megalm.models.blocks import LayerSpec, RopeSpec
 from megalm.models.heads import LMHead, ScalarHead
-from megalm.models.mlp import MLP
 from megalm.models.norm import Norm
-from megalm.models.recompute import checkpoint_activations, in_tiles, on_host, rebuilt
+from megalm.models.recompute import checkpoint_activations, in_tiles, recompute_in_backward
 from megalm.models.rope import Rotary
+from megalm.models.spec import ModelSpec
 from megalm_kernels import Segments
 
 
+@dataclass(frozen=True)
+class MemoryOptions:
+    """Ways to trade time for activation memory. None of them changes the result."""
+
+    recompute: str | None = None  # "full" or "selective" activation checkpointing.
+    offload_activations: bool = False
+    mlp_tiles: int = 1
+    logit_block_size: int | None = None
+
+
 class TransformerLayer(nn.Module):
-    def __init__(self, config: ModelConfig, build: BuildContext, speed: SpeedFlags) -> None:
+    def __init__(self, spec: LayerSpec, build: BuildContext, mlp_tiles: int) -> None:
         super().__init__()
-        self.config, self.tiles = config, speed.mlp_tiles
-        self.selective = speed.recompute == "selective"
-        self.attention_norm, self.attention = (
-            Norm(config, build / "attention_norm"),
-            Attention(config, build / "attention"),
-        )
-        self.mlp_norm, self.mlp = Norm(config, build / "mlp_norm"), MLP(config, build / "mlp", self.selective)
+        self.spec = spec
+        self.mlp_tiles = mlp_tiles
+        self.selective_recompute = build.selective_recompute
+        self.attention_norm = Norm(spec.norm, build / "attention_norm")
+        self.attention = pkgutil.resolve_name(spec.attention.module)(spec.attention, build / "attention")
+        self.mlp_norm = Norm(spec.norm, build / "mlp_norm")
+        self.mlp = pkgutil.resolve_name(spec.ffn.module)(spec.ffn, build / "mlp")
 
     def forward(self, hidden: Tensor, context: AttentionContext) -> Tensor:
         normed, _ = self.attention_norm(hidden)
-        with rebuilt(normed, lambda: self.attention_norm(hidden)[0], self.selective):
-            attended = self._drop(self.attention(normed, context))
-        if self.config.parallel_residual:
-            (normed, mlp_input), stream = self.mlp_norm(hidden), hidden + attended
+        with recompute_in_backward(normed, lambda: self.attention_norm(hidden)[0], self.selective_recompute):
+            attended = self._dropout(self.attention(normed, context))
+        if self.spec.parallel_residual:
+            normed, mlp_input = self.mlp_norm(hidden)
+            residual = hidden + attended
         else:
-            normed, stream = self.mlp_norm(attended, hidden)
-            mlp_input = stream
-        with rebuilt(normed, lambda: self.mlp_norm(mlp_input)[0], self.selective):
-            return stream + self._drop(in_tiles(self.mlp, normed, self.tiles))
+            normed, residual = self.mlp_norm(attended, hidden)
+            mlp_input = residual
+        with recompute_in_backward(normed, lambda: self.mlp_norm(mlp_input)[0], self.selective_recompute):
+            return residual + self._dropout(in_tiles(self.mlp, normed, self.mlp_tiles))
 
-    def _drop(self, branch: Tensor) -> Tensor:
-        return F.dropout(branch, self.config.hidden_dropout, self.training)
-
-
-class Positions(nn.Module):
-    def __init__(self, build: BuildContext) -> None:
-        super().__init__()
-        self.weight = build.parameter("weight")
-
-    def forward(self, positions: Tensor) -> Tensor:
-        return F.embedding(positions, self.weight)
-
-
-def _head(config: ModelConfig, build: BuildContext, speed: SpeedFlags) -> nn.Module:
-    if config.num_labels:
-        return ScalarHead(build / "score")
-    owner = "embedding" if config.tied and build.mesh.pp.size == 1 else "head"
-    return LMHead(config, build / owner, speed.logit_block_size)
+    def _dropout(self, branch: Tensor) -> Tensor:
+        return F.dropout(branch, self.spec.hidden_dropout, self.training)
 
 
 class Transformer(nn.Module):
-    def __init__(self, config: ModelConfig, build: BuildContext, stages: Iterable[Stage], speed: SpeedFlags) -> None:
+    def __init__(self, spec: ModelSpec, build: BuildContext, stages: Iterable[Stage], options: MemoryOptions) -> None:
         super().__init__()
-        self.config, self.mesh, self.weights, self.speed = config, build.mesh, build.weights, speed
-        self.rotary = Rotary(config, build.mesh.device) if config.rotary_percent else None
+        build = replace(build, selective_recompute=options.recompute == "selective")
+        self.spec = spec
+        self.options = options
+        self.mesh = build.mesh
+        self.provider = build.provider
         self.layers = nn.ModuleDict()
+        self.rotaries: dict[RopeSpec, Rotary] = {}
         for stage in stages:
             if stage.first:
                 self.embedding = VocabParallelEmbedding(build / "embedding")
-                self.positions = None if self.rotary else Positions(build / "positions")
+                self.positions = build.parameter("positions.weight") if spec.embedding.learned_positions else None
             for number in stage.layers:
-                self.layers[str(number)] = TransformerLayer(config, build / f"layers.{number}", speed)
+                layer = spec.layers[number]
+                self.layers[str(number)] = TransformerLayer(layer, build / f"layers.{number}", options.mlp_tiles)
+                if layer.attention.rope and layer.attention.rope not in self.rotaries:
+                    self.rotaries[layer.attention.rope] = Rotary(layer.attention.rope, build.mesh.device)
             if stage.last:
-                self.norm = Norm(config, build / "norm")
-                self.head = _head(config, build, speed)
-        for layer in self.layers.values() if speed.compile else ():
-            layer.compile(fullgraph=True)
+                self.norm = Norm(spec.head.norm, build / "norm")
+                self.head = self._build_head(build)
+
+    def _build_head(self, build: BuildContext) -> nn.Module:
+        if self.spec.head.num_labels:
+            return ScalarHead(self.spec.head, build / "score")
+        owner = "embedding" if self.spec.head.tied and build.mesh.pp.size == 1 else "head"
+        return LMHead(self.spec.embedding.vocab_size, build / owner, self.options.logit_block_size)
 
     def forward(
         self, stage: Stage, inputs: Tensor, positions: Tensor, segments: Segments, seed: int, finish: Callable[..., Any]
     ) -> Any:
-        """From tokens, or the previous stage's output, to this stage's; at the end, to `finish(head, hidden)`."""
+        """Runs one pipeline stage on tokens or on hidden states. The last stage returns `finish(head, hidden)`."""
         hidden = self._embed(inputs, positions, seed) if stage.first else inputs
-        context = AttentionContext(segments, self.rotary(positions) if self.rotary and stage.layers else None)
-        for number in stage.layers:
-            unit = f"layers.{number}"
-            self._enter(unit, hidden)
-            if self.speed.recompute == "full":
-                with on_host(self.speed.offload_activations):
+        for number, angles in self._angles(stage, positions).items():
+            self._enter(f"layers.{number}", hidden)
+            context = AttentionContext(segments, angles)
+            if self.options.recompute == "full":
+                with save_on_cpu(pin_memory=hidden.is_cuda) if self.options.offload_activations else nullcontext():
                     hidden = checkpoint_activations(self._layer, hidden, context, number, seed)
             else:
                 hidden = self._layer(hidden, context, number, seed)
@@ -107,40 +111,46 @@ class Transformer(nn.Module):
         return finish(self.head, self.norm(hidden)[0])
 
     def advance(self, stage: Stage, inputs: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """The stage's layers on tokens that are being generated from. The last norm and the head are the caller's."""
+        """Runs a stage's layers through a KV cache, for generation. The caller applies the final norm and the head."""
         hidden = self._embed(inputs, positions, 0) if stage.first else inputs
-        angles = self.rotary(positions) if self.rotary and stage.layers else None
-        for number in stage.layers:
+        for number, angles in self._angles(stage, positions).items():
             hidden = self.layers[str(number)](hidden, AttentionContext(None, angles, cached=partial(attend, number)))
         return hidden
 
+    def _angles(self, stage: Stage, positions: Tensor) -> dict[int, tuple[Tensor, Tensor] | None]:
+        """Each layer's rotary angles, computed once for all the layers that share them."""
+        ropes = {number: self.spec.layers[number].attention.rope for number in stage.layers}
+        tables = {rope: self.rotaries[rope](positions) for rope in set(ropes.values()) if rope}
+        return {number: tables[rope] if rope else None for number, rope in ropes.items()}
+
     def _enter(self, unit: str, hidden: Tensor) -> None:
-        self.weights.before_forward(unit)
-        # The unit's gradients are whole once its input has one. A stage's own input is left to the back end.
+        self.provider.before_forward(unit)
+        # The backward pass has left a unit once the unit's input has its gradient. For a stage's first unit the back
+        # end knows that without a hook.
         if hidden.grad_fn is not None:
-            hidden.register_hook(lambda _: self.weights.after_backward(unit))
+            hidden.register_hook(lambda _: self.provider.after_backward(unit))
 
     def _embed(self, tokens: Tensor, positions: Tensor, seed: int) -> Tensor:
-        self.weights.before_forward("embedding")
+        self.provider.before_forward("embedding")
         hidden = self.embedding(tokens)
-        if self.positions:
-            hidden = hidden + self.positions(sequence_parallel_part(positions, self.mesh))
-        self._reseed(self.config.embedding_dropout, seed, "embedding")
-        return F.dropout(hidden, self.config.embedding_dropout, self.training)
+        if self.positions is not None:
+            hidden = hidden + F.embedding(sequence_parallel_part(positions, self.mesh), self.positions)
+        self._seed_dropout(self.spec.embedding.dropout, seed, "embedding")
+        return F.dropout(hidden, self.spec.embedding.dropout, self.training)
 
     def _layer(self, hidden: Tensor, context: AttentionContext, number: int, seed: int) -> Tensor:
-        self._reseed(self.config.hidden_dropout, seed, number)
-        if self.config.attention_dropout and self.training:  # Each TP rank has heads of its own.
-            context = context._replace(
-                seed=torch.tensor(derive_seed(seed, number, "heads", self.mesh.tp.rank), device="cpu")
-            )
+        layer = self.spec.layers[number]
+        self._seed_dropout(layer.hidden_dropout, seed, number)
+        if layer.attention.dropout and self.training:  # Each TP rank has other heads, and so needs another mask.
+            head_seed = derive_seed(seed, number, "heads", self.mesh.tp.rank)
+            context = context._replace(dropout_seed=torch.tensor(head_seed, device="cpu"))
         return self.layers[str(number)](hidden, context)
 
-    def _reseed(self, dropout: float, *names: int | str) -> None:
-        """TP ranks that hold the same stream must drop the same entries; ranks that split it must not."""
-        if dropout and self.training:
-            device, part = self.mesh.device, self.mesh.tp.rank if self.mesh.layout.sequence_parallel else 0
+    def _seed_dropout(self, probability: float, *names: int | str) -> None:
+        """TP ranks draw the same mask for replicated hidden states, and different ones under sequence parallelism."""
+        if probability and self.training:
+            device = self.mesh.device
             generator = (
                 torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
             )
-            generator.manual_seed(derive_seed(*names, part))
+            generator.manual_seed(derive_seed(*names, self.mesh.tp.rank if self.mesh.layout.sequence_parallel else 0))

@@ -1,104 +1,118 @@
-"""What the engine asks of whoever owns a model's weights, gradients and optimizer state."""
+"""The back end: whatever owns a model's weights, gradients and optimizer state. This one holds frozen weights."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from megalm.config.settings import Settings
-from megalm.distributed.main_grad import ParameterProvider, Work
+from megalm.config.settings import LayoutFlags, OptimizerFlags
+from megalm.distributed.main_grad import ParameterProvider, WgradWork
 from megalm.distributed.mesh import Mesh
 from megalm.distributed.sharding import WEIGHT, Specs, TensorShard, shards_of
+from megalm.optim.grad_sync import Fragment
 
 
 @dataclass(frozen=True)
 class BackendConfig:
-    """What a back end is made from. Its state starts as zeros, and is then filled in through `pieces`."""
-
     specs: Specs
-    build: Callable[[ParameterProvider], nn.Module]
+    build_module: Callable[[ParameterProvider], nn.Module]
     mesh: Mesh
     dtype: torch.dtype
-    settings: Settings
-    frozen: bool = False  # Weights alone: no gradients, masters or moments.
+    layout: LayoutFlags
+    optimizer: OptimizerFlags
+    compiled: bool
+
+    @property
+    def frozen(self) -> bool:
+        return not any(spec.param.trainable for spec in self.specs.values())
 
 
-class Backend(Protocol):
+class Backend(ParameterProvider):
+    """Its weights and state start as zeros, and are filled in through `shards`. A subclass that trains adds to it."""
+
     module: nn.Module
 
-    def forward(self, *inputs: Any) -> Any: ...
+    def __init__(self, config: BackendConfig, parameters: dict[str, nn.Parameter]) -> None:
+        super().__init__(parameters)
+        self.config = config
+        self.mesh = config.mesh
 
-    def backward(self, output: Tensor, grad: Tensor | None, finished: list[str], defer: bool) -> list[Work]:
-        """`grad` is None for a loss. After this pass, the units in `finished` get no more gradient in this step.
+    def forward(self, *inputs: Any) -> Any:
+        return self.module(*inputs)
 
-        With `defer`, the weights' gradients are left to the work that is returned.
+    def backward(self, output: Tensor, grad: Tensor | None, finished: list[str], defer: bool) -> list[WgradWork]:
+        """`grad` is None for a loss. The units in `finished` get no more gradient in this step after this pass.
+
+        With `defer`, the weight gradients are not computed: the work that computes them is returned.
         """
-
-    def step(self, lr: float, loss_scale: float) -> Tensor:
-        """Sums, clips and applies the gradients, and clears them. Returns their norm, the same on every rank.
-
-        If the norm is not finite, the weights and moments stay as they were.
-        """
-
-    def gathered(self) -> AbstractContextManager[None]:
-        """Inside, `module` holds this rank's whole weights, and may be called directly, without gradients."""
-
-    def shards(self) -> Iterator[TensorShard]:
-        """This rank's fp32 weights and moments; of a frozen model, its weights in the compute dtype."""
-
-    def optimizer_step(self) -> int:
-        """The number of updates in Adam's moments."""
-
-    def after_load(self, optimizer_step: int) -> None:
-        """The pieces have been written to: bring everything else in line with them."""
-
-
-class Untrained:
-    """The training half of a back end, for one that holds only weights."""
-
-    def main_grad(self, name: str) -> None:
-        return None
-
-    def backward(self, output: Tensor, grad: Tensor | None, finished: list[str], defer: bool) -> list[Work]:
         raise RuntimeError("a frozen model has no gradients")
 
     def step(self, lr: float, loss_scale: float) -> Tensor:
+        """Reduces, clips, applies and clears the gradients. Returns their norm, which is the same on every rank.
+
+        If the norm is not finite, the weights and the optimizer state stay as they were.
+        """
         raise RuntimeError("a frozen model has no optimizer")
 
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Inside, `parameters` are this rank's complete weights on the device, for passes without gradients."""
+        yield
+
+    def shards(self) -> Iterator[TensorShard]:
+        """This rank's fp32 master weights and optimizer state, and its frozen weights in the compute dtype."""
+        for kind, (spec, start, flat, owned) in self._fragments():
+            yield from shards_of(kind, spec, start, flat, self.mesh.tp.rank, owned)
+
     def optimizer_step(self) -> int:
+        """The number of updates that the optimizer state has seen."""
         return 0
 
+    def after_load(self, optimizer_step: int) -> None:
+        """Call this after writing to the shards: it refreshes whatever is derived from them."""
 
-class FrozenBackend(Untrained):
-    """With `offload_parameters`, the weights are on the device only within `gathered` or a forward pass."""
+    def _fragments(self) -> Iterator[tuple[str, Fragment]]:
+        """What `shards` is cut from, each with its kind. The frozen weights here are replicated over DP x CP."""
+        for name, spec in self.config.specs.items():
+            if not spec.param.trainable:
+                owned = self.mesh.group(*spec.param.reduce_over).rank == 0
+                yield WEIGHT, Fragment(spec, 0, self._frozen_weight(name).view(-1), owned)
 
-    def __init__(self, plan: BackendConfig) -> None:
-        self.specs, self.mesh = plan.specs, plan.mesh
-        self.away = plan.settings.layout.offload_parameters
-        home = torch.device("cpu") if self.away else plan.mesh.device
-        pinned = self.away and plan.mesh.device.type == "cuda"
-        self.weights = {
-            name: torch.zeros(spec.shape, dtype=plan.dtype, device=home, pin_memory=pinned)
-            for name, spec in plan.specs.items()
+    def _frozen_weight(self, name: str) -> Tensor:
+        return self.parameters[name].data
+
+
+def frozen_parameters(config: BackendConfig) -> dict[str, nn.Parameter]:
+    """The parameters that are not trained. They have no gradient, master copy or optimizer state."""
+    return {
+        name: nn.Parameter(torch.zeros(spec.shape, dtype=config.dtype, device=config.mesh.device), requires_grad=False)
+        for name, spec in config.specs.items()
+        if not spec.param.trainable
+    }
+
+
+class FrozenBackend(Backend):
+    def __init__(self, config: BackendConfig) -> None:
+        super().__init__(config, frozen_parameters(config))
+        self.module = config.build_module(self)
+
+
+class OffloadedFrozenBackend(Backend):
+    """Keeps frozen weights in host memory, and copies them to the device for each pass or `gathered` block."""
+
+    def __init__(self, config: BackendConfig) -> None:
+        device = config.mesh.device
+        self.host_weights = {
+            name: torch.zeros(spec.shape, dtype=config.dtype, device="cpu", pin_memory=device.type == "cuda")
+            for name, spec in config.specs.items()
         }
-        self.nothing = torch.empty(0, dtype=plan.dtype, device=plan.mesh.device)
-        self.parameters = {
-            name: nn.Parameter(self.nothing if self.away else weight, requires_grad=False)
-            for name, weight in self.weights.items()
-        }
-        self.module = plan.build(self)
-
-    def parameter(self, name: str) -> nn.Parameter | None:
-        return self.parameters.get(name)
-
-    def before_forward(self, unit: str) -> None:
-        """Every unit is there already."""
-
-    def after_backward(self, unit: str) -> None:
-        """There are no gradients to reduce."""
+        self.placeholder = torch.empty(0, dtype=config.dtype, device=device)
+        self.on_device = False
+        super().__init__(config, {name: nn.Parameter(self.placeholder, requires_grad=False) for name in config.specs})
+        self.module = config.build_module(self)
 
     def forward(self, *inputs: Any) -> Any:
         with self.gathered():
@@ -106,23 +120,18 @@ class FrozenBackend(Untrained):
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        if not self.away:
+        if self.on_device:
             yield
             return
-        self.away = False
+        self.on_device = True
         try:
             for name, parameter in self.parameters.items():
-                parameter.data = self.weights[name].to(self.mesh.device, non_blocking=True)
+                parameter.data = self.host_weights[name].to(self.mesh.device, non_blocking=True)
             yield
         finally:
-            self.away = True
+            self.on_device = False
             for parameter in self.parameters.values():
-                parameter.data = self.nothing
+                parameter.data = self.placeholder
 
-    def shards(self) -> Iterator[TensorShard]:
-        for name, weight in self.weights.items():
-            owned = self.mesh.dp_cp.rank == 0
-            yield from shards_of(WEIGHT, self.specs[name], 0, weight.view(-1), self.mesh.tp.rank, owned)
-
-    def after_load(self, optimizer_step: int) -> None:
-        """The pieces are the weights themselves."""
+    def _frozen_weight(self, name: str) -> Tensor:
+        return self.host_weights[name]

@@ -1,38 +1,44 @@
-"""How a rank's parameters are laid out in flat buffers, in buckets that are reduced and sharded over the replicas."""
+"""Lays a rank's parameters out in flat buckets, each of which is reduced and sharded as one. Needs no torch."""
 
 from dataclasses import dataclass, field
 
-from megalm.distributed.sharding import Specs
-from megalm.models.spec import unit_of
+from megalm.distributed.layout import Layout
+from megalm.distributed.sharding import VECTORS, Specs
 
-BUCKET_NUMBERS = 1 << 22  # A bucket takes whole units until it has so many numbers.
+BUCKET_ELEMENTS = 1 << 22  # A bucket takes whole units until it has this many elements.
 ALIGNMENT = 64
 
 
 @dataclass
 class Bucket:
-    decays: bool
-    starts: dict[str, int] = field(default_factory=dict)  # Of each parameter, within the bucket.
+    reduce_over: tuple[str, ...]
+    optimizer_group: str
+    starts: dict[str, int] = field(default_factory=dict)  # Each parameter's offset in the bucket.
+    units: set[str] = field(default_factory=set)
     size: int = 0
 
-    @property
-    def units(self) -> set[str]:
-        return set(map(unit_of, self.starts))
 
+def buckets_of(specs: Specs, layout: Layout) -> list[Bucket]:
+    """The trainable parameters' buckets, in the order in which the forward pass needs them.
 
-def buckets_of(specs: Specs, replicas: int) -> list[Bucket]:
-    """In the order in which the forward pass needs them. Biases and norms, which do not decay, share the first."""
-    buckets, alone = [Bucket(decays=False)], True
+    Vectors are small, so those of all units share a bucket, which comes first.
+    """
+    buckets: list[Bucket] = []
+    filling: dict[tuple[tuple[str, ...], str, bool], Bucket] = {}
     for name, spec in specs.items():
-        full = buckets[-1].size >= BUCKET_NUMBERS and unit_of(name) not in buckets[-1].units
-        if spec.decays:
-            # A tied matrix has a bucket to itself, so that it is cut at the same places on both of its stages.
-            if alone or full or spec.tied:
-                buckets.append(Bucket(decays=True))
-            alone = spec.tied
-        bucket = buckets[-1 if spec.decays else 0]
+        param = spec.param
+        if not param.trainable:
+            continue
+        # A tied matrix has a bucket to itself, so that ZeRO cuts it at the same places on both of its stages.
+        key = (param.reduce_over, param.optimizer_group, spec.tied)
+        bucket = filling.get(key)
+        is_vector = param.optimizer_group == VECTORS
+        if bucket is None or (bucket.size >= BUCKET_ELEMENTS and spec.unit not in bucket.units and not is_vector):
+            bucket = filling[key] = Bucket(param.reduce_over, param.optimizer_group)
+            buckets.insert(0 if is_vector else len(buckets), bucket)
         bucket.starts[name] = bucket.size
+        bucket.units.add(spec.unit)
         bucket.size += spec.numel + -spec.numel % ALIGNMENT
     for bucket in buckets:
-        bucket.size += -bucket.size % (ALIGNMENT * replicas)
-    return [bucket for bucket in buckets if bucket.size]
+        bucket.size += -bucket.size % (ALIGNMENT * layout.size(*bucket.reduce_over))
+    return buckets

@@ -1,4 +1,7 @@
-"""Sums over gradients that are spread among ranks."""
+"""Finalises gradients after their DP x CP reduction: the TP and tied-embedding all-reduces, the norm and clipping."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -6,28 +9,69 @@ from torch.linalg import vector_norm
 
 from megalm.distributed.collectives import all_reduce
 from megalm.distributed.mesh import Group, Mesh
+from megalm.distributed.sharding import ShardSpec, rectangles
+from megalm.optim.optimizers import GradScale
 
 
-class SharedSum:
-    """Sums many small tensors over a group, in place, with one collective and a buffer that is made once."""
+class Fragment(NamedTuple):
+    """The part of a parameter, or of its gradient or state, that one rank holds under ZeRO."""
 
-    def __init__(self, views: list[Tensor], group: Group) -> None:
-        self.views, self.group = views, group
-        self.buffer = views[0].new_empty(sum(view.numel() for view in views))
-        parts = self.buffer.split([view.numel() for view in views])
-        self.parts = [part.view_as(view) for part, view in zip(parts, views, strict=True)]
+    spec: ShardSpec
+    start: int  # The index of `flat`'s first element in the flattened parameter.
+    flat: Tensor
+    owned: bool  # False where another DP or CP rank holds the same elements, and saves and counts them.
+
+
+class CoalescedAllReduce:
+    """All-reduces many tensors in place, with one collective. Offloaded tensors go through the device, for NCCL."""
+
+    def __init__(self, views: list[Tensor], group: Group, device: torch.device) -> None:
+        self.views = views
+        self.group = group
+        self.in_place = len(views) == 1 and views[0].is_contiguous() and views[0].device == device
+        sizes = [view.numel() for view in views]
+        self.buffer = views[0].view(-1) if self.in_place else views[0].new_empty(sum(sizes), device=device)
+        self.parts = [part.view_as(view) for part, view in zip(self.buffer.split(sizes), views, strict=True)]
 
     def run(self) -> None:
-        torch._foreach_copy_(self.parts, self.views)
+        if not self.in_place:
+            torch._foreach_copy_(self.parts, self.views)
         all_reduce(self.buffer, self.group).wait()
-        torch._foreach_copy_(self.views, self.parts)
+        if not self.in_place:
+            torch._foreach_copy_(self.views, self.parts)
 
 
-def global_norm(counted: list[Tensor], mesh: Mesh) -> Tensor:
-    """The norm of all ranks' tensors together."""
-    if mesh.device.type == "cuda" and counted:
-        norms = [torch.stack(torch._foreach_norm(counted))]
-    else:  # Row by row: torch's CPU norm loses digits over millions of numbers.
-        norms = [vector_norm(view, dim=-1).flatten() for view in counted]
-    squares = torch.cat([torch.zeros(1, device=mesh.device), *norms]).double().square().sum()
-    return all_reduce(squares, mesh.world).wait().sqrt().float()
+class GradSync:
+    def __init__(self, gradients: Iterable[Fragment], mesh: Mesh) -> None:
+        self.mesh = mesh
+        self.counted: list[Tensor] = []  # Over all ranks, these cover every gradient exactly once.
+        partial: dict[int, list[Tensor]] = {}
+        tied = []
+        for spec, start, flat, owned in gradients:
+            if spec.tied:
+                tied.append(flat)
+            for part, _, view in rectangles(spec, start, flat):
+                if part.partial_grad:
+                    partial.setdefault(part.copies, []).append(view)
+                if owned and spec.owns(part, mesh.tp.rank):
+                    self.counted.append(view)
+        sums = [(views, mesh.tp_copies[copies]) for copies, views in sorted(partial.items())] + [(tied, mesh.embedding)]
+        self.all_reduces = [CoalescedAllReduce(views, group, mesh.device) for views, group in sums if views]
+
+    def finalize(self, loss_scale: float, clip: float) -> tuple[Tensor, GradScale]:
+        """Completes the gradients. Returns their global norm, and how the update must unscale and clip them."""
+        for reduction in self.all_reduces:
+            reduction.run()
+        norm = self._global_norm() / loss_scale
+        excess = ((norm + 1e-6) / clip).clamp(min=1) if clip else torch.ones_like(norm)
+        return norm, GradScale(excess * loss_scale, (~norm.isfinite()).float())
+
+    def _global_norm(self) -> Tensor:
+        squares = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
+        if self.counted:
+            if self.counted[0].is_cuda:
+                norms = torch.stack(torch._foreach_norm(self.counted))
+            else:  # Row by row, because torch's CPU norm loses digits over millions of elements.
+                norms = torch.cat([vector_norm(view, dim=-1).flatten() for view in self.counted])
+            squares = norms.double().square().sum().to(self.mesh.device)
+        return all_reduce(squares, self.mesh.world).wait().sqrt().float()

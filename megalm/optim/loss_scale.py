@@ -1,4 +1,4 @@
-"""fp16's loss scale."""
+"""The dynamic loss scale of fp16 training. Checkpoints store these fields by name."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from megalm.config.settings import LossScaleFlags
 class LossScale:
     value: float
     clean_steps: int = 0
-    overflows: int = 0  # Since the scale last grew.
+    overflows: int = 0  # Overflows since the scale last doubled.
 
     def after(self, overflow: bool, flags: LossScaleFlags) -> "LossScale":
         if flags.loss_scale:

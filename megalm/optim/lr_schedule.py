@@ -1,4 +1,4 @@
-"""The batch size and the learning rate, as functions of how far the run has come."""
+"""The learning-rate schedule: warm-up, an optional constant phase, and decay. Needs no torch."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from megalm.config.flags import flag_name
 from megalm.config.settings import OptimizerFlags, RunFlags
 from megalm.errors import UserError
 
-# The share of (peak - floor) that is left at a share x of the decay.
+# For each decay style: the share of (peak - floor) that is left after a share x of the decay.
 SHAPES: dict[str, Callable[[float], float]] = {
     "constant": lambda x: 1.0,
     "linear": lambda x: 1 - x,
@@ -19,7 +19,7 @@ SHAPES: dict[str, Callable[[float], float]] = {
 
 @dataclass(frozen=True)
 class LRSchedule:
-    """Rises from `start` until `warmup`, holds until `hold`, and decays until `end`: in steps, or in samples."""
+    """The learning rate rises from `start` until `warmup`, stays at `peak` until `hold`, and decays until `end`."""
 
     peak: float
     floor: float
@@ -27,13 +27,13 @@ class LRSchedule:
     hold: float
     end: float
     shape: str
-    in_samples: bool
+    in_samples: bool  # Whether `warmup`, `hold` and `end` count samples or steps.
     start: float = 0.0
     logarithmic: bool = False
-    lags: bool = False  # As DeepSpeed's schedulers do, since they are first stepped after the first update.
+    lags: bool = False  # Runs one step behind, like DeepSpeed's schedulers, which first step after an update.
 
     def at(self, steps: int, samples: int) -> float:
-        """After so many updates, and the samples in them."""
+        """The learning rate after this many optimizer steps, which consumed this many samples."""
         done = samples if self.in_samples else steps
         behind = done - self.lags
         if behind < 0:
@@ -74,8 +74,8 @@ def build_lr_schedule(flags: OptimizerFlags, run: RunFlags, last_step: int, last
         warmup = flags.lr_warmup_fraction * end
     warmup = max(2, math.ceil(warmup or 0)) if flags.lr_lag else warmup or 0
     for name in ("min_lr", "lr_warmup_init"):
-        if (rate := getattr(flags, name)) > flags.lr:
-            raise UserError(f"{flag_name(name)} {rate} is above --lr {flags.lr}. Use {flags.lr / 10:g}, say.")
+        if (value := getattr(flags, name)) > flags.lr:
+            raise UserError(f"{flag_name(name)} {value} is above --lr {flags.lr}. Use {flags.lr / 10:g}, say.")
     if not warmup and (flags.lr_warmup_init or flags.lr_warmup_style != "linear"):
         raise UserError(f"--lr-warmup-init and --lr-warmup-style shape a warm-up. Give --lr-warmup-{unit}.")
     plain = LRSchedule(flags.lr, flags.min_lr, warmup, warmup, end, flags.lr_decay_style, in_samples)

@@ -1,76 +1,80 @@
-"""The native back end: flat gradient buckets, all-reduced (ZeRO-0) or reduce-scattered (ZeRO-1) over DP x CP."""
+"""The native back end: flat gradient buckets, all-reduced (ZeRO-0) or reduce-scattered (ZeRO-1) over DP x CP.
+
+The reductions overlap the last backward pass, and ZeRO-1's all-gathers overlap the next forward pass. The host never
+waits for the device.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
 from megalm.distributed.collectives import Pending, all_gather, all_reduce, reduce_scatter
-from megalm.distributed.main_grad import MainGrad, WeightGradStore, Work
-from megalm.distributed.mesh import Group
-from megalm.distributed.sharding import (
-    EXP_AVG,
-    EXP_AVG_SQ,
-    WEIGHT,
-    ShardSpec,
-    Specs,
-    TensorShard,
-    rectangles,
-    shards_of,
-)
-from megalm.models.spec import unit_of
-from megalm.optim.backend import BackendConfig
+from megalm.distributed.main_grad import MainGrad, WeightGradStore, WgradWork
+from megalm.distributed.sharding import WEIGHT
+from megalm.optim.backend import Backend, BackendConfig, frozen_parameters
 from megalm.optim.buckets import Bucket, buckets_of
-from megalm.optim.grad_sync import SharedSum, global_norm
+from megalm.optim.grad_sync import Fragment, GradSync
+from megalm.optim.optimizers import GradScale, optimizer_for
 
 
 class FlatBucket:
-    """Weights and gradients are whole on every replica. Under ZeRO-1 each updates one shard, and holds its state."""
+    """Every rank has all the weights and gradients. Under ZeRO-1 it updates, and has state for, one shard of them."""
 
-    def __init__(
-        self, bucket: Bucket, specs: Specs, replicas: Group, sharded: bool, dtype: torch.dtype, device: torch.device
-    ) -> None:
-        self.layout, self.specs, self.replicas, self.sharded = bucket, specs, replicas, sharded
-        self.units = bucket.units
-        size = bucket.size // replicas.size if sharded else bucket.size
-        self.shard = slice(replicas.rank * size, (replicas.rank + 1) * size) if sharded else slice(0, size)
-        self.weights = torch.zeros(bucket.size, dtype=dtype, device=device)
-        self.gradients = torch.zeros(bucket.size, dtype=torch.float32, device=device)
-        self.gradient = self.gradients[self.shard]
-        self.master = self.weights[self.shard].float()  # In fp32, the weights themselves.
-        self.first_moment, self.second_moment = torch.zeros_like(self.master), torch.zeros_like(self.master)
-        self.updates = torch.zeros((), dtype=torch.float32, device=device)
+    def __init__(self, bucket: Bucket, config: BackendConfig) -> None:
+        self.layout = bucket
+        self.specs = config.specs
+        self.group = config.mesh.group(*bucket.reduce_over)
+        self.sharded = bool(config.layout.zero_stage)
+        self.optimizer = optimizer_for(bucket.optimizer_group, config.optimizer)
+        size = bucket.size // self.group.size if self.sharded else bucket.size
+        start = self.group.rank * size if self.sharded else 0
+        self.shard = slice(start, start + size)
+        self.weights = torch.zeros(bucket.size, dtype=config.dtype, device=config.mesh.device)
+        self.gradients = torch.zeros_like(self.weights, dtype=torch.float32)
+        self.gradient_shard = self.gradients[self.shard]
+        self.master = self.weights[self.shard].float()  # In an fp32 run this is a view of the weights, not a copy.
+        self.state = {name: torch.zeros_like(self.master) for name in self.optimizer.state_names}
+        self.steps = self.master.new_zeros(())
         self.pending: Pending | None = None
 
     def view(self, flat: Tensor, name: str) -> Tensor:
-        start, spec = self.layout.starts[name], self.specs[name]
-        # `.data` has a version counter of its own: writing to a neighbour must not look like a change to this one.
+        """One parameter's part of the weights or gradients."""
+        start = self.layout.starts[name]
+        spec = self.specs[name]
+        # `.data` has a version counter of its own, so that autograd does not see a write to a neighbour as a change.
         return flat[start : start + spec.numel].view(spec.shape).data
 
-    def fragments(self, shard: Tensor) -> Iterator[tuple[ShardSpec, int, Tensor]]:
-        """For each parameter in a tensor of the shard's size: its spec, its first element there, and the stretch."""
+    def fragments(self, shard: Tensor) -> Iterator[Fragment]:
+        """Cuts a tensor of the shard's size at the parameters' boundaries."""
+        first = self.shard.start
+        owned = self.sharded or self.group.rank == 0
         for name, start in self.layout.starts.items():
-            low, high = max(start, self.shard.start), min(start + self.specs[name].numel, self.shard.stop)
+            low = max(start, first)
+            high = min(start + self.specs[name].numel, self.shard.stop)
             if low < high:
-                yield self.specs[name], low - start, shard[low - self.shard.start : high - self.shard.start]
+                yield Fragment(self.specs[name], low - start, shard[low - first : high - first], owned)
 
     def start_reduction(self) -> None:
         self.wait()
         if self.sharded:
-            self.pending = reduce_scatter(self.gradients, self.replicas, self.gradient)
+            self.pending = reduce_scatter(self.gradients, self.group, self.gradient_shard)
         else:
-            self.pending = all_reduce(self.gradients, self.replicas)
+            self.pending = all_reduce(self.gradients, self.group)
 
-    def publish(self) -> None:
-        """From the masters to every replica's weights."""
+    def step(self, lr: float, scale: GradScale) -> None:
+        self.optimizer.step(self.master, self.gradient_shard, self.state, self.steps, lr, scale)
+        self.start_all_gather()
+        self.gradients.zero_()
+
+    def start_all_gather(self) -> None:
+        """Casts the master weights to the compute dtype, and under ZeRO-1 sends them to the other ranks."""
         if self.weights.dtype != torch.float32:
             self.weights[self.shard].copy_(self.master)
         if self.sharded:
-            self.pending = all_gather(self.weights[self.shard], self.replicas, self.weights)
+            self.pending = all_gather(self.weights[self.shard], self.group, self.weights)
 
     def wait(self) -> None:
         if self.pending:
@@ -78,142 +82,95 @@ class FlatBucket:
             self.pending = None
 
 
-class NativeBackend:
-    def __init__(self, plan: BackendConfig) -> None:
-        mesh = self.mesh = plan.mesh
-        self.flags, self.compiled = plan.settings.optimizer, plan.settings.speed.compile
-        sharded = bool(plan.settings.layout.zero_stage)
-        self.speaks_for_replicas = sharded or mesh.dp_cp.rank == 0
-        self.buckets = [
-            FlatBucket(bucket, plan.specs, mesh.dp_cp, sharded, plan.dtype, mesh.device)
-            for bucket in buckets_of(plan.specs, mesh.dp_cp.size)
-        ]
-        self.wgrad_store = WeightGradStore()
-        self.parameters: dict[str, nn.Parameter] = {}
+class NativeBackend(Backend):
+    def __init__(self, config: BackendConfig) -> None:
+        self.buckets = [FlatBucket(bucket, config) for bucket in buckets_of(config.specs, config.mesh.layout)]
         self.gradients: dict[str, Tensor] = {}
+        parameters = frozen_parameters(config)
         for bucket in self.buckets:
             for name in bucket.layout.starts:
-                self.parameters[name] = nn.Parameter(bucket.view(bucket.weights, name))
+                parameters[name] = nn.Parameter(bucket.view(bucket.weights, name))
                 self.gradients[name] = bucket.view(bucket.gradients, name)
-                self.parameters[name].register_post_accumulate_grad_hook(partial(_collect, self.gradients[name]))
-        self._sort_gradients()
+                parameters[name].register_post_accumulate_grad_hook(partial(_move_gradient, self.gradients[name]))
+        super().__init__(config, parameters)
+        fragments = [fragment for bucket in self.buckets for fragment in bucket.fragments(bucket.gradient_shard)]
+        self.grad_sync = GradSync(fragments, config.mesh)
+        self.wgrad_store = WeightGradStore()
         self.unreduced = list(self.buckets)
-        self.finishing: list[str] = []
+        self.finishing: list[str] = []  # The units whose last backward pass of this step is running.
         self.finished: set[str] = set()
-        self.module = plan.build(self)
-
-    def _sort_gradients(self) -> None:
-        """Which stretches of this rank's gradients other ranks add to, and which count in the norm."""
-        mesh, self.counted, self.tied = self.mesh, [], []
-        partial_views: dict[int, list[Tensor]] = {}
-        for bucket in self.buckets:
-            for spec, start, flat in bucket.fragments(bucket.gradient):
-                self.tied += [flat] * spec.tied
-                for part, _, view in rectangles(spec, start, flat):
-                    if part.partial:
-                        partial_views.setdefault(part.copies, []).append(view)
-                    if self.speaks_for_replicas and spec.owns(part, mesh.tp.rank):
-                        self.counted.append(view)
-        self.shared = [SharedSum(views, mesh.copies[copies]) for copies, views in sorted(partial_views.items())]
-
-    def parameter(self, name: str) -> nn.Parameter | None:
-        return self.parameters.get(name)
+        self.module = config.build_module(self)
 
     def main_grad(self, name: str) -> MainGrad | None:
-        # A compiled layer cannot write to a buffer in its backward pass, so its gradients come through `_collect`.
-        return (
-            None
-            if self.compiled and unit_of(name).startswith("layers")
-            else MainGrad(self.gradients[name], self.wgrad_store)
-        )
+        # A compiled layer cannot write to a buffer in its backward pass, so its gradients go through autograd.
+        if name not in self.gradients or (self.config.compiled and name.startswith("layers.")):
+            return None
+        return MainGrad(self.gradients[name], self.wgrad_store)
 
     def before_forward(self, unit: str) -> None:
         for bucket in self.buckets:
-            if bucket.pending and unit in bucket.units and bucket in self.unreduced:
+            if bucket.pending and unit in bucket.layout.units and bucket in self.unreduced:
                 bucket.wait()
 
     def after_backward(self, unit: str) -> None:
         if unit in self.finishing:
-            self.wgrad_store.run(partial(self._finish, unit))
+            self.wgrad_store.run(partial(self._start_reductions, unit))
 
-    def _finish(self, unit: str) -> None:
-        """Starts the reductions that can start, last bucket first: every replica must keep the same order."""
-        self.finished.add(unit)
-        while self.unreduced and self.unreduced[-1].units <= self.finished:
+    def _start_reductions(self, finished_unit: str) -> None:
+        """Reduces the buckets that are complete, strictly from the last to the first: all ranks need one order."""
+        self.finished.add(finished_unit)
+        while self.unreduced and self.unreduced[-1].layout.units <= self.finished:
             self.unreduced.pop().start_reduction()
 
-    def forward(self, *inputs: Any) -> Any:
-        return self.module(*inputs)
-
-    def backward(self, output: Tensor, grad: Tensor | None, finished: list[str], defer: bool) -> list[Work]:
-        work: list[Work] = []
-        self.finishing, self.wgrad_store.deferred = finished, work if defer else None
+    def backward(self, output: Tensor, grad: Tensor | None, finished: list[str], defer: bool) -> list[WgradWork]:
+        work: list[WgradWork] = []
+        self.finishing = finished
+        self.wgrad_store.deferred = work if defer else None
         output.backward(grad)
         for unit in finished:
             self.after_backward(unit)
-        self.finishing, self.wgrad_store.deferred = [], None
+        self.finishing = []
+        self.wgrad_store.deferred = None
         return work
 
     @torch.no_grad()
     def step(self, lr: float, loss_scale: float) -> Tensor:
         assert not self.unreduced, "a stage had no last backward pass"
+        self._wait()
+        norm, scale = self.grad_sync.finalize(loss_scale, self.config.optimizer.clip_grad)
         for bucket in self.buckets:
-            bucket.wait()
-        for shared in self.shared:
-            shared.run()
-        for flat in self.tied:
-            all_reduce(flat, self.mesh.embedding).wait()
-        norm = global_norm(self.counted, self.mesh) / loss_scale
-        excess = ((norm + 1e-6) / self.flags.clip_grad).clamp(min=1) if self.flags.clip_grad else torch.ones_like(norm)
-        divisor, overflow = excess * loss_scale, (~norm.isfinite()).float()
-        for bucket in self.buckets:
-            adamw(
-                [bucket.master],
-                [bucket.gradient],
-                [bucket.first_moment],
-                [bucket.second_moment],
-                [],
-                [bucket.updates],
-                fused=True,
-                grad_scale=divisor,
-                found_inf=overflow,
-                amsgrad=False,
-                beta1=self.flags.adam_beta1,
-                beta2=self.flags.adam_beta2,
-                lr=lr,
-                weight_decay=self.flags.decay_of(bucket.layout.decays),
-                eps=self.flags.adam_eps,
-                maximize=False,
-            )
-            bucket.publish()  # The next forward pass waits for each bucket only when it gets there.
-            bucket.gradients.zero_()
-        self.unreduced, self.finished = list(self.buckets), set()
+            bucket.step(lr, scale)
+        self.unreduced = list(self.buckets)
+        self.finished = set()
         return norm
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        for bucket in self.buckets:
-            bucket.wait()
+        self._wait()
         yield
 
-    def shards(self) -> Iterator[TensorShard]:
-        for bucket in self.buckets:
-            bucket.wait()
-            shards = {WEIGHT: bucket.master, EXP_AVG: bucket.first_moment, EXP_AVG_SQ: bucket.second_moment}
-            for kind, shard in shards.items():
-                for spec, start, flat in bucket.fragments(shard):
-                    yield from shards_of(kind, spec, start, flat, self.mesh.tp.rank, self.speaks_for_replicas)
-
     def optimizer_step(self) -> int:
-        return int(self.buckets[0].updates)
+        return int(self.buckets[0].steps)
 
     def after_load(self, optimizer_step: int) -> None:
         for bucket in self.buckets:
-            bucket.updates.fill_(optimizer_step)
-            bucket.publish()
+            bucket.steps.fill_(optimizer_step)
+            bucket.start_all_gather()
+
+    def _fragments(self) -> Iterator[tuple[str, Fragment]]:
+        yield from super()._fragments()
+        self._wait()
+        for bucket in self.buckets:
+            for kind, shard in {WEIGHT: bucket.master, **bucket.state}.items():
+                yield from ((kind, fragment) for fragment in bucket.fragments(shard))
+
+    def _wait(self) -> None:
+        for bucket in self.buckets:
+            bucket.wait()
 
 
-def _collect(buffer: Tensor, parameter: nn.Parameter) -> None:
+def _move_gradient(main_grad: Tensor, parameter: nn.Parameter) -> None:
+    """Adds a gradient that autograd computed to its fp32 buffer."""
     if parameter.grad is not None:
-        buffer.add_(parameter.grad)
+        main_grad.add_(parameter.grad)
         parameter.grad = None

@@ -1,14 +1,16 @@
-"""One way to run a job, and the sizes that its memory and its time both follow from."""
+"""One way to run a model, and the sizes that both its memory and its step time follow from."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from megalm.distributed.layout import Layout
 from megalm.distributed.pipeline.stages import Stage, stages_of
-from megalm.distributed.sharding import VOCABULARY_MULTIPLE, TPRank
+from megalm.distributed.sharding import VOCABULARY_MULTIPLE, Specs, TPRank
+from megalm.models.blocks import Activations, Execution, LayerSpec, matrix_elements
 from megalm.models.config import ModelConfig
-from megalm.models.spec import stage_specs
+from megalm.models.spec import ModelSpec, model_spec
 from megalm.optim.buckets import buckets_of
 from megalm.plan.machine import Machine
 from megalm.tasks.pretrain.config import PretrainSettings
@@ -16,21 +18,26 @@ from megalm.tasks.pretrain.config import PretrainSettings
 
 @dataclass(frozen=True)
 class Problem:
-    settings: PretrainSettings  # As given, not settled.
-    given: frozenset[str]  # The flags that stay as they are.
+    settings: PretrainSettings  # As the user gave them, not resolved.
+    given: frozenset[str]  # The flags that the search must leave as they are.
     config: ModelConfig
     seq_length: int
     machine: Machine
 
+    @cached_property
+    def spec(self) -> ModelSpec:
+        return model_spec(self.config)
 
-class Widths(NamedTuple):
-    """Of one TP rank's activations, for each token."""
 
-    queries: int
-    qkv: int
-    up: int
-    inner: int
-    vocabulary: int
+class LayerSizes(NamedTuple):
+    """One kind of layer on one rank, as its spec describes it."""
+
+    spec: LayerSpec
+    attention: Activations
+    ffn: Activations
+    parameters: int  # With their buckets' padding.
+    largest_parameter: int
+    active: float  # The share of its matrices that a token is multiplied by.
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,7 @@ class Candidate:
     problem: Problem
     layout: Layout
     schedule: str
-    layers: tuple[int, ...]  # Of each stage.
+    layers: tuple[int, ...]  # How many layers each pipeline stage has.
     micro_batch_size: int
     zero: int
     recompute: str | None
@@ -49,6 +56,7 @@ class Candidate:
 
     @property
     def replicas(self) -> int:
+        """The size of the DP x CP group, which ZeRO shards over."""
         return self.layout.dp * self.layout.cp
 
     @property
@@ -63,44 +71,54 @@ class Candidate:
 
     @property
     def tokens(self) -> float:
-        """Of a micro-batch, on one CP rank."""
+        """The tokens of a micro-batch on one CP rank."""
         return self.micro_batch_size * self.problem.seq_length / self.layout.cp
 
     @property
-    def stream(self) -> float:
-        """The bytes of one rank's residual stream."""
-        whole = self.tokens * self.problem.config.hidden_size * self.problem.machine.itemsize
-        return whole / self.layout.tp if self.layout.sequence_parallel else whole
+    def gathered_bytes(self) -> float:
+        """The size of the hidden states of all those tokens."""
+        return self.tokens * self.problem.config.hidden_size * self.problem.machine.itemsize
+
+    @property
+    def hidden_bytes(self) -> float:
+        """The size of one rank's hidden states between layers, which sequence parallelism divides."""
+        return self.gathered_bytes / self.layout.tp if self.layout.sequence_parallel else self.gathered_bytes
+
+    @property
+    def vocab_rows(self) -> int:
+        """The embedding's rows on one TP rank."""
+        return TPRank(0, self.layout.tp).width(self.problem.config.vocab_size, VOCABULARY_MULTIPLE)
 
     @cached_property
-    def widths(self) -> Widths:
-        config, share = self.problem.config, TPRank(0, self.layout.tp)
-        queries, inner = (
-            share.width(config.num_attention_heads) * config.kv_channels,
-            share.width(config.ffn_hidden_size),
-        )
-        keys = max(share.kv_heads(config), self.layout.cp) * config.kv_channels  # Each CP rank needs a whole KV head.
-        up = inner * (2 if config.activation == "swiglu" else 1)
-        return Widths(queries, queries + 2 * keys, up, inner, share.width(config.vocab_size, VOCABULARY_MULTIPLE))
+    def layer_kinds(self) -> list[LayerSizes]:
+        problem = self.problem
+        fused = problem.machine.gpu and problem.settings.speed.kernels != "torch"
+        execution = Execution(TPRank(0, self.layout.tp), self.layout.cp, self.recompute == "selective", fused)
+        return _layer_sizes(problem.spec, execution)
 
-    def stages(self, rank: int) -> dict[int, Stage]:
-        return stages_of(self.layers, self.layout.pp, rank)
+    @cached_property
+    def stage_layers(self) -> list[tuple[int, ...]]:
+        """For each stage, how many layers it has of each of `layer_kinds`."""
+        return _count_kinds(self.problem.spec, self.layers)
 
-    def numbers(self, rank: int) -> int:
+    def parameters(self, rank: int) -> int:
         """The parameters of a pipeline rank, with their buckets' padding."""
-        layers, pp = sum(self.layers[rank :: self.layout.pp]), self.layout.pp
-        return bucket_numbers(self.problem.config, self.layout.tp, layers, rank == 0, rank == pp - 1)
+        pp = self.layout.pp
+        counts = map(sum, zip(*self.stage_layers[rank::pp], strict=True))
+        layers = sum(count * kind.parameters for count, kind in zip(counts, self.layer_kinds, strict=True))
+        return layers + _end_parameters(self.problem.spec, self.layout.tp, rank == 0, rank == pp - 1)
 
-    def telling_ranks(self) -> list[int]:
-        """Of the pipeline ranks with the same layers, only the first and the last can be the fullest or the slowest."""
-        kinds: dict[tuple[int, ...], list[int]] = {}
-        for rank in range(1, self.layout.pp - 1):
-            kinds.setdefault(self.layers[rank :: self.layout.pp], []).append(rank)
-        return sorted({0, self.layout.pp - 1, *(ranks[end] for ranks in kinds.values() for end in (0, -1))})
+    def extreme_ranks(self) -> list[int]:
+        """The pipeline ranks that may need the most memory: of those with the same layers, the first and the last."""
+        pp = self.layout.pp
+        alike: dict[tuple[tuple[int, ...], ...], list[int]] = {}
+        for rank in range(1, pp - 1):
+            alike.setdefault(tuple(self.stage_layers[rank::pp]), []).append(rank)
+        return sorted({0, pp - 1, *(ranks[end] for ranks in alike.values() for end in (0, -1))})
 
     def choices(self) -> dict[str, Any]:
-        """The flags that select it, less those that would only repeat a default."""
-        layout, interleaved = self.layout, self.schedule == "interleaved"
+        """The flags that select this candidate, without those that would only repeat a default."""
+        layout = self.layout
         values = {
             "tp": layout.tp,
             "pp": layout.pp,
@@ -108,7 +126,7 @@ class Candidate:
             "dp": layout.dp,
             "sequence_parallel": layout.sequence_parallel or None,
             "pipeline_schedule": self.schedule if layout.pp > 1 else None,
-            "pipeline_chunks": self.chunks if interleaved else None,
+            "pipeline_chunks": self.chunks if self.schedule == "interleaved" else None,
             "zero_stage": self.zero,
             "micro_batch_size": self.micro_batch_size,
             "checkpoint_activations": (self.recompute == "full" and not self.problem.settings.speed.recompute) or None,
@@ -117,8 +135,29 @@ class Candidate:
         return {name: value for name, value in values.items() if value is not None and name not in self.problem.given}
 
 
-@lru_cache(maxsize=4096)
-def bucket_numbers(config: ModelConfig, tp: int, layers: int, first: bool, last: bool) -> int:
-    return sum(
-        bucket.size for bucket in buckets_of(stage_specs(config, TPRank(0, tp), [*range(layers)], first, last), 1)
-    )
+def _bucketed_size(specs: Specs) -> int:
+    return sum(bucket.size for bucket in buckets_of(specs, Layout()))
+
+
+@lru_cache(maxsize=1024)
+def _layer_sizes(spec: ModelSpec, execution: Execution) -> list[LayerSizes]:
+    sizes = []
+    for layer in spec.layer_kinds:
+        specs = execution.tp.shard(layer.parameters(), "layer")
+        activations = (layer.attention.activations(execution), layer.ffn.activations(execution))
+        largest = max(each.numel for each in specs.values())
+        active = layer.flops(1, 0) / (6 * matrix_elements(layer.parameters()))
+        sizes.append(LayerSizes(layer, *activations, _bucketed_size(specs), largest, active))
+    return sizes
+
+
+@lru_cache(maxsize=1024)
+def _count_kinds(spec: ModelSpec, counts: tuple[int, ...]) -> list[tuple[int, ...]]:
+    stages = (Counter(spec.layers[number] for number in stage.layers) for stage in stages_of(counts, 1, 0).values())
+    return [tuple(stage[kind] for kind in spec.layer_kinds) for stage in stages]
+
+
+@lru_cache(maxsize=1024)
+def _end_parameters(spec: ModelSpec, tp: int, first: bool, last: bool) -> int:
+    """The parameters of a pipeline rank outside its layers."""
+    return _bucketed_size(spec.parameters(TPRank(0, tp), [Stage(range(0), first, last)]))

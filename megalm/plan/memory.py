@@ -1,16 +1,18 @@
-"""The most that tensors hold on the fullest rank. The sizes follow what each operation keeps for its backward pass."""
+"""Estimates the peak memory of the fullest rank, from what each operation saves for its backward pass."""
 
 from functools import lru_cache
 from typing import NamedTuple
 
 from megalm.distributed.pipeline.schedules import BACKWARD, FORWARD, ORDERS, WEIGHTS
-from megalm.plan.candidate import Candidate, bucket_numbers
+from megalm.distributed.sharding import MATRICES
+from megalm.optim.optimizers import optimizer_for
+from megalm.plan.candidate import Candidate, LayerSizes
 
-LARGEST_BUCKET = 2e8  # What DeepSpeed reduces at once.
+LARGEST_BUCKET = 2e8  # The most elements that DeepSpeed reduces at once.
 
 
 class Memory(NamedTuple):
-    """In bytes. Buffers that come and go count as activations."""
+    """In bytes. Temporary buffers count as activations."""
 
     weights: float
     gradients: float
@@ -23,132 +25,160 @@ class Memory(NamedTuple):
 
 
 class LayerBytes(NamedTuple):
-    """For one layer and micro-batch."""
+    """The activations of one layer and micro-batch."""
 
-    computed: float  # What the backward pass needs.
-    kept: float  # What of that waits from the forward pass.
-    working: float  # What more exists at the height of the backward pass.
-    deferred: float  # What its weight gradients need, under zero-bubble.
+    saved: float  # Held from the forward pass until the backward pass.
+    temporary: float  # Held beside those at the peak of the backward pass.
+    wgrad: float  # Held until the weight gradients, under the zero-bubble schedule.
+
+
+class ZeroBuffers(NamedTuple):
+    """The bytes that DeepSpeed holds beside its state."""
+
+    always: float = 0.0
+    reducing: float = 0.0  # While a backward pass reduces gradients.
+    updating: float = 0.0  # During the optimizer step.
 
 
 def peak_memory(candidate: Candidate) -> Memory:
-    layer = layer_bytes(candidate)
-    ranks = (Memory(*state_bytes(candidate, r), _activations(candidate, r, layer)) for r in candidate.telling_ranks())
+    kinds = [layer_bytes(candidate, kind) for kind in candidate.layer_kinds]
+    ranks = (Memory(*state_bytes(candidate, r), _activations(candidate, r, kinds)) for r in candidate.extreme_ranks())
     return max(ranks, key=sum)
 
 
 def state_bytes(candidate: Candidate, rank: int) -> tuple[float, float, float]:
-    """Weights, gradients and optimizer."""
-    size, zero, numbers = candidate.problem.machine.itemsize, candidate.zero, candidate.numbers(rank)
-    shard = numbers / candidate.replicas
-    flags, gpu = candidate.problem.settings.layout, candidate.problem.machine.gpu
-    masters = size < 4 or (candidate.deepspeed and zero < 3)  # Else the weights are their own.
-    weights = size * (shard if zero > 2 else numbers) * (not (gpu and flags.offload_parameters))
-    gradients, optimizer = 4 * (shard if zero > 1 else numbers), (8 + 4 * masters) * (shard if zero else numbers)
-    if gpu and flags.offload_optimizer:
-        return weights, gradients * (zero < 2), 0.0
-    return weights, gradients, optimizer
+    """The bytes of a pipeline rank's weights, gradients and optimizer state."""
+    settings, machine, zero = candidate.problem.settings, candidate.problem.machine, candidate.zero
+    full = candidate.parameters(rank)
+    shard = full / candidate.replicas
+    weights = machine.itemsize * (shard if zero > 2 else full)
+    if machine.gpu and settings.layout.offload_parameters:
+        weights = 0.0
+    gradients = 4 * (shard if zero > 1 else full)
+    if machine.gpu and settings.layout.offload_optimizer:
+        return weights, gradients if zero < 2 else 0.0, 0.0
+    fp32_tensors = len(optimizer_for(MATRICES, settings.optimizer).state_names)
+    if machine.itemsize < 4 or (candidate.deepspeed and zero < 3):
+        fp32_tensors += 1  # The master weights.
+    return weights, gradients, 4 * fp32_tensors * (shard if zero else full)
 
 
-def _zero_buffers(candidate: Candidate, rank: int) -> tuple[float, float, float]:
-    """What DeepSpeed holds beside its state: always, while a backward pass reduces, and during the update."""
+def _zero_buffers(candidate: Candidate, rank: int) -> ZeroBuffers:
     if not candidate.deepspeed:
-        return 0.0, 0.0, 0.0
-    config, machine, zero = candidate.problem.config, candidate.problem.machine, candidate.zero
-    size, numbers = machine.itemsize, candidate.numbers(rank)
-    layer = bucket_numbers(config, candidate.layout.tp, 1, False, False)
-    table = candidate.widths.vocabulary * config.hidden_size * (rank in (0, candidate.layout.pp - 1))
-    bucket, shard = min(layer, LARGEST_BUCKET), numbers / (candidate.replicas if zero else 1)
-    largest = max(bucket, table, candidate.widths.up * config.hidden_size)  # That is reduced at once, in fp32.
-    if zero == 3:  # Its prefetching runs further and further ahead, up to its limit.
-        return 4 * bucket + size * min(numbers, 3 * max(layer, table)), 8 * largest, 0.0
-    reducing = size * bucket * (1 + machine.gpu) + 4 * largest * (size < 4)
-    return (0.0, reducing + 4 * shard * (size == 4), 0.0) if zero == 2 else (0.0, 0.0, reducing + 4 * shard)
+        return ZeroBuffers()
+    machine = candidate.problem.machine
+    size = machine.itemsize
+    full = candidate.parameters(rank)
+    layer = max(kind.parameters for kind in candidate.layer_kinds)
+    table = candidate.vocab_rows * candidate.problem.config.hidden_size if rank in (0, candidate.layout.pp - 1) else 0
+    bucket = min(layer, LARGEST_BUCKET)
+    largest = max(bucket, table, *(kind.largest_parameter for kind in candidate.layer_kinds))  # Reduced at once.
+    if candidate.zero == 3:  # Prefetching runs further and further ahead, up to its limit.
+        return ZeroBuffers(always=4 * bucket + size * min(full, 3 * max(layer, table)), reducing=8 * largest)
+    shard = full / candidate.replicas if candidate.zero else full
+    reducing = size * bucket * (2 if machine.gpu else 1) + (4 * largest if size < 4 else 0)
+    if candidate.zero == 2:
+        return ZeroBuffers(reducing=reducing + (4 * shard if size == 4 else 0))
+    return ZeroBuffers(updating=reducing + 4 * shard)
 
 
-def layer_bytes(candidate: Candidate) -> LayerBytes:
-    problem, widths, stream, layout = candidate.problem, candidate.widths, candidate.stream, candidate.layout
-    config, speed, machine = problem.config, problem.settings.speed, problem.machine
-    column, selective = candidate.tokens * machine.itemsize, candidate.recompute == "selective"
-    fused, whole = machine.gpu and speed.kernels != "torch", column * config.hidden_size
+def layer_bytes(candidate: Candidate, layer: LayerSizes) -> LayerBytes:
+    speed, machine = candidate.problem.settings.speed, candidate.problem.machine
+    hidden, gathered = candidate.hidden_bytes, candidate.gathered_bytes
+    per_value = candidate.tokens * machine.itemsize  # The bytes of one value for each token.
 
-    streams = 2.0 - config.parallel_residual + 2 * (not selective)  # The two norms' inputs, and their outputs.
-    if not machine.gpu and machine.itemsize < 4:  # Norms that work on fp32 copies.
-        streams += 4 - streams + 2 * (not selective) + 4 * (config.normalization == "RMSNorm")
-    if config.hidden_dropout:
-        streams += 2 / machine.itemsize if machine.gpu else 2
-    attention = column * (widths.qkv * (1 + config.qk_norm) + widths.queries * (1 + (layout.cp > 1)))
-    rebiased = selective and config.mlp_bias and not fused  # Both the projection and its sum with the bias stay.
-    mlp = column * (widths.up * (1 + rebiased) + widths.inner * (not selective))
-    computed = streams * stream + attention + mlp * (speed.mlp_tiles == 1)
+    # Tensors of the hidden states' size: the two norms' inputs and outputs, and the dropout masks.
+    copies = 1.0 if layer.spec.parallel_residual else 2.0
+    if not machine.gpu and machine.itemsize < 4:  # On a CPU the norms save fp32 copies.
+        copies = 4 if layer.spec.norm.layer_norm else 8
+    if candidate.recompute != "selective":
+        copies += 2
+    if layer.spec.hidden_dropout:
+        copies += 2 / machine.itemsize if machine.gpu else 2
 
-    # The height is in the MLP, when its activation's gradient is made, or in attention.
-    in_mlp = (column * (widths.up + widths.inner * selective) + mlp * (speed.mlp_tiles > 1)) / speed.mlp_tiles
-    in_attention = column * (2 * widths.qkv + widths.queries) - mlp * (speed.mlp_tiles == 1)
-    working = stream + max(in_mlp, in_attention) + whole * layout.sequence_parallel
-    deferred = 2 * stream + 2 * whole + column * (widths.qkv + widths.queries + widths.up + widths.inner)
+    ffn = per_value * layer.ffn.saved
+    saved_ffn, recomputed_ffn = (ffn, 0.0) if speed.mlp_tiles == 1 else (0.0, ffn)
+    saved = copies * hidden + per_value * layer.attention.saved + saved_ffn
+    peak_in_ffn = (per_value * layer.ffn.temporary + recomputed_ffn) / speed.mlp_tiles
+    peak_in_attention = per_value * layer.attention.temporary - saved_ffn
+    temporary = hidden + max(peak_in_ffn, peak_in_attention) + (gathered if candidate.layout.sequence_parallel else 0)
+    wgrad = 2 * hidden + 2 * gathered + per_value * (layer.attention.wgrad + layer.ffn.wgrad)
     if candidate.recompute != "full":
-        return LayerBytes(computed, computed, working, deferred)
-    kept = 0.0 if speed.offload_activations and machine.gpu else stream
-    return LayerBytes(computed, kept, working + computed - kept, deferred)
+        return LayerBytes(saved, temporary, wgrad)
+    checkpointed = 0.0 if speed.offload_activations and machine.gpu else hidden
+    return LayerBytes(checkpointed, temporary + saved - checkpointed, wgrad)
 
 
-def _activations(candidate: Candidate, rank: int, layer: LayerBytes) -> float:
-    problem, stream, pp = candidate.problem, candidate.stream, candidate.layout.pp
-    config, size = problem.config, problem.machine.itemsize
-    whole, angles = candidate.tokens * config.hidden_size * size, candidate.tokens * config.rotary_channels * 4
-    table = candidate.widths.vocabulary * config.hidden_size
-    # Without sinks a weight's gradient is a tensor of its own; the head's is made in fp32, with the loss.
-    loose = candidate.deepspeed or problem.settings.speed.compile
-    gradient = size * candidate.widths.up * config.hidden_size * loose
-    head_gradient = table * (4 + size) * candidate.deepspeed
+def _activations(candidate: Candidate, rank: int, kinds: list[LayerBytes]) -> float:
+    problem, pp = candidate.problem, candidate.layout.pp
+    hidden, gathered = candidate.hidden_bytes, candidate.gathered_bytes
+    size = problem.machine.itemsize
+    angles = candidate.tokens * problem.config.rotary_channels * 4
+    table = candidate.vocab_rows * problem.config.hidden_size
+    buffers = _zero_buffers(candidate, rank)
 
-    stages = list(candidate.stages(rank).values())
-    kept = [len(stage.layers) * layer.kept + stream + angles + whole * stage.last for stage in stages]
-    deferred = [len(stage.layers) * layer.deferred for stage in stages]
-    extra, (always, reducing, updating) = {}, _zero_buffers(candidate, rank)
-    embedding_gradient = max(head_gradient, size * table + reducing) * candidate.deepspeed
-    for chunk, stage in enumerate(stages):
-        backward = (layer.working + gradient - (stream + whole) * stage.last) * bool(stage.layers)
+    # Without main_grad a weight's gradient is a tensor of its own. The head's is made in fp32, with the loss.
+    gradient = head_gradient = embedding_gradient = 0.0
+    if candidate.deepspeed or problem.settings.speed.compile:
+        gradient = size * max(kind.largest_parameter for kind in candidate.layer_kinds)
+    if candidate.deepspeed:
+        head_gradient = table * (4 + size)
+        embedding_gradient = max(head_gradient, size * table + buffers.reducing)
+    reducing = max(buffers.reducing - min(kind.saved for kind in kinds), 0)
+
+    saved, wgrad = [], []  # For each chunk of the rank, the bytes that one micro-batch holds.
+    during = {}  # For each pass of each chunk, the bytes that it needs beside those.
+    for chunk, stage in enumerate(range(rank, len(candidate.layers), pp)):
+        layers = [(count, kind) for count, kind in zip(candidate.stage_layers[stage], kinds, strict=True) if count]
+        last = stage == len(candidate.layers) - 1
+        saved.append(sum(count * kind.saved for count, kind in layers) + hidden + angles + (gathered if last else 0))
+        wgrad.append(float(sum(count * kind.wgrad for count, kind in layers)))
+        temporary = max(kind.temporary for kind in kinds)
+        backward = temporary + gradient - (hidden + gathered if last else 0) if layers else 0.0
         if candidate.schedule == "zero-bubble":
-            backward = max(backward, deferred[chunk] - kept[chunk] + 2 * stream + layer.working / 2)
-        at_end = (embedding_gradient + 2 * whole - kept[chunk]) * stage.first
-        extra[BACKWARD, chunk] = max(backward + max(reducing - layer.kept, 0), at_end)
-        gathered = whole * candidate.layout.sequence_parallel
-        extra[FORWARD, chunk] = (stream + gathered + _logits(candidate) + head_gradient) * stage.last
+            backward = max(backward, wgrad[chunk] - saved[chunk] + 2 * hidden + temporary / 2)
+        at_embedding = embedding_gradient + 2 * gathered - saved[chunk] if stage == 0 else 0.0
+        during[BACKWARD, chunk] = max(backward + reducing, at_embedding)
+        at_head = hidden + _logits(candidate) + head_gradient + (gathered if candidate.layout.sequence_parallel else 0)
+        during[FORWARD, chunk] = at_head if last else 0.0
 
     # After three rounds of micro-batches a schedule only repeats itself.
-    moments = _moments(candidate.schedule, pp, min(candidate.micro_batches, 3 * pp), len(stages), rank)
-    sizes = kept + deferred
-    held = max(sum(map(float.__mul__, counts, sizes)) + extra[action] for action, counts in moments)
-    return always + max(held + 2 * stream * (pp > 1), updating)
+    passes = _fullest_passes(candidate.schedule, pp, min(candidate.micro_batches, 3 * pp), candidate.chunks, rank)
+    peak = max(sum(map(float.__mul__, counts, saved + wgrad)) + during[action] for action, counts in passes)
+    return buffers.always + max(peak + (2 * hidden if pp > 1 else 0), buffers.updating)
 
 
 def _logits(candidate: Candidate) -> float:
+    """The bytes of the blocked loss's one block of logits."""
     machine, speed = candidate.problem.machine, candidate.problem.settings.speed
-    widened = machine.itemsize < 4 and (not machine.gpu or speed.kernels == "torch")
-    usual = 4096 if machine.gpu else 512 if candidate.widths.vocabulary > 1 << 16 else 1024  # The blocked loss's own.
-    rows = min(candidate.tokens, speed.logit_block_size or usual)
-    return rows * candidate.widths.vocabulary * (machine.itemsize + 4 * widened)
+    copied_to_fp32 = machine.itemsize < 4 and (not machine.gpu or speed.kernels == "torch")
+    default_rows = 4096 if machine.gpu else 512 if candidate.vocab_rows > 1 << 16 else 1024
+    rows = min(candidate.tokens, speed.logit_block_size or default_rows)
+    return rows * candidate.vocab_rows * (machine.itemsize + 4 if copied_to_fp32 else machine.itemsize)
 
 
 @lru_cache(maxsize=4096)
-def _moments(name: str, pp: int, count: int, chunks: int, rank: int) -> list[tuple[tuple[str, int], tuple[float, ...]]]:
-    """The passes at which a rank is nearly at its fullest.
+def _fullest_passes(
+    schedule: str, pp: int, micro_batches: int, chunks: int, rank: int
+) -> list[tuple[tuple[str, int], tuple[float, ...]]]:
+    """The passes, as (kind, chunk), during which a rank holds the most micro-batches.
 
-    With each: the micro-batches that each chunk holds for a backward pass, and then those held for weight gradients.
+    With each come the micro-batches that each chunk holds for a backward pass, then those held for weight gradients.
     """
-    counts, moments = [0.0] * (2 * chunks), set()
-    for action in ORDERS[name](rank, pp, count, chunks):
+    counts = [0.0] * (2 * chunks)
+    passes = set()
+    for action in ORDERS[schedule](rank, pp, micro_batches, chunks):
         chunk = action.stage // pp
         if action.kind == WEIGHTS:
             counts[chunks + chunk] -= 1
             continue
-        counts[chunk] += action.kind == FORWARD
-        moments.add(((action.kind, chunk), tuple(counts)))
-        counts[chunk] -= action.kind == BACKWARD
-        counts[chunks + chunk] += action.kind == BACKWARD and name == "zero-bubble"
+        if action.kind == FORWARD:
+            counts[chunk] += 1
+        passes.add(((action.kind, chunk), tuple(counts)))
+        if action.kind == BACKWARD:
+            counts[chunk] -= 1
+            counts[chunks + chunk] += schedule == "zero-bubble"
     most: dict[tuple[str, int], float] = {}
-    for key, held in moments:
+    for key, held in passes:
         most[key] = max(most.get(key, 0.0), sum(held))
-    return [(key, held) for key, held in moments if sum(held) == most[key]]
+    return [(key, held) for key, held in passes if sum(held) == most[key]]

@@ -11,8 +11,8 @@ from typing import Any
 from megalm.config.flags import flag_values, with_flags_set
 from megalm.config.validation import resolve_settings, splits_heads
 from megalm.distributed.layout import Layout
-from megalm.distributed.pipeline.stages import balanced_layers
 from megalm.errors import UserError
+from megalm.models.spec import balanced_layers
 from megalm.plan.candidate import Candidate, Problem
 from megalm.plan.memory import Memory, peak_memory, state_bytes
 from megalm.plan.timing import least_step_time, step_time

@@ -1,48 +1,53 @@
-"""A step's time: the cost of each stage's passes, laid out by the trainer's own schedule, and then the update."""
+"""Estimates a step's time: each stage's passes, laid out by the trainer's own schedule, then the optimizer step."""
 
 from itertools import accumulate
+from operator import mul
 from typing import NamedTuple
 
 from megalm.distributed.pipeline.schedules import BACKWARD, FORWARD, WEIGHTS, compute_orders, finish_times
-from megalm.models.spec import layer_flops, model_flops
-from megalm.plan.candidate import Candidate, bucket_numbers
+from megalm.models.spec import model_flops
+from megalm.plan.candidate import Candidate, LayerSizes
 from megalm.plan.machine import HOST_LINK
 
-EXPOSED = 0.3  # Of a collective that runs beside computation on a GPU: the two slow each other down.
-ADAM_BYTES = 34  # Moved for each number: the norm reads its gradient, and the update reads four and writes four.
-HOST_ADAM_BANDWIDTH = 2e10  # One rank's share of the host's memory.
+EXPOSED = 0.3  # The share of an overlapped collective that still shows, since it slows the GPU down.
+ADAM_BYTES = 34  # Memory traffic for each parameter: the gradient norm's read, and Adam's reads and writes.
+HOST_ADAM_BANDWIDTH = 2e10  # One rank's share of the host's memory bandwidth, in bytes a second.
 
 
 class Passes(NamedTuple):
-    """Seconds for one micro-batch. The backward pass is in two halves: for the inputs, and for the weights."""
+    """Seconds for one micro-batch. The backward pass is split into the input gradients and the weight gradients."""
 
     forward: float
-    inputs: float
-    weights: float
+    dgrad: float
+    wgrad: float
 
 
 def step_time(candidate: Candidate) -> float:
-    pp, count, costs = candidate.layout.pp, candidate.micro_batches, _stage_costs(candidate)
+    pp, count = candidate.layout.pp, candidate.micro_batches
+    costs = _stage_costs(candidate)
     if pp == 1:
-        return count * sum(costs[0]) + _update(candidate, costs)
-    split, table = candidate.schedule == "zero-bubble", {}
+        return count * sum(costs[0]) + _optimizer_step(candidate, costs)
+    split = candidate.schedule == "zero-bubble"
+    table = {}
     for stage, cost in enumerate(costs):
-        table[FORWARD, stage], table[WEIGHTS, stage] = cost.forward, cost.weights
-        table[BACKWARD, stage] = cost.inputs + cost.weights * (not split)
+        table[FORWARD, stage], table[WEIGHTS, stage] = cost.forward, cost.wgrad
+        table[BACKWARD, stage] = cost.dgrad if split else cost.dgrad + cost.wgrad
     # Beyond three rounds, each micro-batch adds the busiest rank's work and nothing else.
     simulated = min(count, 3 * pp + count % pp)
     orders = compute_orders(candidate.schedule, pp, simulated, candidate.chunks)
     length = max(finish_times(orders, lambda action: table[action.kind, action.stage]).values())
     length += (count - simulated) * max(sum(map(sum, costs[rank::pp])) for rank in range(pp))
-    return _with_update(candidate, length, costs)
+    return _with_optimizer_step(candidate, length, costs)
 
 
 def least_step_time(candidate: Candidate) -> float:
-    """No more than `step_time`, and quick: a rank waits for its first input, works, and its last gradient goes back."""
-    pp, costs, split = candidate.layout.pp, _stage_costs(candidate), candidate.schedule == "zero-bubble"
+    """A quick lower bound on `step_time`: a rank waits for its first input, and then never idles."""
+    pp = candidate.layout.pp
+    costs = _stage_costs(candidate)
+    split = candidate.schedule == "zero-bubble"
     waits = [0.0, *accumulate(cost.forward if split else sum(cost) for cost in costs[: pp - 1])]
     length = max(waits[rank] + candidate.micro_batches * sum(map(sum, costs[rank::pp])) for rank in range(pp))
-    return _with_update(candidate, length, costs)
+    return _with_optimizer_step(candidate, length, costs)
 
 
 def utilisation(candidate: Candidate, seconds: float) -> float:
@@ -52,125 +57,133 @@ def utilisation(candidate: Candidate, seconds: float) -> float:
     return flops / (seconds * candidate.layout.world * problem.machine.peak)
 
 
-def _with_update(candidate: Candidate, length: float, costs: list[Passes]) -> float:
+def _with_optimizer_step(candidate: Candidate, length: float, costs: list[Passes]) -> float:
     pp = candidate.layout.pp
     # Where ranks share cores, one that waits lends its core to the others.
     busy = candidate.micro_batches * sum(map(sum, costs)) / pp
-    return max(busy, length / candidate.problem.machine.crowding) + _update(candidate, costs)
+    return max(busy, length / candidate.problem.machine.crowding) + _optimizer_step(candidate, costs)
 
 
 def _stage_costs(candidate: Candidate) -> list[Passes]:
     problem, layout, machine = candidate.problem, candidate.layout, candidate.problem.machine
-    layer, (embedding, head) = _layer(candidate), _ends(candidate)
-    transfer = machine.seconds("send", candidate.stream, min(2, layout.pp), layout.world // layout.pp)
+    kinds = [_layer(candidate, kind) for kind in candidate.layer_kinds]
+    transfer = machine.seconds("send", candidate.hidden_bytes, min(2, layout.pp), layout.world // layout.pp)
     if not machine.gpu and problem.machine.crowding == 1:
-        transfer /= 2  # Sender and receiver share the work.
-    plain = {n: Passes(n * layer[0] + transfer, n * layer[1] + transfer, n * layer[2]) for n in set(candidate.layers)}
-    costs = [plain[count] for count in candidate.layers]
-    for stage, end in ((0, embedding), (-1, head)):
+        transfer /= 2  # On a CPU the sender and the receiver share the work.
+    by_layers = {}
+    for counts in set(candidate.stage_layers):
+        forward, dgrad, wgrad = (sum(map(mul, counts, seconds)) for seconds in zip(*kinds, strict=True))
+        by_layers[counts] = Passes(forward + transfer, dgrad + transfer, wgrad)
+    costs = [by_layers[counts] for counts in candidate.stage_layers]
+    for stage, end in zip((0, -1), _embedding_and_head(candidate), strict=True):
         costs[stage] = Passes(*map(sum, zip(costs[stage], end, strict=True)))
     return costs
 
 
-def _layer(candidate: Candidate) -> Passes:
-    problem, layout, widths, tokens = candidate.problem, candidate.layout, candidate.widths, candidate.tokens
-    config, machine, size = problem.config, problem.machine, problem.machine.itemsize
-    numbers = bucket_numbers(config, layout.tp, 1, False, False)
-    product = 2 * tokens * numbers / machine.matmul
+def _layer(candidate: Candidate, layer: LayerSizes) -> Passes:
+    problem, layout, tokens = candidate.problem, candidate.layout, candidate.tokens
+    machine, speed = problem.machine, problem.settings.speed
+    size = machine.itemsize
+    matmuls = 2 * tokens * layer.parameters * layer.active / machine.matmul
     squares = candidate.micro_batch_size * problem.seq_length**2
-    attention = layer_flops(config, 0, squares) / (3 * layout.tp * layout.cp * machine.attention)
+    attention = layer.spec.flops(0, squares) / (3 * layout.tp * layout.cp * machine.attention)
     # Each activation is written once and read about once in each pass; the fp32 gradient is read and written.
-    activations = (6 * candidate.stream + tokens * size * (widths.qkv + widths.queries + widths.up)) / machine.bandwidth
-    forward = product + attention + 2 * activations + size * numbers / machine.bandwidth
-    inputs = product + 2.5 * attention + 3 * activations + size * numbers / machine.bandwidth
-    weights = product + (4 + 3 * size if candidate.deepspeed else 4) * numbers / machine.bandwidth
+    written = 6 * candidate.hidden_bytes + tokens * size * (layer.attention.written + layer.ffn.written)
+    activations = written / machine.bandwidth
+    weight_reads = size * layer.parameters / machine.bandwidth
+    forward = matmuls + attention + 2 * activations + weight_reads
+    dgrad = matmuls + 2.5 * attention + 3 * activations + weight_reads
+    wgrad = matmuls + (4 + 3 * size if candidate.deepspeed else 4) * layer.parameters / machine.bandwidth
 
-    gather, scatter = _crossings(candidate)
-    swaps = sum(machine.seconds("all_to_all", tokens * size * w, layout.cp, layout.tp) for w in widths[:2])
-    forward += 2 * (gather + scatter) + swaps
-    # Under zero-bubble no weight gradient is computed beside the backward pass's collectives.
-    beside = EXPOSED if machine.gpu and candidate.schedule != "zero-bubble" else 1.0
-    inputs += 2 * (gather + beside * scatter) + swaps
-    weights += 2 * beside * gather
+    gather, scatter = _tp_collectives(candidate)
+    exchanged = (*layer.attention.all_to_alls, *layer.ffn.all_to_alls)
+    all_to_alls = sum(machine.seconds("all_to_all", tokens * size * width, layout.cp, layout.tp) for width in exchanged)
+    forward += 2 * (gather + scatter) + all_to_alls
+    # Under zero-bubble there is no wgrad for the backward pass's collectives to overlap with.
+    exposed = EXPOSED if machine.gpu and candidate.schedule != "zero-bubble" else 1.0
+    dgrad += 2 * (gather + exposed * scatter) + all_to_alls
+    wgrad += 2 * exposed * gather
 
-    speed = problem.settings.speed
-    in_mlp = product * (widths.up + widths.inner) * config.hidden_size / numbers
-    inputs += {"full": forward, "selective": activations, None: 0.0}[candidate.recompute] + in_mlp * (
-        speed.mlp_tiles > 1
-    )
+    dgrad += {"full": forward, "selective": activations, None: 0.0}[candidate.recompute]
+    if speed.mlp_tiles > 1:
+        dgrad += matmuls * layer.spec.ffn.flops(1, 0) / layer.spec.flops(1, 0)
     if speed.offload_activations and machine.gpu:
-        forward, inputs = (time + candidate.stream / HOST_LINK for time in (forward, inputs))
-    launches = machine.launch * (1 + (candidate.recompute == "full"))
-    if machine.gpu:
-        forward, inputs = max(forward, machine.launch), max(inputs, 2 * launches - weights)
+        forward += candidate.hidden_bytes / HOST_LINK
+        dgrad += candidate.hidden_bytes / HOST_LINK
+    launches = machine.launch * (2 if candidate.recompute == "full" else 1)
+    if machine.gpu:  # The host launches kernels while the GPU computes, so the slower of the two counts.
+        passes = Passes(max(forward, machine.launch), max(dgrad, 2 * launches - wgrad), wgrad)
     else:
-        forward, inputs = forward + machine.launch, inputs + launches
-    return _with_zero(candidate, Passes(forward, inputs, weights), numbers)
+        passes = Passes(forward + machine.launch, dgrad + launches, wgrad)
+    return _with_zero(candidate, passes, layer.parameters)
 
 
-def _ends(candidate: Candidate) -> tuple[Passes, Passes]:
-    """The embedding and the head. The head makes its gradients in the forward pass."""
-    machine, rows = candidate.problem.machine, candidate.widths.vocabulary
-    numbers, crossing = rows * candidate.problem.config.hidden_size, sum(_crossings(candidate)) / 2
-    plain = crossing + machine.launch / 2 + 4 * candidate.stream / machine.bandwidth
-    moved = (4 * candidate.tokens * rows + 2 * numbers) * machine.itemsize + 4 * numbers
-    loose = 16 * numbers * candidate.deepspeed / machine.bandwidth
-    head = 6 * candidate.tokens * numbers / machine.matmul + moved / machine.bandwidth
-    ends = Passes(plain, plain + loose, 0.0), Passes(plain + head, plain + loose, 0.0)
-    return _with_zero(candidate, ends[0], numbers), _with_zero(candidate, ends[1], numbers)
+def _embedding_and_head(candidate: Candidate) -> tuple[Passes, Passes]:
+    """The head computes its gradients in the forward pass."""
+    machine, rows = candidate.problem.machine, candidate.vocab_rows
+    parameters = rows * candidate.problem.config.hidden_size
+    base = sum(_tp_collectives(candidate)) / 2 + machine.launch / 2 + 4 * candidate.hidden_bytes / machine.bandwidth
+    backward = base + (16 * parameters / machine.bandwidth if candidate.deepspeed else 0)
+    moved = (4 * candidate.tokens * rows + 2 * parameters) * machine.itemsize + 4 * parameters
+    loss = 6 * candidate.tokens * parameters / machine.matmul + moved / machine.bandwidth
+    embedding = _with_zero(candidate, Passes(base, backward, 0.0), parameters)
+    return embedding, _with_zero(candidate, Passes(base + loss, backward, 0.0), parameters)
 
 
-def _crossings(candidate: Candidate) -> tuple[float, float]:
-    """Into a tensor-parallel region, and out of it."""
+def _tp_collectives(candidate: Candidate) -> tuple[float, float]:
+    """The seconds of the collective before a column-parallel layer, and of the one after a row-parallel layer."""
     layout, seconds = candidate.layout, candidate.problem.machine.seconds
     if not layout.sequence_parallel:
-        return 0.0, seconds("all_reduce", candidate.stream, layout.tp, 1)
-    whole = candidate.stream * layout.tp
+        return 0.0, seconds("all_reduce", candidate.hidden_bytes, layout.tp, 1)
+    whole = candidate.hidden_bytes * layout.tp
     return seconds("all_gather", whole, layout.tp, 1), seconds("reduce_scatter", whole, layout.tp, 1)
 
 
-def _among_replicas(candidate: Candidate, collective: str, size: float) -> float:
+def _dp_collective(candidate: Candidate, collective: str, size: float) -> float:
     return candidate.problem.machine.seconds(collective, size, candidate.replicas, candidate.layout.tp)
 
 
-def _beside(candidate: Candidate, computation: float, transfer: float) -> float:
-    """What a transfer adds to a computation that it runs beside. gloo needs the same cores, so it hides nothing."""
+def _exposed(candidate: Candidate, computation: float, transfer: float) -> float:
+    """The seconds that a transfer adds to a computation that it overlaps. gloo needs the same cores, so hides none."""
     if not candidate.problem.machine.gpu:
         return transfer
     return max(transfer - computation, 0.0) + EXPOSED * min(transfer, computation)
 
 
-def _with_zero(candidate: Candidate, passes: Passes, numbers: int) -> Passes:
-    """ZeRO-2 sums the gradients for every micro-batch, and ZeRO-3 also fetches the weights for each pass."""
+def _with_zero(candidate: Candidate, passes: Passes, parameters: int) -> Passes:
+    """Adds ZeRO-2's reduce-scatter for every micro-batch, and ZeRO-3's all-gather of the weights for each pass."""
     if candidate.zero < 2:
         return passes
     machine = candidate.problem.machine
-    fetch = _among_replicas(candidate, "all_gather", machine.itemsize * numbers) * (candidate.zero > 2)
+    fetch = _dp_collective(candidate, "all_gather", machine.itemsize * parameters) * (candidate.zero > 2)
     if candidate.problem.settings.layout.offload_parameters and machine.gpu:
-        fetch += machine.itemsize * numbers / candidate.replicas / HOST_LINK
-    reduce = _among_replicas(candidate, "reduce_scatter", 4 * numbers)
+        fetch += machine.itemsize * parameters / candidate.replicas / HOST_LINK
+    reduce = _dp_collective(candidate, "reduce_scatter", 4 * parameters)
     hooks = 0.0 if machine.gpu else machine.launch * (candidate.zero - 1) * 4
     return Passes(
-        passes.forward + _beside(candidate, passes.forward, fetch) + hooks,
-        passes.inputs + _beside(candidate, passes.inputs + passes.weights, fetch + reduce) + hooks,
-        passes.weights,
+        passes.forward + _exposed(candidate, passes.forward, fetch) + hooks,
+        passes.dgrad + _exposed(candidate, passes.dgrad + passes.wgrad, fetch + reduce) + hooks,
+        passes.wgrad,
     )
 
 
-def _update(candidate: Candidate, costs: list[Passes]) -> float:
-    """The first pipeline rank's, which is the last to have its gradients."""
+def _optimizer_step(candidate: Candidate, costs: list[Passes]) -> float:
+    """The optimizer step and its collectives, on the first pipeline rank, which is the last to have its gradients."""
     problem, layout, machine, zero = candidate.problem, candidate.layout, candidate.problem.machine, candidate.zero
-    numbers, mine = candidate.numbers(0), costs[:: layout.pp]
-    own = numbers / candidate.replicas if zero else numbers
-    reduce = _among_replicas(candidate, "reduce_scatter" if zero else "all_reduce", 4 * numbers) * (zero < 2)
-    publish = _among_replicas(candidate, "all_gather", machine.itemsize * numbers) * (zero in (1, 2))
-    seconds = (ADAM_BYTES * own + 4 * (own if zero > 1 else numbers)) / machine.bandwidth
+    parameters = candidate.parameters(0)
+    own_stages = costs[:: layout.pp]
+    own = parameters / candidate.replicas if zero else parameters
+    reduce = _dp_collective(candidate, "reduce_scatter" if zero else "all_reduce", 4 * parameters) * (zero < 2)
+    all_gather = _dp_collective(candidate, "all_gather", machine.itemsize * parameters) * (zero in (1, 2))
+    seconds = (ADAM_BYTES * own + 4 * (own if zero > 1 else parameters)) / machine.bandwidth
     if problem.settings.layout.offload_optimizer and machine.gpu:
         trips = candidate.micro_batches if zero > 1 else 1
         seconds += own * (ADAM_BYTES / HOST_ADAM_BANDWIDTH + (4 * trips + machine.itemsize) / HOST_LINK)
-    seconds += _beside(candidate, sum(cost.inputs + cost.weights for cost in mine), reduce)
-    seconds += publish if candidate.deepspeed else _beside(candidate, sum(cost.forward for cost in mine), publish)
+    seconds += _exposed(candidate, sum(cost.dgrad + cost.wgrad for cost in own_stages), reduce)
+    seconds += (
+        all_gather if candidate.deepspeed else _exposed(candidate, sum(cost.forward for cost in own_stages), all_gather)
+    )
     if problem.config.tied:
-        tied = 4 * candidate.widths.vocabulary * problem.config.hidden_size * own / numbers
+        tied = 4 * candidate.vocab_rows * problem.config.hidden_size * own / parameters
         seconds += machine.seconds("all_reduce", tied, min(2, layout.pp), layout.world // layout.pp)
     return seconds + 3 * machine.seconds("all_reduce", 0, layout.world, 1) if layout.world > 1 else seconds

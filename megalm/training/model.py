@@ -1,4 +1,4 @@
-"""One rank's part of a model: its stages, their shard specs, and the back end that holds their state."""
+"""One rank's part of a model: its pipeline stages, its modules, and the back end that holds their state."""
 
 from dataclasses import replace
 
@@ -8,76 +8,95 @@ from torch import Tensor
 from megalm.checkpoint.source import BAND, ModelSource
 from megalm.config.settings import Settings
 from megalm.distributed.main_grad import ParameterProvider
-from megalm.distributed.mesh import Mesh
+from megalm.distributed.mesh import Group, Mesh
 from megalm.distributed.pipeline.stages import stages_of
-from megalm.distributed.sharding import VOCABULARY_MULTIPLE, WEIGHT, TensorShard
+from megalm.distributed.sharding import WEIGHT, TensorShard
 from megalm.distributed.tensor_parallel import BuildContext
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
 from megalm.models.initialization import initialise
-from megalm.models.spec import global_shapes, stage_specs
-from megalm.models.transformer import Transformer
-from megalm.optim.backend import Backend, BackendConfig, FrozenBackend
+from megalm.models.spec import model_spec
+from megalm.models.transformer import MemoryOptions, Transformer
+from megalm.optim.backend import Backend, BackendConfig, FrozenBackend, OffloadedFrozenBackend
 from megalm.optim.deepspeed.backend import DeepSpeedBackend, DeepSpeedWeights
 from megalm.optim.zero import NativeBackend
-from megalm_kernels import Kernels, select
+from megalm_kernels import select
 from megalm_kernels.choice import KernelError
+from megalm_kernels.matmul import thin_linear
 
-
-def _backend(plan: BackendConfig) -> Backend:
-    layout = plan.settings.layout
-    if plan.frozen:
-        return DeepSpeedWeights(plan) if layout.zero_stage == 3 else FrozenBackend(plan)
-    return DeepSpeedBackend(plan) if layout.deepspeed else NativeBackend(plan)
+VOCAB_TABLES = ("embedding.weight", "head.weight")  # The tensors with a row for each token.
 
 
 class Model:
     def __init__(self, config: ModelConfig, settings: Settings, mesh: Mesh, frozen: bool = False) -> None:
-        """`settings` are settled ones. The weights are zeros until `initialise` or `load`.
+        """`settings` must be resolved. The weights are zeros until `initialise` or `load`.
 
-        A `frozen` model has weights alone, in the compute dtype, and cannot be trained.
+        A `frozen` model has only weights, in the compute dtype, and cannot be trained.
         """
-        self.config, self.settings, self.mesh = config, settings, mesh
-        run, pp = settings.run, mesh.pp
-        self.dtype = torch.bfloat16 if run.bf16 else torch.float16 if run.fp16 else torch.float32
-        self.stages = stages_of(settings.layout.pipeline_layers, pp.size, pp.rank)
-        layers = [number for stage in self.stages.values() for number in stage.layers]
-        self.specs = stage_specs(config, mesh.tp_rank, layers, pp.rank == 0, pp.rank == pp.size - 1)
-        self.kernels = self._kernels()
-        self.backend = _backend(BackendConfig(self.specs, self._decoder, mesh, self.dtype, settings, frozen))
+        self.config = config
+        self.settings = settings
+        self.mesh = mesh
+        self.dtype = torch.bfloat16 if settings.run.bf16 else torch.float16 if settings.run.fp16 else torch.float32
+        self.spec = replace(model_spec(config), trainable=not frozen)
+        self.stages = stages_of(settings.layout.pipeline_layers, mesh.pp.size, mesh.pp.rank)
+        self.specs = self.spec.parameters(mesh.tp_rank, self.stages.values())
+        try:
+            self.kernels = select(
+                settings.speed.kernels, mesh.device, self.dtype, self.spec.kernel_widths(mesh.tp_rank)
+            )
+        except KernelError as error:
+            raise UserError(str(error)) from error
+        self.backend = _build_backend(
+            BackendConfig(
+                self.specs, self._build, mesh, self.dtype, settings.layout, settings.optimizer, settings.speed.compile
+            )
+        )
+
+    def weight_shards(self) -> list[TensorShard]:
+        return [shard for shard in self.backend.shards() if shard.kind == WEIGHT]
 
     def initialise(self) -> None:
-        weights = (piece for piece in self.backend.shards() if piece.kind == WEIGHT)
-        initialise(weights, self.specs, self.settings.run.seed)
+        initialise(self.weight_shards(), self.specs, self.settings.run.seed)
         self.backend.after_load(0)
 
     def load(self, source: ModelSource, moments: bool) -> None:
-        source.read_into([piece for piece in self.backend.shards() if moments or piece.kind == WEIGHT])
+        source.read_into(list(self.backend.shards()) if moments else self.weight_shards())
         self.backend.after_load(source.optimizer_step if moments else 0)
 
-    def _decoder(self, weights: ParameterProvider) -> Transformer:
-        return Transformer(
-            self.config, BuildContext(self.mesh, self.kernels, weights), self.stages.values(), self.settings.speed
+    def decoding_module(self) -> Transformer:
+        """The same parameters without SP, CP, dropout or compilation. Use it inside `backend.gathered()`."""
+        mesh = replace(self.mesh, layout=replace(self.mesh.layout, sequence_parallel=False), cp=Group())
+        build = BuildContext(
+            mesh, replace(self.kernels, linear=thin_linear), ParameterProvider(self.backend.parameters)
         )
+        return Transformer(self.spec, build, self.stages.values(), MemoryOptions()).eval()
 
-    def _kernels(self) -> Kernels:
-        config, share = self.config, self.mesh.tp_rank
-        widths = {
-            "rms_norm" if config.normalization == "RMSNorm" else "layer_norm": config.hidden_size,
-            "swiglu" if config.activation == "swiglu" else "bias_gelu": share.width(config.ffn_hidden_size),
-            "loss": share.width(config.vocab_size, VOCABULARY_MULTIPLE),
-        } | ({"rotary": config.kv_channels} if config.rotary_percent else {})
-        try:
-            return select(self.settings.speed.kernels, self.mesh.device, self.dtype, widths)
-        except KernelError as error:
-            raise UserError(str(error)) from error
+    def _build(self, provider: ParameterProvider) -> Transformer:
+        speed = self.settings.speed
+        options = MemoryOptions(speed.recompute, speed.offload_activations, speed.mlp_tiles, speed.logit_block_size)
+        module = Transformer(self.spec, BuildContext(self.mesh, self.kernels, provider), self.stages.values(), options)
+        used = set(module.parameters())
+        if unused := [name for name, parameter in provider.parameters.items() if parameter not in used]:
+            raise KeyError(f"the model's spec has parameters that no module uses: {', '.join(unused)}")
+        if speed.compile:
+            for layer in module.layers.values():
+                layer.compile(fullgraph=True)
+        return module
 
 
-BY_TOKEN = ("embedding.weight", "head.weight")
+def _build_backend(config: BackendConfig) -> Backend:
+    if not config.frozen:
+        return DeepSpeedBackend(config) if config.layout.deepspeed else NativeBackend(config)
+    if config.layout.zero_stage == 3:
+        return DeepSpeedWeights(config)
+    return OffloadedFrozenBackend(config) if config.layout.offload_parameters else FrozenBackend(config)
 
 
 def warm_start(model: Model, source: ModelSource, new_tokens: tuple[int, ...] = ()) -> list[str]:
-    """A head that `source` lacks is fresh, and so is a scalar one with other outputs. Returns notices about them."""
+    """Loads the weights of another model, which may lack this one's head or the rows of `new_tokens`.
+
+    A head that does not fit is randomly initialised. Returns a notice for each such tensor.
+    """
     config, old = model.config, source.config
     same_head = (old.num_labels, old.score_bias) == (config.num_labels, config.score_bias)
     if old.label_names and config.label_names and old.label_names != config.label_names:
@@ -86,37 +105,42 @@ def warm_start(model: Model, source: ModelSource, new_tokens: tuple[int, ...] = 
                 f"{source.folder} has these heads in another order. Give --label-field {' '.join(old.label_names)}."
             )
         same_head = False
-    pieces = [piece for piece in model.backend.shards() if piece.kind == WEIGHT]
-    absent = [n for n in global_shapes(config) if n not in source.weights or (n.startswith("score.") and not same_head)]
-    initialise((piece for piece in pieces if piece.name in absent), model.specs, model.settings.run.seed)
-    kept = [piece for piece in pieces if piece.name not in absent]
-    source.read_into([part for piece in kept if (part := _old_rows(piece, old.vocab_size))])
-    for name in BY_TOKEN if new_tokens else ():
-        places = [(p, token - p.global_offset[0]) for p in kept if p.name == name for token in new_tokens]
-        places = [(piece, row) for piece, row in places if 0 <= row < len(piece.view)]
-        if places:
+    absent = [
+        name
+        for name in model.spec.global_shapes
+        if name not in source.weights or (name.startswith("score.") and not same_head)
+    ]
+    shards = model.weight_shards()
+    initialise((shard for shard in shards if shard.name in absent), model.specs, model.settings.run.seed)
+    loaded = [shard for shard in shards if shard.name not in absent]
+    source.read_into([part for shard in loaded if (part := _old_rows(shard, old.vocab_size))])
+    for name in VOCAB_TABLES if new_tokens else ():
+        rows = [(s, token - s.global_offset[0]) for s in loaded if s.name == name for token in new_tokens]
+        if held := [(shard, row) for shard, row in rows if 0 <= row < len(shard.view)]:
             mean = _mean_row(source, name, min(*new_tokens, old.vocab_size))
-            for piece, row in places:
-                piece.view.detach()[row].copy_(mean.narrow(0, piece.global_offset[1], piece.view.shape[1]))
+            for shard, row in held:
+                shard.view.detach()[row].copy_(mean.narrow(0, shard.global_offset[1], shard.view.shape[1]))
     model.backend.after_load(0)
     return [f"note: {name} starts fresh: the starting point has none that fits." for name in absent]
 
 
-def _old_rows(piece: TensorShard, vocab_size: int) -> TensorShard | None:
-    if piece.name not in BY_TOKEN:
-        return piece
-    rows = vocab_size - piece.global_offset[0]
+def _old_rows(shard: TensorShard, vocab_size: int) -> TensorShard | None:
+    """The part of a shard that a model with this smaller vocabulary has."""
+    if shard.name not in VOCAB_TABLES:
+        return shard
+    rows = vocab_size - shard.global_offset[0]
     return (
-        replace(piece, global_shape=(vocab_size, piece.global_shape[1]), view=piece.view[:rows]) if rows > 0 else None
+        replace(shard, global_shape=(vocab_size, shard.global_shape[1]), view=shard.view[:rows]) if rows > 0 else None
     )
 
 
 def _mean_row(source: ModelSource, name: str, rows: int) -> Tensor:
-    """A new token's logit is then the mean of the old ones, so the model's predictions barely move."""
-    whole = source.weights[name].shape
-    total, step = torch.zeros(whole[1], dtype=torch.float64, device="cpu"), max(1, BAND // whole[1])
+    """The mean of a table's first rows. A new token that starts from it barely changes the model's predictions."""
+    shape = source.weights[name].shape
+    total = torch.zeros(shape[1], dtype=torch.float64, device="cpu")
+    step = max(1, BAND // shape[1])
     for start in range(0, rows, step):
-        band = torch.empty(min(step, rows - start), whole[1], dtype=torch.float64, device="cpu")
-        source.read_into([TensorShard(WEIGHT, name, whole, (start, 0), band, False)])
+        band = torch.empty(min(step, rows - start), shape[1], dtype=torch.float64, device="cpu")
+        source.read_into([TensorShard(WEIGHT, name, shape, (start, 0), band, False)])
         total += band.sum(0)
     return (total / rows).float()

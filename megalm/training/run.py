@@ -13,12 +13,11 @@ from megalm.config.model import differences, resolve_model
 from megalm.config.settings import Settings, export_folder
 from megalm.config.validation import resolve_settings
 from megalm.distributed.layout import Layout
-from megalm.distributed.pipeline.stages import balanced_layers
 from megalm.errors import UserError
 from megalm.files import atomic_write
 from megalm.metrics.reporter import check_outputs
 from megalm.models.config import ModelConfig
-from megalm.models.spec import global_shapes
+from megalm.models.spec import balanced_layers, global_shapes
 from megalm.optim.lr_schedule import LRSchedule, build_lr_schedule
 from megalm.tokenizer.resolve import Vocabulary
 from megalm.training.progress import run_end

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megalm.data.batch import Batch
 from megalm.distributed.collectives import Pending, all_reduce, receive, send
-from megalm.distributed.main_grad import Work
+from megalm.distributed.main_grad import WgradWork
 from megalm.distributed.mesh import Mesh
 from megalm.distributed.pipeline.schedules import BACKWARD, FORWARD, RECEIVE, SEND, WEIGHTS, Action, schedule
 from megalm.distributed.seeds import derive_seed
@@ -45,7 +45,7 @@ class _Runner:
         self.sending: dict[int, Pending] = {}  # By peer.
         self.result: Tensor | None = None  # What the last computation has for another rank.
         self.graphs: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # A forward pass's input and output.
-        self.deferred: dict[tuple[int, int], list[Work]] = {}
+        self.deferred: dict[tuple[int, int], list[WgradWork]] = {}
 
     def forward(self, action: Action) -> None:
         model, mesh = self.model, self.model.mesh

@@ -17,10 +17,11 @@ from megalm.data.pretraining.masks import Row, make_example
 from megalm.distributed.collectives import all_reduce, host_all_reduce
 from megalm.distributed.mesh import Group
 from megalm.distributed.seeds import derive_seed
-from megalm.distributed.sharding import EXP_AVG, WEIGHT, TensorShard, TPRank
+from megalm.distributed.sharding import WEIGHT, TensorShard
 from megalm.errors import UserError
 from megalm.models.initialization import initialise
-from megalm.models.spec import global_shapes, stage_specs
+from megalm.models.spec import global_shapes, model_spec
+from megalm.optim.optimizers import EXP_AVG
 from megalm.tasks.pretrain.task import NextToken, Pretrain
 from megalm.training.loader import Loader
 from megalm.training.model import Model
@@ -72,7 +73,7 @@ def whole_start(job: Run, weights: str | None, device: torch.device) -> dict[str
     if weights:
         open_model(weights).read_into(pieces)
     else:
-        specs = stage_specs(config, TPRank(), list(range(config.num_layers)), True, True)
+        specs = model_spec(config).unsharded()
         initialise(pieces, specs, job.settings.run.seed)
         _jitter(pieces)
     return {piece.name: piece.view for piece in pieces}

@@ -12,7 +12,7 @@ from megalm.checkpoint.source import StoredShard, StoredTensor
 from megalm.checkpoint.tensor_files import header, open_safetensors
 from megalm.errors import UserError
 from megalm.inference.forward import score_texts
-from megalm.models.families.hf_config import from_hf
+from megalm.models.hf_config import from_hf
 from support.models import FAMILIES, tiny_model
 from support.preferences import classifier_job, tiny_folder
 from support.training import build_model, on_ranks

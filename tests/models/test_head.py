@@ -26,10 +26,8 @@ TEMPERATURE = 0.7
 class OneWeight:
     def __init__(self, weight, sunk):
         self.weight = nn.Parameter(weight)
+        self.parameters = {"weight": self.weight}
         self.into = MainGrad(torch.zeros(weight.shape), WeightGradStore()) if sunk else None
-
-    def parameter(self, name):
-        return self.weight
 
     def main_grad(self, name):
         return self.into
@@ -54,7 +52,7 @@ def _check_gradients(job, dtype, tolerance):
         (total := loss(expected, slice(None)).sum()).backward()
         for fused, sunk in ((False, False), (False, True), (True, False), (True, True)):
             weights, inputs = OneWeight(shard.clone(), sunk), hidden.clone().requires_grad_()
-            head = LMHead(job.config, BuildContext(mesh, Kernels(), weights), block_rows=4)
+            head = LMHead(VOCAB, BuildContext(mesh, Kernels(), weights), block_rows=4)
             if fused:
                 value, log_probs = head.token_loss(inputs, scored, targets, loss, TEMPERATURE)
             else:

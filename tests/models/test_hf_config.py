@@ -9,7 +9,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from megalm.errors import UserError
 from megalm.models.config import RotaryScaling
-from megalm.models.families.hf_config import FAMILIES, from_hf, to_hf
+from megalm.models.families import families
+from megalm.models.hf_config import from_hf, to_hf
 from support.checkpoints import small_config
 
 LLAMA = {"model_type": "llama", "max_position_embeddings": 4096}
@@ -40,9 +41,9 @@ def resaved(entries):
     return json.loads(theirs(entries).to_json_string(use_diff=False))
 
 
-@pytest.mark.parametrize("arch", FAMILIES)
+@pytest.mark.parametrize("arch", families())
 def test_absent_keys_take_transformers_defaults(arch):
-    bare = {"model_type": FAMILIES[arch].model_type}
+    bare = {"model_type": families()[arch].model_type}
     ours, oracle = from_hf(bare), theirs(bare)
     assert ours == from_hf(resaved(bare))
     assert (ours.hidden_size, ours.num_layers) == (oracle.hidden_size, oracle.num_hidden_layers)

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from megalm.data.batch import pack
 from megalm.models.rope import Rotary
+from megalm.models.spec import model_spec
 from megalm.tasks.pretrain.task import NextToken
 from megalm.training.step import train_step
 from support.models import tiny_model
@@ -78,7 +79,7 @@ def dropped(job):
     """Where the embedding's dropout struck, and attention's seeds, for two micro-batches in each of two steps."""
     model, masks, seeds = build_model(job), [], []
     for layer in model.backend.module.layers.values():
-        layer.register_forward_pre_hook(lambda _, inputs: seeds.append(int(inputs[1].seed)))
+        layer.register_forward_pre_hook(lambda _, inputs: seeds.append(int(inputs[1].dropout_seed)))
     model.backend.module.layers["0"].register_forward_pre_hook(lambda _, inputs: masks.append(inputs[0] == 0))
     for step in (1, 2):
         train_step(model, NextToken(32), [pack(random_examples(1), model.mesh)] * 2, [1.0], step, 0.0)
@@ -96,7 +97,7 @@ def test_dropout_agrees_where_the_stream_is_shared_and_nowhere_else(flags, strea
 def test_rotary_angles_at_half_a_million():
     config = replace(job_of(SMALL + "--arch llama --kv-channels 128").config, rotary_base=128e6)
     positions = np.array([0, 100_001, 524_287])
-    cos, sin = Rotary(config, torch.device("cpu"))(torch.from_numpy(positions))
+    cos, sin = Rotary(model_spec(config).layers[0].attention.rope, torch.device("cpu"))(torch.from_numpy(positions))
     angles = positions[:, None].astype(np.longdouble) * np.longdouble(128e6) ** (
         -np.arange(0, 128, 2) / np.longdouble(128)
     )

@@ -36,7 +36,7 @@ def evaluated(model, count=8):
 def present(model):
     """The share of this rank's matrices that are whole just now."""
     whole = sum(parameter.numel() for parameter in model.backend.module.parameters() if parameter.dim() > 1)
-    return whole / sum(spec.numel for spec in model.specs.values() if spec.decays)
+    return whole / sum(spec.numel for spec in model.specs.values() if len(spec.shape) > 1)
 
 
 def _policy_and_reference(job):

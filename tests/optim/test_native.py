@@ -16,7 +16,9 @@ def events_of_two_steps(job):
 
         def noted(bucket, name=name, plain=plain):
             if name != "wait" or bucket.pending:
-                events.append((name, min(bucket.units) if bucket.layout.decays else "norms"))
+                events.append(
+                    (name, min(bucket.layout.units) if bucket.layout.optimizer_group == "matrices" else "norms")
+                )
             plain(bucket)
 
         setattr(FlatBucket, name, noted)
@@ -38,7 +40,7 @@ def test_reductions_overlap_the_last_backward_pass_and_gathers_the_next_forward_
 
 
 def state_bytes(job):
-    return sum(bucket.first_moment.nbytes for bucket in build_model(job).backend.buckets)
+    return sum(bucket.state["exp_avg"].nbytes for bucket in build_model(job).backend.buckets)
 
 
 def test_zero_1_shards_the_state_over_dp_and_cp():

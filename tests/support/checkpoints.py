@@ -7,8 +7,9 @@ import torch
 from megalm.checkpoint.save import Checkpointer
 from megalm.distributed.mesh import Group
 from megalm.distributed.sharding import TensorShard, TPRank, shards_of
-from megalm.models.config import PRESETS, ModelConfig
-from megalm.models.spec import global_shapes, stage_specs
+from megalm.models.config import ModelConfig
+from megalm.models.families import families
+from megalm.models.spec import global_shapes, model_spec
 
 KINDS = ("weight", "exp_avg", "exp_avg_sq")
 STATE = {"run": "abc", "optimizer_step": 7, "dtype": "float32"}
@@ -17,7 +18,7 @@ STATE = {"run": "abc", "optimizer_step": 7, "dtype": "float32"}
 def small_config(arch="llama", **changes):
     sizes = {"num_layers": 2, "hidden_size": 32, "ffn_hidden_size": 21, "num_attention_heads": 4, "kv_channels": 8}
     more = {"num_query_groups": 4 if arch in ("gpt2", "neox") else 2, "vocab_size": 131, "max_position_embeddings": 24}
-    return ModelConfig(arch=arch, **PRESETS[arch] | sizes | more | changes)
+    return ModelConfig(arch=arch, **families()[arch].preset | sizes | more | changes)
 
 
 def tensors_of(config, step=0, kinds=KINDS):
@@ -42,7 +43,7 @@ def rank_shards(config, tp, dp, rank, tensors=None, kinds=KINDS):
     """A rank's shards under TP and flat ZeRO shards, holding `tensors`' values or else zeros."""
     replica, tp_rank = divmod(rank, tp)
     shards = []
-    for spec in stage_specs(config, TPRank(tp_rank, tp), list(range(config.num_layers)), True, True).values():
+    for spec in model_spec(config).parameters(TPRank(tp_rank, tp), [model_spec(config).single_stage]).values():
         start, stop = (spec.numel * part // dp for part in (replica, replica + 1))
         for kind in kinds:
             shards += shards_of(kind, spec, start, torch.zeros(stop - start), tp_rank, True)

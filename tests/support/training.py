@@ -12,8 +12,9 @@ from megalm.checkpoint.load import open_model
 from megalm.cli.parser import parse
 from megalm.data.batch import pack
 from megalm.data.example import Example
-from megalm.distributed.sharding import EXP_AVG, EXP_AVG_SQ, WEIGHT, TensorShard
+from megalm.distributed.sharding import WEIGHT, TensorShard
 from megalm.models.spec import global_shapes
+from megalm.optim.optimizers import EXP_AVG, EXP_AVG_SQ
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tasks.pretrain.data import outline, prepare
 from megalm.tasks.pretrain.task import NextToken, Pretrain

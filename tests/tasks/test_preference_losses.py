@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from megalm.data.example import texts_apart
-from megalm.distributed.sharding import EXP_AVG, WEIGHT
+from megalm.distributed.sharding import WEIGHT
+from megalm.optim.optimizers import EXP_AVG
 from megalm.tasks.rater.task import Judgments
 from megalm.tasks.reward.task import Preference
 from megalm.training.loader import Loader

@@ -8,8 +8,9 @@ import torch
 import transformers
 
 from megalm.checkpoint.load import open_model
-from megalm.distributed.sharding import EXP_AVG, WEIGHT, TensorShard
+from megalm.distributed.sharding import WEIGHT, TensorShard
 from megalm.errors import UserError
+from megalm.optim.optimizers import EXP_AVG
 from support.finetuning import WORDS, byte_tokenizer, finetune, write_rows
 from support.models import tiny_model
 from support.oracle import canonical

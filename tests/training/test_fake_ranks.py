@@ -91,7 +91,7 @@ def peak_of_a_step(job):
     mesh = mesh_for(job, torch.device("cpu"))
     with FakeTensorMode(allow_non_fake_inputs=True), FakeMemory() as memory:
         model, updates = Model(job.config, job.settings, mesh), []
-        model.backend.adam.register_step_post_hook(lambda *_: updates.append(True))
+        model.backend.optimizer.register_step_post_hook(lambda *_: updates.append(True))
         train_step(
             model, NextToken(job.seq_length), [pack([row_of(job.seq_length, 200_000)], mesh)] * 2, [1e6], 1, 1e-4
         )

@@ -8,13 +8,11 @@ import torch
 from megalm.cli import verify
 from megalm.cli.parser import parse
 from megalm.distributed import tensor_parallel as layers
-from megalm.distributed.sharding import ShardSpec
+from megalm.distributed.sharding import ParamSpec
 from megalm.errors import UserError
 from megalm.models.initialization import initialise
 from megalm.models.spec import parameter_count
-from megalm.optim import grad_sync as gradients
-from megalm.optim import zero as flat
-from megalm.optim import zero as native
+from megalm.optim import grad_sync, zero
 from megalm.training import loader
 from megalm.verify.plain import PlainDecoder
 from megalm.verify.trial import VerifySettings, prepare_trial
@@ -85,21 +83,36 @@ def test_sound_layouts_agree(flags):
     assert verdict(SMALL + flags) == 0
 
 
+def skip_all_reduces_over(group_name):
+    init = grad_sync.GradSync.__init__
+
+    def skipping(self, gradients, mesh):
+        init(self, gradients, mesh)
+        self.all_reduces = [each for each in self.all_reduces if each.group is not getattr(mesh, group_name)]
+
+    grad_sync.GradSync.__init__ = skipping
+
+
 def replicas_drift():
-    gradients.SharedSum.run = lambda self: None
+    skip_all_reduces_over("tp")
 
 
 def tied_embeddings_part():
-    native.all_reduce = lambda tensor, group: flat.Pending(tensor, group)
+    skip_all_reduces_over("embedding")
 
 
 def norm_counts_copies():
-    whole = native.global_norm
-    native.global_norm = lambda counted, mesh: whole(counted + [view for view in counted if view.dim() == 1], mesh)
+    init = grad_sync.GradSync.__init__
+
+    def counting_twice(self, gradients, mesh):
+        init(self, gradients, mesh)
+        self.counted += [view for view in self.counted if view.dim() == 1]
+
+    grad_sync.GradSync.__init__ = counting_twice
 
 
 def gradients_not_cleared():
-    step = native.NativeBackend.step
+    step = zero.NativeBackend.step
 
     def keeping(self, lr, scale):
         kept = self.gradients["layers.1.mlp.down.weight"].clone()
@@ -107,7 +120,7 @@ def gradients_not_cleared():
         self.gradients["layers.1.mlp.down.weight"].copy_(kept)
         return norm
 
-    native.NativeBackend.step = keeping
+    zero.NativeBackend.step = keeping
 
 
 def mean_of_means():
@@ -131,7 +144,7 @@ def bias_added_on_every_rank():
 
 
 def everything_decays():
-    ShardSpec.decays = True
+    ParamSpec.optimizer_group = "matrices"
 
 
 def streams_depend_on_the_rank():

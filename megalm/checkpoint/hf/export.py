@@ -21,7 +21,7 @@ from megalm.distributed.sharding import WEIGHT, TensorShard
 from megalm.errors import UserError
 from megalm.files import atomic_write
 from megalm.models.config import ModelConfig
-from megalm.models.families.hf_config import to_hf
+from megalm.models.hf_config import to_hf
 from megalm.tokenizer.load import Tokenizer, tokenizer_in
 
 MANIFEST_VERSION = 1

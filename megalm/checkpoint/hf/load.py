@@ -7,13 +7,14 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from megalm.checkpoint.hf.names import NAMINGS, their_tensors
+from megalm.checkpoint.hf.names import their_tensors
 from megalm.checkpoint.source import ModelSource, OptimizerState, StoredShard, StoredTensor, mismatch
 from megalm.checkpoint.tensor_files import DTYPES, File, TensorReader, open_safetensors, plain_name, read_json
 from megalm.errors import UserError
 from megalm.hub import resolve_folder
 from megalm.models.config import ModelConfig
-from megalm.models.families.hf_config import from_hf
+from megalm.models.families import families
+from megalm.models.hf_config import from_hf
 from megalm.tokenizer.load import TOKENIZER_FILES
 
 CONFIG = "config.json"
@@ -105,7 +106,7 @@ def _open_adam_state(name: str, config: ModelConfig) -> OptimizerState:
 
 def _with_hf_names(found: Mapping[str, TensorReader], config: ModelConfig, origin: str) -> dict[str, TensorReader]:
     """Renames tensors as transformers' model names them. Drops buffers, and the second copy of a tied embedding."""
-    naming = NAMINGS[config.arch]
+    naming = families()[config.arch].tensors
     expected = their_tensors(config)
     head = f"{naming.head}.weight"
     embedding = next(iter(expected))

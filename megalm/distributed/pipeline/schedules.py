@@ -1,4 +1,4 @@
-"""Pipeline schedules, as a list of actions for each rank.
+"""Pipeline schedules (1F1B, interleaved and zero-bubble), as a list of actions for each rank.
 
 A schedule only says in what order a rank computes. Transfers are then placed from one timeline of all ranks, so that
 every rank meets its transfers in the same global order: no schedule can deadlock, even if each transfer blocks.
@@ -15,30 +15,31 @@ class Action(NamedTuple):
     kind: str
     micro_batch: int
     stage: int
-    # For a transfer, the fields above name the action that needs the tensor, and these say which way it flows.
-    flow: str = ""
+    # For a send or receive, `micro_batch` and `stage` name the pass that needs the tensor.
+    flow: str = ""  # That pass's kind: FORWARD for hidden states, BACKWARD for their gradient.
     peer: int = -1
-    last: bool = False  # The stage's last backward pass, whose weight gradients start the reduction over replicas.
+    last: bool = False  # Marks a stage's last backward pass of the step, which starts the gradient reduction.
 
 
 Orders = list[list[Action]]
 
 
 def _alternating(forwards: list[Action], backwards: list[Action], warmup: int) -> Iterator[Action]:
+    """`warmup` forward passes, then one forward and one backward in turn, then the remaining backward passes."""
     yield from forwards[:warmup]
     for number, backward in enumerate(backwards):
         yield from forwards[warmup + number : warmup + number + 1]
         yield backward
 
 
-def _one_f_one_b(rank: int, pp: int, count: int, chunks: int) -> Iterator[Action]:
+def _1f1b(rank: int, pp: int, count: int, chunks: int) -> Iterator[Action]:
     forwards, backwards = ([Action(kind, n, rank) for n in range(count)] for kind in (FORWARD, BACKWARD))
     return _alternating(forwards, backwards, pp - 1 - rank)
 
 
 def _zero_bubble(rank: int, pp: int, count: int, chunks: int) -> Iterator[Action]:
-    """ZB-H1 (Qi et al., 2024): rank r runs r weight gradients behind, in memory that 1F1B leaves unused there."""
-    for action in _one_f_one_b(rank, pp, count, chunks):
+    """ZB-H1 (Qi et al., 2024): rank r defers each wgrad by r micro-batches, in memory that 1F1B leaves unused."""
+    for action in _1f1b(rank, pp, count, chunks):
         yield action
         if action.kind == BACKWARD and action.micro_batch >= rank:
             yield Action(WEIGHTS, action.micro_batch - rank, rank)
@@ -46,7 +47,7 @@ def _zero_bubble(rank: int, pp: int, count: int, chunks: int) -> Iterator[Action
 
 
 def _in_rounds(kind: str, stages: range, pp: int, count: int) -> list[Action]:
-    """Rounds of PP micro-batches through each of the rank's stages. The last round is filled up."""
+    """Takes PP micro-batches at a time through each of a rank's stages. The caller drops the last round's surplus."""
     return [Action(kind, start + n, stage) for start in range(0, count, pp) for stage in stages for n in range(pp)]
 
 
@@ -62,7 +63,7 @@ def _forward_only(rank: int, pp: int, count: int, chunks: int) -> Iterator[Actio
     return (action for action in order if action.micro_batch < count)
 
 
-ORDERS = {"1f1b": _one_f_one_b, "interleaved": _interleaved, "zero-bubble": _zero_bubble, "forward": _forward_only}
+ORDERS = {"1f1b": _1f1b, "interleaved": _interleaved, "zero-bubble": _zero_bubble, "forward": _forward_only}
 
 
 def compute_orders(name: str, pp: int, micro_batches: int, chunks: int = 1) -> Orders:
@@ -81,7 +82,7 @@ def needs(action: Action, stages: int) -> Action | None:
 
 
 def unit_costs(orders: Orders) -> Callable[[Action], float]:
-    """One each for the forward pass and the two halves of the backward pass."""
+    """Costs in which the forward pass, dgrad and wgrad each take one unit of time."""
     split = any(action.kind == WEIGHTS for action in orders[0])
     return lambda action: 2 if action.kind == BACKWARD and not split else 1
 
@@ -90,7 +91,8 @@ def finish_times(orders: Orders, cost: Callable[[Action], float]) -> dict[Action
     """When each action ends, if each starts as early as it can and transfers are free."""
     stages = 1 + max(action.stage for action in orders[-1])
     ends: dict[Action, float] = {}
-    done, clocks = [0] * len(orders), [0.0] * len(orders)
+    done = [0] * len(orders)
+    clocks = [0.0] * len(orders)
     while len(ends) < sum(map(len, orders)):
         before = len(ends)
         for rank, order in enumerate(orders):
@@ -108,10 +110,11 @@ def finish_times(orders: Orders, cost: Callable[[Action], float]) -> dict[Action
 
 @lru_cache(maxsize=8)
 def schedule(name: str, pp: int, micro_batches: int, chunks: int = 1) -> Orders:
+    """Each rank's passes, with the sends and receives between them."""
     orders = compute_orders(name, pp, micro_batches, chunks)
     ends = finish_times(orders, unit_costs(orders))
     lists: Orders = [[] for _ in range(pp)]
-    # In order of their ends, so a receive is posted before the computation that runs while its tensor is on the way.
+    # Sorting by end time posts each receive before the computation that it overlaps with.
     for action in sorted(ends, key=ends.__getitem__):
         kind, micro_batch, stage = action[:3]
         lists[stage % pp].append(action._replace(last=kind == BACKWARD and micro_batch == micro_batches - 1))

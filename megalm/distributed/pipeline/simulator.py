@@ -1,4 +1,4 @@
-"""Runs a schedule on paper: whether it can hang, how long it idles, and how much it holds."""
+"""Simulates a pipeline schedule: whether it can deadlock, the size of its bubble, and the activations it holds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from megalm.distributed.pipeline.schedules import (
 class Timeline:
     spans: list[list[tuple[Action, float, float]]]  # For each rank: action, start, end.
     length: float
-    idle: float  # Of the busiest rank.
+    idle: float  # The idle time of the busiest rank.
     peaks: list[int]  # For each rank, the most (micro-batch, stage) pairs whose activations it holds at once.
 
     @property
@@ -30,10 +30,11 @@ class Timeline:
 
 
 def simulate(lists: Orders, stage_costs: Sequence[float] | None = None) -> Timeline:
-    """A stage's cost is that of its forward pass; by default, a rank's stages add up to 1."""
+    """`stage_costs` are the times of each stage's forward pass. By default, a rank's stages add up to 1."""
     orders = [[Action(*action[:3]) for action in actions if not action.flow] for actions in lists]
     stages = 1 + max(action.stage for action in orders[-1])
-    costs, units = stage_costs or [len(lists) / stages] * stages, unit_costs(orders)
+    costs = stage_costs or [len(lists) / stages] * stages
+    units = unit_costs(orders)
 
     def cost(action: Action) -> float:
         return units(action) * costs[action.stage]
@@ -54,7 +55,7 @@ def _peak(order: list[Action]) -> int:
 
 
 def stuck(lists: Orders) -> dict[int, Action]:
-    """Where each rank would hang or go wrong; empty if all finish.
+    """The action at which each rank would deadlock or lack its input; empty if all ranks finish.
 
     The rules are NCCL's at their strictest: a transfer blocks its rank until the peer has come to the same one.
     """

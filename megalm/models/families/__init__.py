@@ -1,1 +1,70 @@
-"""The model families."""
+"""The model families. Each file here defines one as `FAMILY`, and the file's name is its --arch."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from megalm.models.blocks import LayerSpec
+
+# For each field of ModelConfig: its key in config.json, and transformers' default for that key.
+ConfigKeys = dict[str, tuple[str, Any]]
+
+
+@dataclass(frozen=True)
+class TensorNames:
+    """How transformers names a family's tensors."""
+
+    body: str  # The prefix of everything but the head.
+    layers: str
+    head: str
+    modules: dict[str, str]  # From megalm's name to transformers'. Modules that get the same name are fused, in order.
+    fused_by_head: bool = False  # The fused matrix has q, k and v of the first head, then of the second, and so on.
+    transposed: bool = False  # A layer's matrices are [inputs, outputs].
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str  # config.json's `model_type`.
+    architecture: str  # transformers' class for the language model.
+    keys: ConfigKeys
+    activations: dict[str, str]  # From config.json's name to megalm's. An export uses the first that matches.
+    tensors: TensorNames
+    preset: dict[str, Any] = field(default_factory=dict)  # Where it differs from ModelConfig's defaults, Llama's.
+    # From the layer that ModelConfig describes, and its number, to the family's own layer.
+    layer: Callable[[LayerSpec, int], LayerSpec] = lambda standard, number: standard
+    fixed: dict[str, Any] = field(default_factory=dict)  # Keys of config.json for which megalm computes one value only.
+    aliases: dict[str, str] = field(default_factory=dict)  # Other spellings of keys, which outrank the usual ones.
+    heads_divide_hidden_size: bool = False  # transformers refuses any other model of this family.
+    window_is_optional: bool = False  # `use_sliding_window` and `max_window_layers` say which layers have a window.
+
+
+@cache
+def families() -> dict[str, Family]:
+    """By --arch."""
+    names = sorted(module.name for module in pkgutil.iter_modules(__path__))
+    return {name: importlib.import_module(f"{__name__}.{name}").FAMILY for name in names}
+
+
+def common_keys(vocab: int, hidden: int, layers: int, heads: int, ffn: int | None, positions: int) -> ConfigKeys:
+    """The keys that most families' config.json have, with these defaults."""
+    return {
+        "vocab_size": ("vocab_size", vocab),
+        "hidden_size": ("hidden_size", hidden),
+        "num_layers": ("num_hidden_layers", layers),
+        "num_attention_heads": ("num_attention_heads", heads),
+        "ffn_hidden_size": ("intermediate_size", ffn),
+        "max_position_embeddings": ("max_position_embeddings", positions),
+        "activation": ("hidden_act", "silu"),
+        "norm_epsilon": ("rms_norm_eps", 1e-6),
+        "attention_dropout": ("attention_dropout", 0.0),
+        "init_method_std": ("initializer_range", 0.02),
+        "tied": ("tie_word_embeddings", False),
+        "bos_token_id": ("bos_token_id", 1),
+        "eos_token_ids": ("eos_token_id", 2),
+        "pad_token_id": ("pad_token_id", None),
+    }

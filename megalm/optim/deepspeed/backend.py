@@ -1,4 +1,4 @@
-"""The DeepSpeed back end. DeepSpeed reduces over DP x CP, shards, offloads and steps; megalm sums over TP and PP."""
+"""The DeepSpeed back end. DeepSpeed reduces over DP x CP, shards and offloads; megalm finalises and updates."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,56 +7,34 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.linalg import vector_norm
 
-from megalm.distributed.collectives import all_reduce
-from megalm.distributed.main_grad import Work
+from megalm.distributed.main_grad import WgradWork
 from megalm.distributed.mesh import Group
-from megalm.distributed.sharding import EXP_AVG, EXP_AVG_SQ, WEIGHT, ShardSpec, TensorShard, rectangles, shards_of
-from megalm.optim.backend import BackendConfig, Untrained
-from megalm.optim.deepspeed.engine import Sharers, library, options_for, start_engine
-from megalm.optim.deepspeed.partitions import Gatherer, GroupPartitions, ParameterPartitions, Units, parts_of
-from megalm.optim.grad_sync import global_norm
+from megalm.distributed.sharding import WEIGHT
+from megalm.optim.backend import Backend, BackendConfig
+from megalm.optim.deepspeed.engine import DataParallelUnit, deepspeed_config, initialize_deepspeed, start_engine
+from megalm.optim.deepspeed.partitions import Gatherer, GroupPartitions, ParameterPartitions, Units, stage3_partitions
+from megalm.optim.grad_sync import CoalescedAllReduce, Fragment, GradSync
+from megalm.optim.optimizers import GradScale, optimizer_for
 
 
-class DeepSpeedWeights(Untrained):
-    def __init__(self, plan: BackendConfig) -> None:
-        self.plan, self.mesh, self.stage = plan, plan.mesh, plan.settings.layout.zero_stage
-        self.sharers = plan.mesh.dp_cp if self.stage else Group()
-        options = options_for(plan)
-        with library(plan.mesh.device, self.sharers) as sharers:
-            self.parameters = dict(self._zeros(options, sharers))
-            units = Units(self.parameters)
-            self.engine = start_engine(units, self._optimizer(), options, sharers)
-        self.specs = {parameter: plan.specs[name] for name, parameter in self.parameters.items()}
-        self.gatherer: Gatherer | None = None  # Only while the weights are in parts.
+class DeepSpeedWeights(Backend):
+    """A DeepSpeed engine's weights and forward passes. On its own, this is a frozen model under ZeRO-3."""
+
+    def __init__(self, config: BackendConfig, optimizer: "type[_OptimizerAdapter] | None" = None) -> None:
+        self.stage = config.layout.zero_stage
+        self.zero_group = config.mesh.dp_cp if self.stage else Group()
+        options = deepspeed_config(config)
+        with initialize_deepspeed(config.mesh.device, self.zero_group) as mpu:
+            super().__init__(config, dict(_zero_parameters(config, options, mpu)))
+            units = Units(self.parameters, config.specs)
+            self.engine = start_engine(units, optimizer and optimizer(self), options, mpu)
+        self.specs = {parameter: config.specs[name] for name, parameter in self.parameters.items()}
+        self.gatherer: Gatherer | None = None  # Set only while the weights are sharded.
         if self.stage == 3:
-            self.offload = self.engine.optimizer if plan.frozen else self.engine.optimizer.parameter_offload
+            self.offload = self.engine.optimizer.parameter_offload if optimizer else self.engine.optimizer
             self.gatherer = Gatherer(units, self.offload.get_param_coordinator())
-        self.module = plan.build(self)
-
-    def _zeros(self, options: dict[str, Any], sharers: Sharers) -> Iterator[tuple[str, nn.Parameter]]:
-        """Stage 3 cuts each parameter up before the next is made."""
-        from deepspeed.runtime.zero import Init
-
-        plan = self.plan
-        cutter = self.stage == 3 and Init(
-            data_parallel_group=sharers.handle, config_dict_or_path=options, dtype=plan.dtype, mpu=sharers
-        )
-        for name, spec in plan.specs.items():
-            parameter = nn.Parameter(
-                torch.zeros(spec.shape, dtype=plan.dtype, device=plan.mesh.device), not plan.frozen
-            )
-            if cutter:
-                cutter._convert_to_deepspeed_param(parameter)
-                parameter.partition()  # type: ignore[attr-defined]
-            yield name, parameter
-
-    def _optimizer(self) -> torch.optim.Optimizer | None:
-        return None
-
-    def parameter(self, name: str) -> nn.Parameter | None:
-        return self.parameters.get(name)
+        self.module = config.build_module(self)
 
     def before_forward(self, unit: str) -> None:
         if self.gatherer:
@@ -81,13 +59,14 @@ class DeepSpeedWeights(Untrained):
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        gatherer, self.gatherer = self.gatherer, None
+        gatherer = self.gatherer
         if gatherer is None:
             yield
             return
+        self.gatherer = None
         try:
             self.offload.partition_all_parameters()
-            for unit in gatherer.units.held:
+            for unit in gatherer.units.children_by_unit.values():
                 absent: list[Any] = [parameter for parameter in unit.parameters() if not parameter.numel()]
                 if absent:
                     absent[0].all_gather_coalesced(absent).wait()
@@ -96,18 +75,62 @@ class DeepSpeedWeights(Untrained):
             self.gatherer = gatherer
             self.offload.partition_all_parameters()
 
-    def shards(self) -> Iterator[TensorShard]:
-        for parameter, start, size, _ in parts_of(list(self.parameters.values()), self.sharers.rank):
-            flat = parameter.ds_tensor[:size]  # type: ignore[attr-defined]
-            yield from shards_of(WEIGHT, self.specs[parameter], start, flat, self.mesh.tp.rank, owned=True)
-
     def after_load(self, optimizer_step: int) -> None:
         if self.stage == 3:
-            self.offload.partition_all_parameters()  # Whole copies that were kept are now stale.
+            self.offload.partition_all_parameters()  # Drops gathered copies, which are stale.
+
+    def _fragments(self) -> Iterator[tuple[str, Fragment]]:
+        if self.stage != 3:
+            yield from super()._fragments()
+            return
+        frozen = [parameter for parameter in self.parameters.values() if not parameter.requires_grad]
+        for part in stage3_partitions(frozen, self.zero_group.rank):
+            flat = part.parameter.ds_tensor[: part.size]  # type: ignore[attr-defined]
+            yield WEIGHT, Fragment(self.specs[part.parameter], part.start, flat, owned=True)
 
 
-class _Seed(torch.autograd.Function):
-    """A scalar whose gradient for `output` is `grad`: DeepSpeed starts a backward pass only from a scalar."""
+def _zero_parameters(config: BackendConfig, options: dict[str, Any], mpu: DataParallelUnit) -> Iterator[Any]:
+    """Yields each name with a parameter of zeros. ZeRO-3 shards each before the next is allocated."""
+    from deepspeed.runtime.zero import Init
+
+    sharder = config.layout.zero_stage == 3 and Init(
+        data_parallel_group=mpu.handle, config_dict_or_path=options, dtype=config.dtype, mpu=mpu
+    )
+    for name, spec in config.specs.items():
+        zeros = torch.zeros(spec.shape, dtype=config.dtype, device=config.mesh.device)
+        parameter = nn.Parameter(zeros, spec.param.trainable)
+        if sharder:
+            sharder._convert_to_deepspeed_param(parameter)
+            parameter.partition()  # type: ignore[attr-defined]
+        yield name, parameter
+
+
+class _OptimizerAdapter(torch.optim.Optimizer):
+    """megalm's update rules as a torch optimizer. DeepSpeed replaces each group's parameters by flat master shards."""
+
+    lr: float
+    scale: GradScale
+
+    def __init__(self, weights: DeepSpeedWeights) -> None:
+        # A tied embedding is a group of its own, so that ZeRO cuts it at the same places on both of its stages.
+        groups: dict[tuple[str, bool], list[Tensor]] = {}
+        for name, spec in weights.config.specs.items():
+            if spec.param.trainable:
+                groups.setdefault((spec.param.optimizer_group, spec.tied), []).append(weights.parameters[name])
+        flags = weights.config.optimizer
+        super().__init__([{"params": held, "rule": optimizer_for(key[0], flags)} for key, held in groups.items()], {})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for master in group["params"]:
+                state = self.state[master]
+                scale = GradScale(*(scalar.to(master.device) for scalar in self.scale))
+                group["rule"].step(master, master.grad, state, state["step"], self.lr, scale)
+
+
+class _BackwardFrom(torch.autograd.Function):
+    """A scalar whose gradient for `output` is `grad`, because DeepSpeed starts a backward pass only from a scalar."""
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, grad: Tensor) -> Tensor:
@@ -120,110 +143,73 @@ class _Seed(torch.autograd.Function):
 
 
 class DeepSpeedBackend(DeepSpeedWeights):
-    def __init__(self, plan: BackendConfig) -> None:
-        super().__init__(plan)
+    def __init__(self, config: BackendConfig) -> None:
+        super().__init__(config, _OptimizerAdapter)
         zero = self.engine.optimizer
-        self.offloaded = plan.settings.layout.offload_optimizer
-        self.speaks_for_replicas = bool(self.stage) or plan.mesh.dp_cp.rank == 0
-        self.partitions = (ParameterPartitions if self.stage == 3 else GroupPartitions)(zero, self.sharers.rank)
-        # DeepSpeed's norm counts a parameter whole or not at all, but a fused QKV may hold copies of KV heads.
-        self.partitions.measure_with(self._finish_gradients)
-        zero.check_overflow = lambda *_, **__: None  # That norm already tells every rank.
-        for master in self.partitions.masters:
-            moments = {kind: torch.zeros_like(master) for kind in (EXP_AVG, EXP_AVG_SQ)}
-            self.adam.state[master] = {"step": master.new_zeros(()), **moments}
+        self.optimizer = zero.optimizer
+        self.owned = bool(self.stage) or config.mesh.dp_cp.rank == 0
+        self.partitions = (ParameterPartitions if self.stage == 3 else GroupPartitions)(zero, self.zero_group.rank)
+        # DeepSpeed's own norm counts a parameter whole or not at all, but a fused QKV may hold copies of KV heads.
+        self.partitions.replace_norm(self._finalize_gradients)
+        zero.check_overflow = lambda *_, **__: None  # A non-finite norm already tells every rank.
+        for master, group in zip(self.partitions.masters, self.partitions.group_numbers, strict=True):
+            rule = self.optimizer.param_groups[group]["rule"]
+            state = {name: torch.zeros_like(master) for name in rule.state_names}
+            self.optimizer.state[master] = {"step": master.new_zeros(()), **state}
 
-    def _optimizer(self) -> torch.optim.Optimizer:
-        flags = self.plan.settings.optimizer
-        # A tied embedding is a group of its own, so that the first and last stage cut it at the same places.
-        groups: dict[tuple[bool, bool], list[Tensor]] = {}
-        for name, spec in self.plan.specs.items():
-            groups.setdefault((spec.decays, spec.tied), []).append(self.parameters[name])
-        self.adam: Any = torch.optim.AdamW(
-            [{"params": held, "weight_decay": flags.decay_of(decays)} for (decays, _), held in groups.items()],
-            betas=(flags.adam_beta1, flags.adam_beta2),
-            eps=flags.adam_eps,
-            fused=True,
-        )
-        return self.adam
-
-    def backward(self, output: Tensor, grad: Tensor | None, finished: list[str], defer: bool) -> list[Work]:
+    def backward(self, output: Tensor, grad: Tensor | None, finished: list[str], defer: bool) -> list[WgradWork]:
         assert not defer, "ZeRO needs each weight's gradient within the backward pass"
-        self.engine.backward(output if grad is None else _Seed.apply(output, grad), scale_wrt_gas=False)
+        self.engine.backward(output if grad is None else _BackwardFrom.apply(output, grad), scale_wrt_gas=False)
         if self.gatherer:
             self.gatherer.end_backward()
         return []
 
     def step(self, lr: float, loss_scale: float) -> Tensor:
-        for group in self.adam.param_groups:
-            group["lr"] = lr
-        self.factor = loss_scale / self.sharers.size  # DeepSpeed takes the mean over its ranks, not the sum.
+        self.optimizer.lr = lr
+        self.loss_scale = loss_scale / self.zero_group.size  # DeepSpeed averages over its ranks, and megalm sums.
         self.engine.step()
         return self.norm
 
     @torch.no_grad()
-    def _finish_gradients(self) -> Tensor:
-        """Called by DeepSpeed between its reduction and its update, which it skips if the result is not finite."""
-        mesh, limit = self.mesh, self.plan.settings.optimizer.clip_grad
-        if self.offloaded and mesh.device.type == "cuda":
-            torch.cuda.synchronize(mesh.device)  # The gradients' copies to the host may still be under way.
-        counted, tied = [], []
-        partial_views: dict[int, list[Tensor]] = {}
-        for spec, start, flat in self._gradients():
-            if not self.stage:
-                self._sum([flat], mesh.dp_cp)
-            tied += [flat] * spec.tied
-            for part, _, view in rectangles(spec, start, flat):
-                if part.partial:
-                    partial_views.setdefault(part.copies, []).append(view)
-                if self.speaks_for_replicas and spec.owns(part, mesh.tp.rank):
-                    counted.append(view)
-        for copies, views in sorted(partial_views.items()):
-            self._sum(views, mesh.copies[copies])
-        self._sum(tied, mesh.embedding)
-        if self.offloaded and counted:
-            counted = [torch.cat([vector_norm(view, dim=-1).flatten() for view in counted]).to(mesh.device)[:, None]]
-        self.norm = global_norm(counted, mesh) / self.factor
-        excess = ((self.norm + 1e-6) / limit).clamp(min=1) if limit else torch.ones_like(self.norm)
-        self.adam.grad_scale = (excess * self.factor).to(self.partitions.masters[0].device)  # The fused kernel divides.
+    def _finalize_gradients(self) -> Tensor:
+        """DeepSpeed calls this for the norm, after its reduction. It skips the update if the norm is not finite."""
+        mesh = self.mesh
+        if self.config.layout.offload_optimizer and mesh.device.type == "cuda":
+            torch.cuda.synchronize(mesh.device)  # The gradients' copies to the host may still be running.
+        gradients = list(self._gradients())
+        if not self.stage:  # At stage 0 DeepSpeed sees a group of one rank, and so has reduced nothing.
+            for gradient in gradients:
+                CoalescedAllReduce([gradient.flat], mesh.dp_cp, mesh.device).run()
+        clip = self.config.optimizer.clip_grad
+        self.norm, self.optimizer.scale = GradSync(gradients, mesh).finalize(self.loss_scale, clip)
         return self.norm
 
-    def _gradients(self) -> Iterator[tuple[ShardSpec, int, Tensor]]:
-        partitions = self.partitions
-        for number, (master, fragments) in enumerate(zip(partitions.masters, partitions.fragments, strict=True)):
-            for place, fragment in enumerate(fragments):
-                if self.offloaded:
+    def _gradients(self) -> Iterator[Fragment]:
+        for number, (master, parts) in enumerate(self.partitions.by_master()):
+            for place, part in enumerate(parts):
+                if self.config.layout.offload_optimizer:
                     assert master.grad is not None
-                    flat = fragment.of(master.grad)
+                    flat = part.of(master.grad)
                 else:
-                    flat = partitions.gradients(number)[place].view(-1).narrow(0, 0, fragment.size)
-                if fragment.size:
-                    yield self.specs[fragment.parameter], fragment.start, flat
+                    flat = self.partitions.gradients(number)[place].view(-1).narrow(0, 0, part.size)
+                if part.size:
+                    yield Fragment(self.specs[part.parameter], part.start, flat, self.owned)
 
-    def _sum(self, views: list[Tensor], group: Group) -> None:
-        """In place, with one collective. Offloaded gradients travel by way of the device, as NCCL needs."""
-        if not views or group.size == 1:
-            return
-        joined = torch.cat([view.flatten() for view in views]) if len(views) > 1 else views[0].flatten()
-        parts = all_reduce(joined.to(self.mesh.device), group).wait().split([view.numel() for view in views])
-        for view, part in zip(views, parts, strict=True):
-            if part.data_ptr() != view.data_ptr():
-                view.copy_(part.view_as(view))
-
-    def shards(self) -> Iterator[TensorShard]:
-        for master, fragments in zip(self.partitions.masters, self.partitions.fragments, strict=True):
-            state = self.adam.state[master]
-            for kind in (WEIGHT, EXP_AVG, EXP_AVG_SQ):
-                for fragment in fragments:
-                    spec, flat = self.specs[fragment.parameter], fragment.of(state.get(kind, master))
-                    yield from shards_of(kind, spec, fragment.start, flat, self.mesh.tp.rank, self.speaks_for_replicas)
+    def _fragments(self) -> Iterator[tuple[str, Fragment]]:
+        yield from super()._fragments()
+        for master, parts in self.partitions.by_master():
+            tensors = {WEIGHT: master, **self.optimizer.state[master]}
+            del tensors["step"]
+            for kind, tensor in tensors.items():
+                for part in parts:
+                    yield kind, Fragment(self.specs[part.parameter], part.start, part.of(tensor), self.owned)
 
     def optimizer_step(self) -> int:
-        return int(self.adam.state[self.partitions.masters[0]]["step"])
+        return int(self.optimizer.state[self.partitions.masters[0]]["step"])
 
     @torch.no_grad()
     def after_load(self, optimizer_step: int) -> None:
         super().after_load(optimizer_step)
         for master in self.partitions.masters:
-            self.adam.state[master]["step"].fill_(optimizer_step)
-        self.partitions.publish()
+            self.optimizer.state[master]["step"].fill_(optimizer_step)
+        self.partitions.update_weights()

@@ -1,29 +1,28 @@
-"""Starts DeepSpeed on a rank: on our process groups, quietly, and without compiling anything."""
+"""Configures and starts a DeepSpeed engine: on megalm's process groups, quietly, and without compiling anything."""
 
 import importlib
 import logging
-import os
 import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from megalm.config.deepspeed import tuning_in
+from megalm.distributed.environ import ON_LOOPBACK, temporary_environ
 from megalm.distributed.mesh import Group
-from megalm.models.spec import unit_of
+from megalm.distributed.sharding import VECTORS
 from megalm.optim.backend import BackendConfig
 
 
 @dataclass(frozen=True)
-class Sharers:
-    """What DeepSpeed calls an `mpu`. It sees only the ranks that share the state: all other sums are ours."""
+class DataParallelUnit:
+    """DeepSpeed's `mpu`. It shows only the group that ZeRO shards over, since megalm does every other reduction."""
 
     handle: Any
 
@@ -47,23 +46,22 @@ class Sharers:
 
 
 @contextmanager
-def library(device: torch.device, group: Group) -> Iterator[Sharers]:
-    """DeepSpeed may be imported, and engines built, inside. Every rank must enter together."""
+def initialize_deepspeed(device: torch.device, group: Group) -> Iterator[DataParallelUnit]:
+    """Import DeepSpeed and build engines only inside this block. Every rank must enter it together."""
     backend = "nccl" if device.type == "cuda" else "gloo"
     # DeepSpeed takes LOCAL_RANK for the device's number, which it is not where Slurm binds a GPU to each task.
     variables = dict.fromkeys(("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"), str(device.index or 0))
     variables["DS_ACCELERATOR"] = device.type
     if not dist.is_initialized() or dist.get_world_size() == 1:
-        loopback = "lo" if os.uname().sysname == "Linux" else "lo0"
-        variables |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
-    with patch.dict(os.environ, variables):
+        variables |= ON_LOOPBACK
+    with temporary_environ(variables):
         if not dist.is_initialized():
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         handle = group.handle or dist.new_group([dist.get_rank()], use_local_synchronization=True)
         _prepare(device, backend)
         if device.type == "cuda":  # NCCL reads its variables when a group is first used.
             dist.all_reduce(torch.zeros(1, device=device), group=handle)
-        yield Sharers(handle)
+        yield DataParallelUnit(handle)
 
 
 def _prepare(device: torch.device, backend: str) -> None:
@@ -73,10 +71,14 @@ def _prepare(device: torch.device, backend: str) -> None:
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
-    # ZeRO always imports Muon, which we never use, and whose decorators would spend seconds on loading the compiler.
-    with patch("torch.compile", lambda function, **_: function):
+    # ZeRO imports DeepSpeed's Muon, which megalm never calls. Its decorators would load the compiler for seconds.
+    torch_compile = torch.compile
+    torch.compile = lambda function, **_: function  # type: ignore[assignment]
+    try:
         importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
-    # Else it compiles a shared-memory operator for minutes, under a lock that outlives a killed build.
+    finally:
+        torch.compile = torch_compile
+    # Otherwise DeepSpeed compiles a shared-memory operator for minutes, under a lock that outlives a killed build.
     deepspeed.ops.__compatible_ops__ = {}
     # This check spans all ranks, but pipeline stages hold different modules and reach it at different times.
     partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda numbers: None
@@ -87,7 +89,7 @@ def _prepare(device: torch.device, backend: str) -> None:
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
 
 
-def start_engine(module: nn.Module, optimizer: Any, config: dict[str, Any], sharers: Sharers) -> Any:
+def start_engine(module: nn.Module, optimizer: Any, config: dict[str, Any], mpu: DataParallelUnit) -> Any:
     from deepspeed import DeepSpeedConfig, DeepSpeedEngine
     from deepspeed.runtime.engine import ZERO_OPTIMIZATION
 
@@ -97,59 +99,61 @@ def start_engine(module: nn.Module, optimizer: Any, config: dict[str, Any], shar
             return ZERO_OPTIMIZATION
 
         def _broadcast_model(self) -> None:
-            """The weights are still zeros."""
+            """There is nothing to broadcast: the weights are still zeros."""
 
-    parsed = DeepSpeedConfig(config, sharers)
-    return Engine(None, module, optimizer, mpu=sharers, config=config, config_class=parsed, dont_change_device=True)
+    parsed = DeepSpeedConfig(config, mpu)
+    return Engine(None, module, optimizer, mpu=mpu, config=config, config_class=parsed, dont_change_device=True)
 
 
 LARGEST_BUCKET = 200_000_000
 
 
-def options_for(plan: BackendConfig) -> dict[str, Any]:
-    """The batch, the rate, the loss scale and clipping are the trainer's, so DeepSpeed's own are all neutral."""
+def deepspeed_config(config: BackendConfig) -> dict[str, Any]:
+    """The batch size, learning rate, loss scale and clipping are neutral here, because megalm handles them."""
     return {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "managed_gradient_accumulation": False,
         "gradient_clipping": 0.0,
-        "fp16": {"enabled": plan.dtype == torch.float16, "loss_scale": 1.0},
-        "bf16": {"enabled": plan.dtype == torch.bfloat16},
+        "fp16": {"enabled": config.dtype == torch.float16, "loss_scale": 1.0},
+        "bf16": {"enabled": config.dtype == torch.bfloat16},
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
-        "zero_force_ds_cpu_optimizer": False,  # Its own CPU Adam compiles for minutes; torch's is fused too.
-        "timers": {"throughput": {"enabled": False}},  # They would wait for the device.
-        "zero_optimization": _zero(plan),
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's CPU Adam compiles for minutes; torch's is fused too.
+        "timers": {"throughput": {"enabled": False}},  # The timers would wait for the device.
+        "zero_optimization": _zero_section(config),
     }
 
 
-def _zero(plan: BackendConfig) -> dict[str, Any]:
-    layout, on_gpu = plan.settings.layout, plan.mesh.device.type == "cuda"
-    stage = layout.zero_stage or 1  # Stage 0 is stage 1 with nobody to share with.
+def _zero_section(config: BackendConfig) -> dict[str, Any]:
+    layout = config.layout
+    on_gpu = config.mesh.device.type == "cuda"
+    stage = layout.zero_stage or 1  # Stage 0 is stage 1 on a group of one rank.
     units: Counter[str] = Counter()
-    for name, spec in plan.specs.items():
-        units[unit_of(name)] += spec.numel
+    for spec in config.specs.values():
+        units[spec.unit] += spec.numel
     layer = max((size for unit, size in units.items() if unit.startswith("layers")), default=max(units.values()))
-    vectors = [spec.numel for spec in plan.specs.values() if not spec.decays]
+    vectors = [spec.numel for spec in config.specs.values() if spec.param.optimizer_group == VECTORS]
     zero: dict[str, Any] = {
         "stage": stage,
         "overlap_comm": on_gpu,
         "reduce_bucket_size": min(layer, LARGEST_BUCKET),
         "stage3_prefetch_bucket_size": min(layer, LARGEST_BUCKET),
-        "stage3_max_live_parameters": 2 * max(units.values()),  # Or its prefetching runs ever further ahead.
+        "stage3_max_live_parameters": 2 * max(units.values()),  # Stops prefetching from running far ahead.
         "stage3_max_reuse_distance": 0,
         "stage3_param_persistence_threshold": max(vectors, default=0),
         "memory_efficient_linear": False,  # It would replace torch's `linear` for the whole process.
     }
     tuning = tuning_in(layout.deepspeed_config) if layout.deepspeed_config else {}
     for key, wanted in (
-        ("offload_optimizer", layout.offload_optimizer and not plan.frozen),
+        ("offload_optimizer", layout.offload_optimizer and not config.frozen),
         ("offload_param", layout.offload_parameters),
     ):
         pinned = tuning.pop(f"{key}.pin_memory", True)
-        zero |= {key: {"device": "cpu", "pin_memory": pinned and on_gpu}} if wanted else {}
+        if wanted:
+            zero[key] = {"device": "cpu", "pin_memory": pinned and on_gpu}
     zero |= tuning
-    zero["reduce_bucket_size"] = min(zero["reduce_bucket_size"], units.total())  # It is allocated whole.
+    zero["reduce_bucket_size"] = min(zero["reduce_bucket_size"], units.total())  # The bucket is allocated in full.
     # Stage 1 reduces once, at the end. Stage 2's overlap waits for the whole device after each backward pass, and so
     # for a pipeline's pending transfers, which may themselves be waiting for this rank.
     zero["overlap_comm"] &= stage == 3 or (stage == 2 and layout.pp == 1)

@@ -1,15 +1,19 @@
-"""Where DeepSpeed keeps this rank's share of the state. This is all that is known of its optimizers' insides."""
+"""All that megalm knows of the insides of DeepSpeed's ZeRO: where it keeps a rank's state, and how stage 3 gathers.
 
-from collections.abc import Callable, Iterator
+DeepSpeed gets the parameters but not the transformer, which so carries none of DeepSpeed's module hooks. Those hooks
+would split a compiled layer, gather again for each MLP tile and each recomputation, and lose count under a pipeline.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from megalm.models.spec import unit_of
+from megalm.distributed.sharding import Specs
 
 
-class Fragment(NamedTuple):
-    """`size` elements of a parameter, from its `start` on, which lie at `at` in one of the flat masters."""
+class Partition(NamedTuple):
+    """`size` elements of a parameter, from its element `start` on, which lie at `at` in a flat master shard."""
 
     parameter: nn.Parameter
     start: int
@@ -20,94 +24,105 @@ class Fragment(NamedTuple):
         return flat.detach()[self.at : self.at + self.size]
 
 
-class GroupPartitions:
-    """Stages 1 and 2 lay each parameter group end to end, and cut that into a part for each rank."""
+class _Partitions:
+    zero: Any  # DeepSpeed's ZeRO optimizer.
+    masters: list[Tensor]  # This rank's flat fp32 shards.
+    parts: list[list[Partition]]  # What each master shard holds.
+    group_numbers: list[int]  # Each master shard's parameter group.
+
+    def by_master(self) -> Iterator[tuple[Tensor, list[Partition]]]:
+        return zip(self.masters, self.parts, strict=True)
+
+    def gradients(self, master: int) -> list[Tensor]:
+        """A gradient for each of a master shard's parts, followed by padding. Not available under offload."""
+        return self.zero.averaged_gradients[master]
+
+
+class GroupPartitions(_Partitions):
+    """Stages 1 and 2 flatten each parameter group, and cut the result into a shard for each rank."""
 
     def __init__(self, zero: Any, rank: int) -> None:
         self.zero = zero
-        self.masters: list[Tensor] = zero.single_partition_of_fp32_groups
-        self.fragments = [list(self._fragments(number, rank)) for number in range(len(self.masters))]
+        self.masters = zero.single_partition_of_fp32_groups
+        self.group_numbers = list(range(len(self.masters)))
+        self.parts = [list(self._parts(number, rank)) for number in self.group_numbers]
 
-    def _fragments(self, number: int, rank: int) -> Iterator[Fragment]:
-        size = len(self.masters[number])
-        parameters, offsets = self.zero.round_robin_bit16_groups[number], self.zero.round_robin_bit16_offsets[number]
-        for parameter, offset in zip(parameters, offsets, strict=True):
-            low, high = max(offset, rank * size), min(offset + parameter.numel(), (rank + 1) * size)
+    def _parts(self, group: int, rank: int) -> Iterator[Partition]:
+        size = len(self.masters[group])
+        offsets = self.zero.round_robin_bit16_offsets[group]
+        for parameter, offset in zip(self.zero.round_robin_bit16_groups[group], offsets, strict=True):
+            low = max(offset, rank * size)
+            high = min(offset + parameter.numel(), (rank + 1) * size)
             if low < high:
-                yield Fragment(parameter, low - offset, high - low, low - rank * size)
+                yield Partition(parameter, low - offset, high - low, low - rank * size)
 
-    def gradients(self, number: int) -> list[Tensor]:
-        """Without offload: one for each fragment, and then padding."""
-        return self.zero.averaged_gradients[number]
-
-    def measure_with(self, norm: Callable[[], Tensor]) -> None:
+    def replace_norm(self, norm: Callable[[], Tensor]) -> None:
         self.zero.scaled_global_norm = norm
-        self.zero.check_grad_overflow = True  # Or else bf16 would go on after a norm that is not finite.
+        self.zero.check_grad_overflow = True  # Otherwise bf16 would update after a norm that is not finite.
 
-    def publish(self) -> None:
+    def update_weights(self) -> None:
         self.zero.update_lp_params()
 
 
-class ParameterPartitions:
-    """Stage 3 cuts each parameter into a part for each rank, and lays this rank's parts end to end."""
+class ParameterPartitions(_Partitions):
+    """Stage 3 cuts each parameter into a part for each rank, and flattens this rank's parts."""
 
     def __init__(self, zero: Any, rank: int) -> None:
         self.zero = zero
-        self.masters: list[Tensor] = zero.fp32_partitioned_groups_flat
-        self.fragments = [list(parts_of(parameters, rank)) for parameters in zero.fp16_groups]
+        self.masters = zero.fp32_partitioned_groups_flat
+        self.group_numbers = [zero.sub_group_to_group_id[number] for number in range(len(self.masters))]
+        self.parts = [list(stage3_partitions(parameters, rank)) for parameters in zero.fp16_groups]
 
-    def gradients(self, number: int) -> list[Tensor]:
-        return self.zero.averaged_gradients[number]
-
-    def measure_with(self, norm: Callable[[], Tensor]) -> None:
+    def replace_norm(self, norm: Callable[[], Tensor]) -> None:
         self.zero._get_norm_groups = lambda: [norm()]
 
-    def publish(self) -> None:
+    def update_weights(self) -> None:
         for number in range(len(self.masters)):
             self.zero._reassign_or_swap_out_partitioned_parameters(number)
 
 
-def parts_of(parameters: list[Any], rank: int) -> Iterator[Fragment]:
-    """Under stage 3. The last ranks' part of a small parameter may be empty."""
+def stage3_partitions(parameters: list[Any], rank: int) -> Iterator[Partition]:
+    """This rank's part of each parameter. The last ranks' part of a small parameter may be empty."""
     at = 0
     for parameter in parameters:
         width = parameter.partition_numel()
-        yield Fragment(parameter, rank * width, max(0, min(width, parameter.ds_numel - rank * width)), at)
+        yield Partition(parameter, rank * width, max(0, min(width, parameter.ds_numel - rank * width)), at)
         at += width
 
 
 class Units(nn.Module):
-    """A child for each unit, which holds its parameters."""
+    """The module that DeepSpeed is given: a child for each unit, which holds that unit's parameters."""
 
-    def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
+    def __init__(self, parameters: Mapping[str, nn.Parameter], specs: Specs) -> None:
         super().__init__()
         members: dict[str, list[nn.Parameter]] = {}
         for name, parameter in parameters.items():
-            members.setdefault(unit_of(name), []).append(parameter)
+            members.setdefault(specs[name].unit, []).append(parameter)
         if "head" in members and not parameters.keys() & {"head.weight", "score.weight"}:
-            members["head"].append(parameters["embedding.weight"])
-        self.by_name = {unit: nn.ParameterList(held) for unit, held in members.items()}
-        self.held = nn.ModuleList(self.by_name.values())
+            members["head"].append(parameters["embedding.weight"])  # A tied head on the embedding's own rank.
+        self.children_by_unit = {unit: nn.ParameterList(held) for unit, held in members.items()}
+        self.registered = nn.ModuleList(self.children_by_unit.values())
 
     def forward(self, run: Callable[[], Any]) -> Any:
         return run()
 
 
 class Gatherer:
-    """Tells DeepSpeed's coordinator which unit is in use. It gathers that one, prefetches, and frees the last."""
+    """Tells ZeRO-3's coordinator which unit is in use. It all-gathers that unit, prefetches, and frees the last."""
 
     def __init__(self, units: Units, coordinator: Any) -> None:
-        self.units, self.coordinator = units, coordinator
-        self.current: tuple[nn.Module, bool] | None = None
-        self.visited: list[str] = []  # In this forward pass.
-        self.to_revisit: list[str] = []  # In this backward pass.
+        self.units = units
+        self.coordinator = coordinator
+        self.current: tuple[nn.Module, bool] | None = None  # The gathered unit, and whether for a forward pass.
+        self.visited: list[str] = []  # The units that this forward pass has entered.
+        self.to_revisit: list[str] = []  # The units that this backward pass has yet to enter.
 
     def forward_into(self, unit: str) -> None:
         self.visited.append(unit)
         self._enter(unit, forward=True)
 
     def end_forward(self) -> list[str]:
-        self.leave()
+        self._release()
         visited, self.visited = self.visited, []
         return visited
 
@@ -120,16 +135,16 @@ class Gatherer:
             self._enter(self.to_revisit.pop(), forward=False)
 
     def end_backward(self) -> None:
-        self.current = None  # DeepSpeed frees what a backward pass leaves.
+        self.current = None  # DeepSpeed itself frees what a backward pass leaves gathered.
 
-    def leave(self) -> None:
+    def _release(self) -> None:
         if self.current:
             self.coordinator.release_sub_module(*self.current)
             self.current = None
 
     def _enter(self, unit: str, forward: bool) -> None:
-        self.leave()
-        module = self.units.by_name[unit]
+        self._release()
+        module = self.units.children_by_unit[unit]
         self.coordinator.trace_prologue(module)
         if self.coordinator.is_record_trace():
             self.coordinator.record_module(module)

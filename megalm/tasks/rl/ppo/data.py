@@ -26,10 +26,10 @@ from megalm.data.rows.fields import (
     shortened,
     text_of,
 )
-from megalm.distributed.pipeline.stages import balanced_layers
 from megalm.errors import UserError
 from megalm.inference.config import longest_text
 from megalm.models.config import ModelConfig
+from megalm.models.spec import balanced_layers
 from megalm.tasks.finetune.data import Recipe, language_model
 from megalm.tasks.rl.ppo.config import frozen_settings
 from megalm.tasks.rl.rewards import Prompt, check_function

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from megalm.config.model import ModelFlags, resolve_model
 from megalm.distributed.layout import Layout
-from megalm.distributed.pipeline.stages import balanced_layers, stage_costs, stages_of
+from megalm.distributed.pipeline.stages import balance_stages, stages_of
 from megalm.distributed.sharding import TPRank, shards_of
-from megalm.models.spec import global_shapes, parameter_count, stage_specs
+from megalm.models.spec import balanced_layers, global_shapes, model_spec, parameter_count
 from megalm.optim.buckets import buckets_of
 from megalm.training.loader import balance_across_ranks
 
@@ -42,8 +42,8 @@ def test_owned_pieces_cover_every_tensor_once(arch, tp, groups, pp, cuts, vocab,
     config = config_of(arch=arch, vocab_size=vocab, untie_embeddings_and_output_weights=untied, **sizes)
     counts = {name: torch.zeros(shape) for name, shape in global_shapes(config).items()}
     for tp_rank, pp_rank in itertools.product(range(tp), range(pp)):
-        (stage,) = stages_of(balanced_layers(config, 16, pp), pp, pp_rank).values()
-        for spec in stage_specs(config, TPRank(tp_rank, tp), list(stage.layers), stage.first, stage.last).values():
+        stages = stages_of(balanced_layers(config, 16, pp), pp, pp_rank).values()
+        for spec in model_spec(config).parameters(TPRank(tp_rank, tp), stages).values():
             for stretch in torch.arange(spec.numel).tensor_split(min(cuts, spec.numel)):
                 for piece in shards_of("weight", spec, int(stretch[0]), stretch, tp_rank, True):
                     place = tuple(
@@ -60,22 +60,35 @@ def test_stages_hold_each_layer_once_and_no_other_split_is_faster(layers, stages
     counts = balanced_layers(config, 16, stages)
     assert [n for stage in stages_of(counts, 1, 0).values() for n in stage.layers] == list(range(layers))
     splits = (c for c in itertools.product(range(layers + 1), repeat=stages) if sum(c) == layers and 0 not in c[:-1])
-    assert max(stage_costs(config, 16, counts)) == min(max(stage_costs(config, 16, split)) for split in splits)
+
+    def slowest(split):
+        costs = [count * (72 * 512**2 + 6 * 16 * 512) for count in split]
+        costs[0] += 100 * 512
+        costs[-1] += 6 * 512 * vocab
+        return max(costs)
+
+    assert slowest(counts) == min(map(slowest, splits))
+
+
+def test_stages_with_costly_layers_get_fewer():
+    assert balance_stages([1, 1, 1, 1, 1, 1, 6, 6], embedding=0, head=0, stages=3) == (6, 1, 1)
+    assert balance_stages([6, 1, 1, 1, 1, 1, 1], embedding=0, head=6, stages=3) == (1, 6, 0)
 
 
 def test_buckets_do_not_overlap_and_a_tied_matrix_is_cut_alike_on_both_stages():
     config = replace(config_of(arch="llama", num_layers=4, hidden_size=512, vocab_size=999), tied=True)
     tied = []
-    for first in (True, False):
-        specs = stage_specs(config, TPRank(), [0, 1, 2] if first else [3], first, not first)
-        buckets = buckets_of(specs, 3)
+    for rank in (0, 1):
+        specs = model_spec(config).parameters(TPRank(), stages_of((3, 1), 2, rank).values())
+        buckets = buckets_of(specs, Layout(dp=3))
         assert sorted(name for bucket in buckets for name in bucket.starts) == sorted(specs)
         for bucket in buckets:
             ends = [start + specs[name].numel for name, start in bucket.starts.items()]
             assert all(
                 end <= start for end, start in zip(ends, [*bucket.starts.values(), bucket.size][1:], strict=True)
             )
-            assert bucket.size % 3 == 0 and {specs[name].decays for name in bucket.starts} == {bucket.decays}
+            assert bucket.size % 3 == 0
+            assert {specs[name].param.optimizer_group for name in bucket.starts} == {bucket.optimizer_group}
             tied += [(bucket.size, len(bucket.starts)) for name in bucket.starts if specs[name].tied]
     assert tied[0] == tied[1] and tied[0][1] == 1
 

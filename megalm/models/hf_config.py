@@ -1,107 +1,16 @@
-"""Hugging Face's config.json, in both directions. Each family is a row of one table."""
+"""Converts between ModelConfig and Hugging Face's config.json, by the tables in each family's file."""
 
 import dataclasses
 import json
 import math
 import re
-from dataclasses import dataclass, field
 from typing import Any
 
 from megalm.errors import UserError
-from megalm.models.config import PRESETS, ModelConfig, RotaryScaling
+from megalm.models.config import ModelConfig, RotaryScaling
+from megalm.models.families import Family, families
 
-Keys = dict[str, tuple[str, Any]]  # Our field: their key, and transformers' default for it.
-
-
-@dataclass(frozen=True)
-class Family:
-    model_type: str
-    architecture: str
-    keys: Keys
-    activations: dict[str, str]  # Theirs: ours. An export uses the first spelling.
-    fixed: dict[str, Any] = field(default_factory=dict)  # Keys for which we compute only this value.
-
-
-def _keys(vocabulary: int, hidden: int, layers: int, heads: int, inner: int | None, length: int) -> Keys:
-    return {
-        "vocab_size": ("vocab_size", vocabulary),
-        "hidden_size": ("hidden_size", hidden),
-        "num_layers": ("num_hidden_layers", layers),
-        "num_attention_heads": ("num_attention_heads", heads),
-        "ffn_hidden_size": ("intermediate_size", inner),
-        "max_position_embeddings": ("max_position_embeddings", length),
-        "activation": ("hidden_act", "silu"),
-        "norm_epsilon": ("rms_norm_eps", 1e-6),
-        "attention_dropout": ("attention_dropout", 0.0),
-        "init_method_std": ("initializer_range", 0.02),
-        "tied": ("tie_word_embeddings", False),
-        "bos_token_id": ("bos_token_id", 1),
-        "eos_token_ids": ("eos_token_id", 2),
-        "pad_token_id": ("pad_token_id", None),
-    }
-
-
-_GELUS = {"gelu": "gelu", "gelu_python": "gelu"} | dict.fromkeys(
-    ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"), "gelu_tanh"
-)
-_GATED = {"silu": "swiglu", "swish": "swiglu"}
-_ATTENTION_BIAS = ("qkv_bias", "attention_output_bias")
-_GPT2: Keys = _keys(50257, 768, 12, 12, None, 1024) | {
-    "hidden_size": ("n_embd", 768),
-    "num_layers": ("n_layer", 12),
-    "num_attention_heads": ("n_head", 12),
-    "ffn_hidden_size": ("n_inner", None),
-    "max_position_embeddings": ("n_positions", 1024),
-    "activation": ("activation_function", "gelu_new"),
-    "norm_epsilon": ("layer_norm_epsilon", 1e-5),
-    "embedding_dropout": ("embd_pdrop", 0.1),
-    "hidden_dropout": ("resid_pdrop", 0.1),
-    "attention_dropout": ("attn_pdrop", 0.1),
-    "tied": ("tie_word_embeddings", True),
-    "bos_token_id": ("bos_token_id", 50256),
-    "eos_token_ids": ("eos_token_id", 50256),
-}
-_NEOX: Keys = _keys(50432, 6144, 44, 64, 24576, 2048) | {
-    "activation": ("hidden_act", "gelu"),
-    "norm_epsilon": ("layer_norm_eps", 1e-5),
-    "embedding_dropout": ("hidden_dropout", 0.0),
-    "hidden_dropout": ("hidden_dropout", 0.0),
-    "parallel_residual": ("use_parallel_residual", True),
-    "rotary_percent": ("rotary_pct", 0.25),
-    "rotary_base": ("rotary_emb_base", 10000.0),
-    "bos_token_id": ("bos_token_id", 0),
-    **dict.fromkeys(_ATTENTION_BIAS, ("attention_bias", True)),
-}
-_GROUPED: Keys = {
-    "num_query_groups": ("num_key_value_heads", None),
-    "kv_channels": ("head_dim", None),
-    "rotary_base": ("rope_theta", 10000.0),
-}
-_UNBIASED: Keys = dict.fromkeys(_ATTENTION_BIAS, ("attention_bias", False))
-_LLAMA: Keys = _keys(32000, 4096, 32, 32, 11008, 2048) | _GROUPED | _UNBIASED | {"mlp_bias": ("mlp_bias", False)}
-_MISTRAL: Keys = _keys(32000, 4096, 32, 32, 14336, 131072) | {
-    **_GROUPED,
-    "num_query_groups": ("num_key_value_heads", 8),
-    "sliding_window": ("sliding_window", 4096),
-}
-_QWEN2: Keys = _keys(151936, 4096, 32, 32, 22016, 32768) | {
-    **_GROUPED,
-    "num_query_groups": ("num_key_value_heads", 32),
-    "sliding_window": ("sliding_window", 4096),
-    "bos_token_id": ("bos_token_id", None),
-    "eos_token_ids": ("eos_token_id", None),
-}
-_QWEN3: Keys = _QWEN2 | _UNBIASED | {"kv_channels": ("head_dim", 128)}
-_PLAIN_ATTENTION = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
-
-FAMILIES = {
-    "gpt2": Family("gpt2", "GPT2LMHeadModel", _GPT2, _GELUS, _PLAIN_ATTENTION),
-    "neox": Family("gpt_neox", "GPTNeoXForCausalLM", _NEOX, _GELUS),
-    "llama": Family("llama", "LlamaForCausalLM", _LLAMA, _GATED),
-    "mistral": Family("mistral", "MistralForCausalLM", _MISTRAL, _GATED),
-    "qwen2": Family("qwen2", "Qwen2ForCausalLM", _QWEN2, _GATED, {"use_mrope": False}),
-    "qwen3": Family("qwen3", "Qwen3ForCausalLM", _QWEN3, _GATED),
-}
+# Keys for which megalm computes only this value, in any family.
 FIXED: dict[str, Any] = {
     "quantization_config": None,
     "add_cross_attention": False,
@@ -111,12 +20,6 @@ FIXED: dict[str, Any] = {
     "pruned_heads": {},
     "per_layer_config": None,
     "dual_chunk_attention_config": None,
-}
-ALIASES = {
-    "n_embd": "hidden_size",
-    "n_layer": "num_hidden_layers",
-    "n_head": "num_attention_heads",
-    "n_positions": "max_position_embeddings",
 }
 SCALING_KEYS = {
     "linear": (),
@@ -130,39 +33,36 @@ _TYPES = {entry.name: entry.type for entry in dataclasses.fields(ModelConfig)}
 
 def from_hf(config_json: dict[str, Any]) -> ModelConfig:
     """The model that transformers would build from this config.json."""
-    arch = next((arch for arch, row in FAMILIES.items() if row.model_type == config_json.get("model_type")), None)
+    arch = next((arch for arch, row in families().items() if row.model_type == config_json.get("model_type")), None)
     if arch is None:
-        known = ", ".join(row.model_type for row in FAMILIES.values())
+        known = ", ".join(row.model_type for row in families().values())
         raise _unsupported("model_type", config_json.get("model_type"), known)
-    family = FAMILIES[arch]
+    family = families()[arch]
     for key, only in (FIXED | family.fixed).items():
         if config_json.get(key) not in (None, only):
             raise _unsupported(key, config_json[key], json.dumps(only))
-    values: dict[str, Any] = {"arch": arch, **PRESETS[arch]}
+    values: dict[str, Any] = {"arch": arch, **family.preset}
     for name, (key, default) in family.keys.items():
-        key = ALIASES[key] if ALIASES.get(key) in config_json else key
+        key = family.aliases[key] if family.aliases.get(key) in config_json else key
         values[name] = _read(name, key, config_json.get(key, default), family)
     hidden, heads = values["hidden_size"], values["num_attention_heads"]
     if "kv_channels" not in family.keys and hidden % heads:
         raise UserError(f"config.json has a hidden size of {hidden}, which its {heads} heads do not divide.")
-    for name, value in {
-        "num_query_groups": heads,
-        "kv_channels": hidden // heads,
-        "ffn_hidden_size": 4 * hidden,
-    }.items():
+    derived = {"num_query_groups": heads, "kv_channels": hidden // heads, "ffn_hidden_size": 4 * hidden}
+    for name, value in derived.items():
         values[name] = values.get(name) or value
     if heads % values["num_query_groups"]:
         raise _unsupported("num_key_value_heads", values["num_query_groups"], f"a divisor of the {heads} heads")
     if "rotary_base" in family.keys:
         values |= _rotary(config_json, family, values)
     if "sliding_window" in family.keys:
-        values["sliding_window"] = _window(config_json, arch, values["sliding_window"], values["num_layers"])
+        values["sliding_window"] = _window(config_json, family, values["sliding_window"], values["num_layers"])
     return ModelConfig(**values | head_from_hf(config_json))
 
 
 def to_hf(config: ModelConfig, dtype: Any) -> dict[str, Any]:
-    """In transformers 4's spellings, which 5 also reads. Dropout that the family lacks is left out."""
-    family = FAMILIES[config.arch]
+    """A config.json in transformers 4's spellings, which 5 also reads. Dropout that the family lacks is left out."""
+    family = families()[config.arch]
     precision = str(dtype).removeprefix("torch.")
     entries: dict[str, Any] = {"architectures": [family.architecture], "model_type": family.model_type}
     entries |= {key: getattr(config, name) for name, (key, _) in family.keys.items()}
@@ -172,9 +72,9 @@ def to_hf(config: ModelConfig, dtype: Any) -> dict[str, Any]:
     entries["eos_token_id"] = ends[0] if len(ends) == 1 else list(ends) or None
     if "rotary_base" in family.keys:
         entries["rope_scaling"] = config.rotary_scaling and _scaling_json(config.rotary_scaling, config)
-    if config.arch.startswith("qwen"):
+    if family.window_is_optional:
         entries |= {"use_sliding_window": config.sliding_window is not None, "max_window_layers": 0}
-    if config.arch in ("gpt2", "neox", "llama") and config.hidden_size % config.num_attention_heads:
+    if family.heads_divide_hidden_size and config.hidden_size % config.num_attention_heads:
         raise UserError(f"transformers' {family.model_type} needs a hidden size that is a multiple of the heads.")
     entries |= head_to_hf(config, family.architecture)
     _check_nothing_lost(config, from_hf(entries))
@@ -188,7 +88,7 @@ def _check_nothing_lost(config: ModelConfig, theirs: ModelConfig) -> None:
     if lost:
         settings = ", ".join(f"{name} {getattr(config, name)} (it has {getattr(theirs, name)})" for name in lost)
         raise UserError(
-            f"transformers' {FAMILIES[config.arch].model_type} cannot express this model's {settings}. "
+            f"transformers' {families()[config.arch].model_type} cannot express this model's {settings}. "
             "The checkpoint still works in megalm; to export, train with an --arch that has these settings."
         )
 
@@ -286,10 +186,10 @@ def _scaling_json(scaling: RotaryScaling, config: ModelConfig) -> dict[str, Any]
     return entries | {name: value for name, value in given.items() if value is not None and value is not True}
 
 
-def _window(entries: dict[str, Any], arch: str, window: int | None, layers: int) -> int | None:
-    if arch.startswith("qwen") and not entries.get("use_sliding_window"):
+def _window(entries: dict[str, Any], family: Family, window: int | None, layers: int) -> int | None:
+    if family.window_is_optional and not entries.get("use_sliding_window"):
         return None
-    first = (entries.get("max_window_layers", 28) or 0) if arch.startswith("qwen") else 0
+    first = (entries.get("max_window_layers", 28) or 0) if family.window_is_optional else 0
     given = entries.get("layer_types")
     sliding = {kind != "full_attention" for kind in given} if given else {layer >= first for layer in range(layers)}
     if window and len(sliding) > 1:
@@ -302,7 +202,7 @@ CLASSIFIER = "ForSequenceClassification"
 
 
 def head_from_hf(entries: dict[str, Any]) -> dict[str, Any]:
-    """ModelConfig's fields; none for a language model."""
+    """The fields of ModelConfig that describe a scalar head; none for a language model."""
     architectures = entries.get("architectures")
     if not (isinstance(architectures, list) and any(str(name).endswith(CLASSIFIER) for name in architectures)):
         return {}
@@ -320,7 +220,7 @@ def head_from_hf(entries: dict[str, Any]) -> dict[str, Any]:
 
 
 def head_to_hf(config: ModelConfig, language_model: str) -> dict[str, Any]:
-    """`language_model` is the name of the family's class."""
+    """The keys that describe a scalar head. `language_model` is the name of the family's class in transformers."""
     if not config.num_labels:
         return {}
     names = config.label_names or _unnamed(config.num_labels)

@@ -1,0 +1,209 @@
+"""The specs of a transformer layer and of the blocks in it: their parameters, FLOPs and activations. Needs no torch."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+from megalm.distributed.sharding import ParamSpec, Shard, TPRank
+from megalm.models.config import RotaryScaling
+
+
+class Execution(NamedTuple):
+    """How a layer is run, as far as that changes the size of its activations."""
+
+    tp: TPRank
+    cp: int = 1
+    selective_recompute: bool = False
+    fused_kernels: bool = True
+
+
+class Activations(NamedTuple):
+    """A block's activations on one rank, in values for each token. The layer counts the block's input and output."""
+
+    saved: float  # Saved for the backward pass.
+    temporary: float  # Held beside those at the peak of the block's backward pass.
+    wgrad: float  # Held until the weight gradients, when the zero-bubble schedule defers them.
+    written: float  # Written to memory by the forward pass.
+    all_to_alls: tuple[float, ...] = ()  # Sent in each of the forward pass's exchanges between CP ranks.
+
+
+def prefixed(prefix: str, params: Iterable[ParamSpec]) -> list[ParamSpec]:
+    """The parameters of a child module, under their names in its parent."""
+    return [
+        replace(param, name=f"{prefix}.{param.name}", fused_into=param.fused_into and f"{prefix}.{param.fused_into}")
+        for param in params
+    ]
+
+
+def matrix_elements(params: Iterable[ParamSpec]) -> int:
+    return sum(math.prod(param.shape) for param in params if len(param.shape) > 1)
+
+
+def column_parallel(
+    name: str, outputs: int, inputs: int, std: float, bias: bool, fused_into: str = "", heads: int | None = None
+) -> list[ParamSpec]:
+    """The parameters of a ColumnParallelLinear, or of a part of the one called `fused_into`."""
+    split = Shard(0, heads=heads)
+    module = fused_into or name
+    params = [ParamSpec(f"{name}.weight", (outputs, inputs), split, std=std, fused_into=f"{module}.weight")]
+    if bias:
+        params.append(ParamSpec(f"{name}.bias", (outputs,), split, fused_into=f"{module}.bias"))
+    return params
+
+
+def row_parallel(name: str, outputs: int, inputs: int, std: float, bias: bool) -> list[ParamSpec]:
+    """The parameters of a RowParallelLinear."""
+    params = [ParamSpec(f"{name}.weight", (outputs, inputs), Shard(1), std=std)]
+    if bias:
+        params.append(ParamSpec(f"{name}.bias", (outputs,)))
+    return params
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    size: int
+    epsilon: float
+    layer_norm: bool  # Otherwise it is RMSNorm, which has no bias.
+
+    def parameters(self, name: str, partial_grad: bool = False) -> list[ParamSpec]:
+        params = [ParamSpec(f"{name}.weight", (self.size,), mean=1.0, partial_grad=partial_grad)]
+        if self.layer_norm:
+            params.append(ParamSpec(f"{name}.bias", (self.size,), partial_grad=partial_grad))
+        return params
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    channels: int  # How many of a head's channels are rotated.
+    base: float
+    scaling: RotaryScaling | None
+
+
+class BlockSpec(ABC):
+    """Attention or a feed-forward block. A subclass is a frozen dataclass."""
+
+    module: ClassVar[str]  # `package.module:Class` of the torch module, which is built as Class(spec, build_context).
+
+    @abstractmethod
+    def parameters(self) -> list[ParamSpec]:
+        """Named as in the module, in the order of the forward pass."""
+
+    @abstractmethod
+    def activations(self, execution: Execution) -> Activations: ...
+
+    def flops(self, tokens: float, squares: float) -> float:
+        """Of the forward and backward matmuls. `squares` is the sum of the attention segments' squared lengths."""
+        return 6 * tokens * self._matrix_elements
+
+    def kernel_widths(self, tp: TPRank) -> dict[str, int]:
+        """The operations of megalm_kernels that the module calls, each with the width to test it at."""
+        return {}
+
+    @cached_property
+    def _matrix_elements(self) -> int:
+        return matrix_elements(self.parameters())
+
+
+@dataclass(frozen=True)
+class AttentionSpec(BlockSpec):
+    module = "megalm.models.attention:Attention"
+
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope: RopeSpec | None
+    qk_norm: NormSpec | None
+    qkv_bias: bool
+    output_bias: bool
+    dropout: float
+    init_std: float
+    output_init_std: float
+
+    def parameters(self) -> list[ParamSpec]:
+        params = []
+        for name, heads in (("q", self.heads), ("k", self.kv_heads), ("v", self.kv_heads)):
+            outputs = heads * self.head_size
+            params += column_parallel(name, outputs, self.hidden_size, self.init_std, self.qkv_bias, "qkv", heads)
+        if self.qk_norm:
+            params += self.qk_norm.parameters("q_norm", partial_grad=True)
+            params += self.qk_norm.parameters("k_norm", partial_grad=True)
+        queries = self.heads * self.head_size
+        return params + row_parallel("out", self.hidden_size, queries, self.output_init_std, self.output_bias)
+
+    def flops(self, tokens: float, squares: float) -> float:
+        """Causal attention counts as half of the full square."""
+        return super().flops(tokens, squares) + 6 * squares * self.heads * self.head_size
+
+    def activations(self, execution: Execution) -> Activations:
+        queries = execution.tp.width(self.heads) * self.head_size
+        keys = max(execution.tp.width(self.kv_heads), execution.cp) * self.head_size  # A CP rank needs a whole head.
+        qkv = queries + 2 * keys
+        saved = qkv + queries
+        if self.qk_norm:
+            saved += qkv
+        if execution.cp > 1:
+            saved += queries
+        return Activations(saved, 2 * qkv + queries, qkv + queries, qkv + queries, all_to_alls=(queries, qkv))
+
+    def kernel_widths(self, tp: TPRank) -> dict[str, int]:
+        return {"rotary": self.head_size} if self.rope else {}
+
+
+@dataclass(frozen=True)
+class MLPSpec(BlockSpec):
+    module = "megalm.models.mlp:MLP"
+
+    hidden_size: int
+    ffn_hidden_size: int
+    activation: str
+    bias: bool
+    init_std: float
+    output_init_std: float
+
+    @property
+    def gated(self) -> bool:
+        return self.activation == "swiglu"
+
+    def parameters(self) -> list[ParamSpec]:
+        params = []
+        for name in ("gate", "up") if self.gated else ("up",):
+            params += column_parallel(name, self.ffn_hidden_size, self.hidden_size, self.init_std, self.bias, "up")
+        return params + row_parallel("down", self.hidden_size, self.ffn_hidden_size, self.output_init_std, self.bias)
+
+    def activations(self, execution: Execution) -> Activations:
+        inner = execution.tp.width(self.ffn_hidden_size)
+        up = 2 * inner if self.gated else inner
+        if not execution.selective_recompute:
+            return Activations(saved=up + inner, temporary=up, wgrad=up + inner, written=up)
+        # Without a fused kernel, both the projection and its sum with the bias are saved.
+        saved = 2 * up if self.bias and not execution.fused_kernels else up
+        return Activations(saved, temporary=up + inner, wgrad=up + inner, written=up)
+
+    def kernel_widths(self, tp: TPRank) -> dict[str, int]:
+        return {"swiglu" if self.gated else "bias_gelu": tp.width(self.ffn_hidden_size)}
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """A pre-norm transformer layer. Its feed-forward block is called `mlp` in checkpoints, whatever its kind."""
+
+    norm: NormSpec
+    attention: AttentionSpec
+    ffn: BlockSpec
+    parallel_residual: bool
+    hidden_dropout: float
+
+    def parameters(self) -> list[ParamSpec]:
+        return [
+            *self.norm.parameters("attention_norm"),
+            *prefixed("attention", self.attention.parameters()),
+            *self.norm.parameters("mlp_norm"),
+            *prefixed("mlp", self.ffn.parameters()),
+        ]
+
+    def flops(self, tokens: float, squares: float) -> float:
+        return self.attention.flops(tokens, squares) + self.ffn.flops(tokens, squares)

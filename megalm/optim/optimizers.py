@@ -1,0 +1,73 @@
+"""The update rules. Each names its own state, so the back ends, checkpoints and the planner need not know it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+from megalm.config.settings import OptimizerFlags
+from megalm.distributed.sharding import MATRICES
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+EXP_AVG, EXP_AVG_SQ = "exp_avg", "exp_avg_sq"
+
+
+class GradScale(NamedTuple):
+    """What the update must still do to the gradients. Both are scalars on the device, so the host never waits."""
+
+    divisor: Tensor  # Undoes the loss scale, and clips.
+    found_inf: Tensor  # 1 if the gradient norm is not finite. The update then changes nothing.
+
+
+class Optimizer(ABC):
+    state_names: ClassVar[tuple[str, ...]]  # Its fp32 tensors of the weights' shape, as checkpoints name them.
+
+    @abstractmethod
+    def step(
+        self, master: Tensor, grad: Tensor, state: Mapping[str, Tensor], steps: Tensor, lr: float, scale: GradScale
+    ) -> None:
+        """Updates a flat shard of fp32 weights and its state in place, and counts the update in `steps`."""
+
+
+@dataclass(frozen=True)
+class AdamW(Optimizer):
+    state_names = (EXP_AVG, EXP_AVG_SQ)
+
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+
+    def step(
+        self, master: Tensor, grad: Tensor, state: Mapping[str, Tensor], steps: Tensor, lr: float, scale: GradScale
+    ) -> None:
+        from torch.optim.adamw import adamw  # The planner imports this module without torch.
+
+        adamw(
+            [master],
+            [grad],
+            [state[EXP_AVG]],
+            [state[EXP_AVG_SQ]],
+            [],
+            [steps],
+            fused=True,
+            grad_scale=scale.divisor,
+            found_inf=scale.found_inf,
+            amsgrad=False,
+            beta1=self.beta1,
+            beta2=self.beta2,
+            lr=lr,
+            weight_decay=self.weight_decay,
+            eps=self.eps,
+            maximize=False,
+        )
+
+
+def optimizer_for(group: str, flags: OptimizerFlags) -> Optimizer:
+    """The update rule of one optimizer group of parameters."""
+    decays = group == MATRICES or flags.weight_decay_on == "all"
+    return AdamW(flags.adam_beta1, flags.adam_beta2, flags.adam_eps, flags.weight_decay if decays else 0.0)
