@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from megalm.distributed.environ import ON_LOOPBACK, temporary_environ
 from megalm.launch.cpu import start_up_variables
-from megalm.launch.environment import ON_LOOPBACK, Ranks, exported, variables_of
+from megalm.launch.environment import Ranks, variables_of
 
 
 @dataclass
@@ -81,7 +82,7 @@ def _start(side: Side, stack: ExitStack) -> list[Connection]:
         ours, theirs = context.Pipe()
         process = context.Process(target=_rank, args=(side, rank, folder, theirs))
         # megalm starts its ranks with these variables; the peers run as their users would start them.
-        with exported(start_up_variables() if side.name.startswith("megalm") else {}):
+        with temporary_environ(start_up_variables() if side.name.startswith("megalm") else {}):
             process.start()
         theirs.close()
         stack.callback(process.join)

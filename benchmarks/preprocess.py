@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from megalm.data.preprocess.pipeline import usable_cores
+from megalm.data.preprocess.pipeline import default_workers
 from megalm.data.pretraining.indexed import open_indexed
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -60,7 +60,7 @@ def output_of(*command: object) -> str:
 
 
 def run(megabytes: float = 30, repeats: int = 3) -> str:
-    cores = usable_cores()
+    cores = default_workers()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         corpus = write_corpus(folder / "corpus.jsonl", megabytes)

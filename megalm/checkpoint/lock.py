@@ -5,16 +5,14 @@ import os
 import socket
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock
 
 from megalm.checkpoint.run_folder import remove_leftovers
 from megalm.checkpoint.tensor_files import read_json_or_empty
 from megalm.errors import UserError
-from megalm.files import atomic_write
+from megalm.files import atomic_write, file_lock
 
 LEASE, VERSION = "lease.json", 1
 HEARTBEAT = 10.0  # Seconds between updates of the lease's modification time.
@@ -40,7 +38,7 @@ class Lease:
         }
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            with self._startup_lock():
+            with file_lock(self.path, wait=True):
                 self._refuse_if_held(me)
                 self.notices += remove_leftovers(folder)  # Before writing the lease: they may have filled the disk.
                 for unfinished in folder.glob(f".{LEASE}.*.partial"):
@@ -72,21 +70,6 @@ class Lease:
             with suppress(UserError, OSError):  # The next commit reports a lost lease.
                 self.check()
                 os.utime(self.path)
-
-    def _startup_lock(self) -> ExitStack:
-        """Serialises jobs that start together. Without the lock, `check` still stops all but one from committing."""
-        path = self.path.with_name(f".{LEASE}.lock")
-        held = ExitStack()
-        try:
-            held.enter_context(FileLock(path, timeout=EXPIRY))
-        except (OSError, NotImplementedError) as error:
-            self.notices.append(
-                f"warning: cannot lock {path} ({error}). If another job is starting with the same --save, one of the "
-                "two will stop at its first checkpoint."
-            )
-        # The lock file is not needed once there is a lease: any job that comes later finds the lease.
-        held.callback(path.unlink, missing_ok=True)
-        return held
 
     def _refuse_if_held(self, me: dict[str, Any]) -> None:
         owner = read_json_or_empty(self.path)

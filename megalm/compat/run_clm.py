@@ -17,7 +17,7 @@ from megalm.config.flags import build_settings
 from megalm.config.settings import TokenizerFlags
 from megalm.data.cache import load_or_build, open_cache
 from megalm.data.preprocess.config import PreprocessConfig
-from megalm.data.preprocess.pipeline import preprocess, usable_cores
+from megalm.data.preprocess.pipeline import default_workers, preprocess
 from megalm.data.pretraining.samples import samples_of
 from megalm.data.pretraining.sources import open_sources
 from megalm.data.readers.inputs import list_inputs
@@ -42,7 +42,7 @@ def tokenized(call: Call, inputs: Sequence[str], flags: Values, workers: int | N
     def build() -> None:
         config = parse(PreprocessConfig, words, "preprocess", "")
         print(f"tokenizing {' '.join(inputs)} into {folder}", flush=True)
-        cores = min(workers or usable_cores(), usable_cores())
+        cores = min(workers or default_workers(), default_workers())
         column = _text_column(paths, config.reading)
         preprocess(replace(config, json_keys=(column,), workers=cores, overwrite=True), summarize=False)
 

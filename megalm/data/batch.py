@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from megalm.data.example import Example
-from megalm.distributed.mesh import Group, Mesh
+from megalm.distributed.context_parallel import local_tokens
+from megalm.distributed.mesh import Mesh
 from megalm_kernels import Segments
 
 
@@ -46,22 +47,23 @@ def pack(examples: Sequence[Example], mesh: Mesh) -> Batch:
         for name in ("tokens", "targets", "weights", "positions")
     }
     whole["places"] = np.arange(starts[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
-    local = {name: np.split(array, mesh.cp.size)[mesh.cp.rank] for name, array in whole.items()}
+    own = local_tokens(starts[-1], mesh)
+    local = {name: array[own] for name, array in whole.items()}
     local["scored"] = np.flatnonzero(local["weights"])
     return Batch(
         **{name: to_device(array, mesh.device) for name, array in local.items()},
         segments=segments.to(mesh.device),
-        extras={name: to_device(array, mesh.device) for name, array in _extras(real, starts, mesh.cp)},
+        extras={name: to_device(array, mesh.device) for name, array in _extras(real, starts, own)},
     )
 
 
-def _extras(examples: Sequence[Example], starts: np.ndarray, cp: Group) -> Iterator[tuple[str, np.ndarray]]:
+def _extras(examples: Sequence[Example], starts: np.ndarray, own: slice) -> Iterator[tuple[str, np.ndarray]]:
     if not examples:
         return
     for name in examples[0].extras:
         joined = np.concatenate([example.extras[name] for example in examples])
         padding = np.zeros((starts[-1] - len(joined), *joined.shape[1:]), joined.dtype)
-        yield name, np.split(np.concatenate([joined, padding]), cp.size)[cp.rank]
+        yield name, np.concatenate([joined, padding])[own]
     for name in examples[0].labels:
         yield name, np.concatenate([example.labels[name] for example in examples])
     for name in examples[0].marks:

@@ -16,7 +16,7 @@ class Layout:
 
     @property
     def world(self) -> int:
-        return self.size(*AXES)
+        return self.tp * self.cp * self.dp * self.pp
 
     def size(self, *axes: str) -> int:
         """The number of ranks in a group along these axes."""

@@ -3,17 +3,12 @@
 import os
 import re
 import signal
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from megalm.errors import UserError
-
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
 
 # Each launcher's variables for rank, world size, local rank and local world size. The first launcher found wins.
 LAUNCHERS = (
@@ -87,18 +82,6 @@ def variables_of(ranks: Ranks) -> dict[str, str]:
     """The environment variables from which DeepSpeed and other libraries read the rank and world size."""
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     return dict(zip(names, map(str, (ranks.rank, ranks.world, ranks.local_rank, ranks.local_world)), strict=True))
-
-
-@contextmanager
-def exported(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            os.environ.pop(name, None)
-        os.environ.update(before)
 
 
 def _slurm_tasks_here() -> int:

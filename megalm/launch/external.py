@@ -18,9 +18,10 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+from megalm.distributed.environ import ON_LOOPBACK, temporary_environ
 from megalm.errors import UserError
 from megalm.launch import rank, rendezvous
-from megalm.launch.environment import ON_LOOPBACK, STOP_SIGNALS, LaunchSpec, Ranks, exported, rendezvous_address
+from megalm.launch.environment import STOP_SIGNALS, LaunchSpec, Ranks, rendezvous_address
 from megalm.launch.watchdog import POLL_SECONDS, Watchdog, format_ranks, gather_stacks
 from megalm.training.callbacks.stop import GRACE
 
@@ -102,7 +103,7 @@ def run(spec: LaunchSpec, ranks: Ranks) -> int:
         thread.watchdog = Watchdog(thread.store, ranks, spec.timeout)
         group_store = store.clone()
         group_store.set_timeout(spec.timeout + GRACE)
-        with exported({name: os.environ.get(name, value) for name, value in loopback.items()}):
+        with temporary_environ({name: os.environ.get(name, value) for name, value in loopback.items()}):
             rank.run(spec, ranks, group_store)
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)

@@ -5,9 +5,10 @@ import traceback
 import torch
 import torch.distributed as dist
 
+from megalm.distributed.environ import temporary_environ
 from megalm.errors import UserError
 from megalm.launch import cpu
-from megalm.launch.environment import LaunchSpec, Ranks, exported, gpus_bound_to_tasks, variables_of
+from megalm.launch.environment import LaunchSpec, Ranks, gpus_bound_to_tasks, variables_of
 from megalm.training.callbacks.stop import GRACE
 
 
@@ -19,7 +20,10 @@ def run(spec: LaunchSpec, ranks: Ranks, store: dist.Store) -> None:
     else:
         device = torch.device("cpu")
         cpu.keep_freed_memory()
-    with exported(variables_of(ranks)), cpu.torch_cpu_settings(ranks, flush_denormals=spec.device_type == "cpu"):
+    with (
+        temporary_environ(variables_of(ranks)),
+        cpu.torch_cpu_settings(ranks, flush_denormals=spec.device_type == "cpu"),
+    ):
         # No device_id: it would make NCCL serialise all of a group's sends and receives on one communicator.
         backend = "nccl" if spec.device_type == "cuda" else "gloo"
         timeout = spec.timeout + GRACE

@@ -12,11 +12,12 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from megalm.distributed.environ import ON_LOOPBACK, temporary_environ
 from megalm.errors import UserError
 from megalm.launch import environment
 from megalm.launch.cpu import restart_if_on_cpu, start_up_variables
 from megalm.launch.devices import Devices
-from megalm.launch.environment import HANDLED_SIGNALS, ON_LOOPBACK, STOP_SIGNALS, LaunchSpec, Ranks, launcher_ranks
+from megalm.launch.environment import HANDLED_SIGNALS, STOP_SIGNALS, LaunchSpec, Ranks, launcher_ranks
 
 T = TypeVar("T")
 
@@ -91,7 +92,7 @@ def _run_single_rank(spec: LaunchSpec) -> int:
     from megalm.launch import rank
 
     try:
-        with environment.exported(ON_LOOPBACK):
+        with temporary_environ(ON_LOOPBACK):
             rank.run(spec, Ranks(0, 1, 0, 1), dist.HashStore())
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -106,13 +106,13 @@ def test_of_jobs_that_start_together_one_gets_the_lease(tmp_path, monkeypatch):
     assert names_in(tmp_path) == []
 
 
-def test_a_file_system_without_locks_gets_a_warning(tmp_path, monkeypatch):
+def test_a_file_system_without_locks_gets_a_warning(tmp_path, monkeypatch, capsys):
     def no_locks(*_):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
     monkeypatch.setattr(fcntl, "flock", no_locks)
     checkpointer = open_checkpointer(tmp_path)
-    (notice,) = checkpointer.notices
+    notice = capsys.readouterr().err
     assert "cannot lock" in notice and "No locks available" in notice
     assert names_in(tmp_path) == ["lease.json"]
     checkpointer.close()

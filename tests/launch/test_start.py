@@ -12,9 +12,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from megalm.distributed.environ import LOOPBACK
 from megalm.errors import UserError
 from megalm.launch.devices import Devices
-from megalm.launch.environment import LOOPBACK
 from megalm.launch.start import fail_together, launch
 from support.launched import entry
 from support.ranks import run_ranks

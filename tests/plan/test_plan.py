@@ -14,7 +14,7 @@ from megalm.distributed.pipeline.simulator import simulate
 from megalm.metrics.devices import recognise
 from megalm.plan.candidate import Problem
 from megalm.plan.config import PlanSettings
-from megalm.plan.memory import _moments
+from megalm.plan.memory import _fullest_passes
 from megalm.plan.problem import find_machine, find_model
 from megalm.plan.search import best_plans, every_candidate, plan_of
 from megalm.plan.timing import least_step_time
@@ -129,7 +129,7 @@ def test_the_search_finds_what_trying_everything_does():
 @pytest.mark.parametrize(("name", "chunks"), [("1f1b", 1), ("zero-bubble", 1), ("interleaved", 3)])
 @pytest.mark.parametrize("count", [2, 7, 30])
 def test_three_rounds_hold_as_much_as_the_whole_schedule(name, chunks, count):
-    held = [max(sum(counts) for _, counts in _moments(name, 4, min(count, 12), chunks, rank)) for rank in range(4)]
+    held = [max(sum(counts) for _, counts in _fullest_passes(name, 4, min(count, 12), chunks, rank)) for rank in range(4)]
     assert held == simulate(schedule(name, 4, count, chunks)).peaks
 
 

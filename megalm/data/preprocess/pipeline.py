@@ -166,7 +166,7 @@ class Progress:
             print(counts + share, file=sys.stderr)
 
 
-def usable_cores() -> int:
+def default_workers() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -180,7 +180,7 @@ def preprocess(config: PreprocessConfig, summarize: bool = True) -> None:
     tokenizer = encoder.tokenizer
     reader = Reader(config.reading, config.json_keys)
     with (
-        process_map(encoder, config.workers or usable_cores()) as tokenize,
+        process_map(encoder, config.workers or default_workers()) as tokenize,
         closing(Output(config, stem, inputs, encoder)) as output,
     ):
         if resumed := output.resume():
