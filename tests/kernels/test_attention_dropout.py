@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from megalm_kernels.attention import attention
-from megalm_kernels.attention_dropout import Dropout, KeepMasks
+from megalm_kernels.attention import attention, blocked
+from megalm_kernels.attention.dropout import Dropout, KeepMasks
 from support.attention import GPU, dense_mask, inputs, kept, oracle, segments_of
 
 targets = pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_the_rate_is_exact_and_neighbours_are_independent(rate):
 @targets
 @pytest.mark.parametrize("prefix", [0, 100])
 def test_heads_blocks_segments_and_seeds_draw_independently(monkeypatch, device, dtype, prefix):
-    monkeypatch.setattr("megalm_kernels.attention_blocked.BLOCK", 64)
+    monkeypatch.setattr(blocked, "BLOCK", 64)
     layout = [(192, prefix), (192, prefix), (3, 0), (192, prefix)]
     tensors, segments = inputs(layout, size=128, dtype=dtype, device=device), segments_of(layout).to(device)
     first, second = (kept(tensors, segments, 0.25, torch.tensor(seed)) for seed in (0, 1))

@@ -5,7 +5,6 @@ Like the kernels, their backward trusts the output, log-sum-exp and generator st
 """
 
 import functools
-import importlib
 import itertools
 
 import pytest
@@ -15,12 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megalm_kernels import attention_batched
+from megalm_kernels.attention import batched, dispatch
 from megalm_kernels.segments import Segments
 from support.attention import assert_matches_oracle, inputs, layouts, segments_of
 
 aten = torch.ops.aten
-front = importlib.import_module("megalm_kernels.attention")  # in the package, the function has taken this name
 
 
 def scores_and_keep(q, k, diagonal, scale, rate, generator):
@@ -77,7 +75,7 @@ def lse_padding(q):
 
 
 def efficient_forward(q, k, v, bias, cu_q, cu_k, max_q, max_k, rate, mask_type, want_lse, *, scale):
-    assert q.shape[2] == k.shape[2] == v.shape[2] and want_lse and len(q) <= attention_batched.MAX_GRID
+    assert q.shape[2] == k.shape[2] == v.shape[2] and want_lse and len(q) <= batched.MAX_GRID
     rows = [dense_forward(*row, {0: None, 1: 0}[mask_type], scale, rate) for row in zip(q, k, v, strict=True)]
     out, lse = map(torch.stack, zip(*rows, strict=True))
     return out, F.pad(lse, (0, lse_padding(q)), value=torch.inf), torch.empty(0), torch.empty(0), q.shape[1], k.shape[1]
@@ -110,13 +108,13 @@ def on_stand_ins(function, *args):
 
 def use(patch, kernel):
     passes = [functools.partial(on_stand_ins, function) for function in (kernel.forward, kernel.backward)]
-    patch.setattr(front, "_best", lambda *_: front.Kernel(kernel.name, *passes))
+    patch.setattr(dispatch, "_best", lambda *_: dispatch.Kernel(kernel.name, *passes))
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.3])
 @pytest.mark.parametrize(
     ("kernel", "hip"),
-    [(front.FLASH_VARLEN, None), (front.MEMORY_EFFICIENT, None), (front.MEMORY_EFFICIENT, "7.0")],
+    [(dispatch.FLASH_VARLEN, None), (dispatch.MEMORY_EFFICIENT, None), (dispatch.MEMORY_EFFICIENT, "7.0")],
     ids=["flash", "efficient", "rocm"],
 )
 @settings(max_examples=15, derandomize=True, deadline=None, database=None)
@@ -140,11 +138,11 @@ def test_heads_are_padded_and_aligned_and_only_plain_rows_reach_sdpa(monkeypatch
         assert not any(n % 8 for x in (q, k, v) for n in (x.shape[2], x.storage_offset(), *x.stride()[:2]))
         return on_stand_ins(flash.forward, q, k, v, *rest)
 
-    seen, flash, host = [], front.FLASH_VARLEN, segments_of(layout)
+    seen, flash, host = [], dispatch.FLASH_VARLEN, segments_of(layout)
     monkeypatch.setattr(
-        front, "FLASH_VARLEN", front.Kernel("", checked, functools.partial(on_stand_ins, flash.backward))
+        dispatch, "FLASH_VARLEN", dispatch.Kernel("", checked, functools.partial(on_stand_ins, flash.backward))
     )
-    monkeypatch.setattr(front, "_best", lambda *_: front.FLASH_VARLEN)
+    monkeypatch.setattr(dispatch, "_best", lambda *_: dispatch.FLASH_VARLEN)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     misaligned = [x[:, :, 1:] for x in inputs(layout, size=size + 1, dtype=torch.float64)]
     assert_matches_oracle(misaligned, layout, Segments(host.host, host.host_index()))
@@ -152,13 +150,13 @@ def test_heads_are_padded_and_aligned_and_only_plain_rows_reach_sdpa(monkeypatch
 
 
 def test_a_run_too_large_for_one_launch_is_cut(monkeypatch):
-    use(monkeypatch, front.MEMORY_EFFICIENT)
-    monkeypatch.setattr(attention_batched, "MAX_GRID", 2)
+    use(monkeypatch, dispatch.MEMORY_EFFICIENT)
+    monkeypatch.setattr(batched, "MAX_GRID", 2)
     layout = [(6, 3)] * 5
     assert_matches_oracle(inputs(layout, size=32, dtype=torch.float64), layout, segments_of(layout), 0.3)
 
 
 def test_segments_left_on_the_host_are_refused(monkeypatch):
-    use(monkeypatch, front.FLASH_VARLEN)
+    use(monkeypatch, dispatch.FLASH_VARLEN)
     with pytest.raises(ValueError, match=r"segments\.to\(device\)"):
-        front.attention(*inputs([(4, 0)])[:3], segments_of([(4, 0)]))
+        dispatch.attention(*inputs([(4, 0)])[:3], segments_of([(4, 0)]))

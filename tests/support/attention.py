@@ -6,7 +6,7 @@ import torch
 from hypothesis import strategies as st
 
 from megalm_kernels.attention import attention
-from megalm_kernels.attention_blocked import BLOCK
+from megalm_kernels.attention.blocked import BLOCK
 from megalm_kernels.segments import Segments
 
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megalm_kernels.attention_dropout import Dropout
+from megalm_kernels.attention.dropout import Dropout
 from megalm_kernels.segments import Run, Segments
 
 aten = torch.ops.aten

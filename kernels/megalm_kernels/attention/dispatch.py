@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megalm_kernels import attention_blocked, attention_varlen
-from megalm_kernels.attention_batched import CPU_FLASH, EFFICIENT, MAX_DROPOUT_SCORES, MAX_GRID
-from megalm_kernels.attention_dropout import Dropout
+from megalm_kernels.attention import blocked, varlen
+from megalm_kernels.attention.batched import CPU_FLASH, EFFICIENT, MAX_DROPOUT_SCORES, MAX_GRID
+from megalm_kernels.attention.dropout import Dropout
 from megalm_kernels.segments import Segments
 
 ALIGNMENT = 8  # GPU kernels load 16 bytes at a time
@@ -24,9 +24,9 @@ class Kernel(NamedTuple):
     backward: Callable[..., tuple[Tensor, Tensor, Tensor]]
 
 
-BLOCKED = Kernel("blocked attention", attention_blocked.forward, attention_blocked.backward)
+BLOCKED = Kernel("blocked attention", blocked.forward, blocked.backward)
 FLASH_CPU = Kernel("CPU flash attention", CPU_FLASH.forward, CPU_FLASH.backward)
-FLASH_VARLEN = Kernel("variable-length flash attention", attention_varlen.forward, attention_varlen.backward)
+FLASH_VARLEN = Kernel("variable-length flash attention", varlen.forward, varlen.backward)
 MEMORY_EFFICIENT = Kernel("memory-efficient attention", EFFICIENT.forward, EFFICIENT.backward)
 
 

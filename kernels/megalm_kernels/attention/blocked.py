@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from megalm_kernels.attention_dropout import Dropout, KeepMasks
+from megalm_kernels.attention.dropout import Dropout, KeepMasks
 from megalm_kernels.segments import Segments
 
 # Positions in a block. Fewer waste less above the diagonal; more make better matmuls.

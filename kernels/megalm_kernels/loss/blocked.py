@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from megalm_kernels.loss_tiled import Reweigh, tiled_loss
+from megalm_kernels.loss.tiled import Reweigh, tiled_loss
 from megalm_kernels.matmul import add_product, matmul
 from megalm_kernels.vocab import VocabShard
 

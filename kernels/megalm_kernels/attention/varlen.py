@@ -6,7 +6,7 @@ The log-sum-exp is kept as the kernel gives it: each call's [heads, queries], on
 import torch
 from torch import Tensor
 
-from megalm_kernels.attention_dropout import Dropout
+from megalm_kernels.attention.dropout import Dropout
 from megalm_kernels.segments import Segments, VarlenCall
 
 aten = torch.ops.aten
