@@ -1,4 +1,4 @@
-"""Races implementations of the same work: each in processes of its own, taking turns, after a check that they agree."""
+"""Times implementations of the same work in separate processes and alternating rounds, after checking they agree."""
 
 import multiprocessing
 import os
@@ -18,20 +18,20 @@ from megalm.launch.environment import Ranks, variables_of
 
 @dataclass
 class Side:
-    """`work(*args)` is a top-level generator that runs on each rank. Each `next` does the work once.
+    """One implementation in a comparison. megalm's own have names that start with `megalm`.
 
-    Its first value is compared between the sides, and is not timed. A process group has been made.
-    The names of our own sides start with `megalm`.
+    `work(*args)` is a top-level generator that runs on each rank, with the default process group initialised. Each
+    `next` does the work once. The first value is not timed, and is compared with the other implementations'.
     """
 
     name: str
     work: Callable[..., Iterator[float]]
     args: tuple[Any, ...] = ()
     ranks: int = 1
-    compared: bool = True  # False for a yardstick that does other work.
+    compared: bool = True  # False for a baseline that does different work, so its first value may differ.
     first: float = 0.0
     seconds: list[float] = field(default_factory=list)
-    peak_bytes: int = 0  # Of the largest rank: resident size on a CPU.
+    peak_bytes: int = 0  # The maximum over ranks. On a CPU, this is the resident set size.
 
     @property
     def median(self) -> float:
@@ -44,9 +44,9 @@ def race(sides: Sequence[Side], repeats: int = 3, tolerance: float | None = 1e-4
         pipes = []
         for side in sides:
             pipes.append(_start(side, stack))
-            side.first = _turn(side, pipes[-1])[0]
+            side.first = _run_once(side, pipes[-1])[0]
             for _ in range(warm_ups):
-                _turn(side, pipes[-1])
+                _run_once(side, pipes[-1])
             if (
                 tolerance is not None
                 and side.compared
@@ -55,12 +55,12 @@ def race(sides: Sequence[Side], repeats: int = 3, tolerance: float | None = 1e-4
                 raise RuntimeError(f"{side.name} computes {side.first}, but {sides[0].name} {sides[0].first}")
         for _ in range(repeats):
             for side, ranks in zip(sides, pipes, strict=True):
-                side.seconds.append(_turn(side, ranks)[1])
+                side.seconds.append(_run_once(side, ranks)[1])
     return sides
 
 
 def speedup(ours: Side, theirs: Side) -> str:
-    """The median of the ratios within a round, and their range."""
+    """Formats the median and the range of the per-round speedups of `ours` over `theirs`."""
     ratios = [slow / fast for slow, fast in zip(theirs.seconds, ours.seconds, strict=True)]
     return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
@@ -76,12 +76,13 @@ def this_device() -> Any:
 
 
 def _start(side: Side, stack: ExitStack) -> list[Connection]:
-    context, folder = multiprocessing.get_context("spawn"), stack.enter_context(tempfile.TemporaryDirectory())
+    context = multiprocessing.get_context("spawn")
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
     pipes = []
     for rank in range(side.ranks):
         ours, theirs = context.Pipe()
-        process = context.Process(target=_rank, args=(side, rank, folder, theirs))
-        # megalm starts its ranks with these variables; the peers run as their users would start them.
+        process = context.Process(target=_rank_main, args=(side, rank, folder, theirs))
+        # megalm starts its ranks with these variables; the baselines run as their users would start them.
         with temporary_environ(start_up_variables() if side.name.startswith("megalm") else {}):
             process.start()
         theirs.close()
@@ -91,7 +92,7 @@ def _start(side: Side, stack: ExitStack) -> list[Connection]:
     return pipes
 
 
-def _turn(side: Side, pipes: list[Connection]) -> tuple[float, float]:
+def _run_once(side: Side, pipes: list[Connection]) -> tuple[float, float]:
     for pipe in pipes:
         pipe.send(None)
     answers: dict[Any, tuple[float, float, int]] = {}
@@ -106,7 +107,7 @@ def _turn(side: Side, pipes: list[Connection]) -> tuple[float, float]:
     return values[-1], max(seconds)
 
 
-def _rank(side: Side, rank: int, folder: str, pipe: Connection) -> None:
+def _rank_main(side: Side, rank: int, folder: str, pipe: Connection) -> None:
     ranks = Ranks(rank, side.ranks, rank, side.ranks)
     os.environ.update(ON_LOOPBACK | variables_of(ranks), HF_HUB_DISABLE_PROGRESS_BARS="1")
     import torch

@@ -1,4 +1,4 @@
-"""`make gpu-check`: the first ten minutes on a GPU machine. It installs nothing, and writes one report."""
+"""`make gpu-check`: ten minutes of GPU tests and benchmarks. It installs nothing, and writes one report."""
 
 import importlib.util
 import os
@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -14,28 +15,36 @@ from megalm.files import atomic_write
 
 REPORT = Path("runs/gpu-check.md")
 PYTEST = ("pytest", "-q", "-m", "gpu", "--tb=short", "--continue-on-collection-errors")
-# Title, what to run, the packages that it needs, and its seconds. They add up to under ten minutes.
+
+
+class Part(NamedTuple):
+    title: str
+    arguments: tuple[str, ...]  # Of `python -m`.
+    packages: tuple[str, ...]  # The part is skipped if one of these is not installed.
+    timeout: float  # In seconds. The timeouts add up to under ten minutes.
+
+
 PARTS = (
-    ("Kernel tests", (*PYTEST, "tests/kernels"), ("pytest", "pytest_timeout", "hypothesis", "triton"), 110),
-    (
+    Part("Kernel tests", (*PYTEST, "tests/kernels"), ("pytest", "pytest_timeout", "hypothesis", "triton"), 110),
+    Part(
         "Parity with transformers",
         (*PYTEST, "tests/training/test_parity.py"),
         ("pytest", "pytest_timeout", "transformers"),
         170,
     ),
-    ("Kernels beside eager, torch.compile and Liger", ("benchmarks.kernels",), ("triton",), 70),
-    ("The blocked loss", ("benchmarks.loss",), (), 50),
-    ("Whole steps of a 1B Llama", ("benchmarks.steps",), ("transformers",), 180),
+    Part("Kernels against eager, torch.compile and Liger", ("benchmarks.kernels",), ("triton",), 70),
+    Part("The blocked loss", ("benchmarks.loss",), (), 50),
+    Part("Whole steps of a 1B Llama", ("benchmarks.steps",), ("transformers",), 180),
 )
 
 
-def run_part(words: tuple[str, ...], needs: tuple[str, ...], limit: float) -> tuple[str, str]:
-    """The verdict and the output."""
-    if missing := [name for name in needs if importlib.util.find_spec(name) is None]:
+def run_part(arguments: tuple[str, ...], packages: tuple[str, ...], limit: float) -> tuple[str, str]:
+    """Run `python -m` with the arguments for at most `limit` seconds. Returns the verdict and the output."""
+    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
         return f"not run: {', '.join(missing)} not installed", ""
     start = time.monotonic()
     process = subprocess.Popen(
-        [sys.executable, "-u", "-m", *words],
+        [sys.executable, "-u", "-m", *arguments],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -58,7 +67,6 @@ def main() -> int:
     lines = [
         "# GPU check\n",
         f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, torch {torch.__version__}.",
-        "The aims: each kernel at least level with the best of its peers, and 50% MFU on an H100.",
     ]
     verdicts = []
     for title, *part in PARTS:
@@ -69,8 +77,8 @@ def main() -> int:
             f"\n## {title}: {verdict}\n",
             *(line if line.startswith("|") else f"    {line}" for line in output.splitlines()),
         ]
-        with atomic_write(REPORT) as aside:
-            aside.write_text("\n".join(lines) + "\n")
+        with atomic_write(REPORT) as temporary:
+            temporary.write_text("\n".join(lines) + "\n")
     print(f"The report is {REPORT}.")
     return int(not all(verdict.startswith("passed") for verdict in verdicts))
 

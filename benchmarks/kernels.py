@@ -1,4 +1,4 @@
-"""Each kernel beside eager torch, torch.compile and Liger (where installed) on a GPU: forward and backward."""
+"""Times each kernel's forward and backward on a GPU, against eager torch, torch.compile and Liger (if installed)."""
 
 import importlib
 import importlib.util
@@ -35,7 +35,8 @@ def liger(module: str, function: str, *args: Any) -> Any:
 
 def cases(tokens: int, hidden: int, device: str, dtype: torch.dtype) -> dict[str, Case]:
     """The shapes are those of Llama 3 8B when `hidden` is 4,096."""
-    ffn, head = hidden * 7 // 2, hidden // Q_HEADS
+    ffn = hidden * 7 // 2
+    head = hidden // Q_HEADS
     widths = {"rms_norm": hidden, "layer_norm": hidden, "bias_gelu": 4 * hidden, "swiglu": ffn, "rotary": head}
     k = select("triton" if device == "cuda" else "torch", device, dtype, widths)
     angles = torch.randn(tokens, head // 2, device=device)
@@ -52,9 +53,11 @@ def cases(tokens: int, hidden: int, device: str, dtype: torch.dtype) -> dict[str
         return rotate(q), rotate(key), v
 
     def liger_rotary(qkv: Tensor) -> tuple[Tensor, ...]:
-        *turning, v = qkv.split(heads, 1)
-        turned = liger("rope", "LigerRopeFunction", *(x.transpose(0, 1)[None] for x in turning), cos2[None], sin2[None])
-        return *(x.squeeze(0).transpose(0, 1) for x in turned), v
+        *q_and_k, v = qkv.split(heads, 1)
+        rotated = liger(
+            "rope", "LigerRopeFunction", *(x.transpose(0, 1)[None] for x in q_and_k), cos2[None], sin2[None]
+        )
+        return *(x.squeeze(0).transpose(0, 1) for x in rotated), v
 
     def eager_swiglu(x: Tensor) -> Tensor:
         gate, up = x.chunk(2, -1)
@@ -100,9 +103,9 @@ def cases(tokens: int, hidden: int, device: str, dtype: torch.dtype) -> dict[str
     }
 
 
-def step(operation: Operation, inputs: list[Tensor], cotangents: list[Tensor]) -> list[Tensor]:
+def step(operation: Operation, inputs: list[Tensor], grad_outputs: list[Tensor]) -> list[Tensor]:
     outputs = as_list(operation(*inputs))
-    return [*outputs, *torch.autograd.grad(outputs, inputs, cotangents)]
+    return [*outputs, *torch.autograd.grad(outputs, inputs, grad_outputs)]
 
 
 def as_list(outputs: Any) -> list[Tensor]:
@@ -124,15 +127,17 @@ def compare(case: Case, device: str, dtype: torch.dtype, repeats: int, calls: in
     if case.liger and device == "cuda" and importlib.util.find_spec("liger_kernel"):
         versions["Liger"] = case.liger
     inputs = [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in case.shapes]
-    cotangents = [torch.randn(y.shape, device=device, dtype=dtype) for y in as_list(case.eager(*inputs))]
-    expected = step(case.eager, inputs, cotangents)
+    grad_outputs = [torch.randn(y.shape, device=device, dtype=dtype) for y in as_list(case.eager(*inputs))]
+    expected = step(case.eager, inputs, grad_outputs)
     for name, version in versions.items():
-        # Copies, because Liger writes over its inputs and cotangents.
-        results = step(version, [x.detach().clone().requires_grad_() for x in inputs], [x.clone() for x in cotangents])
+        # Pass copies, because Liger overwrites its inputs and output gradients.
+        results = step(
+            version, [x.detach().clone().requires_grad_() for x in inputs], [x.clone() for x in grad_outputs]
+        )
         for got, want in zip(results, expected, strict=True):
             if not (got - want).float().norm() <= 2e-2 * want.float().norm():
                 raise RuntimeError(f"{name} differs from eager torch at {case.shapes}")
-    steps = {name: partial(step, version, inputs, cotangents) for name, version in versions.items()}
+    steps = {name: partial(step, version, inputs, grad_outputs) for name, version in versions.items()}
     times: dict[str, list[float]] = {name: [] for name in versions}
     for _, name in itertools.product(range(repeats), versions):
         times[name].append(microseconds(steps[name], calls))

@@ -1,4 +1,4 @@
-"""The blocked loss beside compiled cross entropy and F.linear_cross_entropy: forward and both gradients."""
+"""Times the blocked loss's forward and backward against compiled cross entropy and F.linear_cross_entropy."""
 
 import importlib
 import importlib.util
@@ -36,31 +36,30 @@ def contenders(shape: Shape, device: str, dtype: torch.dtype, backend: str) -> d
     blocked_loss = select("auto", device, dtype, {"loss": vocabulary}).blocked_loss
 
     def ours() -> Tensor:
-        grad = torch.zeros_like(weight, dtype=torch.float32)  # The peers allocate theirs too.
-        return blocked_loss(hidden, weight, targets, VocabShard(0, vocabulary), scales=scales, grad_weight=grad)[
-            0
-        ].mean()
+        grad = torch.zeros_like(weight, dtype=torch.float32)  # The baselines also allocate a weight gradient.
+        losses, _ = blocked_loss(hidden, weight, targets, VocabShard(0, vocabulary), scales=scales, grad_weight=grad)
+        return losses.mean()
 
-    def peer(function: Callable[..., Tensor]) -> Tensor:
+    def baseline(function: Callable[..., Tensor]) -> Tensor:
         loss = function(hidden, weight, targets)
         torch.autograd.grad(loss, [hidden, weight])
         return loss.detach()
 
-    peers: dict[str, Callable[..., Tensor]] = {
+    baselines: dict[str, Callable[..., Tensor]] = {
         "compiled cross entropy": torch.compile(plain, dynamic=False, backend=backend)
     }
     if hasattr(F, "linear_cross_entropy"):
         for chunk in sorted({min(chunk, tokens) for chunk in CHUNKS[device]}):
             options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=chunk, chunking_method=None)
-            peers[f"{CHUNKED}, chunk {chunk}"] = partial(F.linear_cross_entropy, options=options)
+            baselines[f"{CHUNKED}, chunk {chunk}"] = partial(F.linear_cross_entropy, options=options)
     if device == "cuda" and importlib.util.find_spec("liger_kernel"):
         liger = importlib.import_module("liger_kernel.transformers").LigerFusedLinearCrossEntropyLoss()
-        peers["Liger"] = lambda hidden, weight, targets: liger(weight, hidden, targets)
-    return {"megalm": ours} | {name: partial(peer, function) for name, function in peers.items()}
+        baselines["Liger"] = lambda hidden, weight, targets: liger(weight, hidden, targets)
+    return {"megalm": ours} | {name: partial(baseline, function) for name, function in baselines.items()}
 
 
 def loss_and_peak(step: Step, device: str) -> tuple[float, int]:
-    """The step's loss, and the most bytes that its tensors hold at once."""
+    """The step's loss, and its peak tensor memory in bytes."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -74,18 +73,18 @@ def loss_and_peak(step: Step, device: str) -> tuple[float, int]:
 
 def seconds(step: Step) -> float:
     start = time.perf_counter()
-    step().item()  # On a GPU this waits for the backward pass as well: it is ahead in the same stream.
+    step().item()  # On a GPU this waits for the backward pass too, which is earlier in the same CUDA stream.
     return time.perf_counter() - start
 
 
 def compare(shape: Shape, device: str, repeats: int, backend: str) -> list[str]:
-    wide = device == "cpu" or not torch.cuda.is_bf16_supported(including_emulation=False)
-    steps = contenders(shape, device, torch.float32 if wide else torch.bfloat16, backend)
+    fp32 = device == "cpu" or not torch.cuda.is_bf16_supported(including_emulation=False)
+    steps = contenders(shape, device, torch.float32 if fp32 else torch.bfloat16, backend)
     steps["compiled cross entropy"]()
     checked = {name: loss_and_peak(step, device) for name, step in steps.items()}
     our_loss, our_peak = checked["megalm"]
     for name, (loss, _) in checked.items():
-        if not abs(loss - our_loss) <= (1e-5 if wide else 1e-2) * our_loss:
+        if not abs(loss - our_loss) <= (1e-5 if fp32 else 1e-2) * our_loss:
             raise RuntimeError(f"{name} gives a loss of {loss} at {shape}, and megalm {our_loss}")
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _, name in itertools.product(range(repeats), steps):

@@ -1,4 +1,4 @@
-# GPT-2's smallest size from scratch, on 10B tokens. Add --data-path, --save and a layout.
+# GPT-2's smallest size from scratch, on 10B tokens. Add --data-path, --save and parallel sizes such as --dp.
 arch: gpt2
 num-layers: 12
 hidden-size: 768

@@ -18,7 +18,7 @@ micro-batch-size: 4
 seed: 42
 lr: 5e-5
 lr-decay-style: linear
-lr-lag: true  # These two make it DeepSpeed's WarmupDecayLR.
+lr-lag: true  # lr-lag and lr-warmup-style reproduce DeepSpeed's WarmupDecayLR schedule.
 lr-warmup-style: log
 weight-decay: 0
 

@@ -1,4 +1,4 @@
-# A Llama of 1.2B parameters from scratch, on 21B tokens. Add --data-path, --save and a layout.
+# A Llama of 1.2B parameters from scratch, on 21B tokens. Add --data-path, --save and parallel sizes such as --dp.
 arch: llama
 num-layers: 16
 hidden-size: 2048

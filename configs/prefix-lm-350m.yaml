@@ -23,7 +23,7 @@ lr-warmup-samples: 183_105
 lr-decay-samples: 73_242_187
 weight-decay: 0.1
 
-fp16: true  # It ran on V100s. On later GPUs, drop these three lines for bf16.
+fp16: true  # The original ran on V100s. On later GPUs, delete this and the two loss-scale lines to use bf16.
 initial-loss-scale: 4096
 loss-scale-window: 500
 

@@ -1,5 +1,5 @@
-# ProLong's second stage: 21B tokens of 524,288-token rows, from the first stage's weights and Adam moments.
-# Add --data-path WEIGHT MDS_FOLDER ... and a layout of at least 8 GPUs.
+# ProLong's second stage: 21B tokens of 524,288-token sequences, from the first stage's weights and optimizer state.
+# Add --data-path WEIGHT MDS_FOLDER ... and parallel sizes for at least 8 GPUs.
 init-from: runs/prolong-64k
 init-optimizer: true
 rotary-base: 128000000

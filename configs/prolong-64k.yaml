@@ -1,5 +1,5 @@
-# ProLong's first stage: Llama-3-8B continued for 21B tokens of 65,536-token rows. See docs/long-context.md.
-# Add --data-path WEIGHT MDS_FOLDER ... and a layout of at least 8 GPUs.
+# ProLong's first stage: Llama-3-8B continued for 21B tokens of 65,536-token sequences. See docs/long-context.md.
+# Add --data-path WEIGHT MDS_FOLDER ... and parallel sizes for at least 8 GPUs.
 init-from: meta-llama/Meta-Llama-3-8B-Instruct
 rotary-base: 8000000
 save: runs/prolong-64k

@@ -1,8 +1,8 @@
 # QuRater (Wettig et al., 2024): four criteria, two epochs, and the best step by held-out accuracy.
 #   megalm rater --config configs/qurater.yaml --dp 8
-# To measure the test set's domains too, add for each
+# To evaluate on the test set too, add for each of its domains
 #   --eval-data princeton-nlp/QuRating-GPT3.5-Judgments-Test@SPLIT ...
-# and --keep-best accuracy/validation, so that they have no say in which step is kept.
+# and --keep-best accuracy/validation, so that test accuracy does not select the best step.
 init-from: princeton-nlp/Sheared-LLaMA-1.3b
 
 train-data: princeton-nlp/QuRating-GPT3.5-Judgments

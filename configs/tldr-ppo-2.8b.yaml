@@ -9,7 +9,7 @@ eval-data: vwxyzjn/summarize_from_feedback_tldr_3_filtered_oai_preprocessing_170
 token-column: query_token
 pad-token-id: 50277
 columns: completion=summary
-seq-length: 565  # 512 for the prompt.
+seq-length: 565  # 512 prompt tokens plus max-new-tokens.
 max-new-tokens: 53
 temperature: 0.7
 

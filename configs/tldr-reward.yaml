@@ -15,7 +15,7 @@ seq-length: 2048
 
 epochs: 1
 global-batch-size: 64
-eval-interval: 2000  # Only at the end.
+eval-interval: 2000  # Longer than the run, so it evaluates only at the end.
 seed: 44413
 lr: 3e-6
 lr-decay-style: cosine

@@ -15,7 +15,7 @@ from typing import Any
 VENV = Path(".venv")
 PYTHON = str(VENV / "bin" / "python")
 
-# pip writes a package's commands only into the environment that it installs it in.
+# pip creates no console scripts in .venv for packages shared from another environment, so add_command writes these.
 COMMANDS = {"torchrun": "torch.distributed.run:main", "lint-imports": "importlinter.cli:lint_imports_command"}
 
 DESCRIBE = """
@@ -36,10 +36,10 @@ def main(extra: str, candidates: Sequence[str]) -> None:
         create(candidates)
     if not recent(describe(PYTHON).get("torch")):
         install_torch()
-    # Holding torch at the version that is there stops any other package from replacing it.
-    held = VENV / "torch.txt"
-    held.write_text(f"torch=={describe(PYTHON)['torch']}\n")
-    if not pip("--constraint", str(held), "--editable", f".[{extra}]"):
+    # Pinning torch to the installed version stops any other package from replacing it.
+    constraint = VENV / "torch.txt"
+    constraint.write_text(f"torch=={describe(PYTHON)['torch']}\n")
+    if not pip("--constraint", str(constraint), "--editable", f".[{extra}]"):
         sys.exit("error: pip could not install the packages; its reason is above.")
     for name, target in COMMANDS.items():
         add_command(name, target)
@@ -49,7 +49,7 @@ def main(extra: str, candidates: Sequence[str]) -> None:
 
 
 def create(candidates: Sequence[str]) -> None:
-    """From the first Python that has a recent torch, which is then shared, or else from the first."""
+    """Create .venv from the first Python that has a recent torch, and share that torch; else from the first usable."""
     usable = [python for python in map(describe, candidates) if python.get("usable")]
     if not usable:
         sys.exit("error: this Python cannot create environments. Install its venv package (python3-venv on Debian).")
@@ -67,17 +67,17 @@ def create(candidates: Sequence[str]) -> None:
 def install_torch() -> None:
     pin = next(line for line in Path("constraints.txt").read_text().splitlines() if line.startswith("torch=="))
     if sys.platform == "linux":
-        # The plain Linux build brings gigabytes of CUDA, so ask first for the kind that suits the machine.
-        suited = f"{pin},!={pin.removeprefix('torch==')}+cpu" if has_gpu() else f"{pin}+cpu"
-        print(f"Looking for {suited}", flush=True)
-        if pip("--dry-run", "--no-deps", "--retries", "0", "--timeout", "15", suited, silent=True):
-            pin = suited
+        # The plain Linux build brings gigabytes of CUDA, so first try the CPU or GPU build that suits the machine.
+        preferred = f"{pin},!={pin.removeprefix('torch==')}+cpu" if has_gpu() else f"{pin}+cpu"
+        print(f"Looking for {preferred}", flush=True)
+        if pip("--dry-run", "--no-deps", "--retries", "0", "--timeout", "15", preferred, silent=True):
+            pin = preferred
     if not pip("--constraint", "constraints.txt", pin):
         sys.exit(f"error: pip could not install {pin}. Install any torch of 2.11 or later into {VENV} and try again.")
 
 
 def describe(python: str) -> dict[str, Any]:
-    """Empty if there is no such Python, or it does not run."""
+    """What the DESCRIBE script reports about an interpreter, or {} if the interpreter is missing or fails."""
     try:
         answer = subprocess.run([python, "-c", DESCRIBE], capture_output=True, text=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError):
@@ -96,13 +96,14 @@ def has_gpu() -> bool:
     return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/usr/lib/wsl/lib/libcuda.so")))
 
 
-def pip(*words: str, silent: bool = False) -> bool:
-    command = [PYTHON, "-m", "pip", "install", "--disable-pip-version-check", *words]
+def pip(*arguments: str, silent: bool = False) -> bool:
+    command = [PYTHON, "-m", "pip", "install", "--disable-pip-version-check", *arguments]
     return subprocess.run(command, capture_output=silent, check=False).returncode == 0
 
 
 def add_command(name: str, target: str) -> None:
-    path, (module, function) = VENV / "bin" / name, target.split(":")
+    path = VENV / "bin" / name
+    module, function = target.split(":")
     if not path.exists():
         call = f'import sys; from {module} import {function}; sys.argv[0] = "{name}"; sys.exit({function}())'
         path.write_text(f'#!/bin/sh\nexec "$(dirname "$0")/python" -P -c \'{call}\' "$@"\n')

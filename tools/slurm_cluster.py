@@ -1,10 +1,11 @@
-"""A real Slurm of two nodes on this machine's loopback, for trying job scripts.
+"""Runs a real two-node Slurm cluster on this machine's loopback interface, for testing job scripts.
 
     eval "$(python tools/slurm_cluster.py start /tmp/cluster)"      # sets SLURM_CONF
     sbatch --nodes 2 job.sbatch
     python tools/slurm_cluster.py stop /tmp/cluster
 
-Its settings, key, sockets, state and logs are in that folder, and its ports are free ones, so several can coexist.
+The cluster keeps its configuration, key, sockets, state and logs in that folder and picks free ports, so several
+clusters can run at once.
 """
 
 import argparse
@@ -23,8 +24,8 @@ from pathlib import Path
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch")
 PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin"])
-NODES = ("127.0.0.1", "localhost")  # Job scripts take a node's name for its address.
-DAEMONS = (*NODES, "slurmctld", "munged")  # In the order in which they stop.
+NODES = ("127.0.0.1", "localhost")  # Job scripts use a node's name as its address.
+DAEMONS = (*NODES, "slurmctld", "munged")  # In shutdown order.
 MARK = "# Written by slurm_cluster.py"
 
 SETTINGS = """{mark}
@@ -72,7 +73,7 @@ def missing_programs() -> list[str]:
 
 
 def start(folder: Path, cpus: int = 64) -> dict[str, str]:
-    """Returns the variables with which Slurm's commands find this cluster. The nodes only claim to have `cpus`."""
+    """Start the cluster, and return the environment variables that point Slurm's commands at it."""
     folder = folder.resolve()
     _prepare(folder, cpus)
     variables = {"SLURM_CONF": str(folder / "slurm.conf")}
@@ -82,11 +83,14 @@ def start(folder: Path, cpus: int = 64) -> dict[str, str]:
         _spawn(folder, "munged", "munged", "-F", "--force", *(f"--{key}={folder / at}" for key, at in munge.items()))
         _wait((folder / "munge.socket").exists, f"munged did not start. See {folder}/munged.out.")
         _spawn(folder, "slurmctld", "slurmctld", "-D", "-c", "-f", variables["SLURM_CONF"])
-        _wait(lambda: "UP" in _ask(folder, "scontrol", "ping"), f"slurmctld did not start. See {folder}/slurmctld.out.")
+        _wait(
+            lambda: "UP" in _output_of(folder, "scontrol", "ping"),
+            f"slurmctld did not start. See {folder}/slurmctld.out.",
+        )
         for node in NODES:
             _spawn(folder, node, "slurmd", "-D", "-N", node, "-f", variables["SLURM_CONF"])
         _wait(
-            lambda: _ask(folder, "sinfo", "-h", "-N", "-p", "main", "-o", "%t").split() == ["idle"] * len(NODES),
+            lambda: _output_of(folder, "sinfo", "-h", "-N", "-p", "main", "-o", "%t").split() == ["idle"] * len(NODES),
             f"the nodes did not come up. See the logs in {folder}.",
         )
     except BaseException:
@@ -100,12 +104,12 @@ def stop(folder: Path) -> None:
     folder = folder.resolve()
     if not _is_cluster(folder):
         raise ClusterError(f"{folder} holds no cluster.")
-    if _process(folder, "slurmctld") and (jobs := _ask(folder, "squeue", "-h", "-o", "%F").split()):
-        _ask(folder, "scancel", *set(jobs))
+    if _daemon_pid(folder, "slurmctld") and (jobs := _output_of(folder, "squeue", "-h", "-o", "%F").split()):
+        _output_of(folder, "scancel", *set(jobs))
         with suppress(ClusterError):
-            _wait(lambda: not _ask(folder, "squeue", "-h"), "", seconds=45)
+            _wait(lambda: not _output_of(folder, "squeue", "-h"), "", seconds=45)
     for name in DAEMONS:
-        _end(folder, name)
+        _stop_daemon(folder, name)
 
 
 def _prepare(folder: Path, cpus: int) -> None:
@@ -116,7 +120,7 @@ def _prepare(folder: Path, cpus: int) -> None:
     if folder.exists() and any(folder.iterdir()):
         if not _is_cluster(folder):
             raise ClusterError(f"{folder} holds other files. Name a new folder.")
-        if any(_process(folder, name) for name in DAEMONS):
+        if any(_daemon_pid(folder, name) for name in DAEMONS):
             raise ClusterError(f"the cluster in {folder} is running. Stop it first.")
         shutil.rmtree(folder / "state", ignore_errors=True)
         (folder / "munge.socket").unlink(missing_ok=True)
@@ -125,9 +129,9 @@ def _prepare(folder: Path, cpus: int) -> None:
     folder.chmod(0o700)
     (folder / "munge.key").touch(0o600)
     (folder / "munge.key").write_bytes(os.urandom(128))
-    with ExitStack() as held:
-        ports = [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)]
-    # Job numbers start at the port's, so that what jobs derive from them differs between clusters too.
+    with ExitStack() as sockets:
+        ports = [sockets.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)]
+    # Job ids start at the controller's port number, so values derived from a job id differ between clusters too.
     (folder / "slurm.conf").write_text(
         SETTINGS.format(
             mark=MARK,
@@ -139,7 +143,7 @@ def _prepare(folder: Path, cpus: int) -> None:
             resources=f"CPUs={cpus} RealMemory=2000000 Gres=gpu:8",
         )
     )
-    # Stand-ins, so that a job may ask for GPUs. Slurm wants a file for each.
+    # Fake GPUs, so that jobs can request them. Slurm needs a device file for each.
     for number in range(8):
         (folder / "state" / f"gpu{number}").symlink_to(os.devnull)
     (folder / "gres.conf").write_text(f"Name=gpu File={folder}/state/gpu[0-7]\n")
@@ -161,8 +165,8 @@ def _spawn(folder: Path, name: str, *command: str) -> None:
     (folder / f"{name}.process").write_text(str(started.pid))
 
 
-def _process(folder: Path, name: str) -> int | None:
-    """The daemon's process, if that number is still this cluster's."""
+def _daemon_pid(folder: Path, name: str) -> int | None:
+    """The daemon's recorded pid, or None if that pid no longer belongs to a process of this cluster."""
     with suppress(OSError, ValueError):
         number = int((folder / f"{name}.process").read_text())
         if f"{folder}/".encode() in Path(f"/proc/{number}/cmdline").read_bytes():
@@ -170,15 +174,15 @@ def _process(folder: Path, name: str) -> int | None:
     return None
 
 
-def _end(folder: Path, name: str) -> None:
-    for ending in (signal.SIGTERM, signal.SIGKILL):
-        if number := _process(folder, name):
+def _stop_daemon(folder: Path, name: str) -> None:
+    for stop_signal in (signal.SIGTERM, signal.SIGKILL):
+        if number := _daemon_pid(folder, name):
             with suppress(ProcessLookupError, ClusterError):
-                os.kill(number, ending)
-                _wait(lambda: not _process(folder, name), "", seconds=10)
+                os.kill(number, stop_signal)
+                _wait(lambda: not _daemon_pid(folder, name), "", seconds=10)
 
 
-def _ask(folder: Path, *command: str) -> str:
+def _output_of(folder: Path, *command: str) -> str:
     return subprocess.run(command, env=_environment(folder), capture_output=True, text=True, check=False).stdout
 
 
@@ -194,7 +198,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("action", choices=("start", "stop"))
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--cpus", type=int, default=64, help="that each node claims to have (default: 64)")
+    parser.add_argument("--cpus", type=int, default=64, help="number of CPUs that each node advertises (default: 64)")
     flags = parser.parse_args()
     try:
         if flags.action == "stop":

@@ -1,5 +1,5 @@
 #!/bin/bash
-# All three stages, for four seeds. From the checkout: [SIZE=1b|2.8b|6.9b] sbatch configs/slurm/tldr.sbatch [FLAGS]
+# SFT, reward and PPO, for four seeds. From the checkout: [SIZE=1b|2.8b|6.9b] sbatch configs/slurm/tldr.sbatch [FLAGS]
 #SBATCH --job-name=tldr --time=20:00:00
 #SBATCH --nodes=1 --ntasks-per-node=8 --gpus-per-node=8
 #SBATCH --signal=B:USR1@300 --requeue --open-mode=append
@@ -10,10 +10,10 @@ seed=${seeds[SLURM_ARRAY_TASK_ID]}
 size=${SIZE:-6.9b}
 out=runs/tldr-$size/seed-$seed
 
-# After a requeue, the stages that have finished exit at once. One that stops early ends the script.
+# After a requeue, the stages that have finished exit at once. A stage that stops early ends the script.
 warned=
 stage() {
-    # The warning of the time limit comes once, so a stage that finished in spite of it must not start the next.
+    # Slurm sends its time-limit signal only once. If a stage finished after it, requeue before starting the next.
     if [ -n "$warned" ]; then
         scontrol requeue "$SLURM_JOB_ID"
         exit 75
@@ -21,7 +21,7 @@ stage() {
     megalm requeue srun --kill-on-bad-exit megalm "$@" --seed "$seed" --save "$out/$1" --export-to "$out/$1-model" &
     trap "warned=1; kill -USR1 $!" USR1
     trap "kill -TERM $!" TERM
-    # A signal cuts the first wait short, while the ranks are still saving.
+    # A trapped signal interrupts the first wait while the ranks are still saving a checkpoint, so wait again.
     wait $! || wait $!
 }
 stage sft --config configs/tldr-sft.yaml --init-from "EleutherAI/pythia-$size-deduped" --zero-stage 2 "$@"

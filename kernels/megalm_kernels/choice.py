@@ -14,7 +14,7 @@ from megalm_kernels.probes import run_probe
 
 MODES = ("auto", "triton", "torch")
 
-# For each key of `widths`: its module, which has the same name in megalm_kernels.gpu, and its function.
+# Operation name (a key of select's `widths`): its module in megalm_kernels.gpu, and its function and field of Kernels.
 OPERATIONS = {
     "rms_norm": ("norms", "rms_norm"),
     "layer_norm": ("norms", "layer_norm"),
@@ -24,7 +24,7 @@ OPERATIONS = {
     "loss": ("loss", "blocked_loss"),
 }
 
-# The probe looks for a miscompiled kernel, not for rounding, so this is several bf16 steps of the largest value.
+# Relative to the largest value. Several bf16 ulps, because the probe looks for a miscompiled kernel, not for rounding.
 PROBE_TOLERANCE = 0.05
 
 
@@ -48,9 +48,9 @@ class Kernels:
 
 
 def select(mode: str, device: torch.device | str, dtype: torch.dtype, widths: Mapping[str, int]) -> Kernels:
-    """Choose a version of each operation in `widths`, after trying the Triton one at that width on the device.
+    """Choose the Triton or torch version of each operation in `widths`, by testing Triton's at that width on `device`.
 
-    One that fails gives way to torch, with a notice, under "auto", and is a KernelError under "triton".
+    If the test fails, mode "auto" falls back to torch with a notice, and mode "triton" raises KernelError.
     """
     if mode not in MODES:
         raise ValueError(f"unknown kernel mode {mode!r}: use one of {', '.join(MODES)}")
@@ -68,7 +68,7 @@ def select(mode: str, device: torch.device | str, dtype: torch.dtype, widths: Ma
     failures: dict[str, list[str]] = {}
     for name, width in widths.items():
         try:
-            chosen[OPERATIONS[name][1]] = _probed(name, width, device, dtype)
+            chosen[OPERATIONS[name][1]] = _checked_triton_version(name, width, device, dtype)
         except Exception as error:  # Triton's compiler, its C compiler and the driver share no exception class.
             cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[-1]}"
             if mode == "triton":
@@ -89,7 +89,7 @@ def select(mode: str, device: torch.device | str, dtype: torch.dtype, widths: Ma
     )
 
 
-def _probed(name: str, width: int, device: torch.device, dtype: torch.dtype) -> Callable[..., Any]:
+def _checked_triton_version(name: str, width: int, device: torch.device, dtype: torch.dtype) -> Callable[..., Any]:
     module, function = OPERATIONS[name]
     candidate = getattr(importlib.import_module(f"megalm_kernels.gpu.{module}"), function)
     results = run_probe(name, candidate, width, device, dtype)

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-THIN_ROWS = 48
-ONEDNN_ROWS = 8  # With fewer, BLAS is faster.
+THIN_ROWS = 48  # With more input rows, thin_linear calls F.linear.
+ONEDNN_ROWS = 8  # With fewer input rows, BLAS is faster than oneDNN.
 _onednn_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if torch.backends.mkldnn.is_available() else None
 
 
 @functools.cache
-def _widens(dtype: torch.dtype, device: torch.device) -> bool:
+def _accumulates_in_fp32(dtype: torch.dtype, device: torch.device) -> bool:
     """Whether this torch, BLAS library and GPU can add a 16-bit product to fp32: bf16 before Ampere cannot."""
     out, x = torch.zeros(16, 16, dtype=torch.float32, device=device), torch.zeros(16, 16, dtype=dtype, device=device)
     try:
@@ -30,9 +30,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def thin_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`linear` without gradients, for as few rows as generation has.
+    """`linear` without gradients, for the few input rows of a decoding step.
 
-    A CPU's libraries repack the right operand at every call, so the rows go there and the weight is read in place.
+    CPU matmul libraries repack the right operand on every call, so compute weight @ x.T and avoid repacking the weight.
     """
     if not x.is_cpu or x.dtype != torch.float32 or len(x) > THIN_ROWS:
         return F.linear(x, weight, bias)
@@ -55,7 +55,7 @@ def add_product(out: Tensor, a: Tensor, b: Tensor) -> None:
         out.addmm_(a, b)
     elif out.is_cuda and torch.compiler.is_compiling():
         out.add_(torch.mm(a, b, out_dtype=out.dtype))
-    elif out.is_cuda and _widens(a.dtype, out.device):
+    elif out.is_cuda and _accumulates_in_fp32(a.dtype, out.device):
         torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
     else:
         out.addmm_(a.to(out.dtype), b.to(out.dtype))

@@ -13,8 +13,10 @@ def layer_norm(
     summed = x if residual is None else x + residual
     if summed.is_cpu and summed.itemsize < 4:
         # The CPU kernel would keep its statistics, and sum the weight gradient, in 16 bits.
-        wide = F.layer_norm(summed.float(), weight.shape, weight.float(), None if bias is None else bias.float(), eps)
-        return wide.to(summed.dtype), summed
+        out_fp32 = F.layer_norm(
+            summed.float(), weight.shape, weight.float(), None if bias is None else bias.float(), eps
+        )
+        return out_fp32.to(summed.dtype), summed
     return F.layer_norm(summed, weight.shape, weight, bias, eps), summed
 
 
@@ -38,7 +40,7 @@ class _CpuRmsNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight, rstd = ctx.saved_tensors
         grad, rstd = grad.contiguous(), rstd.contiguous()
-        # LayerNorm's fused backward at a mean of zero differs from ours by one term for each row, added back below.
+        # LayerNorm's fused backward with a zero mean differs from RMSNorm's by one term per row, added back below.
         grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
             grad, x, weight.shape, torch.zeros_like(rstd), rstd, weight, None, [True, ctx.needs_input_grad[1], False]
         )

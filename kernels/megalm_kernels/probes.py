@@ -20,9 +20,10 @@ def _with_gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor], draw: D
 
 def _norm(parameters: int) -> Callable[[Operation, Draw, int], list[Tensor]]:
     def probe(norm: Operation, draw: Draw, width: int) -> list[Tensor]:
-        x, residual, weights = draw(ROWS, width), draw(ROWS, width), [draw(width) for _ in range(parameters)]
-        alone = _with_gradients(norm(x, *weights, 1e-5)[:1], [x, *weights], draw)
-        return alone + _with_gradients(norm(x, *weights, 1e-5, residual), [x, residual, *weights], draw)
+        x, residual = draw(ROWS, width), draw(ROWS, width)
+        weights = [draw(width) for _ in range(parameters)]
+        without_residual = _with_gradients(norm(x, *weights, 1e-5)[:1], [x, *weights], draw)
+        return without_residual + _with_gradients(norm(x, *weights, 1e-5, residual), [x, residual, *weights], draw)
 
     return probe
 
@@ -38,16 +39,19 @@ def _swiglu(swiglu: Operation, draw: Draw, width: int) -> list[Tensor]:
 
 
 def _rotary(rotary: Operation, draw: Draw, width: int) -> list[Tensor]:
-    qkv, angles = draw(ROWS, 4, width), draw(ROWS, width // 2).detach().float()
+    qkv = draw(ROWS, 4, width)
+    angles = draw(ROWS, width // 2).detach().float()
     return _with_gradients(rotary(qkv, angles.cos(), angles.sin(), 2, 1), [qkv], draw)
 
 
 def _loss(blocked_loss: Operation, draw: Draw, width: int) -> list[Tensor]:
     hidden, weight = draw(ROWS, 16), draw(width, 16)
     targets = torch.arange(ROWS, device=hidden.device) % width
-    scales, results = draw(ROWS).detach().float(), []
+    scales = draw(ROWS).detach().float()
+    results = []
     for gather in (None, lambda stats: stats.unsqueeze(0)):
-        grad, vocab = torch.zeros_like(weight, dtype=torch.float32), VocabShard(0, width, gather)
+        grad = torch.zeros_like(weight, dtype=torch.float32)
+        vocab = VocabShard(0, width, gather)
         results += [*blocked_loss(hidden, weight, targets, vocab, scales=scales, grad_weight=grad), grad]
     return results
 
@@ -63,7 +67,7 @@ PROBES = {
 
 
 def run_probe(name: str, operation: Operation, width: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    """Outputs and gradients on inputs that are the same in every call and leave the global generator alone."""
+    """The operation's outputs and gradients on fixed random inputs. The global RNG state does not change."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(*shape: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Rotary positions on the fused QKV projection, in torch."""
+"""Rotary position embeddings (RoPE) on the fused QKV projection, in torch."""
 
 from typing import Any
 
@@ -38,12 +38,13 @@ def _rotate_into(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class _Rotary(torch.autograd.Function):
-    """Saves only the angles, and writes the three gradients into one buffer."""
+    """Saves only cos and sin for backward, and writes the gradients of q, k and v into one buffer."""
 
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor, Tensor]:
         ctx.save_for_backward(cos, sin)
-        ctx.sizes, ctx.shape = sizes, qkv.shape
+        ctx.sizes = sizes
+        ctx.shape = qkv.shape
         q, k, v = qkv.split(sizes, dim=1)
         return (
             _rotate_into(q.new_empty(q.shape), q, cos, sin),
@@ -56,8 +57,8 @@ class _Rotary(torch.autograd.Function):
         cos, sin = ctx.saved_tensors
         result = grad_q.new_empty(ctx.shape)
         q, k, v = result.split(ctx.sizes, dim=1)
-        back = -sin
-        _rotate_into(q, grad_q, cos, back)
-        _rotate_into(k, grad_k, cos, back)
+        negative_sin = -sin
+        _rotate_into(q, grad_q, cos, negative_sin)
+        _rotate_into(k, grad_k, cos, negative_sin)
         v.copy_(grad_v)
         return result, None, None, None

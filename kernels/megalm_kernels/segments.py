@@ -1,4 +1,4 @@
-"""The attention mask of a flat sequence, described by its boundaries and never built."""
+"""The attention mask of a flat sequence, stored as segment boundaries and never materialised."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Run(NamedTuple):
 
 
 class VarlenCall(NamedTuple):
-    """One call of a variable-length kernel. Positions of None mean all of them, in order."""
+    """One call of a variable-length kernel. `queries` and `keys` are token positions; None means all tokens."""
 
     queries: Tensor | None
     keys: Tensor | None
@@ -36,7 +36,7 @@ class VarlenCall(NamedTuple):
 class Segments:
     """Causal segments, in each of which the first `prefix` positions also see each other both ways.
 
-    Both fields are tensors of a size marked dynamic, so a compiled graph serves any boundaries.
+    Both fields are tensors whose size is marked dynamic, so new boundaries do not make torch.compile recompile.
     """
 
     host: Tensor  # int64 on the CPU: k + 1 offsets, then k prefixes
@@ -59,8 +59,8 @@ class Segments:
         return cls(_dynamic(torch.from_numpy(table)))
 
     def to(self, device: torch.device | str) -> Segments:
-        """Add what the kernels of `device` read there, without waiting for the copy."""
-        if torch.device(device).type != "cuda" or type(self.host) is not Tensor:  # a fake table has no values
+        """Segments with the index arrays that GPU kernels read, copied to `device` asynchronously."""
+        if torch.device(device).type != "cuda" or type(self.host) is not Tensor:  # a fake tensor has no values
             return self
         return replace(self, index=_dynamic(self.host_index().pin_memory().to(device, non_blocking=True)))
 
@@ -85,34 +85,46 @@ class Segments:
             yield Run(int(offsets[first]), end - first, int(lengths[first]), int(prefixes[first]))
 
     def host_index(self) -> Tensor:
-        """What `to` sends to a GPU."""
+        """The int32 index arrays that `to` copies to a GPU, concatenated on the CPU."""
         return torch.from_numpy(np.concatenate(self._index_arrays()).astype(np.int32))
 
     def varlen_calls(self) -> list[VarlenCall]:
-        """A causal call aligned to the lower right, then a full one if there are prefixes. No query is in both."""
+        """The variable-length kernel calls that compute this mask. Each query is in exactly one call.
+
+        "Late" queries take a causal call, aligned to the lower right. If there are prefixes, the "early" queries, which
+        are all of a prefix's positions but the last, take a second, unmasked call on the prefix's keys.
+        """
         if self.index is None:
             raise ValueError("these segments are on the host only; pass segments.to(device)")
         lengths, prefixes = self.lengths, self.prefixes
-        longest, widest = int(lengths.max()), int(prefixes.max())
-        if not widest:
+        longest = int(lengths.max())
+        longest_prefix = int(prefixes.max())
+        if not longest_prefix:
             return [VarlenCall(None, None, self.index, self.index, longest, longest, True)]
-        count, prefixed, keys = len(lengths), int(np.count_nonzero(prefixes)), int(prefixes.sum())
+        count = len(lengths)
+        prefixed = int(np.count_nonzero(prefixes))
+        keys = int(prefixes.sum())
         early = keys - prefixed
         sizes = [count + 1, count + 1, prefixed + 1, prefixed + 1, int(lengths.sum()) - early, early, keys]
-        offsets, late_offsets, early_offsets, key_offsets, late_at, early_at, keys_at = self.index.split(sizes)
+        offsets, late_offsets, early_offsets, key_offsets, late_positions, early_positions, key_positions = (
+            self.index.split(sizes)
+        )
         return [
-            VarlenCall(late_at, None, late_offsets, offsets, longest, longest, True),
-            VarlenCall(early_at, keys_at, early_offsets, key_offsets, widest, widest, False),
+            VarlenCall(late_positions, None, late_offsets, offsets, longest, longest, True),
+            VarlenCall(
+                early_positions, key_positions, early_offsets, key_offsets, longest_prefix, longest_prefix, False
+            ),
         ]
 
     def _index_arrays(self) -> list[np.ndarray]:
         offsets, lengths, prefixes = self.offsets, self.lengths, self.prefixes
         if not prefixes.any():
             return [offsets]
-        # A prefix's last position sees just what a causal one does. Calling it late leaves no segment empty.
+        # A prefix's last position sees the same keys as under a causal mask. It goes in the causal call, so that no
+        # segment of that call is empty.
         early = np.maximum(prefixes - 1, 0)
-        within = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
-        is_early = within < np.repeat(early, lengths)
+        position_in_segment = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
+        is_early = position_in_segment < np.repeat(early, lengths)
         return [
             offsets,
             _offsets(lengths - early),
@@ -120,7 +132,7 @@ class Segments:
             _offsets(prefixes[prefixes > 0]),
             np.flatnonzero(~is_early),
             np.flatnonzero(is_early),
-            np.flatnonzero(within < np.repeat(prefixes, lengths)),
+            np.flatnonzero(position_in_segment < np.repeat(prefixes, lengths)),
         ]
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class VocabShard:
-    """Rows [0, size) of the head's weight are the ids from `start` on; later rows are filler.
+    """Rows [0, size) of the head's weight are the ids from `start` on; later rows are padding.
 
-    `gather(t)` returns [ranks, *t.shape] of a small fp32 tensor from all ranks. It is None for a whole vocabulary.
+    `gather(t)` all-gathers a small fp32 tensor over the TP group into [ranks, *t.shape]. It is None without TP.
     """
 
     start: int
@@ -24,7 +24,7 @@ class VocabShard:
         return local.masked_fill_((local < 0) | (local >= self.size), -1)
 
     def merge(self, stats: Tensor) -> Tensor:
-        """From this shard's [log-sum-exp, target's logit or 0] of each row to those of the whole vocabulary."""
+        """Reduce each token's [log-sum-exp, target logit or 0] from this shard's values to the whole vocabulary's."""
         if self.gather is None:
             return stats
         ranks = self.gather(stats)

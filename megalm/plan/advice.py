@@ -1,4 +1,4 @@
-"""What the planner says: the plans as a table or as records, or why there is none."""
+"""Formats the planner's output: a table, JSON records, or the error that explains why no layout fits."""
 
 import shlex
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from megalm.plan.search import Plan, first_refusal, smallest
 from megalm.plan.timing import utilisation
 from megalm.training.progress import run_end
 
-MOST_GPUS = 1 << 17
+MAX_GPUS = 1 << 17
 PARTS = ("weights", "gradients", "optimizer", "activations")
 
 
@@ -23,7 +23,7 @@ def words_of(values: Mapping[str, Any]) -> list[str]:
         if isinstance(value, bool):
             words.append(flag_name(name if value else f"no_{name}"))
         elif isinstance(value, tuple):
-            words += [flag_name(name), *map(str, value)] * bool(value)
+            words += [flag_name(name), *map(str, value)] if value else []
         else:
             words += [f"{flag_name(name)}={value}"] if str(value).startswith("-") else [flag_name(name), str(value)]
     return words
@@ -50,13 +50,13 @@ def table_of(plans: list[Plan], given: Mapping[str, Any]) -> str:
     rows = [["TP", "PP", "CP", "DP", "ZeRO", "micro", "recompute", "schedule", *PARTS, unit, "step s", "MFU", "days"]]
     for plan, record in zip(plans, records, strict=True):
         candidate, layout = plan.candidate, plan.candidate.layout
-        schedule = candidate.schedule + f" x{candidate.chunks}" * (candidate.chunks > 1) if layout.pp > 1 else "-"
+        schedule = f"{candidate.schedule} x{candidate.chunks}" if candidate.chunks > 1 else candidate.schedule
         rows.append(
             [
-                f"{layout.tp}{'+SP' * layout.sequence_parallel}",
+                f"{layout.tp}+SP" if layout.sequence_parallel else str(layout.tp),
                 *map(str, (layout.pp, layout.cp, layout.dp, candidate.zero, candidate.micro_batch_size)),
                 candidate.recompute or "-",
-                schedule,
+                schedule if layout.pp > 1 else "-",
                 *(f"{size / scale:.1f}" for size in (*plan.memory, plan.memory.total)),
                 f"{plan.step_time:.3g}",
                 f"{record['mfu']:.0%}",
@@ -72,32 +72,32 @@ def table_of(plans: list[Plan], given: Mapping[str, Any]) -> str:
         "",
         *("  ".join(map(str.rjust, row, widths)) for row in rows),
         "",
-        *["Give --train-iters or --train-samples, which the run needs, to see the days."] * (not records[0]["days"]),
-        *["That takes several nodes: start it under srun or torchrun, or with `megalm submit`."]
-        * (world > machine.per_node),
-        shlex.join(["megalm", "pretrain", *records[0]["flags"]]),
     ]
-    return "\n".join(lines)
+    if not records[0]["days"]:
+        lines.append("Give --train-iters or --train-samples, which the run needs, to see the days.")
+    if world > machine.per_node:
+        lines.append("That takes several nodes: start it under srun or torchrun, or with `megalm submit`.")
+    return "\n".join([*lines, shlex.join(["megalm", "pretrain", *records[0]["flags"]])])
 
 
 def no_plan(problem: Problem, gpus: int) -> UserError:
-    least, machine = smallest(problem, gpus), problem.machine
-    if least is None:
+    leanest = smallest(problem, gpus)
+    machine = problem.machine
+    if leanest is None:
         reason = first_refusal(problem, gpus) or "the layout flags given leave no way to divide them."
         return UserError(f"no layout of {gpus} ranks is valid: {reason}")
-    memory = least[1]
-    parts = ", ".join(
-        f"{part} {size / GIB:.1f}" for size, part in sorted(zip(memory, PARTS, strict=True), reverse=True)
-    )
+    memory = leanest[1]
+    largest_first = sorted(zip(memory, PARTS, strict=True), reverse=True)
+    parts = ", ".join(f"{part} {size / GIB:.1f}" for size, part in largest_first)
     finding = (
         f"nothing fits on {gpus} x {machine.name}: the smallest layout needs about {memory.total / GIB:.1f} GiB "
         f"({parts}), and {max(machine.room, 0) / GIB:.1f} are free for tensors."
     )
     more = 1 << gpus.bit_length()
-    while machine.gpu and more <= MOST_GPUS:
-        least = smallest(problem, more)
-        if least and least[1].total <= machine.room:
+    while machine.gpu and more <= MAX_GPUS:
+        leanest = smallest(problem, more)
+        if leanest and leanest[1].total <= machine.room:
             return UserError(f"{finding} --gpus {more} would do.")
         more *= 2
-    cures = "a smaller model or --seq-length, or fewer fixed layout flags"
-    return UserError(f"{finding} {'More GPUs alone would not do. ' * machine.gpu}Use {cures}.")
+    caveat = "More GPUs alone would not do. " if machine.gpu else ""
+    return UserError(f"{finding} {caveat}Use a smaller model or --seq-length, or fewer fixed layout flags.")

@@ -1,4 +1,4 @@
-"""The flags of `megalm plan`: pretraining's, and these."""
+"""The flags of `megalm plan`: all of pretraining's, plus the hardware to plan for and the output format."""
 
 from dataclasses import dataclass, field
 
@@ -10,11 +10,11 @@ from megalm.tasks.pretrain.config import PretrainSettings
 class PlanFlags:
     """Planning."""
 
-    gpus: int | None = flag(None, "how many GPUs, or ranks on a CPU (default: this machine's)", least=1)
-    device: str = flag("local", "V100, A100, H100, H200, B200, MI300X and others; local or cpu measures this machine")
-    gpus_per_node: int = flag(8, "GPUs that share fast links", least=1)
-    top: int = flag(5, "how many layouts to print", least=1)
-    json: bool = flag(False, "print them as a JSON list, best first")
+    gpus: int | None = flag(None, "number of GPUs or CPU ranks to plan for (default: this machine's)", least=1)
+    device: str = flag("local", "GPU model, such as A100, H100, B200 or MI300X; local or cpu benchmarks this machine")
+    gpus_per_node: int = flag(8, "number of GPUs in each node, connected by fast links such as NVLink", least=1)
+    top: int = flag(5, "number of parallel layouts to print, best first", least=1)
+    json: bool = flag(False, "print the layouts as a JSON list, best first")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What one rank can hold, compute and send."""
+"""The planner's model of one rank's hardware: memory, FLOP/s, and communication bandwidth."""
 
 import math
 from collections.abc import Mapping
@@ -8,14 +8,14 @@ from megalm.errors import UserError
 from megalm.metrics.devices import Gpu, known_gpus
 
 GIB = 1 << 30
-# Beside the tensors: the CUDA context, library workspaces and NCCL's buffers; or Python and torch on a CPU.
+# Memory not available to tensors: the CUDA context, library workspaces and NCCL's buffers (CPU: Python and torch).
 GPU_RESERVE, CPU_RESERVE = 3 * GIB, GIB // 2
-FRAGMENTATION = 0.05
-ATTAINED = 0.8  # Of a memory's or a link's rated bandwidth.
-ATTENTION_SHARE = 0.75  # Fused attention's speed, beside a large matmul's.
-LAUNCH_SECONDS, LATENCY = 3e-4, 1e-5
+FRAGMENTATION = 0.05  # Fraction of memory that the allocator loses to fragmentation.
+BANDWIDTH_EFFICIENCY = 0.8  # Fraction of the rated memory or link bandwidth that is achieved.
+ATTENTION_EFFICIENCY = 0.75  # Fused attention's FLOP/s as a fraction of a large matmul's.
+LAUNCH_SECONDS, LATENCY = 3e-4, 1e-5  # Machine.launch and Machine.latency on a GPU.
 HOST_LINK = 2e10  # Bytes a second between a GPU and the host's memory.
-# How often a large group sends the whole tensor over each rank's link.
+# For each collective, how many times the whole tensor crosses each rank's link in a large group.
 PASSES = {"all_reduce": 2.0, "all_gather": 1.0, "reduce_scatter": 1.0, "all_to_all": 1.0, "send": 1.0}
 
 
@@ -23,34 +23,34 @@ PASSES = {"all_reduce": 2.0, "all_gather": 1.0, "reduce_scatter": 1.0, "all_to_a
 class Machine:
     name: str
     gpu: bool
-    itemsize: int  # Of the precision that is computed in.
+    itemsize: int  # Bytes per element of the compute dtype.
     memory: float
     peak: float  # FLOP/s that MFU is measured against.
-    matmul: float  # FLOP/s reached.
-    attention: float
-    bandwidth: float  # Bytes a second, of memory.
+    matmul: float  # FLOP/s that large matmuls achieve.
+    attention: float  # FLOP/s that fused attention achieves.
+    bandwidth: float  # Memory bandwidth, in bytes a second.
     launch: float  # Seconds that the host needs to issue one layer's forward pass.
-    latency: float
+    latency: float  # Seconds per hop of a collective, which takes log2(ranks) hops.
     links: Mapping[str, float]  # For each collective, bytes a second inside a node.
-    network: float = math.inf
+    network: float = math.inf  # Bytes a second from one rank to other nodes.
     per_node: int = 1 << 20
-    crowding: float = 1.0  # Ranks for each core, if that is more than one.
+    crowding: float = 1.0  # CPU oversubscription: ranks per core, and at least 1.
 
     @property
     def room(self) -> float:
-        """For tensors."""
+        """Bytes of memory that are available to tensors."""
         return (self.memory - (GPU_RESERVE if self.gpu else CPU_RESERVE)) * (1 - FRAGMENTATION)
 
     def seconds(self, collective: str, size: float, ranks: int, stride: int) -> float:
-        """For a whole tensor of `size` bytes, in a group whose members are `stride` ranks apart."""
+        """Time of a collective on an unsharded tensor of `size` bytes, among ranks that are `stride` ranks apart."""
         if ranks == 1:
             return 0.0
-        rate = self.links[collective]
+        bandwidth = self.links[collective]
         if ranks * stride > self.per_node:
             # Rings leave a node through all of its members' network cards at once.
-            cards = 1 if collective in ("all_to_all", "send") else max(1, self.per_node // stride)
-            rate = min(rate, cards * self.network / PASSES[collective])
-        return self.latency * math.log2(ranks) + size / rate * (1 if collective == "send" else 1 - 1 / ranks)
+            nics = 1 if collective in ("all_to_all", "send") else max(1, self.per_node // stride)
+            bandwidth = min(bandwidth, nics * self.network / PASSES[collective])
+        return self.latency * math.log2(ranks) + size / bandwidth * (1 if collective == "send" else 1 - 1 / ranks)
 
 
 def find_gpu(name: str) -> Gpu:
@@ -70,11 +70,11 @@ def machine_of(gpu: Gpu, itemsize: int, per_node: int) -> Machine:
         memory=gpu.memory_gib * GIB,
         peak=peak,
         matmul=peak * gpu.sustained,
-        attention=peak * gpu.sustained * ATTENTION_SHARE,
-        bandwidth=gpu.memory_tbs * 1e12 * ATTAINED,
+        attention=peak * gpu.sustained * ATTENTION_EFFICIENCY,
+        bandwidth=gpu.memory_tbs * 1e12 * BANDWIDTH_EFFICIENCY,
         launch=LAUNCH_SECONDS,
         latency=LATENCY,
-        links={name: gpu.link_gbs * 1e9 * ATTAINED / passes for name, passes in PASSES.items()},
-        network=gpu.network_gbs * 1e9 * ATTAINED,
+        links={name: gpu.link_gbs * 1e9 * BANDWIDTH_EFFICIENCY / passes for name, passes in PASSES.items()},
+        network=gpu.network_gbs * 1e9 * BANDWIDTH_EFFICIENCY,
         per_node=per_node,
     )

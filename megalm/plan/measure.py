@@ -1,4 +1,4 @@
-"""Times the operations that a step is made of, on every rank at once."""
+"""Benchmarks matmuls, attention, memory bandwidth and collectives for the planner, on all ranks at once."""
 
 import json
 import statistics
@@ -24,12 +24,12 @@ from megalm.distributed.mesh import Group, build_mesh
 from megalm.metrics.hardware import cpu_has_bf16
 from megalm_kernels import Segments, attention
 
-OPERATIONS_IN_A_LAYER = 150  # Small torch calls that cost the host as much as a layer's forward pass.
+OPERATIONS_IN_A_LAYER = 150  # Issuing a layer's forward pass costs the host about this many small torch calls.
 ROUNDS = 5
 
 
 def measure(device: torch.device, precision: str, path: Path) -> None:
-    """The first rank writes the fields of a Machine to `path`."""
+    """Run the benchmarks. Rank 0 writes the results to `path` as JSON, keyed by the fields of Machine."""
     mesh, dtype = build_mesh(Layout(dp=dist.get_world_size()), device, 1), getattr(torch, precision)
     gpu, group = device.type == "cuda", mesh.world
 
@@ -51,31 +51,31 @@ def measure(device: torch.device, precision: str, path: Path) -> None:
     q = torch.randn(side, 32 if gpu else 8, 64, dtype=dtype, device=device)
     segments = Segments.build(np.array([0, side])).to(device)
     large = torch.zeros((1 << (25 if gpu else 20)) // group.size * group.size, device=device)
-    stream, small = torch.zeros(2, 1 << (27 if gpu else 22), device=device), torch.zeros(group.size, device=device)
+    vectors, small = torch.zeros(2, 1 << (27 if gpu else 22), device=device), torch.zeros(group.size, device=device)
     collectives: dict[str, Callable[[], object]] = {
         "all_reduce": lambda: all_reduce(large, group).wait(),
         "all_gather": lambda: all_gather(large[: len(large) // group.size], group).wait(),
         "reduce_scatter": lambda: reduce_scatter(large, group).wait(),
         "all_to_all": lambda: all_to_all(large, group).wait(),
-        "send": lambda: _pass_on(large, group),
+        "send": lambda: _send_to_next_rank(large, group),
     }
     sent = {name: large.nbytes * (1 if name == "send" else 1 - 1 / group.size) for name in collectives}
-    found = {
+    measured = {
         "name": torch.cuda.get_device_name(device) if gpu else "this machine's CPU",
         "memory": torch.cuda.get_device_properties(device).total_memory if gpu else 0,
         "matmul": 2 * side**3 / seconds(lambda: torch.mm(matrix, matrix, out=product)),
         "attention": 2 * side * q.numel() / seconds(lambda: attention(q, q, q, segments)),
-        "bandwidth": 3 * stream[0].nbytes / seconds(lambda: stream[0].add_(stream[1])),
+        "bandwidth": 3 * vectors[0].nbytes / seconds(lambda: vectors[0].add_(vectors[1])),
         "launch": OPERATIONS_IN_A_LAYER * seconds(lambda: small + small, 500),
         "latency": seconds(lambda: all_reduce(small, group).wait()) / max(1.0, np.log2(group.size)),
         "links": {name: sent[name] / seconds(run, 2) for name, run in collectives.items() if group.size > 1},
     }
     if group.rank == 0:
-        path.write_text(json.dumps(found))
+        path.write_text(json.dumps(measured))
 
 
-def _pass_on(tensor: torch.Tensor, group: Group) -> None:
-    """From each even rank to the next."""
+def _send_to_next_rank(tensor: torch.Tensor, group: Group) -> None:
+    """Each even rank sends `tensor` to the next rank."""
     if group.rank % 2:
         receive(tensor, group, group.rank - 1).wait()
     elif group.rank + 1 < group.size:

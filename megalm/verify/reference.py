@@ -1,7 +1,7 @@
-"""One process's answer for each step, and how far a layout may be from it.
+"""The single-process reference for each training step, and the tolerance within which a parallel layout must match it.
 
-Rounding is told from a fault by measuring it: the plain model runs in the run's precision and in a wider one, and the
-layout may miss the second by a few times as much as the first does.
+The tolerance is measured. The plain model runs in the run's precision and in a higher one, and the layout's error
+against the higher-precision result may be ROUNDING_MARGIN times the plain model's own error.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,8 +19,8 @@ from megalm.verify.plain import PlainDecoder
 Tensors = Mapping[str, Tensor]
 ULP = torch.finfo(torch.float32).eps
 UPDATE_TOLERANCE = 1e-3
-ROUNDINGS = 5
-# For each precision: the wider one, and the relative error that is allowed however little the plain model rounds.
+ROUNDING_MARGIN = 5
+# For each training dtype: the higher-precision dtype of the reference, and the minimum relative tolerance.
 PRECISIONS = {
     torch.float32: (torch.float64, 1e-5),
     torch.float16: (torch.float32, 2e-3),
@@ -31,7 +31,7 @@ PRECISIONS = {
 class Check(NamedTuple):
     what: str
     parameter: str
-    error: float  # These three are Euclidean norms.
+    error: float  # `error`, `allowed` and `size` are L2 norms.
     allowed: float
     size: float
 
@@ -46,7 +46,7 @@ class Check(NamedTuple):
 
 @dataclass(frozen=True)
 class Observed:
-    """What the layout did in a step, as whole tensors."""
+    """The layout's loss and gradient norm in a step, and its unsharded weights and Adam first moments after it."""
 
     loss: float
     norm: float
@@ -59,50 +59,50 @@ class Reference:
         self.config, self.flags, self.dtype = config, flags, dtype
         self.weights = {name: weight.clone() for name, weight in weights.items()}
         self.moments: Tensors = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+        decay_all = flags.weight_decay_on == "all"
         groups = [
-            {
-                "params": [weight],
-                "weight_decay": flags.weight_decay * (weight.dim() > 1 or flags.weight_decay_on == "all"),
-            }
+            {"params": [weight], "weight_decay": flags.weight_decay if weight.dim() > 1 or decay_all else 0.0}
             for weight in self.weights.values()
         ]
         betas = (flags.adam_beta1, flags.adam_beta2)
         self.optimizer = torch.optim.AdamW(groups, flags.lr, betas, flags.adam_eps, foreach=False)
 
-    def step(self, examples: Sequence[Example], scale: float, seen: Observed) -> list[Check]:
-        """Gradients come first, in the order of the backward pass: the first that differs is nearest to the cause."""
-        wide, tolerance = PRECISIONS[self.dtype]
-        loss, gradients = self._differentiate(examples, wide, 1.0)
-        rough_loss, rough = self._differentiate(examples, self.dtype, scale)
-        while scale > 1 and not _total(rough).isfinite():
+    def step(self, examples: Sequence[Example], scale: float, observed: Observed) -> list[Check]:
+        """Check one step. Gradients are listed first, in backward order, so the first failure is nearest its cause."""
+        exact_dtype, tolerance = PRECISIONS[self.dtype]
+        loss, gradients = self._differentiate(examples, exact_dtype, 1.0)
+        rounded_loss, rounded_grads = self._differentiate(examples, self.dtype, scale)
+        while scale > 1 and not _global_norm(rounded_grads).isfinite():
             scale /= 4
-            rough_loss, rough = self._differentiate(examples, self.dtype, scale)
+            rounded_loss, rounded_grads = self._differentiate(examples, self.dtype, scale)
 
-        def check(what: str, name: str, theirs: Tensor, exact: Tensor, rounded: Tensor, slack: float = 0.0) -> Check:
+        def check(what: str, name: str, actual: Tensor, exact: Tensor, rounded: Tensor, slack: float = 0.0) -> Check:
             rounding = _norm((rounded - exact).nan_to_num(0, 0, 0))
-            allowed = max(tolerance * _norm(exact), ROUNDINGS * rounding) + slack
-            return Check(what, name, _norm(theirs - exact), allowed, _norm(exact))
+            allowed = max(tolerance * _norm(exact), ROUNDING_MARGIN * rounding) + slack
+            return Check(what, name, _norm(actual - exact), allowed, _norm(exact))
 
-        # Every back end keeps Adam's first moment, and the clipped gradient follows from its change.
-        beta, limit = self.flags.adam_beta1, self.flags.clip_grad
-        clipped = {
-            name: (seen.moments[name].double() - beta * m.double()) / (1 - beta) for name, m in self.moments.items()
-        }
-        excess = max(1.0, (seen.norm + 1e-6) / limit) if limit else 1.0
-        slack = {name: 2 * ULP * _norm(moment) * excess / (1 - beta) for name, moment in seen.moments.items()}
+        # Recover the clipped gradient from the change in Adam's first moment, which every optimizer backend keeps.
+        beta = self.flags.adam_beta1
+        limit = self.flags.clip_grad
+        moments = observed.moments
+        clipped = {name: (moments[name].double() - beta * m.double()) / (1 - beta) for name, m in self.moments.items()}
+        unclip = max(1.0, (observed.norm + 1e-6) / limit) if limit else 1.0
+        slack = {name: 2 * ULP * _norm(moment) * unclip / (1 - beta) for name, moment in moments.items()}
         checks = [
-            check("gradient", name, clipped[name] * excess, gradients[name], rough[name], slack[name])
+            check("gradient", name, clipped[name] * unclip, gradients[name], rounded_grads[name], slack[name])
             for name in reversed(self.weights)
         ]
-        checks.append(check("loss", "", loss.new_tensor(seen.loss), loss, rough_loss))
-        checks.append(check("gradient norm", "", loss.new_tensor(seen.norm), _total(gradients), _total(rough)))
-        self.moments = seen.moments
-        return checks + self._update(clipped, seen.weights)
+        checks.append(check("loss", "", loss.new_tensor(observed.loss), loss, rounded_loss))
+        norm, rounded_norm = _global_norm(gradients), _global_norm(rounded_grads)
+        checks.append(check("gradient norm", "", loss.new_tensor(observed.norm), norm, rounded_norm))
+        self.moments = observed.moments
+        return checks + self._update(clipped, observed.weights)
 
     def _differentiate(self, examples: Sequence[Example], dtype: torch.dtype, scale: float) -> tuple[Tensor, Tensors]:
         leaves = {name: weight.to(dtype, copy=True).requires_grad_() for name, weight in self.weights.items()}
-        model, total = PlainDecoder(self.config, leaves), sum(float(e.weights.sum(dtype="float64")) for e in examples)
-        sums = {name: torch.zeros_like(leaf, dtype=model.wide) for name, leaf in leaves.items()}
+        model = PlainDecoder(self.config, leaves)
+        total = sum(float(e.weights.sum(dtype="float64")) for e in examples)
+        sums = {name: torch.zeros_like(leaf, dtype=model.reduce_dtype) for name, leaf in leaves.items()}
         losses = []
         for example in examples:
             loss = model.loss(example) / (total or 1)
@@ -111,8 +111,8 @@ class Reference:
             losses.append(loss.detach().double())
         return torch.stack(losses).sum(), sums
 
-    def _update(self, gradients: Tensors, theirs: Tensors) -> list[Check]:
-        """From the layout's own gradients, since Adam blows the rounding in a tiny gradient up to a whole step."""
+    def _update(self, gradients: Tensors, actual: Tensors) -> list[Check]:
+        """Check the update using the layout's gradients: Adam amplifies a tiny gradient's rounding to a full step."""
         before = {name: weight.clone() for name, weight in self.weights.items()}
         for name, weight in self.weights.items():
             weight.grad = gradients[name].float()
@@ -121,8 +121,8 @@ class Reference:
         for name, weight in self.weights.items():
             size = _norm(weight - before[name])
             allowed = UPDATE_TOLERANCE * size + 2 * ULP * _norm(weight)
-            checks.append(Check("update", name, _norm(theirs[name] - weight), allowed, size))
-            weight.copy_(theirs[name])  # So that rounding does not add up over the steps.
+            checks.append(Check("update", name, _norm(actual[name] - weight), allowed, size))
+            weight.copy_(actual[name])  # Adopt the layout's weights, so rounding error does not accumulate.
         return checks
 
 
@@ -130,5 +130,5 @@ def _norm(tensor: Tensor) -> float:
     return float(tensor.double().norm())
 
 
-def _total(gradients: Tensors) -> Tensor:
+def _global_norm(gradients: Tensors) -> Tensor:
     return torch.stack([gradient.double().norm() for gradient in gradients.values()]).norm()

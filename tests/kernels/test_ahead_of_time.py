@@ -1,4 +1,4 @@
-"""Compiles every kernel for real GPUs, with the arguments that its own launcher gives it, and looks for spills."""
+"""Compiles every kernel for real GPUs, with the arguments of a real launch, and checks for register spills."""
 
 import importlib
 import re
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(INTERPRETED, reason="TRITON_INTERPRET is set")
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.int64: "*i64"}
 
-# The widths that press registers hardest (Llama 70B, GPT-3), which also reach every kernel.
+# The widths with the highest register pressure (Llama 70B, GPT-3), which also reach every kernel.
 HARDEST = {
     "rms_norm": [8192],
     "layer_norm": [8192, 12288],

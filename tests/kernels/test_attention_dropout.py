@@ -16,7 +16,7 @@ targets = pytest.mark.parametrize(
 
 
 def assert_rate(events, rate):
-    """Within five standard errors of independent draws."""
+    """Asserts that the frequency of `events` is within five standard errors of `rate`, for independent draws."""
     assert abs(events.double().mean().item() - rate) < 5 * (rate * (1 - rate) / events.numel()) ** 0.5
 
 

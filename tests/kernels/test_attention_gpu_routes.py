@@ -1,4 +1,4 @@
-"""The GPU routes' indexing, run on the CPU.
+"""Tests the indexing around the GPU attention kernels, on the CPU.
 
 Dense stand-ins take the place of the CUDA kernels behind torch's own operators, so each call passes the real schema.
 Like the kernels, their backward trusts the output, log-sum-exp and generator state that it is handed.
@@ -108,7 +108,7 @@ def on_stand_ins(function, *args):
 
 def use(patch, kernel):
     passes = [functools.partial(on_stand_ins, function) for function in (kernel.forward, kernel.backward)]
-    patch.setattr(dispatch, "_best", lambda *_: dispatch.Kernel(kernel.name, *passes))
+    patch.setattr(dispatch, "_preferred_kernel", lambda *_: dispatch.Kernel(kernel.name, *passes))
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.3])
@@ -142,7 +142,7 @@ def test_heads_are_padded_and_aligned_and_only_plain_rows_reach_sdpa(monkeypatch
     monkeypatch.setattr(
         dispatch, "FLASH_VARLEN", dispatch.Kernel("", checked, functools.partial(on_stand_ins, flash.backward))
     )
-    monkeypatch.setattr(dispatch, "_best", lambda *_: dispatch.FLASH_VARLEN)
+    monkeypatch.setattr(dispatch, "_preferred_kernel", lambda *_: dispatch.FLASH_VARLEN)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     misaligned = [x[:, :, 1:] for x in inputs(layout, size=size + 1, dtype=torch.float64)]
     assert_matches_oracle(misaligned, layout, Segments(host.host, host.host_index()))

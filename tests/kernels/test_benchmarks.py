@@ -1,4 +1,4 @@
-"""The kernel benchmarks at tiny sizes: they run, and notice a contender that computes something else."""
+"""The kernel benchmarks at tiny sizes: they run, and reject an implementation whose results differ."""
 
 import itertools
 from dataclasses import replace
@@ -31,11 +31,11 @@ def test_kernel_table(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "spoil", [lambda y: y + 1, lambda y: 1.1 * y - 0.1 * y.detach()], ids=["output only", "gradient only"]
+    "corrupt", [lambda y: y + 1, lambda y: 1.1 * y - 0.1 * y.detach()], ids=["output only", "gradient only"]
 )
-def test_a_different_kernel_is_an_error(spoil):
+def test_a_different_kernel_is_an_error(corrupt):
     case = kernels.cases(4, 128, "cpu", torch.float32)["SwiGLU"]
     arguments = {"device": "cpu", "dtype": torch.float32, "repeats": 1, "calls": 1, "backend": "eager"}
     assert kernels.compare(case, **arguments).count("|") == 4
     with pytest.raises(RuntimeError, match="megalm differs from eager torch"):
-        kernels.compare(replace(case, ours=lambda x: spoil(case.ours(x))), **arguments)
+        kernels.compare(replace(case, ours=lambda x: corrupt(case.ours(x))), **arguments)

@@ -29,8 +29,8 @@ def oracle(hidden, weight, targets, scales, temperature=1.0):
     return losses, *torch.autograd.grad((losses * scales).sum(), [hidden, weight])
 
 
-def with_filler(weight, rows):
-    """Filler rows large enough to take all the probability if they were let in."""
+def with_padding(weight, rows):
+    """Appends padding rows so large that they would take all the probability if the softmax included them."""
     return torch.cat([weight, weight.new_full((rows - len(weight), weight.shape[1]), 50)])
 
 
@@ -45,7 +45,7 @@ def run(backend, hidden, weight, targets, scales, vocab=None, **options):
 @pytest.mark.parametrize(("size", "block_rows", "temperature"), [(37, 4, 1.0), (8300, None, 0.7)])
 def test_losses_and_gradients(backend, dtype, size, block_rows, temperature):
     hidden, weight, targets, scales = problem(backend, 9, size, dtype)
-    padded, vocab = with_filler(weight, size + 11), VocabShard(0, size)
+    padded, vocab = with_padding(weight, size + 11), VocabShard(0, size)
     got = run(backend, hidden, padded, targets, scales, vocab, block_rows=block_rows, temperature=temperature)
     assert [x.dtype for x in got] == [torch.float32, dtype, torch.float32]
     assert not got[2][size:].any()
@@ -119,7 +119,7 @@ def test_fp16_gradients_survive_any_scale_and_add_to_what_is_there(backend, scal
         hidden, weight, targets, VocabShard(0, 500), scales=scales, grad_weight=grad
     )
     assert grad_hidden.isfinite().all()
-    untargeted = torch.bincount(targets, minlength=500) == 0  # These rows hold only the small probabilities.
+    untargeted = torch.bincount(targets, minlength=500) == 0  # Their gradients come only from small probabilities.
     assert_near(grad[untargeted], 2 * want[untargeted], torch.float16)
     assert_near(grad, 2 * want, torch.float16)
 
@@ -154,7 +154,7 @@ def test_vocabulary_shards_agree_with_whole_logits(backend, dtype, sizes):
             return gathered
 
         start = sum(sizes[:index])
-        shard = with_filler(weight[start : start + sizes[index]], sizes[0])
+        shard = with_padding(weight[start : start + sizes[index]], sizes[0])
         with turn:  # Triton's interpreter runs one kernel at a time.
             return run(backend, hidden, shard, targets, scales, VocabShard(start, sizes[index], gather), block_rows=3)
 
@@ -171,7 +171,7 @@ def test_vocabulary_shards_agree_with_whole_logits(backend, dtype, sizes):
 
 @DTYPES
 def test_holds_one_block_and_reads_nothing_on_the_host(backend, dtype):
-    # This route never runs on a device, so it has none to wait for.
+    # The tiled fp32 path runs only on a CPU, where reading a value causes no device sync.
     host_only = (backend.device, backend.version, dtype) == ("cpu", "torch", torch.float32)
 
     class Watch(TorchDispatchMode):

@@ -1,6 +1,7 @@
 """Attention over the segments of a flat sequence, and the choice of kernel.
 
-The choice and every loop over segments happen inside one custom operator, so a compiled graph never sees a boundary.
+The kernel choice and every loop over segments run inside one custom operator, so torch.compile does not recompile when
+the segment boundaries change.
 """
 
 from collections.abc import Callable
@@ -35,7 +36,7 @@ def attention(
 ) -> Tensor:
     """Softmax attention of q [T, Hq, D] on k and v [T, Hkv, D] under `segments`, as a contiguous [T, Hq, D].
 
-    The dropout mask is a function of `seed`, a 0-dim int64 CPU tensor, and no generator advances.
+    The dropout mask is a function of `seed`, a 0-dim int64 CPU tensor, so no torch generator's state changes.
     """
     if q.dim() != 3 or k.dim() != 3 or k.shape != v.shape or q.shape[::2] != k.shape[::2] or q.shape[1] % k.shape[1]:
         raise ValueError(f"need q [T, n x H, D] and k, v [T, H, D]; got {q.shape}, {k.shape} and {v.shape}")
@@ -43,26 +44,26 @@ def attention(
         raise ValueError(f"attention dropout must be at least 0 and below 1; got {dropout}")
     if dropout and seed is None:
         raise ValueError("attention dropout needs a seed")
-    size = q.shape[2]
-    if q.is_cuda and size % ALIGNMENT:
-        q, k, v = (F.pad(x, (0, -size % ALIGNMENT)) for x in (q, k, v))
-    if q.is_cuda and not torch.compiler.is_compiling() and (rows := _plain_rows(q, segments, dropout)):
-        # SDPA may know a faster kernel for this GPU, such as cuDNN's.
-        q, k, v = (_readable(x).unflatten(0, (rows, -1)).transpose(1, 2) for x in (q, k, v))
-        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=size**-0.5, enable_gqa=True)
+    head_size = q.shape[2]
+    if q.is_cuda and head_size % ALIGNMENT:
+        q, k, v = (F.pad(x, (0, -head_size % ALIGNMENT)) for x in (q, k, v))
+    if q.is_cuda and not torch.compiler.is_compiling() and (rows := _sdpa_batch_size(q, segments, dropout)):
+        # SDPA may dispatch to a faster kernel for this GPU, such as cuDNN's.
+        q, k, v = (_aligned(x).unflatten(0, (rows, -1)).transpose(1, 2) for x in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=head_size**-0.5, enable_gqa=True)
         out = out.transpose(1, 2).flatten(0, 1)
     else:
-        out, _ = _forward(q, k, v, segments.host, segments.index, seed if dropout else None, size**-0.5, dropout)
-    return (out if out.shape[2] == size else out[:, :, :size]).contiguous()
+        out, _ = _forward(q, k, v, segments.host, segments.index, seed if dropout else None, head_size**-0.5, dropout)
+    return (out if out.shape[2] == head_size else out[:, :, :head_size]).contiguous()
 
 
 def describe(device: torch.device | str, dtype: torch.dtype, dropout: float, packed: bool, head_size: int = 64) -> str:
-    """The kernel's name for the log. `packed` means anything but plain causal rows of one length."""
-    kernel = _best(torch.device(device), dtype, dropout, head_size)
+    """The name of the attention kernel, for the log. `packed` is False only for causal segments of equal length."""
+    kernel = _preferred_kernel(torch.device(device), dtype, dropout, head_size)
     return "SDPA or flash attention" if kernel is FLASH_VARLEN and not dropout and not packed else kernel.name
 
 
-def _best(device: torch.device, dtype: torch.dtype, dropout: float, head_size: int) -> Kernel:
+def _preferred_kernel(device: torch.device, dtype: torch.dtype, dropout: float, head_size: int) -> Kernel:
     if device.type == "cpu":
         return BLOCKED if dropout else FLASH_CPU
     if device.type != "cuda" or dtype == torch.float64:
@@ -76,11 +77,11 @@ def _best(device: torch.device, dtype: torch.dtype, dropout: float, head_size: i
     return FLASH_VARLEN if fits and dtype != torch.float32 else MEMORY_EFFICIENT
 
 
-def _choose(q: Tensor, segments: Segments, dropout: float) -> Kernel:
-    """The best kernel whose limits these segments are within."""
+def _choose_kernel(q: Tensor, segments: Segments, dropout: float) -> Kernel:
+    """The preferred kernel, or a fallback if the segments exceed its launch grid or its dropout indexing."""
     if segments.offsets[-1] != len(q):
         raise ValueError(f"the segments cover {segments.offsets[-1]} tokens, but there are {len(q)}")
-    kernel = _best(q.device, q.dtype, dropout, q.shape[2])
+    kernel = _preferred_kernel(q.device, q.dtype, dropout, q.shape[2])
     if kernel is FLASH_VARLEN and len(segments.prefixes) > MAX_GRID:
         kernel = MEMORY_EFFICIENT
     if kernel is MEMORY_EFFICIENT and dropout and not torch.version.hip:
@@ -88,17 +89,20 @@ def _choose(q: Tensor, segments: Segments, dropout: float) -> Kernel:
     return kernel
 
 
-def _plain_rows(q: Tensor, segments: Segments, dropout: float) -> int:
-    """The number of rows if SDPA is sure to fuse them, else 0. A tensor subclass may be fake, with no table to read."""
-    if dropout or type(q) is not Tensor or _choose(q, segments, dropout) is not FLASH_VARLEN:
+def _sdpa_batch_size(q: Tensor, segments: Segments, dropout: float) -> int:
+    """The batch size if the segments form an ordinary causal batch that SDPA is sure to fuse, else 0.
+
+    Tensor subclasses give 0, because they may be fake tensors whose segment offsets cannot be read.
+    """
+    if dropout or type(q) is not Tensor or _choose_kernel(q, segments, dropout) is not FLASH_VARLEN:
         return 0
     run = next(segments.runs())
-    # cuDNN builds a kernel for each shape, so the odd lengths of fine-tuning batches stay away from it.
+    # cuDNN compiles a kernel for each shape, so keep the irregular lengths of fine-tuning batches away from SDPA.
     return run.rows if run.rows * run.length == len(q) and not run.prefix and run.length % 128 == 0 else 0
 
 
-def _readable(x: Tensor) -> Tensor:
-    """`x` itself if the kernels can read it in place, as they can the parts of a fused projection."""
+def _aligned(x: Tensor) -> Tensor:
+    """`x` if its strides and alignment suit the kernels, as slices of a fused QKV do, else a contiguous copy."""
     aligned = not x.is_cuda or not any(n % ALIGNMENT for n in (x.storage_offset(), *x.stride()[:2]))
     return x if aligned and x.stride(2) == 1 and all(x.stride()) else x.clone(memory_format=torch.contiguous_format)
 
@@ -106,7 +110,7 @@ def _readable(x: Tensor) -> Tensor:
 def _run(
     backward: bool, tensors: list[Tensor], segments: Segments, seed: Tensor | None, scale: float, rate: float
 ) -> Any:
-    kernel = _choose(tensors[0], segments, rate)
+    kernel = _choose_kernel(tensors[0], segments, rate)
     dropout = Dropout(rate, 0 if seed is None else int(seed))
     with torch.autocast(tensors[0].device.type, enabled=False):
         return (kernel.backward if backward else kernel.forward)(*tensors, segments, scale, dropout)
@@ -116,8 +120,8 @@ def _run(
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, host: Tensor, index: Tensor | None, seed: Tensor | None, scale: float, rate: float
 ) -> tuple[Tensor, Tensor]:
-    """The output, and T x Hq softmax norms in an order and base that only the same kernel's backward knows."""
-    return _run(False, [*map(_readable, (q, k, v))], Segments(host, index), seed, scale, rate)
+    """The output and its T x Hq log-sum-exp values, whose memory order and logarithm base depend on the kernel."""
+    return _run(False, [*map(_aligned, (q, k, v))], Segments(host, index), seed, scale, rate)
 
 
 @torch.library.custom_op("megalm::attention_backward", mutates_args=())
@@ -134,7 +138,7 @@ def _backward(
     scale: float,
     rate: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    tensors = [*map(_readable, (grad.contiguous(), q, k, v)), out, lse]
+    tensors = [*map(_aligned, (grad.contiguous(), q, k, v)), out, lse]
     return _run(True, tensors, Segments(host, index), seed, scale, rate)
 
 
@@ -148,14 +152,14 @@ def _fake_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tu
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     q, k, v, host, index, seed, ctx.scale, ctx.rate = inputs
     ctx.save_for_backward(q, k, v, *output, host, index, seed)
     ctx.mark_non_differentiable(output[1])
 
 
-def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _autograd_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     return *_backward(grad, *ctx.saved_tensors, ctx.scale, ctx.rate), None, None, None, None, None
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
+_forward.register_autograd(_autograd_backward, setup_context=_setup_context)

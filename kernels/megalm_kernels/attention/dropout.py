@@ -1,4 +1,4 @@
-"""Attention dropout as a function of one seed, for our own kernel and for torch's GPU kernels."""
+"""Attention dropout as a function of one seed, for the blocked kernel and for torch's GPU kernels."""
 
 import math
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ class Dropout:
     seed: int
 
     def part(self, number: int) -> "Dropout":
-        """An independent stream for one of several kernel calls."""
+        """The same dropout rate with an independent seed, for call `number` of several kernel calls."""
         if not self.rate:
             return self
         state = np.random.SeedSequence(self.seed % 2**64, spawn_key=(number,)).generate_state(1, np.uint64)
@@ -24,7 +24,7 @@ class Dropout:
 
     @contextmanager
     def seeding(self, device: torch.device) -> Iterator[None]:
-        """Put the device's generator at (seed, offset 0), then back: torch's kernels take no generator of ours."""
+        """Seed the device's default generator, and restore it on exit: torch's kernels take no generator argument."""
         if not self.rate:
             yield
             return
@@ -37,7 +37,7 @@ class Dropout:
             generator.set_state(state)
 
     def philox(self, device: torch.device | str) -> Tensor:
-        """The seed and offset that a kernel drew from under `seeding`, which its backward needs."""
+        """The Philox seed and offset that a forward kernel used under `seeding`, for its backward kernel."""
         state = torch.zeros(2, dtype=torch.int64, device=device)
         if self.rate:
             state[:1].fill_(self.seed)
@@ -45,21 +45,21 @@ class Dropout:
 
 
 class KeepMasks:
-    """A stream of independent Bernoulli masks, at one random byte an element.
+    """Draws independent Bernoulli dropout masks, at a cost of one random byte per element.
 
-    A byte can only drop a multiple of 1/256. The rest of the rate comes from a Poisson number of uniform hits, which
-    strike every element independently, so the rate is exact.
+    Comparing a byte with a threshold gives only rates that are multiples of 1/256. To make the rate exact, a Poisson
+    number of uniformly chosen elements is dropped as well, which affects every element independently.
     """
 
     def __init__(self, dropout: Dropout) -> None:
         self._random = np.random.Generator(np.random.SFC64(dropout.seed % 2**64))
         self._threshold = int(dropout.rate * 256)
-        self._hits = math.log((1 - self._threshold / 256) / (1 - dropout.rate))
+        self._extra_drop_rate = math.log((1 - self._threshold / 256) / (1 - dropout.rate))
 
     def fill(self, mask: Tensor) -> Tensor:
         """Write the next mask: 1 to keep, 0 to drop."""
         size = mask.numel()
         draws = self._random.bit_generator.random_raw(-(-size // 8)).view(np.uint8)[:size]
         np.greater_equal(draws, self._threshold, out=draws.view(np.bool_))
-        draws[self._random.integers(size, size=self._random.poisson(self._hits * size))] = 0
+        draws[self._random.integers(size, size=self._random.poisson(self._extra_drop_rate * size))] = 0
         return mask.copy_(torch.from_numpy(draws).view(mask.shape))

@@ -32,12 +32,12 @@ def _gelu_kernel(x, stride, bias, out, width, TANH: tl.constexpr, BLOCK: tl.cons
     blocks = tl.cdiv(width, BLOCK)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     cols = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside = cols < width
-    value = tl.load(x + row * stride + cols, inside, 0.0).to(tl.float32)
+    mask = cols < width
+    value = tl.load(x + row * stride + cols, mask, 0.0).to(tl.float32)
     if bias is not None:
-        value += tl.load(bias + cols, inside, 0.0).to(tl.float32)
+        value += tl.load(bias + cols, mask, 0.0).to(tl.float32)
     gate, _ = _gate(value, TANH)
-    tl.store(out + row * width + cols, value * gate, inside)
+    tl.store(out + row * width + cols, value * gate, mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -47,38 +47,38 @@ def _gelu_backward_kernel(
 ):  # fmt: skip
     group = tl.program_id(0).to(tl.int64)
     cols = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = cols < width
-    total = tl.zeros([BLOCK], tl.float32)
-    shift = tl.zeros([BLOCK], tl.float32)
+    mask = cols < width
+    grad_bias = tl.zeros([BLOCK], tl.float32)
+    bias_values = tl.zeros([BLOCK], tl.float32)
     if bias is not None:
-        shift = tl.load(bias + cols, inside, 0.0).to(tl.float32)
+        bias_values = tl.load(bias + cols, mask, 0.0).to(tl.float32)
     for step in range(tl.minimum(rows - tl.program_id(0) * ROWS, ROWS)):
         row = group * ROWS + step
-        value = tl.load(x + row * stride + cols, inside, 0.0).to(tl.float32) + shift
-        dy = tl.load(grad + row * grad_stride + cols, inside, 0.0).to(tl.float32)
+        value = tl.load(x + row * stride + cols, mask, 0.0).to(tl.float32) + bias_values
+        dy = tl.load(grad + row * grad_stride + cols, mask, 0.0).to(tl.float32)
         gate, slope = _gate(value, TANH)
         dx = dy * (gate + value * slope)
-        tl.store(out + row * width + cols, dx, inside)
-        total += dx
+        tl.store(out + row * width + cols, dx, mask)
+        grad_bias += dx
     if bias is not None:
-        tl.store(partials + group * width + cols, total, inside)
+        tl.store(partials + group * width + cols, grad_bias, mask)
 
 
-def _gradients(x: Tensor, bias: Tensor | None, grad: Tensor, tanh: bool) -> tuple[Tensor, Tensor]:
+def _empty_gradients(x: Tensor, bias: Tensor | None, grad: Tensor, tanh: bool) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty(0) if bias is None else bias.new_empty(bias.shape)
 
 
-@operator(_gradients)
+@operator(_empty_gradients)
 def _bias_gelu_backward(x: Tensor, bias: Tensor | None, grad: Tensor, tanh: bool) -> tuple[Tensor, Tensor]:
     grad_x = x.new_empty(x.shape)
     x, grad = as_rows(x), as_rows(grad)
     rows, width = x.shape
-    each = 1 if bias is None else ROWS_PER_PARTIAL
-    grid = (cdiv(rows, each), cdiv(width, BLOCK))
+    group_rows = 1 if bias is None else ROWS_PER_PARTIAL
+    grid = (cdiv(rows, group_rows), cdiv(width, BLOCK))
     partials = x.new_empty(0 if bias is None else grid[0], width, dtype=torch.float32)
     launch(
         _gelu_backward_kernel, grid, x, x.stride(0), None if bias is None else bias.contiguous(), grad, grad.stride(0),
-        grad_x, None if bias is None else partials, rows, width, TANH=tanh, ROWS=each, BLOCK=BLOCK, num_warps=4,
+        grad_x, None if bias is None else partials, rows, width, TANH=tanh, ROWS=group_rows, BLOCK=BLOCK, num_warps=4,
     )  # fmt: skip
     return grad_x, x.new_empty(0) if bias is None else partials.sum(0).to(bias.dtype)
 

@@ -17,7 +17,7 @@ def power_of_two(n: int) -> int:
 
 
 def unit_stride(x: Tensor) -> Tensor:
-    """The kernels follow any stride but the last, which their vector loads need to be 1."""
+    """`x` with a last stride of 1, which the kernels' vector loads need. The other strides may be anything."""
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
@@ -26,7 +26,7 @@ def as_rows(x: Tensor) -> Tensor:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    """Run a kernel on the device of its first argument, unless there is nothing to do."""
+    """Run a kernel on the device of its first argument, unless the grid is empty."""
     if 0 in grid:
         return
     with torch.cuda.device(args[0].device if args[0].is_cuda else -1):
@@ -38,7 +38,7 @@ def operator(
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Make a function that launches kernels traceable and, given `save` and `backward`, differentiable.
 
-    torch.compile sees a custom operator whose outputs are shaped by `fake`. Eager calls go around the dispatcher,
+    torch.compile sees a custom operator whose outputs are shaped by `fake`. Eager calls bypass the dispatcher,
     whose Python layers can take longer than the kernel.
     """
 

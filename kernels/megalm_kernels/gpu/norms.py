@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""RMSNorm and LayerNorm with the residual add, in Triton. LayerNorm is the one that has CENTER set.
+"""RMSNorm and LayerNorm with the residual add, in Triton. CENTER subtracts the mean, which gives LayerNorm.
 
-A program holds whole rows in registers. Wider rows take one more kernel, which finds their statistics first.
+A program holds whole rows in registers. Rows wider than WIDEST_ROW need an extra kernel first, for their statistics.
 """
 
 from typing import Any
@@ -18,10 +18,10 @@ TILE = 2048
 
 
 @triton.jit
-def _load_sum(x, x_stride, residual, residual_stride, summed, row, cols, inside):
-    value = tl.load(x + row * x_stride + cols, inside, 0.0).to(tl.float32)
+def _load_sum(x, x_stride, residual, residual_stride, summed, row, cols, mask):
+    value = tl.load(x + row * x_stride + cols, mask, 0.0).to(tl.float32)
     if residual is not None:
-        value += tl.load(residual + row * residual_stride + cols, inside, 0.0).to(tl.float32)
+        value += tl.load(residual + row * residual_stride + cols, mask, 0.0).to(tl.float32)
         value = value.to(summed.dtype.element_ty).to(tl.float32)  # The backward pass sees only the rounded sum.
     return value
 
@@ -54,10 +54,10 @@ def _norm_kernel(
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     cols = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside = (row < rows) & (cols < width)
-    value = _load_sum(x, x_stride, residual, residual_stride, summed, row, cols, inside)
+    mask = (row < rows) & (cols < width)
+    value = _load_sum(x, x_stride, residual, residual_stride, summed, row, cols, mask)
     if residual is not None:
-        tl.store(summed + row * width + cols, value, inside)
+        tl.store(summed + row * width + cols, value, mask)
     if WIDE:
         value -= tl.load(stats + 2 * row, row < rows, 0.0)
         rstd = tl.load(stats + 2 * row + 1, row < rows, 0.0)
@@ -65,21 +65,21 @@ def _norm_kernel(
         if CENTER:
             mean = tl.sum(value, 1)[:, None] / width
             tl.store(stats + 2 * row, mean, row < rows)
-            value = tl.where(inside, value - mean, 0.0)
+            value = tl.where(mask, value - mean, 0.0)
         rstd = tl.rsqrt(tl.sum(value * value, 1)[:, None] / width + eps)
         tl.store(stats + 2 * row + 1, rstd, row < rows)
     y = value * rstd * tl.load(weight + cols, cols < width, 0.0).to(tl.float32)
     if bias is not None:
         y += tl.load(bias + cols, cols < width, 0.0).to(tl.float32)
-    tl.store(out + row * width + cols, y, inside)
+    tl.store(out + row * width + cols, y, mask)
 
 
 @triton.jit
-def _load_normed(x, x_stride, stats, row, cols, real, inside, CENTER: tl.constexpr):
-    value = tl.load(x + row * x_stride + cols, inside, 0.0).to(tl.float32)
+def _load_normed(x, x_stride, stats, row, cols, row_mask, mask, CENTER: tl.constexpr):
+    value = tl.load(x + row * x_stride + cols, mask, 0.0).to(tl.float32)
     if CENTER:
-        value -= tl.load(stats + 2 * row, real, 0.0)
-    rstd = tl.load(stats + 2 * row + 1, real, 0.0)
+        value -= tl.load(stats + 2 * row, row_mask, 0.0)
+    rstd = tl.load(stats + 2 * row + 1, row_mask, 0.0)
     return value * rstd, rstd
 
 
@@ -88,17 +88,17 @@ def _wide_dots_kernel(
     x, x_stride, grad, grad_stride, weight, stats, dots, width, CENTER: tl.constexpr, BLOCK: tl.constexpr
 ):
     row = tl.program_id(0).to(tl.int64)
-    along = tl.zeros([BLOCK], tl.float32)
-    level = tl.zeros([BLOCK], tl.float32)
+    sum_dy_normed = tl.zeros([BLOCK], tl.float32)
+    sum_dy = tl.zeros([BLOCK], tl.float32)
     for start in range(0, width, BLOCK):
         cols = start + tl.arange(0, BLOCK)
         normed, _ = _load_normed(x, x_stride, stats, row, cols, row >= 0, cols < width, CENTER)
         scaled = tl.load(grad + row * grad_stride + cols, cols < width, 0.0).to(tl.float32)
         scaled *= tl.load(weight + cols, cols < width, 0.0).to(tl.float32)
-        along += scaled * normed
-        level += scaled
-    tl.store(dots + 2 * row, tl.sum(along, 0))
-    tl.store(dots + 2 * row + 1, tl.sum(level, 0))
+        sum_dy_normed += scaled * normed
+        sum_dy += scaled
+    tl.store(dots + 2 * row, tl.sum(sum_dy_normed, 0))
+    tl.store(dots + 2 * row + 1, tl.sum(sum_dy, 0))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -113,24 +113,24 @@ def _norm_backward_kernel(
     grad_bias = tl.zeros([ROWS, BLOCK], tl.float32)
     for first in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
         row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-        inside = (row < rows) & (cols < width)
-        normed, rstd = _load_normed(x, x_stride, stats, row, cols, row < rows, inside, CENTER)
-        dy = tl.load(grad + row * grad_stride + cols, inside, 0.0).to(tl.float32)
+        mask = (row < rows) & (cols < width)
+        normed, rstd = _load_normed(x, x_stride, stats, row, cols, row < rows, mask, CENTER)
+        dy = tl.load(grad + row * grad_stride + cols, mask, 0.0).to(tl.float32)
         grad_weight += dy * normed
         scaled = dy * scale.to(tl.float32)
-        along = tl.load(dots + 2 * row, row < rows, 0.0) if WIDE else tl.sum(scaled * normed, 1)[:, None]
+        sum_dy_normed = tl.load(dots + 2 * row, row < rows, 0.0) if WIDE else tl.sum(scaled * normed, 1)[:, None]
         if CENTER:
             grad_bias += dy
-            level = tl.load(dots + 2 * row + 1, row < rows, 0.0) if WIDE else tl.sum(scaled, 1)[:, None]
-            scaled -= level / width
-        dx = (scaled - normed * (along / width)) * rstd
+            sum_dy = tl.load(dots + 2 * row + 1, row < rows, 0.0) if WIDE else tl.sum(scaled, 1)[:, None]
+            scaled -= sum_dy / width
+        dx = (scaled - normed * (sum_dy_normed / width)) * rstd
         if skip is not None:
-            dx += tl.load(skip + row * skip_stride + cols, inside, 0.0).to(tl.float32)
-        tl.store(out + row * width + cols, dx, inside)
-    mine = partials + tl.program_id(0).to(tl.int64) * (2 if CENTER else 1) * width + cols
-    tl.store(mine, tl.sum(grad_weight, 0)[None, :], cols < width)
+            dx += tl.load(skip + row * skip_stride + cols, mask, 0.0).to(tl.float32)
+        tl.store(out + row * width + cols, dx, mask)
+    partial_row = partials + tl.program_id(0).to(tl.int64) * (2 if CENTER else 1) * width + cols
+    tl.store(partial_row, tl.sum(grad_weight, 0)[None, :], cols < width)
     if CENTER:
-        tl.store(mine + width, tl.sum(grad_bias, 0)[None, :], cols < width)
+        tl.store(partial_row + width, tl.sum(grad_bias, 0)[None, :], cols < width)
 
 
 def _tiling(width: int) -> dict[str, int]:
@@ -149,17 +149,18 @@ def _strided(x: Tensor | None) -> tuple[Tensor | None, int]:
     return x, x.stride(0)
 
 
-def _gradients(x: Tensor, weight: Tensor, stats: Tensor, grad: Tensor, skip: Tensor | None, center: bool) -> Any:
-    return x.new_empty(x.shape), weight.new_empty(1 + center, weight.shape[0])
+def _empty_gradients(x: Tensor, weight: Tensor, stats: Tensor, grad: Tensor, skip: Tensor | None, center: bool) -> Any:
+    return x.new_empty(x.shape), weight.new_empty(2 if center else 1, weight.shape[0])
 
 
-@operator(_gradients)
+@operator(_empty_gradients)
 def _norm_backward(
     x: Tensor, weight: Tensor, stats: Tensor, grad: Tensor, skip: Tensor | None, center: bool
 ) -> tuple[Tensor, Tensor]:
-    """The gradient of the sum, with `skip` added, and those of the weight and (if `center`) the bias, stacked."""
+    """The input gradient plus the residual gradient `skip`, and the weight and (if `center`) bias gradients stacked."""
     rows, width = len(stats), len(weight)
-    tiling, grad_x = _tiling(width), x.new_empty(x.shape)
+    tiling = _tiling(width)
+    grad_x = x.new_empty(x.shape)
     dots = torch.empty_like(stats) if tiling["WIDE"] else None
     inputs: Any = (*_strided(x), *_strided(grad), weight.contiguous(), stats, dots)
     if tiling["WIDE"]:
@@ -168,7 +169,7 @@ def _norm_backward(
     processors = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 1
     blocks = cdiv(width, tiling["BLOCK"])
     groups = min(cdiv(rows, tiling["ROWS"]), cdiv(16 * processors, tiling["num_warps"] * blocks))
-    partials = stats.new_empty(groups, 1 + center, width)
+    partials = stats.new_empty(groups, 2 if center else 1, width)
     launch(
         _norm_backward_kernel, (groups, blocks), *inputs, *_strided(skip), grad_x, partials, rows, width,
         CENTER=center, **tiling,
@@ -176,8 +177,8 @@ def _norm_backward(
     return grad_x, partials.sum(0).to(weight.dtype)
 
 
-def _outputs(x: Tensor, residual: Tensor | None, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, the sum (empty without a residual), and each row's mean and inverse deviation."""
+def _empty_outputs(x: Tensor, residual: Tensor | None, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Allocates the output, the residual sum (empty without a residual), and each row's mean and reciprocal std."""
     y = x.new_empty(x.shape, dtype=x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype))
     summed = y.new_empty(0 if residual is None else y.shape)
     return y, summed, x.new_empty(x.numel() // x.shape[-1], 2, dtype=torch.float32)
@@ -186,27 +187,28 @@ def _outputs(x: Tensor, residual: Tensor | None, *_: Any) -> tuple[Tensor, Tenso
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     x, residual, weight, bias, _, ctx.center = inputs
     _, summed, stats = output
-    ctx.added, ctx.biased = residual is not None, bias is not None
-    ctx.save_for_backward(summed if ctx.added else x, weight, stats)
+    ctx.has_residual, ctx.has_bias = residual is not None, bias is not None
+    ctx.save_for_backward(summed if ctx.has_residual else x, weight, stats)
     ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, grad: Tensor | None, skip: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    grad_x = skip if ctx.added else None
+    grad_x = skip if ctx.has_residual else None
     grad_weight = grad_bias = None
     if grad is not None:
         grad_x, stacked = _norm_backward(*ctx.saved_tensors, grad, grad_x, ctx.center)
-        grad_weight, grad_bias = stacked[0], stacked[1] if ctx.biased else None
-    return grad_x, grad_x if ctx.added else None, grad_weight, grad_bias, None, None
+        grad_weight = stacked[0]
+        grad_bias = stacked[1] if ctx.has_bias else None
+    return grad_x, grad_x if ctx.has_residual else None, grad_weight, grad_bias, None, None
 
 
-@operator(_outputs, _save, _backward)
+@operator(_empty_outputs, _save, _backward)
 def _norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, center: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     if weight.shape != x.shape[-1:] or (residual is not None and residual.shape != x.shape):
         raise ValueError(f"a norm of {tuple(x.shape)} needs a weight of that width and a residual of that shape")
-    y, summed, stats = _outputs(x, residual)
+    y, summed, stats = _empty_outputs(x, residual)
     rows, width = len(stats), len(weight)
     tiling = _tiling(width)
     inputs: Any = (*_strided(x), *_strided(residual), None if residual is None else summed, stats)

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Rotary positions on the fused QKV projection, in Triton. The backward pass is the same kernel run the other way."""
+"""RoPE on the fused QKV projection, in Triton. The backward pass runs the same kernel with the inverse rotation."""
 
 from typing import Any
 
@@ -14,26 +14,26 @@ TILE = 1024
 
 @triton.jit
 def _move_heads(
-    fused, fused_stride, apart, apart_stride, cos, sin,
+    fused, fused_stride, split, split_stride, cos, sin,
     HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
     BACKWARD: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Copy one token's heads between the fused tensor and their own, rotating the first 2 * HALF channels."""
+    """Copy one token's heads between the fused QKV and a separate q, k or v, rotating the first 2 * HALF channels."""
     if BACKWARD:
-        source, source_stride, target, target_stride = apart, apart_stride, fused, fused_stride
+        source, source_stride, target, target_stride = split, split_stride, fused, fused_stride
     else:
-        source, source_stride, target, target_stride = fused, fused_stride, apart, apart_stride
+        source, source_stride, target, target_stride = fused, fused_stride, split, split_stride
     cols = tl.arange(0, BLOCK)[None, :]
     for first_head in range(0, HEADS, HEAD_BLOCK):
         heads = first_head + tl.arange(0, HEAD_BLOCK)[:, None]
         read = source + heads.to(tl.int64) * source_stride + cols
         write = target + heads.to(tl.int64) * target_stride + cols
         if HALF > 0:
-            inside = (heads < HEADS) & (cols < HALF)
-            first = tl.load(read, inside).to(tl.float32)
-            second = tl.load(read + HALF, inside).to(tl.float32)
-            tl.store(write, first * cos - second * sin, inside)
-            tl.store(write + HALF, second * cos + first * sin, inside)
+            mask = (heads < HEADS) & (cols < HALF)
+            first = tl.load(read, mask).to(tl.float32)
+            second = tl.load(read + HALF, mask).to(tl.float32)
+            tl.store(write, first * cos - second * sin, mask)
+            tl.store(write + HALF, second * cos + first * sin, mask)
         for start in tl.static_range(2 * HALF, SIZE, BLOCK):
             rest = (heads < HEADS) & (start + cols < SIZE)
             tl.store(write + start, tl.load(read + start, rest), rest)
@@ -73,18 +73,18 @@ def _run(qkv: Tensor, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor,
     )  # fmt: skip
 
 
-def _fused(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _empty_fused(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return q.new_empty(q.shape[0], q.shape[1] + 2 * k.shape[1], q.shape[2])
 
 
-def _apart(qkv: Tensor, cos: Tensor, sin: Tensor, q_heads: int, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_split(qkv: Tensor, cos: Tensor, sin: Tensor, q_heads: int, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = (qkv.new_empty(qkv.shape[0], heads, qkv.shape[2]) for heads in (q_heads, kv_heads, kv_heads))
     return q, k, v
 
 
-@operator(_fused)
+@operator(_empty_fused)
 def _rotary_backward(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    qkv = _fused(q, k, v, cos, sin)
+    qkv = _empty_fused(q, k, v, cos, sin)
     _run(qkv, unit_stride(q), unit_stride(k), unit_stride(v), cos, sin, backward=True)
     return qkv
 
@@ -97,9 +97,9 @@ def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     return _rotary_backward(*grads, *ctx.saved_tensors), None, None, None, None
 
 
-@operator(_apart, _save, _backward)
+@operator(_empty_split, _save, _backward)
 def _rotary(qkv: Tensor, cos: Tensor, sin: Tensor, q_heads: int, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = _apart(qkv, cos, sin, q_heads, kv_heads)
+    q, k, v = _empty_split(qkv, cos, sin, q_heads, kv_heads)
     _run(unit_stride(qkv), q, k, v, cos, sin, backward=False)
     return q, k, v
 

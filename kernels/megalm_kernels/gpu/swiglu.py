@@ -18,27 +18,30 @@ def _swiglu_kernel(gate_up, stride, grad, grad_stride, out, width, BLOCK: tl.con
     blocks = tl.cdiv(width, BLOCK)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     cols = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside = cols < width
-    gate = tl.load(gate_up + row * stride + cols, inside).to(tl.float32)
-    up = tl.load(gate_up + row * stride + width + cols, inside).to(tl.float32)
+    mask = cols < width
+    gate = tl.load(gate_up + row * stride + cols, mask).to(tl.float32)
+    up = tl.load(gate_up + row * stride + width + cols, mask).to(tl.float32)
     sigmoid = tl.sigmoid(gate)
     silu = gate * sigmoid
     if grad is None:
-        tl.store(out + row * width + cols, silu * up, inside)
+        tl.store(out + row * width + cols, silu * up, mask)
     else:
-        dy = tl.load(grad + row * grad_stride + cols, inside).to(tl.float32)
-        tl.store(out + 2 * row * width + cols, dy * up * (sigmoid + silu * (1 - sigmoid)), inside)
-        tl.store(out + (2 * row + 1) * width + cols, dy * silu, inside)
+        dy = tl.load(grad + row * grad_stride + cols, mask).to(tl.float32)
+        tl.store(out + 2 * row * width + cols, dy * up * (sigmoid + silu * (1 - sigmoid)), mask)
+        tl.store(out + (2 * row + 1) * width + cols, dy * silu, mask)
 
 
 def _run(gate_up: Tensor, grad: Tensor | None, out: Tensor) -> Tensor:
-    x, width = as_rows(gate_up), gate_up.shape[-1] // 2
-    dy = (None, 0) if grad is None else (grad := as_rows(grad), grad.stride(0))
-    launch(_swiglu_kernel, (len(x) * cdiv(width, BLOCK),), x, x.stride(0), *dy, out, width, BLOCK=BLOCK, num_warps=4)
+    x = as_rows(gate_up)
+    width = gate_up.shape[-1] // 2
+    grad = None if grad is None else as_rows(grad)
+    grad_stride = 0 if grad is None else grad.stride(0)
+    grid = (len(x) * cdiv(width, BLOCK),)
+    launch(_swiglu_kernel, grid, x, x.stride(0), grad, grad_stride, out, width, BLOCK=BLOCK, num_warps=4)
     return out
 
 
-def _output(gate_up: Tensor) -> Tensor:
+def _empty_output(gate_up: Tensor) -> Tensor:
     return gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
 
 
@@ -51,9 +54,9 @@ def _save(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-@operator(_output, _save, lambda ctx, grad: _swiglu_backward(*ctx.saved_tensors, grad))
+@operator(_empty_output, _save, lambda ctx, grad: _swiglu_backward(*ctx.saved_tensors, grad))
 def _swiglu(gate_up: Tensor) -> Tensor:
-    return _run(gate_up, None, _output(gate_up))
+    return _run(gate_up, None, _empty_output(gate_up))
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

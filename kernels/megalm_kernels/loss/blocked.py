@@ -1,4 +1,4 @@
-"""The head and its cross entropy, a block of rows at a time, with the gradients made in the same pass."""
+"""Output projection and cross entropy, one block of tokens at a time, with the gradients computed in the same pass."""
 
 from collections.abc import Callable
 
@@ -14,31 +14,33 @@ CPU_BLOCK_ROWS = 1024  # Halved for a vocabulary above LARGE_VOCABULARY.
 LARGE_VOCABULARY = 1 << 16
 
 # (logits, columns, vocab, factors, temperature) -> losses. Given factors, the logits are overwritten with
-# factors * (softmax - one_hot), and with zeros in the filler columns.
+# factors * (softmax - one_hot), and with zeros in the vocabulary's padding columns.
 LossBlock = Callable[[Tensor, Tensor, VocabShard, Tensor | None, float], Tensor]
 
 
 def loss_block(
     logits: Tensor, columns: Tensor, vocab: VocabShard, factors: Tensor | None, temperature: float
 ) -> Tensor:
-    real = logits[:, : vocab.size].float()
+    unpadded = logits[:, : vocab.size].float()
     if temperature != 1:
-        real.div_(temperature)
-    here, index = (columns >= 0).float(), columns.clamp(min=0).unsqueeze(1)
+        unpadded.div_(temperature)
+    in_shard = (columns >= 0).float()
+    index = columns.clamp(min=0).unsqueeze(1)
     if vocab.size:
-        target = real.gather(1, index).squeeze(1) * here
-        peak = real.amax(1)
+        target = unpadded.gather(1, index).squeeze(1) * in_shard
+        row_max = unpadded.amax(1)
     else:
-        target, peak = torch.zeros_like(here), torch.full_like(here, -torch.inf)
-    total = real.sub_(peak.unsqueeze(1)).exp_().sum(1)
-    log_total, target = vocab.merge(torch.stack([total.log() + peak, target]))
+        target = torch.zeros_like(in_shard)
+        row_max = torch.full_like(in_shard, -torch.inf)
+    sum_exp = unpadded.sub_(row_max.unsqueeze(1)).exp_().sum(1)
+    lse, target = vocab.merge(torch.stack([sum_exp.log() + row_max, target]))
     if factors is not None:
         if vocab.size:
-            real.mul_(((peak - log_total).exp() * factors).unsqueeze(1))
-            real.scatter_add_(1, index, (-factors * here).unsqueeze(1))
-            logits[:, : vocab.size].copy_(real)
+            unpadded.mul_(((row_max - lse).exp() * factors).unsqueeze(1))
+            unpadded.scatter_add_(1, index, (-factors * in_shard).unsqueeze(1))
+            logits[:, : vocab.size].copy_(unpadded)
         logits[:, vocab.size :].zero_()
-    return log_total - target
+    return lse - target
 
 
 def blocked_loss(
@@ -58,10 +60,11 @@ def blocked_loss(
 
     With `scales` it also differentiates sum(scales * losses): it returns this shard's part of the gradient of
     `hidden`, and adds the gradient of `weight` into the fp32 `grad_weight`, if that is given.
-    `reweigh` multiplies the scales by what it makes of each block's losses, to differentiate a function of them.
+    `reweigh(rows, losses)` returns a further factor for each scale, to differentiate a function of the losses.
     """
     if block_rows is None:
-        block_rows = CPU_BLOCK_ROWS // (1 + (len(weight) > LARGE_VOCABULARY)) if hidden.is_cpu else GPU_BLOCK_ROWS
+        cpu_rows = CPU_BLOCK_ROWS // 2 if len(weight) > LARGE_VOCABULARY else CPU_BLOCK_ROWS
+        block_rows = cpu_rows if hidden.is_cpu else GPU_BLOCK_ROWS
     if block_rows < 1 or temperature <= 0:
         raise ValueError(f"block_rows and temperature must be positive, not {block_rows} and {temperature}")
     if scales is None and grad_weight is not None:
@@ -75,10 +78,10 @@ def blocked_loss(
         arguments = (hidden, weight, vocab.columns(targets), vocab, factors, grad_weight, block_rows, temperature)
         if block is loss_block and hidden.is_cpu and hidden.dtype == torch.float32:
             return tiled_loss(*arguments, reweigh)
-        return _whole_rows(block, *arguments, reweigh)
+        return _untiled_loss(block, *arguments, reweigh)
 
 
-def _whole_rows(
+def _untiled_loss(
     block: LossBlock,
     hidden: Tensor,
     weight: Tensor,
@@ -93,12 +96,12 @@ def _whole_rows(
     count = len(hidden)
     losses = hidden.new_empty(count, dtype=torch.float32)
     grad_hidden = None if factors is None else hidden.new_empty(hidden.shape)
-    lift = None
+    grad_scale = None
     if factors is not None and count and hidden.dtype == torch.float16:
-        lift = _lift(factors)
-        factors = factors * lift
+        grad_scale = _fp16_grad_scale(factors)
+        factors = factors * grad_scale
         if grad_weight is not None:
-            grad_weight *= lift
+            grad_weight *= grad_scale
     buffer = hidden.new_empty(min(block_rows, count), len(weight))
     for start in range(0, count, block_rows):
         rows = slice(start, start + block_rows)
@@ -109,23 +112,24 @@ def _whole_rows(
             continue
         if reweigh:
             logits.mul_(reweigh(rows, losses[rows]).unsqueeze(1))
-        if lift is None:
+        if grad_scale is None:
             matmul(logits, weight, out=grad_hidden[rows])
         else:
-            lifted = x.new_zeros(x.shape, dtype=torch.float32)
-            add_product(lifted, logits, weight)
-            torch.div(lifted, lift, out=grad_hidden[rows])
+            scaled_grad = x.new_zeros(x.shape, dtype=torch.float32)
+            add_product(scaled_grad, logits, weight)
+            torch.div(scaled_grad, grad_scale, out=grad_hidden[rows])
         if grad_weight is not None:
             add_product(grad_weight, logits.T, x)
-    if grad_weight is not None and lift is not None:
-        grad_weight /= lift
+    if grad_weight is not None and grad_scale is not None:
+        grad_weight /= grad_scale
     return losses, grad_hidden
 
 
-def _lift(factors: Tensor) -> Tensor:
-    """The power of two that takes the largest factor near the top of fp16, so that small probabilities survive.
+def _fp16_grad_scale(factors: Tensor) -> Tensor:
+    """The power of two that scales the largest factor near fp16's maximum, so small probabilities do not underflow.
 
-    It stays on the device, so it cannot be a matmul's alpha: the fp32 gradient is scaled by it and back, exactly.
+    The scale stays on the device to avoid a sync, so it cannot be a matmul's alpha. The fp32 weight gradient is
+    multiplied by it before accumulation and divided afterwards, which is exact.
     """
     exponent = (14 - factors.abs().amax().log2().ceil()).clamp_(-60, 60).nan_to_num_(0)
     return ((exponent.int() + 127) << 23).view(torch.float32)
