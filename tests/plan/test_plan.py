@@ -129,7 +129,9 @@ def test_the_search_finds_what_trying_everything_does():
 @pytest.mark.parametrize(("name", "chunks"), [("1f1b", 1), ("zero-bubble", 1), ("interleaved", 3)])
 @pytest.mark.parametrize("count", [2, 7, 30])
 def test_three_rounds_hold_as_much_as_the_whole_schedule(name, chunks, count):
-    held = [max(sum(counts) for _, counts in _fullest_passes(name, 4, min(count, 12), chunks, rank)) for rank in range(4)]
+    held = [
+        max(sum(counts) for _, counts in _fullest_passes(name, 4, min(count, 12), chunks, rank)) for rank in range(4)
+    ]
     assert held == simulate(schedule(name, 4, count, chunks)).peaks
 
 
