@@ -8,37 +8,34 @@ import queue
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from benchmarks.compare import Side, race, speedup, table, this_device
 from benchmarks.workloads import LR, set_up_as_a_rank
 from megalm.cli.parser import parse
-from megalm.tasks.finetune.data import prepare
-from megalm.training.loader import Loader
 from megalm.training.model import Model, warm_start
 from megalm.training.start import find_start
-from megalm.training.step import read_sums, train_step
+from megalm.training.step import read_sums
 from megalm.training.trainer import mesh_for
 
 BATCH, PAD = 8, 0
 Rows = list[dict[str, list[int]]]
 
 
-def megalm_steps(task: str, settings: type, folder: str, rows: Rows, flags: str = "") -> Iterator[float]:
-    recipe, data = importlib.import_module(f"megalm.tasks.{task}.data").RECIPE, Path(folder, "rows.jsonl")
+def megalm_steps(name: str, settings: type, folder: str, rows: Rows, flags: str = "") -> Iterator[float]:
+    recipe, data = importlib.import_module(f"megalm.tasks.{name}.data").RECIPE, Path(folder, "rows.jsonl")
     data.write_text("\n".join(map(json.dumps, rows)))
     paths = ["--init-from", folder, "--train-data", str(data), "--data-cache-path", folder]
     flags += f" --global-batch-size {BATCH} --weight-decay 0{set_up_as_a_rank()}"
-    job = prepare(recipe, parse(settings, [*paths, *flags.split()], "", ""), None)
-    module, name = recipe.task.split(":")
-    course = getattr(importlib.import_module(module), name)(job, None)
-    model = Model(job.config, job.settings, mesh_for(job, this_device()))
-    warm_start(model, find_start(job.settings).source)
-    loader = Loader(model, course, course.step)
+    run = recipe.prepare(parse(settings, [*paths, *flags.split()], "", ""), None)
+    task = resolve_name(recipe.task)(run, None)
+    model = Model(run.config, run.settings, mesh_for(run, this_device()))
+    warm_start(model, find_start(run.settings).source)
+    task.setup(model, None)
     for step in itertools.count():
-        load = loader.load(range(step * BATCH, (step + 1) * BATCH))
-        outcome = train_step(model, course, load.batches, load.totals, step + 1, LR)
-        yield course.metrics(read_sums([outcome.sums], course, model.mesh)[0])["loss"]
+        output = task.train_step(range(step * BATCH, (step + 1) * BATCH), range(0), step + 1, LR, 1.0)
+        yield task.metrics(read_sums([output.outcome.sums], task, model.mesh)[0])["loss"]
 
 
 def trl_steps(kind: str, load: Any, folder: str, rows: Rows, options: dict[str, Any]) -> Iterator[float]:

@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.plan_probe import job_of, probe
+from benchmarks.plan_probe import probe, run_of
 from megalm.cli.parser import parse
 from megalm.cli.plan import given_values
 from megalm.config.flags import with_flags_set
@@ -51,10 +51,10 @@ def plans() -> list[tuple[list[str], float, float]]:
 
 def run() -> str:
     planned = plans()
-    jobs = [job_of([*MODEL.split(), *words]) for words, _, _ in planned]
+    runs = [run_of([*MODEL.split(), *words]) for words, _, _ in planned]
     with tempfile.TemporaryDirectory(prefix="megalm-bench-") as folder:
         path = Path(folder, "measured.json")
-        if launch(RANKS, Devices("cpu"), 5.0, probe, jobs, ROUNDS, path):
+        if launch(RANKS, Devices("cpu"), 5.0, probe, runs, ROUNDS, path):
             raise RuntimeError("the ranks failed")
         peaks, times = json.loads(path.read_text())
     lines = [
@@ -72,7 +72,7 @@ def run() -> str:
         )
     worst = max(abs(memory / peak - 1) for (_, memory, _), peak in zip(planned, peaks, strict=True))
     lines.append(
-        f"\nOver {len(jobs)} layouts, memory is within {worst:.1%}, and the planner's first choice (the first row) "
+        f"\nOver {len(runs)} layouts, memory is within {worst:.1%}, and the planner's first choice (the first row) "
         f"takes {times[0] / min(times) - 1:.1%} longer than the fastest."
     )
     return "\n".join(lines)

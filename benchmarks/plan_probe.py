@@ -20,9 +20,9 @@ from megalm.data.pretraining.masks import Row, make_example
 from megalm.distributed.collectives import host_all_reduce
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tasks.pretrain.data import outline
-from megalm.tasks.pretrain.task import NextToken
 from megalm.training.loader import Loader
 from megalm.training.model import Model
+from megalm.training.objective import NextToken
 from megalm.training.run import Run
 from megalm.training.start import find_start
 from megalm.training.step import train_step
@@ -53,49 +53,49 @@ class LiveTensors(TorchDispatchMode):
         self.held -= self.sizes.pop(key)
 
 
-def job_of(words: Sequence[str]) -> Run:
+def run_of(words: Sequence[str]) -> Run:
     settings = parse(PretrainSettings, words, "pretrain", "")
     return outline(settings, find_start(settings), None)
 
 
-def peak_bytes(job: Run) -> int:
+def peak_bytes(run: Run) -> int:
     """The fullest rank's, in the second step, when all state exists."""
     with LiveTensors() as live:
-        model = _model(job)
-        _step(job, model)
+        model = _model(run)
+        _step(run, model)
         live.peak = live.held
-        _step(job, model)
+        _step(run, model)
     return int(host_all_reduce([live.peak], model.mesh.host, largest=True)[0])
 
 
-def probe(_: torch.device, jobs: Sequence[Run], rounds: int, path: Path) -> None:
+def probe(_: torch.device, runs: Sequence[Run], rounds: int, path: Path) -> None:
     """The layouts take turns, so that a busy spell does not fall on one of them."""
-    peaks, models = [peak_bytes(job) for job in jobs], [_model(job) for job in jobs]
-    times = [[_step(job, model) for job, model in zip(jobs, models, strict=True)] for _ in range(rounds + 1)]
+    peaks, models = [peak_bytes(run) for run in runs], [_model(run) for run in runs]
+    times = [[_step(run, model) for run, model in zip(runs, models, strict=True)] for _ in range(rounds + 1)]
     if dist.get_rank() == 0:
         path.write_text(json.dumps([peaks, [statistics.median(each) for each in zip(*times[1:], strict=True)]]))
 
 
-def _model(job: Run) -> Model:
-    model = Model(job.config, job.settings, mesh_for(job, torch.device("cpu")))
+def _model(run: Run) -> Model:
+    model = Model(run.config, run.settings, mesh_for(run, torch.device("cpu")))
     model.initialise()
     return model
 
 
-def _step(job: Run, model: Model) -> float:
+def _step(run: Run, model: Model) -> float:
     """Its seconds, until the weights are ready for the next."""
 
     def read(indices: Sequence[int]) -> list[Any]:
         rows = (
-            np.random.default_rng(index).integers(0, job.config.vocab_size, job.seq_length + 1) for index in indices
+            np.random.default_rng(index).integers(0, run.config.vocab_size, run.seq_length + 1) for index in indices
         )
-        return [make_example(Row(row), job.seq_length, job.settings.masks, None, (0,)) for row in rows]
+        return [make_example(Row(row), run.seq_length, run.settings.masks, None, (0,)) for row in rows]
 
-    objective, host = NextToken(job.seq_length), model.mesh.host
+    objective, host = NextToken(run.seq_length), model.mesh.host
     host_all_reduce([0], host)
     start = time.perf_counter()
     with closing(Loader(model, objective, read)) as loader:
-        load = loader.load(range(job.settings.run.global_batch_size))
+        load = loader.load(range(run.settings.run.global_batch_size))
         train_step(model, objective, load.batches, load.totals, 1, 1e-4)
     for _ in model.backend.shards():  # The native back end waits here for its last all-gathers.
         pass

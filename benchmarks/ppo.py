@@ -22,7 +22,6 @@ def ours(folder: str, prompts: list[list[int]]) -> Iterator[float]:
     """The first update decodes greedily, so that both sides learn from the same tokens."""
     from megalm.cli.parser import parse
     from megalm.launch import cpu as malloc
-    from megalm.tasks.finetune.data import prepare
     from megalm.tasks.rl.ppo.config import PpoSettings
     from megalm.tasks.rl.ppo.data import RECIPE
     from megalm.tasks.rl.ppo.task import PPO
@@ -39,14 +38,15 @@ def ours(folder: str, prompts: list[list[int]]) -> Iterator[float]:
     paths = ["--init-from", folder, "--reward-model", f"{folder}/reward", "--train-data", str(data)]
     flags = f"--token-column ids --global-batch-size {size} --max-new-tokens {NEW} --missing-eos-penalty none"
     flags += " --weight-decay 0 --clip-grad 0 --adam-eps 1e-5" + " --bf16" * (device.type == "cuda")
-    job = prepare(RECIPE, parse(PpoSettings, [*paths, "--data-cache-path", folder, *flags.split()], "ppo", ""), None)
-    model, task = Model(job.config, job.settings, mesh_for(job, device)), PPO(job, None)
-    warm_start(model, find_start(job.settings).source)
-    models = task.update(model, None).models
+    run = RECIPE.prepare(parse(PpoSettings, [*paths, "--data-cache-path", folder, *flags.split()], "ppo", ""), None)
+    model, task = Model(run.config, run.settings, mesh_for(run, device)), PPO(run, None)
+    warm_start(model, find_start(run.settings).source)
+    task.setup(model, None)
+    models = task.models
     for step in itertools.count():
         # No row stops early on either side.
         models.sampling = replace(models.sampling, greedy=step == 0, stop_tokens=())
-        taken = task.take(range(step * size, (step + 1) * size), range(0), step + 1, LR, 1.0)
+        taken = task.train_step(range(step * size, (step + 1) * size), range(0), step + 1, LR, 1.0)
         metrics = task.metrics(read_sums([taken.outcome.sums], task, model.mesh)[0])
         yield metrics["loss"]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from benchmarks.compare import Side, race, speedup, table, this_device
-from benchmarks.workloads import GPT2, LLAMA, LLAMA_1B, Workload, job_for, megalm_steps, saved, transformers_steps
+from benchmarks.workloads import GPT2, LLAMA, LLAMA_1B, Workload, megalm_steps, run_for, saved, transformers_steps
 from megalm.metrics.hardware import peak_flops
 from megalm.models.spec import model_flops
 
@@ -23,7 +23,7 @@ def matmuls() -> Iterator[float]:
 
 def rows_for(workload: Workload, repeats: int) -> Iterator[Sequence[object]]:
     with saved(workload) as folder:
-        config = job_for(f"--model-config {folder}").config
+        config = run_for(f"--model-config {folder}").config
         peers = [
             Side(f"transformers {how}", transformers_steps, (workload, folder, how)) for how in ("eager", "compiled")
         ]

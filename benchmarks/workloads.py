@@ -19,9 +19,9 @@ from megalm.data.pretraining.masks import Row, make_example
 from megalm.launch import cpu as malloc
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tasks.pretrain.data import outline
-from megalm.tasks.pretrain.task import NextToken
 from megalm.training.loader import Loader
 from megalm.training.model import Model
+from megalm.training.objective import NextToken
 from megalm.training.run import Run
 from megalm.training.start import find_start
 from megalm.training.step import read_sums, train_step
@@ -76,7 +76,7 @@ def saved(workload: Workload) -> Iterator[str]:
         yield folder
 
 
-def job_for(flags: str) -> Run:
+def run_for(flags: str) -> Run:
     settings = parse(PretrainSettings, shlex.split(flags), "pretrain", "")
     return outline(settings, find_start(settings), None)
 
@@ -92,13 +92,13 @@ def set_up_as_a_rank() -> str:
 
 def megalm_model(flags: str) -> tuple[Run, Model]:
     """As `megalm pretrain FLAGS` builds it."""
-    job, device = job_for(flags + set_up_as_a_rank()), this_device()
-    model, source = Model(job.config, job.settings, mesh_for(job, device)), find_start(job.settings).source
+    run, device = run_for(flags + set_up_as_a_rank()), this_device()
+    model, source = Model(run.config, run.settings, mesh_for(run, device)), find_start(run.settings).source
     if source:
         model.load(source, moments=False)
     else:
         model.initialise()
-    return job, model
+    return run, model
 
 
 def examples_of(workload: Workload, masks: MaskFlags, indices: Any) -> list[Example]:
@@ -108,9 +108,9 @@ def examples_of(workload: Workload, masks: MaskFlags, indices: Any) -> list[Exam
 
 def megalm_steps(workload: Workload, folder: str, flags: str = "") -> Iterator[float]:
     sizes = f"--seq-length {workload.length} --global-batch-size {workload.batch} --train-iters 1"
-    job, model = megalm_model(f"--init-from {shlex.quote(folder)} {sizes} {flags}")
+    run, model = megalm_model(f"--init-from {shlex.quote(folder)} {sizes} {flags}")
     objective = NextToken(workload.length)
-    loader = Loader(model, objective, lambda indices: examples_of(workload, job.settings.masks, indices))
+    loader = Loader(model, objective, lambda indices: examples_of(workload, run.settings.masks, indices))
     for step in itertools.count():
         load = loader.load(range(step * workload.batch, (step + 1) * workload.batch))
         outcome = train_step(model, objective, load.batches, load.totals, step + 1, LR)

@@ -59,22 +59,22 @@ def _measure(rank: int, words: list[str], folder: str) -> None:
     from megalm.models.spec import parameter_count
     from megalm.tasks.pretrain.config import PretrainSettings
     from megalm.tasks.pretrain.data import outline
-    from megalm.tasks.pretrain.task import NextToken
     from megalm.training.loader import Loader
     from megalm.training.model import Model
+    from megalm.training.objective import NextToken
     from megalm.training.start import find_start
     from megalm.training.step import train_step
     from megalm.training.trainer import mesh_for
 
     settings = parse(PretrainSettings, words, "pretrain", "")
-    job = outline(settings, find_start(settings), None)
-    world, length = job.layout.world, job.seq_length
+    run = outline(settings, find_start(settings), None)
+    world, length = run.layout.world, run.seq_length
     dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", world), rank=rank, world_size=world)
-    mesh, objective, tokens = mesh_for(job, torch.device("cpu")), NextToken(length), np.arange(length)
+    mesh, objective, tokens = mesh_for(run, torch.device("cpu")), NextToken(length), np.arange(length)
     example = Example(tokens, tokens, np.ones(length, np.float32), tokens, np.array([0, length]), np.array([0]))
     gc.freeze()  # What exists by now is left out of the search for tensors.
     before, held = _status("RssAnon"), []
-    model = Model(job.config, job.settings, mesh)
+    model = Model(run.config, run.settings, mesh)
     model.initialise()
     update = model.backend.step
 
@@ -90,7 +90,7 @@ def _measure(rank: int, words: list[str], folder: str) -> None:
     for step in (1, 2):
         train_step(model, objective, load.batches, load.totals, step, 1e-3)
     peak = _status("VmHWM") - _status("RssFile") - before
-    largest = host_all_reduce([parameter_count(job.config), max(held), peak], mesh.host, largest=True)
+    largest = host_all_reduce([parameter_count(run.config), max(held), peak], mesh.host, largest=True)
     if rank == 0:
         print(json.dumps([int(number) for number in largest]), flush=True)
     with model.backend.gathered():

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from megalm.cli.main import COMMANDS
+from megalm.cli import parser
+from megalm.cli.main import COMMANDS, main
 from megalm.config.flags import Flag, flag_name, flags_of
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "flags.md"
@@ -28,23 +29,22 @@ PLACEHOLDERS = {int: "N", float: "X", str: "TEXT"}
 
 
 class Parsing(Exception):
-    """Stops a command at its call of `parse`, whose arguments it carries."""
+    """Stops a command where it builds its parser, and carries the parser's arguments."""
 
 
-def grammar(command: str) -> tuple[type | None, str]:
+def grammar(name: str) -> tuple[type | None, str]:
     """The command's settings and description; or None and its usage, if it sorts its own words."""
-    module = importlib.import_module(f"megalm.cli.{COMMANDS[command][0]}")
-    if hasattr(module, "USAGE"):
-        return None, module.USAGE
+    if usage := vars(importlib.import_module(COMMANDS[name].module)).get("USAGE"):
+        return None, usage
 
     def stop(*arguments: Any) -> None:
         raise Parsing(*arguments)
 
-    with mock.patch.object(module, "parse", stop):
+    with mock.patch.object(parser, "_parser", stop):
         try:
-            module.main([])
+            main(name.split())
         except Parsing as parsing:
-            settings, _, _, about, *_ = parsing.args
+            settings, _, about = parsing.args
     return settings, about
 
 
@@ -56,7 +56,7 @@ def reference() -> str:
             takers[flag].append(command)
     shared = {flag: commands for flag, commands in takers.items() if len(commands) > 1}
     parts = [OPENING, "| Command | Does |\n|---|---|"]
-    parts[-1] += "".join(f"\n| {_link(f'megalm {name}')} | {does} |" for name, (_, does) in COMMANDS.items())
+    parts[-1] += "".join(f"\n| {_link(f'megalm {name}')} | {each.summary} |" for name, each in COMMANDS.items())
     for command, (settings, about) in grammars.items():
         parts.append(f"## megalm {command}")
         if settings is None:

@@ -5,35 +5,48 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Literal, NamedTuple, NoReturn
 
 from megalm.errors import UserError
-from megalm.launch.slurm.options import TASKS
 
-# Each module has `main(words)`, and is imported only when its command runs.
+
+class Command(NamedTuple):
+    """The module of a `plain` command has `main(words)`. The other kinds name a task's folder: see cli/task.py."""
+
+    module: str  # Imported only when the command runs.
+    summary: str
+    kind: Literal["plain", "training", "inference"] = "plain"
+
+
 COMMANDS = {
-    "pretrain": ("pretrain", "train a language model"),
-    "sft": ("sft", "fine-tune on chats, or on prompts and completions"),
-    "reward": ("reward", "train a reward model on preferences"),
-    "rater": ("rater", "train a quality rater on pairwise judgments"),
-    "ppo": ("ppo", "train a policy against a reward"),
-    "generate": ("generate", "sample text from a model"),
-    "score": ("score", "run a reward model or rater over a corpus"),
-    "plan": ("plan", "find the layouts that fit, fastest first"),
-    "verify": ("verify", "check a layout against one process"),
-    "submit": ("submit", "write and submit a Slurm job"),
-    "requeue": ("requeue", "in an sbatch file: run a command, and requeue it near the time limit"),
-    "preprocess": ("preprocess", "tokenize text into .bin/.idx"),
-    "train-tokenizer": ("train_tokenizer", "train a tokenizer on text"),
-    "data inspect": ("data_inspect", "count a data set and show a sample"),
-    "data merge": ("data_merge", "join .bin/.idx data sets"),
-    "data select": ("data_select", "sample documents by a score"),
-    "export": ("export", "write a checkpoint as a Hugging Face folder"),
-    "schedule": ("schedule", "draw a pipeline schedule and its bubble"),
-    "plot": ("plot", "plot a metrics file"),
-    "demo": ("demo.pretrain", "train a tokenizer and a small Llama on the text that ships with Python"),
-    "demo-rlhf": ("demo.rlhf", "run SFT, reward training and PPO on a small model"),
+    "pretrain": Command("megalm.tasks.pretrain", "train a language model", "training"),
+    "sft": Command("megalm.tasks.sft", "fine-tune on chats, or on prompts and completions", "training"),
+    "reward": Command("megalm.tasks.reward", "train a reward model on preferences", "training"),
+    "rater": Command("megalm.tasks.rater", "train a quality rater on pairwise judgments", "training"),
+    "ppo": Command("megalm.tasks.rl.ppo", "train a policy against a reward", "training"),
+    "generate": Command("megalm.tasks.generate", "sample text from a model", "inference"),
+    "score": Command("megalm.tasks.score", "run a reward model or rater over a corpus", "inference"),
+    "plan": Command("megalm.cli.plan", "find the layouts that fit, fastest first"),
+    "verify": Command("megalm.cli.verify", "check a layout against one process"),
+    "submit": Command("megalm.cli.submit", "write and submit a Slurm job"),
+    "requeue": Command("megalm.cli.requeue", "in an sbatch file: run a command, and requeue it near the time limit"),
+    "preprocess": Command("megalm.cli.preprocess", "tokenize text into .bin/.idx"),
+    "train-tokenizer": Command("megalm.cli.train_tokenizer", "train a tokenizer on text"),
+    "data inspect": Command("megalm.cli.data_inspect", "count a data set and show a sample"),
+    "data merge": Command("megalm.cli.data_merge", "join .bin/.idx data sets"),
+    "data select": Command("megalm.cli.data_select", "sample documents by a score"),
+    "export": Command("megalm.cli.export", "write a checkpoint as a Hugging Face folder"),
+    "schedule": Command("megalm.cli.schedule", "draw a pipeline schedule and its bubble"),
+    "plot": Command("megalm.cli.plot", "plot a metrics file"),
+    "demo": Command(
+        "megalm.cli.demo.pretrain", "train a tokenizer and a small Llama on the text that ships with Python"
+    ),
+    "demo-rlhf": Command("megalm.cli.demo.rlhf", "run SFT, reward training and PPO on a small model"),
 }
+
+
+def training_commands() -> list[str]:
+    return [name for name, command in COMMANDS.items() if command.kind == "training"]
 
 
 def main(words: Sequence[str]) -> int:
@@ -55,8 +68,8 @@ def main(words: Sequence[str]) -> int:
 
 def run(*command: str) -> NoReturn:
     words = [*command, *sys.argv[1:]]
-    asks = {word.replace("_", "-") for word in words} & {"-h", "--help", "--print-config"}
-    if words and words[0] in TASKS and not asks:
+    only_prints = {word.replace("_", "-") for word in words} & {"-h", "--help", "--print-config"}
+    if words and words[0] in training_commands() and not only_prints:
         from megalm.launch.start import begin
 
         begin()
@@ -64,12 +77,21 @@ def run(*command: str) -> NoReturn:
 
 
 def _dispatch(words: list[str]) -> int:
-    for name, (module, _) in COMMANDS.items():
+    for name in COMMANDS:
         if words[: len(name.split())] == name.split():
-            return importlib.import_module(f"megalm.cli.{module}").main(words[len(name.split()) :]) or 0
+            return _run_command(name, words[len(name.split()) :])
     if not words or words[-1] in ("-h", "--help"):
         print("usage: megalm COMMAND [FLAGS]\n")
-        print("\n".join(f"  {name:18}{about}" for name, (_, about) in COMMANDS.items()))
+        print("\n".join(f"  {name:18}{command.summary}" for name, command in COMMANDS.items()))
         return 0
     close = [name for name in COMMANDS if name.startswith(words[0])] or difflib.get_close_matches(words[0], COMMANDS)
     raise UserError(f"unknown command {words[0]!r}. Use {' or '.join(close or COMMANDS)}.")
+
+
+def _run_command(name: str, words: list[str]) -> int:
+    module, _, kind = COMMANDS[name]
+    if kind == "plain":
+        return importlib.import_module(module).main(words) or 0
+    from megalm.cli.task import inference_command, train_command
+
+    return (train_command if kind == "training" else inference_command)(name, module, words)

@@ -23,6 +23,22 @@ class Parser(argparse.ArgumentParser):
 
 def parse(settings: type[T], words: Sequence[str], command: str, about: str, replaced: Mapping[str, str] = {}) -> T:
     """`replaced` says, for flags that other trainers have, what to use here."""
+    result: T = build_settings(settings, given_flags(settings, words, command, about, replaced))
+    return result
+
+
+def given_flags(
+    settings: type,
+    words: Sequence[str],
+    command: str,
+    about: str,
+    replaced: Mapping[str, str] = {},
+    as_text: bool = False,
+) -> dict[str, Any]:
+    """The values of the flags that the words and their --config file give, including any that repeat a default.
+
+    With `as_text`, the values on the command line stay as they were typed.
+    """
     flags = list(flags_of(settings))
     names = _names(flags)
     known = {*names, "config", "help", *(f"no_{name}" for name, flag in names.items() if flag.kind is bool)}
@@ -38,17 +54,15 @@ def parse(settings: type[T], words: Sequence[str], command: str, about: str, rep
                 raise UserError(_unknown(name, known, replaced))
             word = flag_name(name) + equals + value
         cleaned.append(word)
-    given = vars(_parser(flags, command, about).parse_args(cleaned))
+    given = vars(_parser(settings, command, about).parse_args(cleaned))
     given.pop("local_rank", None)
     values = _read_file(Path(given.pop("config")), names, replaced) if "config" in given else {}
     displaced = {rival for name, text in given.items() if text for rival in names[name].rivals}
     values = {name: value for name, value in values.items() if name not in displaced}
-    values |= {name: names[name].read(text) for name, text in given.items()}
-    result: T = build_settings(settings, values)
-    return result
+    return values | (given if as_text else {name: names[name].read(text) for name, text in given.items()})
 
 
-def as_yaml(settings: Any) -> str:
+def as_yaml(settings: object) -> str:
     """The settings in the form that --config takes."""
     import yaml
 
@@ -69,8 +83,9 @@ def _unknown(name: str, known: set[str], replaced: Mapping[str, str]) -> str:
     )
 
 
-def _parser(flags: Sequence[Flag], command: str, about: str) -> Parser:
-    usage = "".join(f" {flag.name.upper()}{'...' * flag.many}" for flag in flags if flag.positional)
+def _parser(settings: type, command: str, about: str) -> Parser:
+    flags = list(flags_of(settings))
+    usage = "".join(f" {flag.name.upper()}{'...' if flag.many else ''}" for flag in flags if flag.positional)
     parser = Parser(
         prog=f"megalm {command}",
         usage=f"%(prog)s{usage} [FLAGS]",
@@ -79,7 +94,7 @@ def _parser(flags: Sequence[Flag], command: str, about: str) -> Parser:
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    parser._negative_number_matcher = NEGATIVE_NUMBER  # argparse's own takes -1e-4 for a flag.
+    parser._negative_number_matcher = NEGATIVE_NUMBER  # argparse's own pattern takes -1e-4 for a flag.
     parser.add_argument("--config", metavar="FILE", help="YAML with the flags' names as keys; flags override it")
     parser.add_argument("--local-rank", help=argparse.SUPPRESS)
     groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(flag.group for flag in flags)}

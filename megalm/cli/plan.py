@@ -3,16 +3,15 @@
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import field, fields, is_dataclass, make_dataclass
 from typing import Any
 
-from megalm.cli.parser import parse
-from megalm.cli.pretrain import DEMO, is_demo
-from megalm.config.flags import build_settings, flag_values
+from megalm.cli.parser import given_flags, parse
+from megalm.config.flags import build_settings, flags_of
 from megalm.config.megatron import REPLACED
 from megalm.errors import UserError
 from megalm.plan.config import PlanSettings
 from megalm.tasks.pretrain.config import PretrainSettings
+from megalm.tasks.pretrain.demo import DEMO_FLAGS, is_demo
 
 ABOUT = (
     "Estimates the memory and step time of every layout, and prints the fastest that fit and the command to run. "
@@ -33,13 +32,15 @@ def main(words: Sequence[str]) -> int:
     if flags.device.lower() == "cpu":
         given["cpu"] = True
     demo = is_demo(everything, words)
-    settings = build_settings(PretrainSettings, (given_values(DEMO.split()) if demo else {}) | given)
+    settings = build_settings(PretrainSettings, DEMO_FLAGS | given if demo else given)
     settings, from_file = with_deepspeed_file(settings)
     config, seq_length, notices = find_model(settings)
     machine, gpus = find_machine(flags, settings.run)
     problem = Problem(settings, frozenset({*given, *from_file}), config, seq_length, machine)
     plans = best_plans(problem, gpus, flags.top)
-    for notice in [*["note: no model was given, so this plans for the demo's."] * demo, *notices]:
+    if demo:
+        print("note: no model was given, so this plans for the demo's.", file=sys.stderr)
+    for notice in notices:
         print(notice, file=sys.stderr)
     if not plans:
         raise no_plan(problem, gpus)
@@ -48,19 +49,6 @@ def main(words: Sequence[str]) -> int:
 
 
 def given_values(words: Sequence[str]) -> dict[str, Any]:
-    """Pretraining's flags in these words and their --config file, even those that only repeat a default."""
-    values, theirs = (
-        flag_values(parse(_undefaulted(PlanSettings), words, "plan", ABOUT)),
-        flag_values(PretrainSettings()),
-    )
-    return {name: value for name, value in values.items() if value is not None and name in theirs}
-
-
-def _undefaulted(group: Any) -> type:
-    entries = [
-        (each.name, _undefaulted(each.type), field(default=None))
-        if is_dataclass(each.type)
-        else (each.name, each.type, field(default=None, metadata=each.metadata))
-        for each in fields(group)
-    ]
-    return make_dataclass(group.__name__, entries)
+    """The flags of pretraining that these words and their --config file give. The planner keeps them fixed."""
+    given = given_flags(PlanSettings, words, "plan", ABOUT, REPLACED)
+    return {flag.name: given[flag.name] for flag in flags_of(PretrainSettings) if flag.name in given}

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from megalm.checkpoint.hf.publish import linked_files
 from megalm.checkpoint.lock import RESTART_COUNTS, Lease
@@ -18,6 +18,7 @@ from megalm.cli.parser import as_yaml, parse
 from megalm.compat.table import Call, Program, Values, read, words_of
 from megalm.config.deepspeed import apply_deepspeed_config
 from megalm.config.flags import flag_name, with_flags_set
+from megalm.config.settings import Settings
 from megalm.errors import UserError
 from megalm.launch.environment import launcher_ranks
 from megalm.launch.start import begin, fail_together
@@ -175,9 +176,9 @@ def translate(program: Program, words: Sequence[str]) -> tuple[Call, Values]:
     return call, call.values()
 
 
-def settings_of(call: Call, values: Values) -> Any:
+def settings_of(call: Call, values: Values) -> Settings:
     """The settings as far as they can be told without the model."""
-    settings: Any = parse(call.program.settings, words_of(values), call.program.command, "")
+    settings: Settings = parse(call.program.settings, words_of(values), call.program.command, "")
     layout, ranks = settings.layout, launcher_ranks()
     dp = layout.dp or (max(1, ranks.world // (layout.tp * layout.pp * layout.cp)) if ranks else 1)
     return apply_deepspeed_config(settings, dp)

@@ -109,7 +109,7 @@ class RunFlags:
     train_iters: int | None = flag(None, "optimizer steps to train for", least=1, rivals=("train_samples",))
     train_samples: int | None = flag(None, "samples to train on", least=1, rivals=("train_iters",))
     eval_interval: int = flag(1000, "steps between evaluations; there is also one at the end", least=1)
-    eval_iters: int = flag(100, "global batches in an evaluation, capped at one epoch; 0 turns it off", least=0)
+    eval_iters: int | None = flag(100, "global batches in an evaluation, capped at one epoch; 0 turns it off", least=0)
     seed: int = flag(1234, "random seed for weight initialisation, sample order and dropout", least=0)
     bf16: bool | None = flag(None, "compute in bf16 (the default on a GPU that has it)", rivals=("fp16", "fp32"))
     fp16: bool = flag(False, "compute in fp16, with loss scaling", rivals=("bf16", "fp32"))

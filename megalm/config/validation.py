@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from megalm.config.deepspeed import apply_deepspeed_config, check_installed
-from megalm.config.flags import flag_name, non_default, with_flags_set
+from megalm.config.flags import flag_name, flag_values, non_default, with_flags_set
 from megalm.config.settings import LayoutFlags, RunFlags, Settings, SpeedFlags
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
@@ -15,26 +15,33 @@ MICRO_BATCH_TOKENS = 4096
 
 
 def resolve_settings(settings: S, model: ModelConfig, seq_length: int, world: int | None) -> S:
-    """`world` is the number of ranks that a launcher gave, if one did."""
-    dp = _replicas(settings.layout, world)
+    """For a run that trains. `world` is the number of ranks that a launcher started, if one did."""
+    settings = resolve_layout(settings, model, world)
+    _check_training(settings)
+    layout = settings.layout
+    micro_batch_size = _micro_batch_size(settings.run, layout.dp or 1, layout.pp, seq_length)
+    return with_flags_set(settings, micro_batch_size=micro_batch_size)
+
+
+def resolve_layout(settings: S, model: ModelConfig, world: int | None) -> S:
+    """The layout and the precision: all that a forward pass needs."""
+    dp = _dp_size(settings.layout, world)
     settings = apply_deepspeed_config(settings, dp)
     layout = settings.layout
     stage, deepspeed = _zero(layout, dp)
     _check_heads(layout, model)
     chunks = _chunks(layout, model)
-    _check_run(settings)
+    precisions = [flag_name(name) for name in ("bf16", "fp16", "fp32") if flag_values(settings.run)[name]]
+    if len(precisions) > 1:
+        raise UserError(f"{' and '.join(precisions)} exclude each other. Give one.")
     _check_speed(settings.speed, layout)
-    _check_saving(settings)
-    if deepspeed and not settings.run.print_config:
+    return with_flags_set(settings, dp=dp, pipeline_chunks=chunks, zero_stage=stage, deepspeed=deepspeed)
+
+
+def check_backend(settings: Settings) -> None:
+    """For resolved settings that will run on this machine. Printing or planning them needs nothing installed."""
+    if settings.layout.deepspeed:
         check_installed()
-    return with_flags_set(
-        settings,
-        dp=dp,
-        pipeline_chunks=chunks,
-        zero_stage=stage,
-        deepspeed=deepspeed,
-        micro_batch_size=_micro_batch_size(settings.run, dp, layout.pp, seq_length),
-    )
 
 
 def _either(values: Iterable[int]) -> str:
@@ -46,11 +53,11 @@ def _nearest_multiples(value: int, unit: int) -> str:
     return _either(n for n in (value // unit * unit, (value // unit + 1) * unit) if n)
 
 
-def _replicas(layout: LayoutFlags, world: int | None) -> int:
+def _dp_size(layout: LayoutFlags, world: int | None) -> int:
     replica = layout.tp * layout.pp * layout.cp
     if world is None:
         return layout.dp or 1
-    words = f"--tp {layout.tp} x --pp {layout.pp}" + f" x --cp {layout.cp}" * (layout.cp > 1)
+    words = f"--tp {layout.tp} x --pp {layout.pp}" + (f" x --cp {layout.cp}" if layout.cp > 1 else "")
     if world % replica:
         raise UserError(f"{world} ranks are not a multiple of {words}. Start {_nearest_multiples(world, replica)}.")
     if layout.dp not in (None, world // replica):
@@ -68,7 +75,7 @@ def _zero(layout: LayoutFlags, dp: int) -> tuple[int, bool]:
     deepspeed = bool(layout.deepspeed or layout.deepspeed_config or least or stage > 1)
     if deepspeed and layout.pipeline_schedule == "zero-bubble":
         raise UserError(
-            "DeepSpeed (--deepspeed, --zero-stage 2 and 3, offload) cannot put off weight gradients, as zero-bubble "
+            "DeepSpeed (--deepspeed, --zero-stage 2 and 3, offload) cannot defer weight gradients, as zero-bubble "
             "must. Use --pipeline-schedule 1f1b or interleaved."
         )
     return stage, deepspeed
@@ -100,7 +107,7 @@ def _chunks(layout: LayoutFlags, model: ModelConfig) -> int:
     if interleaved != (chunks > 1):
         raise UserError("--pipeline-schedule interleaved and --pipeline-chunks of 2 or more go together.")
     stages, layers = layout.pp * chunks, model.num_layers
-    words = f"--pp {layout.pp}" + f" x --pipeline-chunks {chunks}" * interleaved
+    words = f"--pp {layout.pp}" + (f" x --pipeline-chunks {chunks}" if interleaved else "")
     if stages > layers:
         cure = f"--pp {layers // chunks} or less" if layers // chunks > interleaved else "--pipeline-schedule 1f1b"
         raise UserError(f"{words} is more stages than --num-layers {layers}. Use {cure}.")
@@ -130,20 +137,17 @@ def _micro_batch_size(run: RunFlags, dp: int, pp: int, seq_length: int) -> int:
     unit = (run.micro_batch_size or 1) * dp
     for name, size in sizes:
         if size % unit:
-            replicas = f"{dp} replica{'s' * (dp > 1)}"
+            replicas = f"{dp} replicas" if dp > 1 else "1 replica"
             words = f"--micro-batch-size {run.micro_batch_size} x {replicas}" if run.micro_batch_size else replicas
             raise UserError(f"{name} {size} is not a multiple of {words}. Use {_nearest_multiples(size, unit)}.")
-    each = math.gcd(*(size for _, size in sizes)) // dp
-    # A pipeline idles less the more micro-batches it has.
-    most = min(MICRO_BATCH_TOKENS // seq_length, each // (1 if pp == 1 else 2 * pp))
-    return run.micro_batch_size or max((n for n in range(1, most + 1) if each % n == 0), default=1)
+    per_rank = math.gcd(*(size for _, size in sizes)) // dp
+    # More micro-batches make the pipeline bubble smaller, so aim for at least two for each stage.
+    most = min(MICRO_BATCH_TOKENS // seq_length, per_rank // (1 if pp == 1 else 2 * pp))
+    return run.micro_batch_size or max((n for n in range(1, most + 1) if per_rank % n == 0), default=1)
 
 
-def _check_run(settings: Settings) -> None:
+def _check_training(settings: Settings) -> None:
     run, start = settings.run, settings.start
-    precisions = [flag_name(name) for name in ("bf16", "fp16", "fp32") if getattr(run, name)]
-    if len(precisions) > 1:
-        raise UserError(f"{' and '.join(precisions)} exclude each other. Give one.")
     scaling = non_default(settings.scaling)
     if scaling and not run.fp16:
         raise UserError(f"{flag_name(scaling[0])} has no effect without --fp16. Drop it, or add --fp16.")
@@ -154,12 +158,15 @@ def _check_run(settings: Settings) -> None:
     first = (run.rampup_batch_size or (run.global_batch_size,))[0]
     if run.train_samples and run.train_samples < first:
         raise UserError(f"--train-samples {run.train_samples} is less than one batch. Use {first} or more.")
-    if run.skip_train and not run.eval_iters:
+    if run.skip_train and run.eval_iters == 0:
         raise UserError("--skip-train with --eval-iters 0 leaves nothing to do. Use --eval-iters 100, say.")
     if start.init_from and start.model_config:
         raise UserError("--init-from and --model-config both give the architecture. Give one.")
     if start.init_optimizer and not start.init_from:
-        raise UserError("--init-optimizer needs --init-from, to take the moments from.")
+        raise UserError("--init-optimizer needs --init-from, to take the optimizer state from.")
+    for name in non_default(settings.saving):
+        if name in ("save_interval", "keep_last", "keep_every") and not settings.saving.save:
+            raise UserError(f"{flag_name(name)} needs --save, the folder to save in.")
 
 
 def _check_speed(speed: SpeedFlags, layout: LayoutFlags) -> None:
@@ -170,16 +177,9 @@ def _check_speed(speed: SpeedFlags, layout: LayoutFlags) -> None:
     if speed.compile and speed.recompute == "selective":
         raise UserError("--compile makes its own choice of what to keep. Drop --recompute-granularity selective.")
     if speed.compile and layout.pipeline_schedule == "zero-bubble":
-        raise UserError("--compile cannot put off weight gradients, as zero-bubble must. Use --pipeline-schedule 1f1b.")
+        raise UserError("--compile cannot defer weight gradients, as zero-bubble must. Use --pipeline-schedule 1f1b.")
     details = [name for name in non_default(speed) if name.startswith("profile_")]
     if details and not speed.profile:
         raise UserError(f"{flag_name(details[0])} needs --profile.")
     if speed.profile_step_end < speed.profile_step_start:
         raise UserError(f"--profile-step-end is before the start. Use {speed.profile_step_start} or more.")
-
-
-def _check_saving(settings: Settings) -> None:
-    saving = settings.saving
-    for name in ("save_interval", "keep_last", "keep_every"):
-        if getattr(saving, name) and not saving.save:
-            raise UserError(f"{flag_name(name)} needs --save, the folder to save in.")

@@ -55,8 +55,8 @@ def find_model(settings: PretrainSettings) -> tuple[ModelConfig, int, list[str]]
             notices.append(f"note: nothing gives the vocabulary's size, so this assumes {USUAL_VOCABULARY}.")
         neutral = with_flags_set(neutral, vocab_size=size or USUAL_VOCABULARY)
     resume = str(saved.folder) if saved else None
-    job = outline(neutral, Start(saved, source.config if source else None, resume, "", None), None)
-    return job.config, job.seq_length, notices
+    run = outline(neutral, Start(saved, source.config if source else None, resume, "", None), None)
+    return run.config, run.seq_length, notices
 
 
 def find_machine(flags: PlanFlags, run: RunFlags) -> tuple[Machine, int]:

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from megalm.config.flags import flag_values, with_flags_set
-from megalm.config.validation import resolve_settings, splits_heads
+from megalm.config.validation import check_backend, resolve_settings, splits_heads
 from megalm.distributed.layout import Layout
 from megalm.errors import UserError
 from megalm.models.spec import balanced_layers
@@ -65,9 +65,10 @@ def refusal(candidate: Candidate) -> UserError | None:
     """The trainer's own verdict."""
     problem = candidate.problem
     try:
-        # As with --print-config, a plan for GPUs elsewhere does not need DeepSpeed to be installed here.
-        settings = with_flags_set(problem.settings, **candidate.choices(), print_config=problem.machine.gpu)
-        resolve_settings(settings, problem.config, problem.seq_length, candidate.layout.world)
+        settings = with_flags_set(problem.settings, **candidate.choices())
+        settings = resolve_settings(settings, problem.config, problem.seq_length, candidate.layout.world)
+        if not problem.machine.gpu:  # A plan for GPUs elsewhere does not need DeepSpeed to be installed here.
+            check_backend(settings)
     except UserError as error:
         return error
     return None

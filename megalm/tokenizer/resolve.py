@@ -75,10 +75,6 @@ def resolve_tokenizer(
     return tokenizer, replace(vocabulary, eod=tokenizer.eod if tokenizer else int(flags.eod_token))
 
 
-def resolve_vocabulary(flags: TokenizerFlags, record: Record | None, source: ModelSource | None) -> Vocabulary:
-    return resolve_tokenizer(flags, record, source, "ids")[1]
-
-
 def _vocabulary(tokenizer: Tokenizer) -> Vocabulary:
     return Vocabulary(tokenizer.vocab_size, tokenizer.eod, tokenizer.fingerprint, files=tokenizer.files())
 

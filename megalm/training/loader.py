@@ -12,48 +12,57 @@ from megalm.data.example import Example
 from megalm.distributed.collectives import host_all_reduce
 from megalm.models.spec import model_flops
 from megalm.training.model import Model
-from megalm.training.task import Objective
+from megalm.training.objective import Objective
 
 
-def balance_across_ranks(costs: Sequence[float], replicas: int) -> list[list[int]]:
-    """Equally many examples each, with costs as even as a greedy choice makes them.
+def balance_across_ranks(costs: Sequence[float], ranks: int) -> list[list[int]]:
+    """Gives each rank equally many examples, with total costs as even as a greedy choice makes them.
 
-    Equal costs give replica r the examples r, r + replicas, and so on. Each hand is sorted by falling cost, so that
-    the replicas' heavy micro-batches coincide.
+    With equal costs, rank r gets the examples r, r + ranks, and so on. Each rank's examples are sorted by falling
+    cost, so that the ranks run their heavy micro-batches at the same time.
     """
-    room = -(-len(costs) // replicas)
-    hands: list[list[int]] = [[] for _ in range(replicas)]
-    lightest = [(0.0, replica) for replica in range(replicas)]
+    per_rank = -(-len(costs) // ranks)
+    assigned: list[list[int]] = [[] for _ in range(ranks)]
+    lightest = [(0.0, rank) for rank in range(ranks)]
     for example in sorted(range(len(costs)), key=lambda example: -costs[example]):
-        load, replica = heapq.heappop(lightest)
-        hands[replica].append(example)
-        if len(hands[replica]) < room:
-            heapq.heappush(lightest, (load + costs[example], replica))
-    return hands
+        total, rank = heapq.heappop(lightest)
+        assigned[rank].append(example)
+        if len(assigned[rank]) < per_rank:
+            heapq.heappush(lightest, (total + costs[example], rank))
+    return assigned
 
 
 @dataclass(frozen=True)
 class Load:
+    """A DP rank's micro-batches. The other fields are sums over the whole global batch."""
+
     batches: list[Batch]
-    totals: list[float]  # The weight of each term of the loss. This and the rest are of the whole global batch.
+    totals: list[float]  # The weight of each term of the loss.
     tokens: int
     flops: float
 
 
 class Loader:
-    """A thread reads ahead. It never communicates: only the main thread does."""
+    """Prefetches the next step's examples on a thread. Only the main thread runs collectives."""
 
     def __init__(self, model: Model, objective: Objective, read: Callable[[Sequence[int]], list[Example]]) -> None:
-        self.model, self.objective, self.read = model, objective, read
+        self.model = model
+        self.objective = objective
+        self.read = read
         self._thread = ThreadPoolExecutor(1, "megalm-loader")
-        self._ahead: tuple[range, Future[dict[int, Example]]] | None = None
+        self._prefetched: tuple[range, Future[dict[int, Example]]] | None = None
 
-    def load(self, samples: range, following: range | None = None) -> Load:
-        """All ranks must call this together. `following` is what they will ask for next."""
+    def load(self, samples: range, next_samples: range | None = None) -> Load:
+        """All ranks must call this together. `next_samples` are prefetched for the next call."""
         mesh, dp = self.model.mesh, self.model.mesh.dp
-        ahead, self._ahead = self._ahead, None
-        examples = ahead[1].result() if ahead and ahead[0] == samples else self._read(samples[dp.rank :: dp.size])
+        prefetched, self._prefetched = self._prefetched, None
+        examples = (
+            prefetched[1].result()
+            if prefetched and prefetched[0] == samples
+            else self._read(samples[dp.rank :: dp.size])
+        )
 
+        # All-reduce each example's FLOPs, tokens and loss weights. One rank of each DP replica contributes its rows.
         table = np.zeros((len(samples), 2 + self.objective.terms))
         if mesh.tp.rank == mesh.cp.rank == mesh.pp.rank == 0:
             for index, example in examples.items():
@@ -64,14 +73,14 @@ class Loader:
                 ]
         table = host_all_reduce(table, mesh.host)
 
-        hand = [samples[place] for place in balance_across_ranks(table[:, 0].tolist(), dp.size)[dp.rank]]
-        examples |= self._read([index for index in hand if index not in examples])
-        if following:
-            self._ahead = following, self._thread.submit(self._read, following[dp.rank :: dp.size])
-        # Every replica runs the same number of micro-batches, with nothing but padding if need be.
+        mine = [samples[place] for place in balance_across_ranks(table[:, 0].tolist(), dp.size)[dp.rank]]
+        examples |= self._read([index for index in mine if index not in examples])
+        if next_samples:
+            self._prefetched = next_samples, self._thread.submit(self._read, next_samples[dp.rank :: dp.size])
+        # Every DP rank runs the same number of micro-batches, of padding alone if need be.
         size = self.model.settings.run.micro_batch_size or 1
         starts = range(0, -(-len(samples) // dp.size), size)
-        batches = [pack([examples[index] for index in hand[start : start + size]], mesh) for start in starts]
+        batches = [pack([examples[index] for index in mine[start : start + size]], mesh) for start in starts]
         flops, tokens, *totals = table.sum(0).tolist()
         return Load(batches, totals, int(tokens), flops)
 

@@ -31,8 +31,8 @@ class Mailbox:
         return (self.folder / "warning").exists()
 
     def post(self, stop: Stop) -> None:
-        with atomic_write(self.folder / "stop.json") as aside:
-            aside.write_text(json.dumps({"version": VERSION, "stop": asdict(stop)}))
+        with atomic_write(self.folder / "stop.json") as temporary:
+            temporary.write_text(json.dumps({"version": VERSION, "stop": asdict(stop)}))
 
     def collect(self) -> Stop | None:
         # Listing the folder makes NFS look again for a file that another node wrote.

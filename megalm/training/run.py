@@ -1,17 +1,20 @@
-"""Everything that is settled before the ranks start. It reads metadata only, and needs no torch."""
+"""A run: everything that is resolved before the ranks start. It reads only metadata, and needs no torch."""
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Generic, NamedTuple, cast
 
+from typing_extensions import TypeVar  # For defaults, which typing's has only from Python 3.13.
+
+from megalm.checkpoint.hf.publish import read_json_or_empty
 from megalm.checkpoint.run_folder import is_step, saves_in
 from megalm.config import deepspeed
 from megalm.config.flags import with_flags_set
 from megalm.config.model import differences, resolve_model
 from megalm.config.settings import Settings, export_folder
-from megalm.config.validation import resolve_settings
+from megalm.config.validation import resolve_layout, resolve_settings
 from megalm.distributed.layout import Layout
 from megalm.errors import UserError
 from megalm.files import atomic_write
@@ -21,117 +24,173 @@ from megalm.models.spec import balanced_layers, global_shapes
 from megalm.optim.lr_schedule import LRSchedule, build_lr_schedule
 from megalm.tokenizer.resolve import Vocabulary
 from megalm.training.progress import run_end
-from megalm.training.start import Origin, Start
+from megalm.training.start import Origin, Start, State
 
-NOTE = "run.json"
+S = TypeVar("S", bound=Settings, default=Settings, covariant=True)
+D = TypeVar("D", default=object, covariant=True)
+SettingsT = TypeVar("SettingsT", bound=Settings, default=Settings)
+DataT = TypeVar("DataT", default=object)
+
+
+class Schedule(NamedTuple):
+    last_step: int
+    last_sample: int
+    lr: LRSchedule
 
 
 @dataclass(frozen=True)
-class Run:
-    settings: Any  # A Settings, or the subclass that the task reads.
+class Run(Generic[S, D]):
+    settings: S
     config: ModelConfig
     seq_length: int
-    vocabulary: Vocabulary = field(default_factory=Vocabulary)
-    resume: str | None = None
-    run: str = ""
-    origin: Origin = None
-    notices: tuple[str, ...] = ()
-    step: int = 0  # Of the checkpoint that it resumes from.
-    replaces_reports: bool = False
-    data: Any = None  # What the task made ready, for its ranks.
-    ready: Any = None  # The same, apart from the data.
+    vocabulary: Vocabulary
+    data: D  # What the task prepared for its ranks. It is None until `with_data`.
+    id: str  # The same for every start of one run. Checkpoints and exports record it.
+    origin: Origin
+    resume: str | None  # The folder to resume from.
+    step: int  # The steps that the checkpoint in `resume` has taken.
+    notices: tuple[str, ...]  # Opening lines for the log.
+    replaces_reports: bool = False  # Whether an existing metrics file or TensorBoard folder may be replaced.
 
     @property
     def layout(self) -> Layout:
         flags = self.settings.layout
-        return Layout(flags.tp, flags.cp, flags.dp, flags.pp, flags.sequence_parallel and flags.tp > 1)
+        return Layout(flags.tp, flags.cp, flags.dp or 1, flags.pp, flags.sequence_parallel and flags.tp > 1)
 
-    def course(self, step: int, samples: int) -> tuple[int, int, LRSchedule]:
-        """The last step, the samples by then and the rates, for a run that has come so far."""
-        last_step, last_sample = run_end(self.settings.run, step, samples)
-        return (
-            last_step,
-            last_sample,
-            build_lr_schedule(self.settings.optimizer, self.settings.run, last_step, last_sample),
+    @property
+    def micro_batch_size(self) -> int:
+        assert self.settings.run.micro_batch_size, "the micro-batch size is not resolved yet"
+        return self.settings.run.micro_batch_size
+
+    def schedule(self, step: int, samples: int) -> Schedule:
+        """For a run that has taken so many steps and samples. Refuses a learning-rate schedule that cannot work."""
+        flags = self.settings.run
+        last_step, last_sample = run_end(flags, step, samples)
+        return Schedule(
+            last_step, last_sample, build_lr_schedule(self.settings.optimizer, flags, last_step, last_sample)
         )
+
+    def with_data(self, data: DataT) -> "Run[S, DataT]":
+        return replace(cast("Run[S, DataT]", self), data=data)
+
+    def with_flags(self, **values: object) -> "Run[S, D]":
+        return replace(self, settings=with_flags_set(self.settings, **values))
+
+    def with_notices(self, *notices: str) -> "Run[S, D]":
+        """Puts these notices before the run's own."""
+        return replace(self, notices=(*notices, *self.notices))
+
+
+class Recipe(Generic[SettingsT, DataT]):
+    """How a training command gets from its flags to a Run. This happens before the ranks start, without torch.
+
+    `world` is the number of ranks that a launcher started, if one did.
+    """
+
+    task: str  # `module:Class` of the Task, which only the ranks import.
+
+    def outline(self, settings: SettingsT, start: Start, world: int | None) -> Run[SettingsT, None]:
+        """Validates the flags, and resolves all that needs neither the data nor the tokenizer."""
+        raise NotImplementedError
+
+    def prepare(self, settings: SettingsT, world: int | None) -> Run[SettingsT, DataT]:
+        """The whole run, ready to start."""
+        raise NotImplementedError
+
+    def check_data(self, settings: SettingsT, world: int) -> None:
+        """Checks of the data that are cheap enough for `megalm submit` to make on a login node."""
 
 
 def resolve_run(
-    settings: Settings,
+    settings: SettingsT,
     start: Start,
-    vocabulary: Vocabulary,
+    vocabulary: Vocabulary | None,
     seq_length: int,
     world: int | None,
     configure: Callable[[ModelConfig], ModelConfig] = lambda config: config,
-) -> Run:
-    """`world` is the number of ranks that a launcher gave, if one did.
+) -> Run[SettingsT, None]:
+    """A run that trains. `configure` is the task's change to the model of the flags: another head, or more tokens.
 
-    `configure` is the task's own change to the model that the flags describe: another head, or more tokens.
+    `vocabulary` is None until the tokenizer is opened. Until then, a model that only it can size has no embedding rows.
     """
-    config = resolve_model(settings.model, start.architecture, vocabulary.size, seq_length)
-    if start.source is None and vocabulary.eod is not None:
+    config = resolve_model(settings.model, start.architecture, vocabulary.size if vocabulary else 0, seq_length)
+    if start.source is None and vocabulary and vocabulary.eod is not None:
         config = replace(config, bos_token_id=None, eos_token_ids=(vocabulary.eod,), pad_token_id=None)
-    flagged, config = config, configure(config)
-    _check_start(settings, start, config if start.resume else flagged, config)
+    trained = configure(config)
+    _check_start(settings, start, trained if start.resume else config, trained)
     _check_export(settings)
-    needed = max(vocabulary.size or 0, (vocabulary.eod or 0) + 1)
+    _check_vocabulary(vocabulary, trained, start)
+    resolved = resolve_settings(settings, trained, seq_length, world)
+    return _build_run(settings, resolved, start, trained, vocabulary, seq_length)
+
+
+def resolve_inference_run(
+    settings: Settings, start: Start, vocabulary: Vocabulary | None, seq_length: int, world: int | None
+) -> Run[Settings, None]:
+    """A run with forward passes only. It resolves the model, the layout and the precision, and has no batch size."""
+    config = resolve_model(settings.model, start.architecture, None, seq_length)
+    _check_vocabulary(vocabulary, config, start)
+    resolved = resolve_layout(settings, config, world)
+    return _build_run(settings, resolved, start, config, vocabulary, seq_length)
+
+
+def _build_run(
+    given: SettingsT, settings: SettingsT, start: Start, config: ModelConfig, vocabulary: Vocabulary | None, length: int
+) -> Run[SettingsT, None]:
+    """`given` are the flags as typed, and `settings` the resolved ones."""
+    layout = settings.layout
+    layers = layout.pipeline_layers or balanced_layers(config, length, layout.pp * (layout.pipeline_chunks or 1))
+    return Run(
+        with_flags_set(settings, pipeline_layers=layers),
+        config,
+        length,
+        vocabulary or Vocabulary(),
+        data=None,
+        id=start.run_id,
+        origin=start.origin,
+        resume=start.resume,
+        step=start.step,
+        notices=(*start.notices, *deepspeed.notices(given, layout.dp or 1)),
+    )
+
+
+def without_dropout(config: ModelConfig) -> ModelConfig:
+    return replace(config, embedding_dropout=0.0, hidden_dropout=0.0, attention_dropout=0.0)
+
+
+def check_reports(run: Run[SettingsT, DataT]) -> Run[SettingsT, DataT]:
+    """Refuses to replace another run's metrics or TensorBoard events, and sets `replaces_reports`."""
+    settings, save = run.settings, run.settings.saving.save
+    restarted = bool(save and read_json_or_empty(Path(save, START_NOTE)) == _start_note(settings))
+    run = replace(run, replaces_reports=settings.run.overwrite or restarted)
+    # A branch from one of another run's earlier steps would cut that run's reports short.
+    folder = Path(run.resume or "")
+    branches = is_step(folder) and any(step > run.step for step, _ in saves_in(folder.parent))
+    check_outputs(settings.reports, fresh=run.resume is None or branches, overwrite=run.replaces_reports)
+    return run
+
+
+START_NOTE = "run.json"
+
+
+def write_start_note(settings: Settings, folder: Path) -> None:
+    """Records the run's reports in its folder, so that after a kill before the first save it may replace them."""
+    with atomic_write(folder / START_NOTE) as temporary:
+        temporary.write_text(json.dumps(_start_note(settings), indent=2) + "\n")
+
+
+def _start_note(settings: Settings) -> State:
+    paths = (settings.reports.metrics_file, settings.reports.tensorboard_dir)
+    return {"version": 1, "reports": [path and str(Path(path).resolve()) for path in paths]}
+
+
+def _check_vocabulary(vocabulary: Vocabulary | None, config: ModelConfig, start: Start) -> None:
+    needed = max(vocabulary.size or 0, (vocabulary.eod or 0) + 1) if vocabulary else 0
     if needed > config.vocab_size:
         raise UserError(
             f"the tokenizer's ids go up to {needed - 1}, but the model's vocabulary has {config.vocab_size}. "
             + ("Use the model's own tokenizer." if start.source else f"Use --vocab-size {needed}.")
         )
-    asked, settings = settings, resolve_settings(settings, config, seq_length, world)
-    layout = settings.layout
-    layers = layout.pipeline_layers or balanced_layers(config, seq_length, layout.pp * (layout.pipeline_chunks or 1))
-    job = Run(
-        with_flags_set(settings, pipeline_layers=layers),
-        config,
-        seq_length,
-        vocabulary,
-        start.resume,
-        start.run,
-        start.origin,
-    )
-    step, samples = (start.state["progress"][name] for name in ("step", "samples")) if start.state else (0, 0)
-    if settings.run.train_iters or settings.run.train_samples or not hasattr(settings.run, "epochs"):
-        job.course(step, samples)  # Refuses a rate schedule that cannot work. Epochs wait for the data.
-    return replace(job, step=step, notices=(*start.notices, *deepspeed.notices(asked, job.layout.dp)))
-
-
-def check_runnable(job: Run) -> Run:
-    """What matters only to a job that will really start."""
-    settings, run = job.settings, job.settings.run
-    if not (run.train_iters or run.train_samples or run.skip_train):
-        raise UserError("the run has no length. Give --train-iters, such as 1000, or --train-samples.")
-    job = replace(job, replaces_reports=run.overwrite or _interrupted(settings))
-    check_outputs(settings.reports, fresh=job.resume is None or _goes_back(job), overwrite=job.replaces_reports)
-    return job
-
-
-def _goes_back(job: Run) -> bool:
-    """Whether it starts from one of another run's earlier steps, so that its reports would cut that run's short."""
-    folder = Path(job.resume or "")
-    return is_step(folder) and any(step > job.step for step, _ in saves_in(folder.parent))
-
-
-def leave_note(settings: Settings) -> None:
-    """Lets a run that is killed before its first save start again over its own reports."""
-    with atomic_write(Path(settings.saving.save or "") / NOTE) as aside:
-        aside.write_text(json.dumps(_note(settings), indent=2) + "\n")
-
-
-def _note(settings: Settings) -> dict[str, Any]:
-    paths = (settings.reports.metrics_file, settings.reports.tensorboard_dir)
-    return {"version": 1, "reports": [path and str(Path(path).resolve()) for path in paths]}
-
-
-def _interrupted(settings: Settings) -> bool:
-    try:
-        return bool(settings.saving.save) and json.loads(Path(settings.saving.save or "", NOTE).read_bytes()) == _note(
-            settings
-        )
-    except (OSError, ValueError):
-        return False
 
 
 def _check_export(settings: Settings) -> None:
@@ -147,6 +206,7 @@ def _check_export(settings: Settings) -> None:
 
 
 def _check_start(settings: Settings, start: Start, config: ModelConfig, trained: ModelConfig) -> None:
+    """Refuses a `config` that the starting point's weights do not fit. `trained` also has the task's changes."""
     if start.source is None:
         return
     changes = differences(replace(start.source.config, score_offset=config.score_offset), config)
@@ -162,9 +222,9 @@ def _check_start(settings: Settings, start: Start, config: ModelConfig, trained:
     ):
         raise UserError(
             f"the flags change the shape of the model in --init-from ({', '.join(changes)}). Drop them, or use "
-            "--model-config for fresh weights."
+            "--model-config for randomly initialised weights."
         )
     if settings.start.init_optimizer and not start.resume:
         if global_shapes(trained) != global_shapes(config):
-            raise UserError("--init-optimizer has no moments for this run's new head or tokens. Drop it.")
-        _ = start.source.optimizer_step  # Refuses moments that are absent or cannot be matched.
+            raise UserError("--init-optimizer has no optimizer state for this run's new head or tokens. Drop it.")
+        _ = start.source.optimizer_step  # Refuses optimizer state that is absent or cannot be matched.

@@ -2,9 +2,10 @@
 
 import os
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megalm.checkpoint.load import open_model
 from megalm.checkpoint.run_folder import is_step, peek
@@ -13,26 +14,48 @@ from megalm.config.settings import Settings
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
 
-Origin = dict[str, Any] | None  # What a run was started from; None is fresh weights.
+State = dict[str, Any]  # JSON, as a checkpoint stores it.
+Origin = State | None  # The model that a run started from. None means randomly initialised weights.
 
 
 @dataclass(frozen=True)
 class Start:
-    source: ModelSource | None  # Of the weights.
-    architecture: ModelConfig | None  # What the model's flags are applied to.
-    resume: str | None  # The folder to go on from: the newest whole save in it may be older than `source`.
-    run: str
+    source: ModelSource | None  # Where the weights come from.
+    architecture: ModelConfig | None  # The config that the model's flags are applied to.
+    resume: str | None  # The folder to resume from. Its newest intact checkpoint may be older than `source`.
+    run_id: str
     origin: Origin
     notices: tuple[str, ...] = ()
 
     @property
-    def state(self) -> dict[str, Any] | None:
+    def state(self) -> State | None:
+        """The state of the checkpoint that the run resumes from."""
         return self.source.state if self.source and self.resume else None
+
+    @property
+    def step(self) -> int:
+        return self.state["progress"]["step"] if self.state else 0
+
+    @property
+    def samples(self) -> int:
+        return self.state["progress"]["samples"] if self.state else 0
+
+    @property
+    def seq_length(self) -> int | None:
+        return self.state["settings"].get("seq_length") if self.state else None
+
+
+class Reference(NamedTuple):
+    """The model that a run started from, which PPO measures KL against. Checkpoints record it, but hold no copy."""
+
+    folder: str
+    identity: str
 
 
 def find_start(settings: Settings) -> Start:
     """Reads metadata only, and changes nothing."""
-    start, save, load = settings.start, settings.saving.save, settings.saving.load
+    start = settings.start
+    save, load = settings.saving.save, settings.saving.load
     if save and (Path(save).is_file() or is_step(Path(save))):
         raise UserError(f"--save {save} must be a run's folder, not a file or one step's. Name another folder.")
     own = peek(Path(save)) if save else None
@@ -57,11 +80,27 @@ def find_start(settings: Settings) -> Start:
     return Start(source, architecture or source.config, resume, uuid.uuid4().hex, _origin(name, source))
 
 
+def find_reference(settings: Settings, start: Start, recorded: Reference | None) -> Reference:
+    """`recorded` is the reference that a resumed run's checkpoint names, whose weights must be found again."""
+    if recorded is None:
+        if start.source is None or start.source.config.num_labels:
+            raise UserError("this task improves a language model. Give one with --init-from, such as `megalm sft`'s.")
+        return Reference(str(start.source.folder), start.source.identity)
+    for name in filter(None, (recorded.folder, settings.start.init_from)):
+        with suppress(UserError):
+            if (source := open_model(name)).identity == recorded.identity:
+                return Reference(str(source.folder), source.identity)
+    raise UserError(
+        f"the model that this run started from, and measures KL against, is no longer in {recorded.folder}. "
+        "Give its new place as --init-from."
+    )
+
+
 def _place(name: str) -> str:
     return os.path.realpath(name) if os.path.exists(name) or os.path.isabs(name) else name
 
 
-def _origin(name: str, source: ModelSource) -> dict[str, Any]:
+def _origin(name: str, source: ModelSource) -> State:
     parent = source.state["run"] if source.state else None
     return {
         "name": name,
@@ -72,27 +111,28 @@ def _origin(name: str, source: ModelSource) -> dict[str, Any]:
     }
 
 
-def _check_same_run(state: dict[str, Any], name: str | None, in_place: bool, save: str | None) -> None:
-    was: Origin = state["origin"]
+def _check_same_run(state: State, name: str | None, in_place: bool, save: str | None) -> None:
+    stored: Origin = state["origin"]
     if name is None:
-        same = was is None or in_place
+        same = stored is None or in_place
     else:
         try:
             now = _origin(name, open_model(name))
         except UserError:
-            if was and name == was["name"]:
+            if stored and name == stored["name"]:
                 return  # The starting point has been deleted since, and is no longer needed.
             raise
         # A run's folder is still the same starting point when that run has gone on to later steps.
         same = now["run"] == state["run"] or bool(
-            was
+            stored
             and (
-                now["identity"] == was["identity"]
-                or (was["run"] and (now["run"], now["place"]) == (was["run"], was["place"]))
+                now["identity"] == stored["identity"]
+                or (stored["run"] and (now["run"], now["place"]) == (stored["run"], stored["place"]))
             )
         )
     if not same:
+        random = "randomly initialised weights"
         raise UserError(
-            f"--save {save} holds another run, which started from {was['name'] if was else 'fresh weights'} and not "
-            f"from {name or 'fresh weights'}. Name another folder, or go on with that run: make --load equal to --save."
+            f"--save {save} holds another run, which started from {stored['name'] if stored else random} and not from "
+            f"{name or random}. Name another folder, or go on with that run: make --load equal to --save."
         )

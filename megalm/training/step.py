@@ -1,7 +1,7 @@
 """One optimizer step, or one forward pass, over a DP rank's micro-batches, in the order of a pipeline schedule."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,14 +14,22 @@ from megalm.distributed.mesh import Mesh
 from megalm.distributed.pipeline.schedules import BACKWARD, FORWARD, RECEIVE, SEND, WEIGHTS, Action, schedule
 from megalm.distributed.seeds import derive_seed
 from megalm.training.model import Model
-from megalm.training.task import Objective, Outcome, Summed, Sums
+from megalm.training.objective import Objective, Sums
 
 Finish = Callable[[Any, Tensor, Batch], Tensor]  # From the head and the last hidden states to a scaled loss.
 
 
+class Outcome(NamedTuple):
+    """A step's results. They are still on the device, so the host has not waited for them."""
+
+    sums: Tensor  # This rank's part of the objective's sums, concatenated. `read_sums` all-reduces them.
+    grad_norm: Tensor
+
+
 def run_schedule(model: Model, name: str, batches: Sequence[Batch], finish: Finish, step: int = 0) -> None:
-    """`name` is a training schedule's, or `forward`."""
-    pp, training = model.mesh.pp, name != "forward"
+    """Runs the micro-batches through the pipeline. `name` is a --pipeline-schedule, or `forward` for no gradients."""
+    pp = model.mesh.pp
+    training = name != "forward"
     model.backend.module.train(training)
     runner = _Runner(model, batches, finish, step, defer=name == "zero-bubble")
     handlers = {
@@ -40,10 +48,14 @@ def run_schedule(model: Model, name: str, batches: Sequence[Batch], finish: Fini
 
 class _Runner:
     def __init__(self, model: Model, batches: Sequence[Batch], finish: Finish, step: int, defer: bool) -> None:
-        self.model, self.batches, self.finish, self.step, self.defer = model, batches, finish, step, defer
+        self.model = model
+        self.batches = batches
+        self.finish = finish
+        self.step = step
+        self.defer = defer  # Whether wgrad waits for an action of its own, as in the zero-bubble schedule.
         self.arriving: dict[tuple[str, int, int], Pending] = {}
         self.sending: dict[int, Pending] = {}  # By peer.
-        self.result: Tensor | None = None  # What the last computation has for another rank.
+        self.result: Tensor | None = None  # The activations or gradients that the next SEND passes on.
         self.graphs: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # A forward pass's input and output.
         self.deferred: dict[tuple[int, int], list[WgradWork]] = {}
 
@@ -70,7 +82,7 @@ class _Runner:
     def weights(self, action: Action) -> None:
         work = self.deferred.pop((action.micro_batch, action.stage))
         while work:
-            work.pop(0)()  # Each piece's tensors are freed as soon as it is done.
+            work.pop(0)()  # Popping frees each wgrad's saved tensors as soon as it is done.
 
     def send(self, action: Action) -> None:
         assert self.result is not None
@@ -107,8 +119,8 @@ def forward_only(model: Model, objective: Objective, batches: Sequence[Batch]) -
     return _run(model, "forward", objective, batches, [1.0] * objective.terms, 0)
 
 
-def read_sums(parts: Sequence[Tensor], objective: Summed, mesh: Mesh) -> list[Sums]:
-    """Each of these summed over the ranks, on the host. All ranks must call it, and it waits for the device."""
+def read_sums(parts: Sequence[Tensor], objective: Objective, mesh: Mesh) -> list[Sums]:
+    """All-reduces each of `parts`, and splits it into named sums. It waits for the device, on all ranks together."""
     rows = all_reduce(torch.stack(list(parts)), mesh.world).wait().cpu().numpy()
     edges = np.cumsum(list(objective.sums.values()))[:-1]
     return [dict(zip(objective.sums, np.split(row, edges), strict=True)) for row in rows]
@@ -121,7 +133,7 @@ def _run(
 
     def finish(head: Any, hidden: Tensor, batch: Batch) -> Tensor:
         loss = objective.loss(head, hidden, batch, scales)
-        if model.mesh.tp.rank == 0:  # The other TP ranks have the same numbers.
+        if model.mesh.tp.rank == 0:  # The other TP ranks computed the same sums, which must count once.
             sums.add_(torch.cat([loss.sums[name].detach().double().flatten() for name in objective.sums]))
         return loss.value
 

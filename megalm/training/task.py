@@ -1,136 +1,167 @@
-"""What an objective gives the engine: examples and a loss."""
+"""The base class of everything that the trainer can train."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from itertools import pairwise
+from typing import Any, Generic, Literal, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from megalm.checkpoint.load import open_model
+from megalm.checkpoint.recovery import verify_checksums
 from megalm.checkpoint.source import ModelSource
+from megalm.config.settings import Settings
 from megalm.data.batch import Batch
 from megalm.data.example import Example
+from megalm.data.pretraining.corpus import EvalSet
 from megalm.models.config import ModelConfig
-from megalm.training.model import Model
+from megalm.training.loader import Loader
+from megalm.training.model import Model, warm_start
+from megalm.training.objective import Loss, Metrics, NextToken, Objective, Sums
+from megalm.training.run import D, Run, S, without_dropout
+from megalm.training.start import Reference, State
+from megalm.training.step import Outcome, forward_only, read_sums, train_step
 
-Sums = Mapping[str, np.ndarray]
-
-
-class Loss(NamedTuple):
-    value: Tensor  # Already scaled: summed over all micro-batches, replicas and CP ranks, it is the step's loss.
-    sums: Mapping[str, Tensor]  # For metrics; added up in the same way.
-
-
-class Summed(Protocol):
-    @property
-    def sums(self) -> Mapping[str, int]:
-        """The length of each sum that a step gives, for the pipeline ranks that never compute a loss."""
-
-    def metrics(self, sums: Sums, evaluating: bool = False) -> dict[str, Any]:
-        """At least `loss`."""
-
-
-class Objective(Summed, Protocol):
-    terms: int  # Of the loss: each is a weighted mean over the global batch.
-
-    def weights(self, example: Example) -> Sequence[float]:
-        """The example's weight in each term of the loss."""
-
-    def loss(self, head: Any, hidden: Tensor, batch: Batch, scales: Sequence[float]) -> Loss:
-        """Each term's scale holds the loss scale, and one over the term's weight in the whole global batch."""
-
-
-class EvaluationSet(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def weight(self) -> float: ...
-
-    @property
-    def size(self) -> int: ...
-
-    def examples(self, indices: Sequence[int]) -> list[Example]: ...
-
-
-class Course(Summed, Protocol):
-    """What the loop needs of every task, whatever its steps are."""
-
-    packed: bool  # Whether attention sees anything but whole causal rows of one length.
-
-    def position(self, samples: int) -> dict[str, Any]:
-        """What a checkpoint must hold for the data to go on after so many samples."""
-
-    def describe(self, samples: int) -> list[str]:
-        """Lines for the log, about a run of so many samples."""
-
-
-class Task(Objective, Course, Protocol):
-    def step(self, indices: Sequence[int]) -> list[Example]:
-        """A pure function of the seed and these sample numbers."""
-
-    def evaluation(self, split: str) -> Sequence[EvaluationSet]:
-        """For `valid` or `test`."""
-
-    def set_metrics(self, sums: Sums) -> dict[str, Any]:
-        """What is reported for each evaluation set apart, when there are several."""
-
-
-@runtime_checkable
-class Measuring(Protocol):
-    """A task whose evaluations have more to say than its loss."""
-
-    measures: list[str]  # The names that `measure` gives.
-
-    def measure(self, model: Model, step: int) -> dict[str, float]:
-        """All ranks call it together, and get the same."""
-
-
-@runtime_checkable
-class Finishing(Protocol):
-    """A task with work to do after the last step."""
-
-    def finish(self, model: Model, say: Callable[[str], None]) -> ModelConfig:
-        """The model's settings as they are to be saved and exported. All ranks call it together.
-
-        It runs again on a rerun, when `model.config` may already hold its result, and on the best step's weights.
-        """
-
-
-class Outcome(NamedTuple):
-    """Still on the device, so that nobody has waited for it yet."""
-
-    sums: Tensor  # This rank's part; see `read_sums`.
-    grad_norm: Tensor
+Split = Literal["valid", "test"]
 
 
 class StepOutput(NamedTuple):
     outcome: Outcome
-    tokens: int  # This and `flops` are of the whole global batch.
+    tokens: int  # Of the whole global batch, as `flops` are.
     flops: float
-    data_seconds: float = 0.0
+    data_seconds: float = 0.0  # How long this rank waited for its data.
 
 
-class Update(Protocol):
-    """All ranks make each call together."""
+class Task(Objective, Generic[S, D]):
+    """Examples and a loss. Every rank builds the task, and all ranks call each method that runs a model together.
 
-    @property
-    def others(self) -> Mapping[str, Model]:
-        """The models that it trains beside the run's own. They are saved with it, under these names."""
+    A subclass must give `examples`, and may override anything else. Its loss and metrics are those of the `objective`
+    that it passes, which by default is next-token prediction.
+    """
 
-    def take(self, samples: range, following: range, step: int, lr: float, loss_scale: float) -> StepOutput:
-        """`following` is what the next step will ask for."""
+    packed = True  # False if every example is one causal row of the same length, which needs no attention mask.
+    batch_unit = "examples, of texts up to"  # In the log, between the batch size and the sequence length.
+    keep_best: str | None = None  # The evaluation metric whose best step is saved, kept and exported.
 
-    def evaluate(self, split: str, step: int) -> dict[str, Any]:
-        """For `valid` or `test`. Empty if there is nothing to evaluate."""
+    def __init__(self, run: Run[S, D], state: State | None, objective: Objective | None = None) -> None:
+        """`state` is that of the checkpoint that the run resumes from."""
+        self.run = run
+        self.settings = run.settings
+        self.objective = objective or NextToken(run.seq_length)
+        self.terms = self.objective.terms
+        self.sums = self.objective.sums
+        self.other_models: dict[str, Model] = {}  # Trained beside the main model, and saved under these names.
 
-    def close(self) -> None: ...
+    # Data
 
+    def examples(self, samples: Sequence[int]) -> list[Example]:
+        """The training examples with these sample numbers. They depend only on the numbers and the seed."""
+        raise NotImplementedError
 
-@runtime_checkable
-class Driving(Course, Protocol):
-    """A task whose steps are its own."""
+    def evaluation_sets(self, split: Split) -> Sequence[EvalSet]:
+        return []
 
-    measures: list[str]  # What its evaluations give.
+    def position(self, samples: int) -> State:
+        """What a checkpoint stores as `state["data"]`, so that the data can go on after so many samples."""
+        return {}
 
-    def update(self, model: Model, resumed: ModelSource | None) -> Update:
-        """`model` has its weights by now. On a resume, the other models' are in the same checkpoint."""
+    def describe(self, samples: int) -> list[str]:
+        """Opening lines for the log of a run that ends after so many samples."""
+        return []
+
+    # Loss
+
+    def weights(self, example: Example) -> Sequence[float]:
+        return self.objective.weights(example)
+
+    def loss(self, head: Any, hidden: Tensor, batch: Batch, scales: Sequence[float]) -> Loss:
+        return self.objective.loss(head, hidden, batch, scales)
+
+    def metrics(self, sums: Sums, evaluating: bool = False) -> Metrics:
+        return self.objective.metrics(sums, evaluating)
+
+    # Training
+
+    def setup(self, model: Model, checkpoint: ModelSource | None) -> None:
+        """Called once the model has its weights. On a resume, `checkpoint` also holds those of `other_models`."""
+        self.model = model
+        self.loader = Loader(model, self, self.examples)
+
+    def train_step(self, samples: range, next_samples: range, step: int, lr: float, loss_scale: float) -> StepOutput:
+        """One optimizer step on these samples. `next_samples` are prefetched meanwhile."""
+        start = time.perf_counter()
+        load = self.loader.load(samples, next_samples)
+        waited = time.perf_counter() - start
+        outcome = train_step(self.model, self, load.batches, load.totals, step, lr, loss_scale)
+        return StepOutput(outcome, load.tokens, load.flops, waited)
+
+    def on_train_end(self, say: Callable[[str], None]) -> ModelConfig | None:
+        """Work after the last step. A config that it returns replaces the one in the checkpoint and the export.
+
+        It runs again on the best step's weights, and on a rerun, when `model.config` may already hold its result.
+        """
+        return None
+
+    def close(self) -> None:
+        self.loader.close()
+
+    # Further models
+
+    def reference_model(self, reference: Reference, settings: Settings | None = None) -> Model:
+        """A frozen copy of the model that the run started from, without dropout. `find_reference` locates it."""
+        model = Model(without_dropout(self.run.config), settings or self.settings, self.model.mesh, frozen=True)
+        return self.load_weights(model, reference.folder, self.run.vocabulary.added)
+
+    def load_weights(self, model: Model, folder: str, new_tokens: tuple[int, ...] = ()) -> Model:
+        """Fills another model from a checkpoint or a Hugging Face folder, as --init-from fills the main one."""
+        source = open_model(folder)
+        verify_checksums(source, model.mesh.host)
+        warm_start(model, source, new_tokens)
+        return model
+
+    # Evaluation
+
+    def evaluate(self, split: Split, step: int) -> Metrics:
+        """Always on the same samples, each counted once. Empty if there is nothing to evaluate."""
+        flags, sets = self.settings.run, self.evaluation_sets(split)
+        if not sets or flags.eval_iters == 0:
+            return {}
+        if flags.eval_iters is None:
+            counts, weights = [part.size for part in sets], [1.0] * len(sets)
+        else:
+            batches = [max(1, math.ceil(flags.eval_iters * part.weight)) for part in sets]
+            counts = [min(part.size, n * flags.global_batch_size) for part, n in zip(sets, batches, strict=True)]
+            weights = [part.weight * sum(counts) / count for part, count in zip(sets, counts, strict=True)]
+        sums = [self._evaluation_sums(part, count) for part, count in zip(sets, counts, strict=True)]
+        return self._pooled_metrics(sets, weights, sums)
+
+    def metrics_of_set(self, sums: Sums) -> Metrics:
+        """What is reported for each evaluation set, beside the pooled metrics, when there are several sets."""
+        return self.metrics(sums, evaluating=True)
+
+    def evaluation_metric_names(self) -> list[str]:
+        """The numbers that `evaluate` gives for the validation split, among which --keep-best may choose."""
+        sets, ones = self.evaluation_sets("valid"), {name: np.ones(length) for name, length in self.sums.items()}
+        metrics = self._pooled_metrics(sets, [1.0] * len(sets), [ones] * len(sets))
+        return [name for name, value in metrics.items() if isinstance(value, int | float)]
+
+    def _evaluation_sums(self, part: EvalSet, count: int) -> Sums:
+        edges = [*range(0, count, self.settings.run.global_batch_size), count]
+        spans = [range(start, end) for start, end in pairwise(edges)]
+        with closing(Loader(self.model, self, part.examples)) as loader:
+            loads = (loader.load(*pair) for pair in pairwise([*spans, range(0)]))
+            total = torch.stack([forward_only(self.model, self, load.batches) for load in loads]).sum(0)
+        return read_sums([total], self, self.model.mesh)[0]
+
+    def _pooled_metrics(self, sets: Sequence[EvalSet], weights: Sequence[float], sums: Sequence[Sums]) -> Metrics:
+        weighted = list(zip(weights, sums, strict=True))
+        pooled = {name: np.sum([weight * each[name] for weight, each in weighted], axis=0) for name in self.sums}
+        metrics = self.metrics(pooled, evaluating=True)
+        if len(sets) > 1:
+            for part, each in zip(sets, sums, strict=True):
+                metrics |= {f"{name}/{part.name}": value for name, value in self.metrics_of_set(each).items()}
+        return metrics

@@ -1,237 +1,189 @@
-"""The training loop: steps, with reports, evaluations and saves between them."""
+"""The training loop, and the assembly of a run on each rank. Everything between the steps is a callback."""
 
-import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
-from pathlib import Path
-from typing import Any
 
 import torch
 
-from megalm.checkpoint.run_folder import saves_in
 from megalm.checkpoint.save import Checkpointer
-from megalm.config.flags import flag_values
-from megalm.distributed.collectives import on_rank_zero
+from megalm.checkpoint.source import ModelSource
 from megalm.distributed.mesh import Mesh, build_mesh
 from megalm.errors import UserError
-from megalm.metrics.reporter import Reporter
-from megalm.training.callbacks.best import Best, kept_metric
-from megalm.training.callbacks.checkpoint import changed_settings, find_source, open_store, save
-from megalm.training.callbacks.evaluate import evaluate
-from megalm.training.callbacks.export import check_export, finish
-from megalm.training.callbacks.log import Monitor, opening_lines
-from megalm.training.callbacks.profile import profiling
-from megalm.training.callbacks.stop import GRACE, Stopper
-from megalm.training.loader import Loader
+from megalm.training.callbacks import Callback
+from megalm.training.callbacks.best import KeepBest
+from megalm.training.callbacks.checkpoint import Checkpoint, changed_settings, find_source, open_checkpointer
+from megalm.training.callbacks.evaluate import Evaluate
+from megalm.training.callbacks.export import Export
+from megalm.training.callbacks.log import Log
+from megalm.training.callbacks.profile import Profile
+from megalm.training.callbacks.stop import GRACE, Stop
 from megalm.training.model import Model, warm_start
+from megalm.training.monitor import Monitor
+from megalm.training.objective import Metrics
 from megalm.training.progress import Progress, batch_size, progress_from
 from megalm.training.run import Run
-from megalm.training.step import train_step
-from megalm.training.task import Course, Driving, Measuring, StepOutput, Task, Update
+from megalm.training.task import Split, Task
+
+METRIC_PREFIXES = {"valid": "eval", "test": "test"}
 
 
-@dataclass
-class Loop:
-    job: Run
-    model: Model
-    task: Course
-    update: Update
-    progress: Progress
-    stopper: Stopper
-    store: Checkpointer | None
-    reporter: Reporter | None  # On the first rank.
-    best: Best | None = None
+class Trainer:
+    """Every rank has one, and all ranks call its methods together."""
 
-    def __post_init__(self) -> None:
-        self.settings, self.mesh = self.job.settings, self.model.mesh
-        self.last_step, _, self.rates = self.job.course(self.progress.step, self.progress.samples)
+    def __init__(
+        self, task: Task, progress: Progress, checkpointer: Checkpointer | None, callbacks: Sequence[Callback]
+    ) -> None:
+        self.task = task
+        self.run = task.run
+        self.mesh = task.model.mesh
+        self.progress = progress
+        self.checkpointer = checkpointer
+        self.callbacks = callbacks
+        self.first_step = progress.step  # Earlier starts of the run took so many steps.
+        self.schedule = self.run.schedule(progress.step, progress.samples)
+        self.monitor = Monitor(task, progress)
+        self.stop_reason: str | None = None  # Why the run leaves before its last step.
+        self.save_requested = False  # A callback sets this to have the current step saved.
+        self._evaluations: dict[Split, Metrics] = {}  # Of the current step.
 
-    def run(self) -> None:
-        first_step = self.progress.step
-        reason = self._train() if first_step < self.last_step else None
-        if reason is None:
-            if not (self.best and self.progress.step > first_step):  # Otherwise it came before the last save.
-                self._evaluate("valid")
-            self._evaluate("test")
-        if self.store and self.progress.step == first_step and self._from_elsewhere():
-            self._save(self.store)
-            self.store.wait()
-        if self.store and self.progress.step > first_step:
-            self.store.wait()
-            self.say(f"saved step {self.progress.step} in {self.store.folder}")
-        if reason:
-            self.say(f"stopped at step {self.progress.step} of {self.last_step} by {reason}")
-            self.stopper.announce(reason, self.progress.step, self.mesh.host)
-        elif not self.settings.run.skip_train:
-            finish(self.job, self.model, self.task, self.progress, self.store, self.say)
+    @property
+    def finished(self) -> bool:
+        return self.progress.step >= self.schedule.last_step
 
-    def _from_elsewhere(self) -> bool:
-        """Whether --save has no checkpoint yet, as when --load names another folder's finished run."""
-        return bool(on_rank_zero(self.mesh.host, lambda: not saves_in(Path(self.settings.saving.save))))
+    @property
+    def leaving(self) -> bool:
+        """Whether no further step will be taken."""
+        return self.finished or self.stop_reason is not None
+
+    def fit(self) -> None:
+        for callback in self.callbacks:
+            callback.on_train_start(self)
+        if not self.finished:
+            self.monitor.start()
+        while not self.leaving:
+            self._step()
+            self._decide_to_stop()
+            for callback in self.callbacks:
+                callback.on_step_end(self)
+        self._check()
+        for callback in self.callbacks:
+            callback.on_train_end(self)
+
+    def evaluate(self, split: Split) -> Metrics:
+        """Evaluates and reports the current step, once however often it is called."""
+        if split not in self._evaluations:
+            with self.paused():
+                results = self.task.evaluate(split, self.progress.step)
+                self._evaluations[split] = {f"{METRIC_PREFIXES[split]}_{name}": results[name] for name in results}
+                for callback in self.callbacks if results else ():
+                    callback.on_evaluate(self, {"step": self.progress.step, **self._evaluations[split]})
+        return self._evaluations[split]
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Wraps work between steps. A diverged run ends before that work, and the work is not timed as a step."""
+        self._check()
+        yield
+        self.monitor.restart_clock()
 
     def say(self, line: str) -> None:
-        if self.reporter:
-            self.reporter.say(line)
+        for callback in self.callbacks:
+            callback.on_message(line)
 
-    def _train(self) -> str | None:
-        """Why it stopped, if before the end."""
-        settings, progress = self.settings, self.progress
-        monitor = Monitor(self.model, self.task, progress)
-        with profiling(settings.speed, self.mesh, progress.step, self.say) as profiled:
-            while True:
-                last = progress.step + 1 == self.last_step
-                logged = last or (progress.step + 1) % settings.reports.log_interval == 0
-                if self._step(monitor, logged) and logged:
-                    self._report(monitor)
-                profiled()
-                reason = self.stopper.reason(progress.step, bool(self.store and self.store.poll()), self.mesh.host)
-                if self.reporter:
-                    self.reporter.tick(progress.step)
-                self._between_steps(monitor, last, leaving=last or reason is not None)
-                if last or reason:
-                    return None if last else reason
-
-    def _step(self, monitor: Monitor, timed: bool) -> bool:
-        """False if the step's data is passed over."""
-        run, progress, stopwatch = self.settings.run, self.progress, self.mesh.stopwatch
-        size = batch_size(run, progress.samples)
-        progress.step, progress.samples = progress.step + 1, progress.samples + size
-        if progress.step in run.iterations_to_skip:
+    def _step(self) -> None:
+        """The host waits for the device only on a logged step, or under fp16."""
+        settings, progress, stopwatch = self.run.settings, self.progress, self.mesh.stopwatch
+        self.save_requested = False
+        self._evaluations.clear()
+        samples = range(progress.samples, progress.samples + batch_size(settings.run, progress.samples))
+        progress.step += 1
+        progress.samples = samples.stop
+        if progress.step in settings.run.iterations_to_skip:
             self.say(f"passing over step {progress.step}")
-            return False
-        following = batch_size(run, progress.samples) if progress.step < self.last_step else 0
-        lr = self.rates.at(progress.scheduled_steps, progress.scheduled_samples)
-        stopwatch.running = timed
-        with stopwatch.timing("step"):
-            end, scale = progress.samples, progress.scale.value if progress.scale else 1.0
-            taken = self.update.take(range(end - size, end), range(end, end + following), progress.step, lr, scale)
-        stopwatch.running = False
-        progress.tokens += taken.tokens
-        monitor.add(taken, lr, size)
-        if progress.scale:
-            monitor.check()  # The next step's scale and rate depend on this one's gradients.
-        if not (progress.scale and monitor.overflowed):
-            progress.scheduled_steps += 1
-            progress.scheduled_samples += size
-        return True
-
-    def _report(self, monitor: Monitor) -> None:
-        record = monitor.record()
-        if self.reporter:
-            self.reporter.step(record)
-
-    def _between_steps(self, monitor: Monitor, last: bool, leaving: bool) -> None:
-        step, interval = self.progress.step, self.settings.saving.save_interval
-        evaluating, saving = (
-            step % self.settings.run.eval_interval == 0 and not last,
-            bool(interval and step % interval == 0),
-        )
-        if not (evaluating or saving or leaving):
             return
-        monitor.check()  # A run that has gone wrong ends here, before it can save over good state.
-        if last and self.progress.skipped == step:
+
+        next_size = 0 if self.finished else batch_size(settings.run, samples.stop)
+        lr = self.schedule.lr.at(progress.scheduled_steps, progress.scheduled_samples)
+        loss_scale = progress.scale.value if progress.scale else 1.0
+        logged = self.finished or progress.step % settings.reports.log_interval == 0
+        stopwatch.running = logged
+        with stopwatch.timing("step"):
+            next_samples = range(samples.stop, samples.stop + next_size)
+            output = self.task.train_step(samples, next_samples, progress.step, lr, loss_scale)
+        stopwatch.running = False
+
+        progress.tokens += output.tokens
+        self.monitor.add(output, lr, len(samples))
+        if progress.scale:
+            self.monitor.check()  # The next step's loss scale and learning rate depend on whether this overflowed.
+        if not (progress.scale and self.monitor.overflowed):
+            progress.scheduled_steps += 1
+            progress.scheduled_samples += len(samples)
+        if logged:
+            metrics = self.monitor.interval_metrics()
+            for callback in self.callbacks:
+                callback.on_log(self, metrics)
+
+    def _decide_to_stop(self) -> None:
+        reasons = [callback.stop_reason(self) for callback in self.callbacks]
+        self.stop_reason = None if self.finished else next(filter(None, reasons), None)
+
+    def _check(self) -> None:
+        self.monitor.check()
+        step = self.progress.step
+        if self.finished and self.first_step < step == self.progress.skipped:
             raise UserError(
                 f"all {step} steps were skipped, since no gradient was finite. Lower --initial-loss-scale or --lr."
             )
-        if self.best and (evaluating or last):  # The save must know whether it is the best.
-            saving, evaluating = self.best.consider(self._evaluate("valid")) or saving, False
-        if evaluating and not leaving:  # First, since a resume starts after this step and would not make up for it.
-            self._evaluate("valid")
-        if self.store and (saving or leaving):
-            self._save(self.store)
-        if evaluating and leaving:  # The save comes first here: time may be short.
-            self._evaluate("valid")
-        monitor.start_clock()
-
-    def _save(self, store: Checkpointer) -> None:
-        save(store, self.job, self.model, self.task, self.progress, self.update.others)
-
-    def _evaluate(self, split: str) -> dict[str, Any]:
-        metrics = self.update.evaluate(split, self.progress.step)
-        if metrics and self.reporter:
-            self.reporter.evaluation({"step": self.progress.step, **metrics})
-        return metrics
 
 
-MakeTask = Callable[[Run, dict[str, Any] | None], Task | Driving]  # It gets the checkpoint's state, on a resume.
+def mesh_for(run: Run, device: torch.device) -> Mesh:
+    timeout = timedelta(minutes=run.settings.layout.distributed_timeout_minutes) + GRACE
+    return build_mesh(run.layout, device, run.config.num_query_groups, timeout)
 
 
-def mesh_for(job: Run, device: torch.device) -> Mesh:
-    timeout = timedelta(minutes=job.settings.layout.distributed_timeout_minutes) + GRACE
-    return build_mesh(job.layout, device, job.config.num_query_groups, timeout)
-
-
-def train(device: torch.device, job: Run, make_task: MakeTask) -> None:
-    settings, stopper = job.settings, Stopper(job.settings.saving)
+def train(device: torch.device, run: Run, task_class: type[Task], callbacks: Sequence[Callback] = ()) -> None:
+    """One rank's whole run. The given callbacks come after a step's evaluation and before its save."""
     with ExitStack() as stack:
-        stack.enter_context(stopper.listening())
-        mesh = mesh_for(job, device)
-        on_rank_zero(mesh.host, lambda: check_export(job))
-        store = open_store(job, mesh.host)
-        if store:
-            stack.enter_context(closing(store))
-        source, notices = find_source(job, store, mesh.host)
-        state = source.state if source and job.resume else None
-        progress, task = progress_from(state and state["progress"], settings), make_task(job, state)
-        metric = kept_metric(job, task)
-        best = Best(metric, progress, store, mesh.host) if metric and store else None
-        if best:
-            notices += best.notices
-        elif store and progress.best:
-            store.protect.add(Path(progress.best["folder"]))  # It no longer counts, but is not ours to delete.
-            progress.best = None
+        stop = stack.enter_context(closing(Stop(run.settings.saving)))  # First: a signal may come during start-up.
+        mesh = mesh_for(run, device)
+        export = Export(run, mesh.host)
+        checkpointer = open_checkpointer(run, mesh.host)
+        if checkpointer:
+            stack.enter_context(closing(checkpointer))
+        source, notices = find_source(run, checkpointer, mesh.host)
+        state = source.state if source and run.resume else None
+        progress = progress_from(state["progress"] if state else None, run.settings)
+        task = task_class(run, state)
+        keep_best = KeepBest(task, progress, checkpointer, mesh.host)
 
-        model = Model(job.config, settings, mesh)
-        if source:
-            if state or settings.start.init_optimizer:
-                model.load(source, moments=True)
-            else:
-                notices += warm_start(model, source, job.vocabulary.added)
-            notices.append(f"resuming from {source.folder}" if state else f"weights from {settings.start.init_from}")
-        else:
-            model.initialise()
-        if state and (changes := changed_settings(job, state)):
-            notices.append(f"changed since then: {', '.join(changes)}")
-        resumed = source if state else None
-        update = task.update(model, resumed) if isinstance(task, Driving) else GradientStep(model, task)
-        stack.enter_context(closing(update))
-        if store:
-            store.prepare(piece for held in (model, *update.others.values()) for piece in held.backend.shards())
+        model = Model(run.config, run.settings, mesh)
+        notices += keep_best.notices + _load_start(model, run, source)
+        task.setup(model, source if state else None)
+        stack.enter_context(closing(task))
+        if checkpointer:
+            trained = (model, *task.other_models.values())
+            checkpointer.prepare(shard for each in trained for shard in each.backend.shards())
 
-        last_step, last_sample, _ = job.course(progress.step, progress.samples)
-        reporter = None
-        if mesh.world.rank == 0:
-            reporter = Reporter(
-                settings.reports, progress.step, last_step, job.replaces_reports, job.run, flag_values(settings)
-            )
-            stack.enter_context(closing(reporter))
-            if progress.step >= last_step and not settings.run.skip_train:
-                notices.append(f"the run is finished at step {progress.step}; to go on, make it longer")
-            lines = opening_lines(job, model, last_step, task.packed)
-            for line in (*job.notices, *lines, *task.describe(last_sample), *notices):
-                reporter.say(line)
-        Loop(job, model, task, update, progress, stopper, store, reporter, best).run()
+        ordered = [Log(notices), Profile(), Evaluate(), keep_best, *callbacks, Checkpoint()]
+        for callback in ordered:
+            stack.enter_context(closing(callback))
+        Trainer(task, progress, checkpointer, [*ordered, stop, export]).fit()
 
 
-class GradientStep:
-    def __init__(self, model: Model, task: Task) -> None:
-        self.model, self.task, self.loader = model, task, Loader(model, task, task.step)
-        self.others: Mapping[str, Model] = {}
-
-    def take(self, samples: range, following: range, step: int, lr: float, loss_scale: float) -> StepOutput:
-        start = time.perf_counter()
-        load = self.loader.load(samples, following)
-        waited = time.perf_counter() - start
-        outcome = train_step(self.model, self.task, load.batches, load.totals, step, lr, loss_scale)
-        return StepOutput(outcome, load.tokens, load.flops, waited)
-
-    def evaluate(self, split: str, step: int) -> dict[str, Any]:
-        metrics = evaluate(self.model, self.task, split)
-        if metrics and split == "valid" and isinstance(self.task, Measuring):
-            metrics |= {f"eval_{name}": value for name, value in self.task.measure(self.model, step).items()}
-        return metrics
-
-    def close(self) -> None:
-        self.loader.close()
+def _load_start(model: Model, run: Run, source: ModelSource | None) -> list[str]:
+    """Gives the model its first weights and optimizer state, and returns lines for the log."""
+    if source is None:
+        model.initialise()
+        return []
+    if run.resume and source.state:
+        model.load(source, moments=True)
+        changes = changed_settings(run, source.state)
+        return [f"resuming from {source.folder}", *([f"changed since then: {', '.join(changes)}"] if changes else [])]
+    notices = []
+    if run.settings.start.init_optimizer:
+        model.load(source, moments=True)
+    else:
+        notices = warm_start(model, source, run.vocabulary.added)
+    return [*notices, f"weights from {run.settings.start.init_from}"]

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -22,33 +21,35 @@ from megalm.errors import UserError
 from megalm.models.initialization import initialise
 from megalm.models.spec import global_shapes, model_spec
 from megalm.optim.optimizers import EXP_AVG
-from megalm.tasks.pretrain.task import NextToken, Pretrain
+from megalm.tasks.pretrain.data import open_corpus
 from megalm.training.loader import Loader
 from megalm.training.model import Model
+from megalm.training.objective import NextToken
 from megalm.training.run import Run
 from megalm.training.step import read_sums, train_step
 from megalm.training.trainer import mesh_for
 from megalm.verify.reference import Check, Observed, Reference
-from megalm.verify.trial import Trial
+from megalm.verify.trial import Trial, VerifySettings
 
 Read = Callable[[Sequence[int]], list[Example]]
 
 
-def reader(trial: Trial) -> Read:
-    if trial.data is None:
-        return lambda indices: list(map(partial(_random, trial.job), indices))
-    task, ids = Pretrain(trial.data, None), trial.job.config.vocab_size  # A shrunk model may have fewer than the data.
-    return lambda indices: [replace(e, tokens=e.tokens % ids, targets=e.targets % ids) for e in task.step(indices)]
+def reader(run: Run[VerifySettings, Trial]) -> Read:
+    if run.data.corpus_run is None:
+        return lambda indices: [_random(run, index) for index in indices]
+    corpus = open_corpus(run.data.corpus_run, None)
+    size = run.config.vocab_size  # A shrunk model may have a smaller vocabulary than the data.
+    return lambda indices: [replace(e, tokens=e.tokens % size, targets=e.targets % size) for e in corpus.train(indices)]
 
 
-def _random(job: Run, index: int) -> Example:
+def _random(run: Run[VerifySettings], index: int) -> Example:
     """A few documents. Each row has its own share of scored tokens, and every fourth has none."""
-    key, length = (job.settings.run.seed, index), job.seq_length
+    key, length = (run.settings.run.seed, index), run.seq_length
     generator = np.random.default_rng(key)
-    tokens = generator.integers(0, job.config.vocab_size, length + 1)
+    tokens = generator.integers(0, run.config.vocab_size, length + 1)
     ends = np.unique(generator.integers(1, length + 1, 3))
     scored = generator.random(length + 1) < (1.0, 0.3, 0.7, 0.0)[index % 4]
-    return make_example(Row(tokens, ends, scored), length, job.settings.masks, None, key)
+    return make_example(Row(tokens, ends, scored), length, run.settings.masks, None, key)
 
 
 JITTER = 0.05
@@ -59,41 +60,41 @@ def load_start(model: Model, weights: str | None) -> None:
         model.load(open_model(weights), moments=False)
         return
     model.initialise()
-    _jitter(piece for piece in model.backend.shards() if piece.kind == WEIGHT)
+    _jitter(shard for shard in model.backend.shards() if shard.kind == WEIGHT)
     model.backend.after_load(0)
 
 
-def whole_start(job: Run, weights: str | None, device: torch.device) -> dict[str, Tensor]:
-    """What one process would start from."""
-    config = job.config
-    pieces = [
+def whole_start(run: Run, weights: str | None, device: torch.device) -> dict[str, Tensor]:
+    """The unsharded weights that one process would start from."""
+    config = run.config
+    shards = [
         TensorShard(WEIGHT, name, shape, (0,) * len(shape), torch.zeros(shape, device=device), True)
         for name, shape in global_shapes(config).items()
     ]
     if weights:
-        open_model(weights).read_into(pieces)
+        open_model(weights).read_into(shards)
     else:
         specs = model_spec(config).unsharded()
-        initialise(pieces, specs, job.settings.run.seed)
-        _jitter(pieces)
-    return {piece.name: piece.view for piece in pieces}
+        initialise(shards, specs, run.settings.run.seed)
+        _jitter(shards)
+    return {shard.name: shard.view for shard in shards}
 
 
 def assemble(model: Model, kind: str) -> tuple[dict[str, Tensor], list[str]]:
-    """The whole tensors, on the first rank; and on every rank, what is wrong with the way they are held."""
+    """The unsharded tensors, on rank 0 only, and on every rank the faults in how they are sharded."""
     host, mine = model.mesh.host, defaultdict(list)
-    for piece in model.backend.shards():
-        if piece.kind == kind:
-            mine[piece.name].append(piece)
+    for shard in model.backend.shards():
+        if shard.kind == kind:
+            mine[shard.name].append(shard)
     shapes, wholes, counts = global_shapes(model.config), {}, []
     for name, shape in shapes.items():
         whole = torch.zeros(shape)
-        for piece in mine[name]:
-            if piece.owned:
-                _part(whole, piece).copy_(piece.view)
+        for shard in mine[name]:
+            if shard.owned:
+                _part(whole, shard).copy_(shard.view)
         whole = all_reduce(whole, host).wait()
-        owned = sum(piece.view.numel() for piece in mine[name] if piece.owned)
-        unequal = sum(not _part(whole, piece).allclose(piece.view.cpu(), 0, 0, equal_nan=True) for piece in mine[name])
+        owned = sum(shard.view.numel() for shard in mine[name] if shard.owned)
+        unequal = sum(not _part(whole, shard).allclose(shard.view.cpu(), 0, 0, equal_nan=True) for shard in mine[name])
         counts.append((owned - whole.numel() * (host.rank == 0), unequal))
         if host.rank == 0:
             wholes[name] = whole.to(model.mesh.device)
@@ -105,45 +106,44 @@ def assemble(model: Model, kind: str) -> tuple[dict[str, Tensor], list[str]]:
     return wholes, faults
 
 
-def _part(whole: Tensor, piece: TensorShard) -> Tensor:
+def _part(whole: Tensor, shard: TensorShard) -> Tensor:
     return whole[
-        tuple(slice(start, start + size) for start, size in zip(piece.global_offset, piece.view.shape, strict=True))
+        tuple(slice(start, start + size) for start, size in zip(shard.global_offset, shard.view.shape, strict=True))
     ]
 
 
-def _jitter(pieces: Iterable[TensorShard]) -> None:
+def _jitter(shards: Iterable[TensorShard]) -> None:
     """Biases of zero and norm weights of one would hide a bias that is added twice, or a norm in the wrong place."""
-    for piece in pieces:
-        if len(piece.global_shape) == 1:
+    for shard in shards:
+        if len(shard.global_shape) == 1:
             noise = torch.randn(
-                piece.global_shape, generator=torch.Generator().manual_seed(derive_seed("jitter", piece.name))
+                shard.global_shape, generator=torch.Generator().manual_seed(derive_seed("jitter", shard.name))
             )
-            piece.view.add_(_part(JITTER * noise, piece).to(piece.view.device))
+            shard.view.add_(_part(JITTER * noise, shard).to(shard.view.device))
 
 
 MOST_LISTED = 6
 
 
-def compare(device: torch.device, trial: Trial) -> None:
+def compare(device: torch.device, run: Run[VerifySettings, Trial]) -> None:
     """Returns only on agreement. Otherwise every rank raises the same error."""
-    job, settings = trial.job, trial.job.settings
-    model, objective, read = (
-        Model(job.config, settings, mesh_for(job, device)),
-        NextToken(job.seq_length),
-        reader(trial),
-    )
-    host, size, layout = model.mesh.host, settings.run.global_batch_size, job.layout
-    load_start(model, trial.weights)
+    settings, layout = run.settings, run.layout
+    model = Model(run.config, settings, mesh_for(run, device))
+    objective = NextToken(run.seq_length)
+    read = reader(run)
+    host = model.mesh.host
+    size = settings.run.global_batch_size
+    load_start(model, run.data.weights)
     weights, faults = assemble(model, WEIGHT)
     reference = None
     if host.rank == 0:
         sizes = f"TP {layout.tp} x PP {layout.pp} x CP {layout.cp} x DP {layout.dp}"
         precision = str(model.dtype).removeprefix("torch.")
         title = f"{sizes}, ZeRO {settings.layout.zero_stage}, {precision} on {device.type}, against one process:"
-        print(*job.notices, title, sep="\n", flush=True)
-        start = whole_start(job, trial.weights, device)
+        print(*run.notices, title, sep="\n", flush=True)
+        start = whole_start(run, run.data.weights, device)
         faults += [f"the initial value of {name} differs" for name in start if not start[name].equal(weights[name])]
-        reference = Reference(job.config, settings.optimizer, model.dtype, start)
+        reference = Reference(run.config, settings.optimizer, model.dtype, start)
     _conclude(faults, "before the first step", host)
 
     scale = (settings.scaling.loss_scale or settings.scaling.initial_loss_scale) if settings.run.fp16 else 1.0
@@ -183,8 +183,8 @@ def _explain(check: Check) -> str:
 
 
 def _conclude(faults: list[str], when: str, host: Group) -> None:
-    """Goes by the first rank's findings."""
-    lines = faults[:MOST_LISTED] + [f"and {len(faults) - MOST_LISTED} more"] * (len(faults) > MOST_LISTED)
+    """Raises rank 0's `faults` on every rank."""
+    lines = faults if len(faults) <= MOST_LISTED else [*faults[:MOST_LISTED], f"and {len(faults) - MOST_LISTED} more"]
     text = "\n  ".join(lines).encode() if host.rank == 0 else b""
     if length := int(host_all_reduce([len(text)], host)[0]):
         found = host_all_reduce(list(text.ljust(length, b"\0")), host).astype(np.uint8).tobytes().decode()

@@ -11,8 +11,8 @@ from megalm.models.config import ModelConfig
 from megalm.models.spec import model_flops, parameter_count
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tasks.pretrain.data import outline
-from megalm.tokenizer.resolve import Vocabulary, resolve_vocabulary
-from megalm.training.run import Run, resolve_run
+from megalm.tokenizer.resolve import Vocabulary, resolve_tokenizer
+from megalm.training.run import Run, resolve_run, without_dropout
 from megalm.training.start import find_start
 
 
@@ -20,8 +20,8 @@ from megalm.training.start import find_start
 class VerifyFlags:
     """Verifying."""
 
-    verify_steps: int = flag(3, "steps to compare", least=1)
-    shrink: bool | None = flag(None, "check a small model and batch of the same build (default: if they are large)")
+    verify_steps: int = flag(3, "the number of steps to compare", least=1)
+    shrink: bool | None = flag(None, "check a smaller model and batch on the same layout (default: if they are large)")
 
 
 @dataclass(frozen=True)
@@ -29,57 +29,59 @@ class VerifySettings(PretrainSettings):
     verify: VerifyFlags = field(default_factory=VerifyFlags)
 
 
-# Up to these, one process checks the real thing in seconds.
+VerifyRun = Run[VerifySettings, None]
+
+# Up to these sizes, one process checks the unshrunk model in seconds.
 MOST_PARAMETERS = 10_000_000
 MOST_FLOPS = 2e10
 SEQ_LENGTH, VOCABULARY, HEAD_SIZE = 64, 256, 16
 
 
-def shrunk(job: Run, asked: bool | None) -> tuple[Run, list[str]]:
-    """The job to check, and what is smaller in it. `asked` is --shrink."""
+def shrunk(run: VerifyRun, asked: bool | None) -> tuple[VerifyRun, list[str]]:
+    """The run to check, and the sizes that shrank. `asked` is --shrink."""
     if asked is False:
-        return job, []
-    small = _small_model(job) if asked or parameter_count(job.config) > MOST_PARAMETERS else job
-    length = job.seq_length
-    flops = job.settings.run.global_batch_size * model_flops(job.config, length, length**2, length)
-    if small is not job or flops > MOST_FLOPS:
+        return run, []
+    small = _small_model(run) if asked or parameter_count(run.config) > MOST_PARAMETERS else run
+    length = run.seq_length
+    flops = run.settings.run.global_batch_size * model_flops(run.config, length, length**2, length)
+    if small is not run or flops > MOST_FLOPS:
         small = _small_batch(small)
-    before, after = (flag_values(each.config) | _batch_sizes(each) for each in (job, small))
+    before, after = (flag_values(each.config) | _batch_sizes(each) for each in (run, small))
     names = [name for name in before if before[name] != after[name] and isinstance(before[name], int)]
     return small, [f"{name} {before[name]} -> {after[name]}" for name in names]
 
 
-def _batch_sizes(job: Run) -> dict[str, int]:
-    run = job.settings.run
+def _batch_sizes(run: VerifyRun) -> dict[str, int]:
+    flags = run.settings.run
     return dict(
-        seq_length=job.seq_length, micro_batch_size=run.micro_batch_size, global_batch_size=run.global_batch_size
+        seq_length=run.seq_length, micro_batch_size=run.micro_batch_size, global_batch_size=flags.global_batch_size
     )
 
 
-def _like(value: int, unit: int, target: int) -> int:
+def _with_remainder(value: int, unit: int, target: int) -> int:
     """About `target`, with the remainder that `value` leaves when divided by `unit`."""
     return min(value, -(-target // unit) * unit + value % unit)
 
 
-def _small_model(job: Run) -> Run:
-    config, layout = job.config, job.layout
+def _small_model(run: VerifyRun) -> VerifyRun:
+    config, layout = run.config, run.layout
     groups = min(config.num_query_groups, 2 * layout.tp * layout.cp)
     heads, head_size = groups * (config.num_attention_heads // config.num_query_groups), _head_size(config)
     square = config.hidden_size == config.num_attention_heads * config.kv_channels
     hidden = min(config.hidden_size, (heads + (not square)) * head_size)
-    counts = _layer_counts(job.settings.layout.pipeline_layers)
+    counts = _layer_counts(run.settings.layout.pipeline_layers)
     small = replace(
         config,
         num_layers=sum(counts),
         hidden_size=hidden,
-        ffn_hidden_size=_like(config.ffn_hidden_size, 8 * layout.tp, min(2 * hidden, config.ffn_hidden_size)),
+        ffn_hidden_size=_with_remainder(config.ffn_hidden_size, 8 * layout.tp, min(2 * hidden, config.ffn_hidden_size)),
         num_attention_heads=heads,
         num_query_groups=groups,
         kv_channels=head_size,
-        vocab_size=_like(config.vocab_size, VOCABULARY_MULTIPLE * layout.tp, VOCABULARY),
+        vocab_size=_with_remainder(config.vocab_size, VOCABULARY_MULTIPLE * layout.tp, VOCABULARY),
         init_method_std=config.init_method_std * math.sqrt(config.hidden_size / hidden),  # Activations keep their size.
     )
-    return replace(job, config=small, settings=with_flags_set(job.settings, pipeline_layers=counts))
+    return replace(run, config=small, settings=with_flags_set(run.settings, pipeline_layers=counts))
 
 
 def _head_size(config: ModelConfig) -> int:
@@ -96,32 +98,32 @@ def _layer_counts(counts: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(min(count, 2 if count == max(counts) and not even else 1) for count in counts)
 
 
-def _small_batch(job: Run) -> Run:
-    run, layout = job.settings.run, job.layout
+def _small_batch(run: VerifyRun) -> VerifyRun:
+    flags, layout = run.settings.run, run.layout
     size = min(run.micro_batch_size, 2)
-    count = _like(run.global_batch_size // (run.micro_batch_size * layout.dp), layout.pp, 2 * layout.pp)
-    length = _like(job.seq_length, layout.tp * layout.cp, SEQ_LENGTH)
-    settings = with_flags_set(job.settings, micro_batch_size=size, global_batch_size=size * count * layout.dp)
-    return replace(job, settings=settings, seq_length=length)
+    count = _with_remainder(flags.global_batch_size // (run.micro_batch_size * layout.dp), layout.pp, 2 * layout.pp)
+    length = _with_remainder(run.seq_length, layout.tp * layout.cp, SEQ_LENGTH)
+    settings = with_flags_set(run.settings, micro_batch_size=size, global_batch_size=size * count * layout.dp)
+    return replace(run, settings=settings, seq_length=length)
 
 
-STAND_IN_VOCABULARY = 1009  # Prime, so that it needs filler rows on any layout.
+STAND_IN_VOCABULARY = 1009  # Prime, so that it needs padding rows on any layout.
 
 
 @dataclass(frozen=True)
 class Trial:
-    job: Run  # What the ranks run.
-    weights: str | None  # What to load; None is fresh weights.
-    data: Run | None  # What to read samples with; None is random tokens.
+    weights: str | None  # The folder to load. None means randomly initialised weights.
+    corpus_run: Run[PretrainSettings] | None  # The unshrunk run, whose corpus gives the samples. None: random tokens.
 
 
-def prepare_trial(settings: VerifySettings, world: int | None) -> Trial:
+def prepare_trial(settings: VerifySettings, world: int | None) -> Run[VerifySettings, Trial]:
     """Refuses what `megalm pretrain` would, except that it needs neither data nor a run's length."""
     start = find_start(settings)
-    outlined, notices = outline(settings, start, world), []
+    outlined = outline(settings, start, world)
+    notices = []
     has_data = bool(settings.data.data_path or settings.data.train_data_path)
     record = open_sources(settings.data).record if has_data else None
-    vocabulary = resolve_vocabulary(settings.tokenizer, record, start.source)
+    _, vocabulary = resolve_tokenizer(settings.tokenizer, record, start.source, "ids")
     if not (has_data or vocabulary.size or settings.model.vocab_size or start.architecture):
         vocabulary = Vocabulary(STAND_IN_VOCABULARY)
         notices.append(f"note: nothing gives the vocabulary's size, so it is {STAND_IN_VOCABULARY}.")
@@ -131,23 +133,23 @@ def prepare_trial(settings: VerifySettings, world: int | None) -> Trial:
     if real.config.num_labels:
         raise UserError("verify checks the next-token loss, but this model has a scalar head. Name a language model.")
 
-    config = replace(real.config, embedding_dropout=0.0, hidden_dropout=0.0, attention_dropout=0.0)
+    config = without_dropout(real.config)
     if config != real.config:
         notices.append("note: dropout is turned off, since its masks depend on the layout.")
     outputs = [
         *non_default(settings.saving),
         *non_default(settings.reports),
         *non_default(settings.export),
-        *["profile"] * settings.speed.profile,
+        *(["profile"] if settings.speed.profile else []),
     ]
     if unused := [flag_name(name) for name in outputs if name != "load"]:
         notices.append(f"note: verify saves and reports nothing, in spite of {', '.join(unused)}.")
     if not has_data:
         notices.append("note: there is no data, so the samples are random tokens, unevenly scored.")
-    job, changes = shrunk(replace(real, config=config), settings.verify.shrink)
-    weights = str(start.source.folder) if start.source and job.config == config else None
+    run, changes = shrunk(replace(real, config=config), settings.verify.shrink)
+    weights = str(start.source.folder) if start.source and run.config == config else None
     if changes:
-        fresh = ", with fresh weights" if start.source and not weights else ""
-        notices.append(f"note: shrunk on the same layout{fresh}: {', '.join(changes)}. --no-shrink checks it all.")
-    data = replace(real, seq_length=job.seq_length) if has_data else None
-    return Trial(replace(job, notices=(*real.notices, *notices)), weights, data)
+        random = ", with randomly initialised weights" if start.source and not weights else ""
+        notices.append(f"note: shrunk on the same layout{random}: {', '.join(changes)}. --no-shrink checks it all.")
+    corpus_run = replace(real, seq_length=run.seq_length) if has_data else None
+    return replace(run, notices=(*real.notices, *notices)).with_data(Trial(weights, corpus_run))

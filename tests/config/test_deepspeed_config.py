@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from megalm.cli.main import main
 from megalm.cli.parser import as_yaml, parse
 from megalm.config.deepspeed import notices, tuning_in
 from megalm.config.flags import flag_values
@@ -86,11 +87,12 @@ def test_flags_that_cannot_work(flags, cure):
         rates(flags, 1)
 
 
-def test_a_missing_package_is_refused_unless_only_printing(monkeypatch):
+def test_a_missing_package_is_refused_unless_only_printing(monkeypatch, capsys):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    assert settled("--zero-stage 3 --print-config").layout.deepspeed
-    with pytest.raises(UserError, match="pip install"):
-        settled("--zero-stage 3")
+    assert main(["pretrain", "--zero-stage", "3", "--print-config"]) == 0
+    assert "deepspeed: true" in capsys.readouterr().out
+    for command in ("pretrain", "sft", "verify"):
+        assert main([command, "--zero-stage", "3"]) == 2 and "pip install" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

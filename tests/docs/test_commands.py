@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-import megalm.cli
-from megalm.cli.main import COMMANDS, main
+import megalm.tasks
+from megalm.cli.main import COMMANDS, Command, main
 from megalm.cli.parser import parse
 from megalm.compat import run as compat
 from megalm.config.flags import flag_values, flags_of
@@ -25,7 +25,8 @@ from tools.flag_reference import grammar
 
 pytestmark = pytest.mark.slow
 
-NEW_COMMAND = re.compile(r'"""`megalm (\w+)`')  # A block that starts so is a new file in megalm/cli.
+TASK_FILE = re.compile(r"# megalm/tasks/(\S+\.py)\n")  # A block that starts so is a file of a new task.
+COMMAND_LINE = re.compile(r'"\w+": Command\(')
 PRELOAD = ("megalm.training.trainer", "megalm.cli.train")
 
 
@@ -45,14 +46,19 @@ def test_the_page_can_be_followed(page, stand_ins, tmp_path, monkeypatch):
     copy_for(page, stand_ins, tmp_path)
     isolate(monkeypatch, tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(megalm.cli, "__path__", [*megalm.cli.__path__, str(tmp_path)])
+    monkeypatch.setattr(megalm.tasks, "__path__", [*megalm.tasks.__path__, str(tmp_path)])
     for step in filter(is_run, steps_of(page)):
         print(f"\n$ {step.text}", flush=True)
         if step.language == "sh":
             assert set(run_command(step.text)) == {0}, step.text
-        elif new := NEW_COMMAND.match(step.text):
-            Path(f"{new[1]}.py").write_text(step.text)
-            monkeypatch.setitem(COMMANDS, new[1], (new[1], ""))
+        elif new := TASK_FILE.match(step.text):
+            Path(new[1]).parent.mkdir(exist_ok=True)
+            Path(new[1]).write_text(step.text)
+        elif COMMAND_LINE.match(step.text):
+            ((name, command),) = eval(f"{{{step.text}}}", {"Command": Command}).items()
+            monkeypatch.setitem(COMMANDS, name, command)
+            importlib.invalidate_caches()
+            assert main([name, "--print-config"]) == main(["submit", "--dry-run", name]) == 0
         else:
             exec(compile(step.text, page.name, "exec"), {})
 
@@ -91,5 +97,5 @@ def on_a_rank(words, commands):
 
     hub._snapshot = lambda name, patterns: pytest.fail(f"{name} needs a stand-in in support/manual_files.py")
     COMMANDS.update(commands)
-    megalm.cli.__path__.append(str(Path.cwd()))
+    megalm.tasks.__path__.append(str(Path.cwd()))
     return main(words)

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from megalm.cli.main import COMMANDS, main
+from megalm.cli.main import COMMANDS, main, training_commands
 from megalm.cli.parser import parse
 from megalm.compat.table import read
 from megalm.config.flags import flags_of
@@ -108,7 +108,7 @@ def parse_errors(page):
             if command.startswith("compat."):
                 read(program(command.removeprefix("compat.")), words)
             elif command == "submit":
-                for stage in submit.stages_of(words):
+                for stage in submit.stages_of(words, training_commands()):
                     parse(grammar(stage.task)[0], stage.words, stage.task, "")
             else:
                 parse(grammar(command)[0], words, command, "")

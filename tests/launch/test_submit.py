@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megalm.cli.main import main
+from megalm.cli.main import main, training_commands
 from megalm.launch.environment import gpus_bound_to_tasks
 from megalm.launch.rendezvous import cross_node_tp_warning
 from megalm.launch.slurm.options import Stage, minutes_of, stages_of
@@ -48,7 +48,8 @@ def test_any_word_survives_the_shell(words):
 
 def test_options_are_sorted_wherever_they_stand():
     first, second = stages_of(
-        shlex.split("-J sft --site=x -N2 -d afterok:1 reward --lr -1e-4 --exclusive --then ppo -N 4 --a")
+        shlex.split("-J sft --site=x -N2 -d afterok:1 reward --lr -1e-4 --exclusive --then ppo -N 4 --a"),
+        training_commands(),
     )
     shared = {"job-name": "sft", "site": "x", "exclusive": None}
     assert first == Stage("reward", ("--lr", "-1e-4"), shared | {"nodes": "2", "dependency": "afterok:1"})

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.plan_probe import job_of, peak_bytes
+from benchmarks.plan_probe import peak_bytes, run_of
 from megalm.plan.candidate import Candidate, Problem
 from megalm.plan.machine import find_gpu, machine_of
 from megalm.plan.memory import peak_memory
@@ -55,7 +55,7 @@ def predicted(job):
 
 
 def measured(flags):
-    job = job_of(flags.split())
+    job = run_of(flags.split())
     deepspeed = job.settings.layout.zero_stage > 1 or "--deepspeed" in flags
     if deepspeed:
         pytest.importorskip("deepspeed")
@@ -64,4 +64,4 @@ def measured(flags):
 
 @pytest.mark.parametrize("flags", [*QUICK, *(pytest.param(flags, marks=pytest.mark.slow) for flags in OTHERS)])
 def test_within_a_tenth_of_the_measured_peak(flags):
-    assert predicted(job_of(flags.split())) == pytest.approx(measured(flags), rel=0.1)
+    assert predicted(run_of(flags.split())) == pytest.approx(measured(flags), rel=0.1)

@@ -108,7 +108,7 @@ def test_when_nothing_fits_it_names_a_number_of_gpus_that_does(plan):
         ("--gpus 8 --device V100 --bf16", "no bf16"),
         ("--gpus 6 --device H100 --tp 3", "--tp 3 does not divide"),
         ("--gpus 37 --device H100", "not a multiple of 37 replicas"),
-        ("--gpus 8 --device H100 --zero-stage 2 --pipeline-schedule zero-bubble", "cannot put off"),
+        ("--gpus 8 --device H100 --zero-stage 2 --pipeline-schedule zero-bubble", "cannot defer"),
     ],
 )
 def test_refusals(plan, flags, message):

@@ -1,16 +1,15 @@
 """A tiny model with a tokenizer, and the commands that train on rows, on ranks that start at once."""
 
-import importlib
 import json
 import os
 import shlex
 import signal
 from dataclasses import replace
+from pkgutil import resolve_name
 
 import tokenizers
 
 from megalm.cli.parser import parse
-from megalm.tasks.finetune.data import prepare
 from megalm.tasks.sft.config import SftSettings
 from megalm.tasks.sft.data import RECIPE
 from megalm.tasks.sft.task import SFT
@@ -25,7 +24,8 @@ WORDS = ["the", "of", "and", "to", "that", "for", "with", "was", "this", "have",
 class Stamped(SFT):
     """Finishes by noting a number that depends on the weights, unless a file `die` has it killed first."""
 
-    def finish(self, model, say):
+    def on_train_end(self, say):
+        model = self.model
         if os.path.exists("die"):
             os.kill(os.getpid(), signal.SIGKILL)
         size = sum(piece.view.abs().sum() for piece in model.backend.shards() if piece.kind == "weight")
@@ -54,12 +54,11 @@ def write_rows(path, rows):
 
 
 def finetune_job(flags, recipe=RECIPE, settings=SftSettings):
-    return prepare(recipe, parse(settings, shlex.split(flags), "finetune", ""), None)
+    return recipe.prepare(parse(settings, shlex.split(flags), "finetune", ""), None)
 
 
 def _train(job, task):
-    module, name = task.split(":")
-    train(this_device(), job, getattr(importlib.import_module(module), name))
+    train(this_device(), job, resolve_name(task))
 
 
 def run_job(job, task, **options):

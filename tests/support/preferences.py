@@ -13,7 +13,7 @@ from megalm.tasks.reward import data as reward_rows
 from megalm.tasks.reward.config import RewardSettings
 from megalm.tasks.score.config import ScoreConfig
 from megalm.tasks.score.data import prepare
-from megalm.tasks.score.task import score
+from megalm.tasks.score.task import main as score
 from megalm.tokenizer.resolve import Vocabulary
 from megalm.training.run import resolve_run
 from megalm.training.start import find_start
@@ -45,13 +45,13 @@ def their_scores(folder, texts):
         return torch.cat([model(torch.tensor([text])).logits for text in texts]).double().numpy()
 
 
-def _score(job, work):
-    score(this_device(), work)
+def _score(job):
+    score(this_device(), job)
 
 
 def run_score(flags):
     """The rows that were written."""
-    work = prepare(parse(ScoreConfig, shlex.split(flags), "score", ""), None)
-    on_ranks(work.job, _score, work)
-    with open(work.config.output) as file:
+    job = prepare(parse(ScoreConfig, shlex.split(flags), "score", ""), None)
+    on_ranks(job, _score)
+    with open(job.data.config.output) as file:
         return [json.loads(line) for line in file]

@@ -17,10 +17,11 @@ from megalm.models.spec import global_shapes
 from megalm.optim.optimizers import EXP_AVG, EXP_AVG_SQ
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tasks.pretrain.data import outline, prepare
-from megalm.tasks.pretrain.task import NextToken, Pretrain
+from megalm.tasks.pretrain.task import Pretrain
 from megalm.training.callbacks.checkpoint import find_source
 from megalm.training.loader import Loader
 from megalm.training.model import Model
+from megalm.training.objective import NextToken
 from megalm.training.start import find_start
 from megalm.training.step import read_sums, run_schedule, train_step
 from megalm.training.trainer import mesh_for, train
@@ -149,14 +150,14 @@ def assert_same(result, reference, tolerance=1e-5):
     torch.testing.assert_close(result.weights, reference.weights, atol=tolerance, rtol=0)
 
 
-def _train(job, task):
-    train(this_device(), job, task)
+def _train(job, task, callbacks):
+    train(this_device(), job, task, callbacks)
 
 
-def pretrain(flags, task=Pretrain, **options):
+def pretrain(flags, task=Pretrain, callbacks=(), **options):
     """The whole command, on ranks that start at once. Returns the lines of --metrics-file, if there is one."""
     job = prepare(settings_of(flags), None)
-    on_ranks(job, _train, task, **options)
+    on_ranks(job, _train, task, callbacks, **options)
     return job.settings.reports.metrics_file and metrics_in(job.settings.reports.metrics_file)
 
 

@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -21,7 +20,7 @@ from megalm.data.builtin_corpus import write_bytes
 from megalm.errors import UserError
 from megalm.tasks.pretrain import data as pretrain_job
 from megalm.tasks.pretrain.config import PretrainSettings
-from megalm.tasks.sft.data import RECIPE
+from megalm.tasks.sft.data import RECIPE, SftRecipe
 from support.finetuning import WORDS, byte_tokenizer, finetune, finetune_job, run_job, write_rows
 from support.ranks import RankFailure
 from support.training import metrics_in
@@ -96,7 +95,8 @@ def test_what_would_fail_at_the_end_is_refused_before_the_first_step():
 
 
 def test_work_after_the_last_step_is_saved_and_made_up_for_after_a_kill():
-    recipe = replace(RECIPE, task="support.finetuning:Stamped")
+    recipe = SftRecipe()
+    recipe.task = "support.finetuning:Stamped"
     Path("die").touch()
     with pytest.raises(RankFailure, match=f"{signal.SIGKILL.value}|SIGKILL"):
         finetune(BEST, recipe)

@@ -89,8 +89,8 @@ def test_a_layout_follows_one_process(alone, layout):
 
 
 class Doomed(PPO):
-    def take(self, samples, following, step, *more):
-        taken = super().take(samples, following, step, *more)
+    def train_step(self, samples, next_samples, step, *more):
+        taken = super().train_step(samples, next_samples, step, *more)
         if step == 3:  # The second save has waited for the first, which is therefore whole.
             os.kill(os.getpid(), signal.SIGKILL)
         return taken
@@ -120,7 +120,7 @@ def test_a_resume_needs_the_same_reference_and_reward(alone):
     os.rename("policy", "moved")
     with pytest.raises(UserError, match="no longer in"):
         ppo_job(longer)
-    assert ppo_job(f"{longer} --init-from moved").ready.reference.folder.endswith("moved")
+    assert ppo_job(f"{longer} --init-from moved").data.resources.reference.folder.endswith("moved")
 
 
 def test_the_policy_is_exported_and_its_samples_are_tabled(alone):
@@ -206,7 +206,7 @@ def test_rows(alone):
     chat = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two"}]
     write_rows(Path("rows.jsonl"), [{"messages": chat, "level": [3]}, {"prompt": "?" * 59}])
     job = ppo_job(f"{DATA} {RUN} --reward-function rules:length --chat-template chatml")
-    prompt, decode = read_prompt(job.data.train.rows[0]), job.ready.tokenizer.decode
+    prompt, decode = read_prompt(job.data.train.rows[0]), job.data.resources.tokenizer.decode
     assert decode(prompt.tokens.tolist()) == "<|im_start|>user\none<|im_end|>\n<|im_start|>assistant\n"
     assert (decode(prompt.chat_suffix), *prompt[2:]) == ("\n", "two", chat[:1], {"level": [3]})
     assert "1 dropped" in job.data.lines[0]

@@ -39,7 +39,8 @@ def test_the_adaptive_coefficient(kl, error):
 
 def _updates(job, count):
     task, model, updates = PPO(job, None), build_model(job), []
-    models = task.update(model, None).models
+    task.setup(model, None)
+    models = task.models
     for step in range(1, count + 1):
         samples = range((step - 1) * ROWS, step * ROWS)
         seen = models.experience([read_prompt(arrays) for arrays in task.rows(samples)], samples, task.kl_coef)

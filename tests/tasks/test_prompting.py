@@ -37,7 +37,7 @@ def tokenizer(tmp_path, monkeypatch):
 def opens_with_bos(flags):
     jobs = finetune_job(f"{RUN} {flags}"), finetune_job(f"{RUN} {flags}", *REWARD)
     jobs += (ppo_job(f"{RUN} {flags} --max-new-tokens 4 --reward-function json:dumps"),)
-    _, request = generation_job.prepare(parse(GenerateSettings, f"{flags} --prompt one".split(), "", ""), None)
+    request = generation_job.prepare(parse(GenerateSettings, f"{flags} --prompt one".split(), "", ""), None).data
     return {*(job.data.train.rows[0]["tokens"][0] == 1 for job in jobs), request.prompts[0].tokens[0] == 1}
 
 

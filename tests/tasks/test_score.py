@@ -12,7 +12,7 @@ from megalm.data.rows.chat import CHATML
 from megalm.errors import UserError
 from megalm.tasks.score.config import ScoreConfig
 from megalm.tasks.score.data import prepare
-from megalm.tasks.score.task import score
+from megalm.tasks.score.task import main as score
 from support.finetuning import WORDS, write_rows
 from support.preferences import run_score, their_scores, tiny_folder
 from support.ranks import RankFailure
@@ -48,7 +48,7 @@ def test_windows_are_averaged_by_length_on_any_layout(rater, tmp_path, layout):
     assert sorted(os.listdir(tmp_path)) == ["in.jsonl", "out.jsonl"]
 
 
-def killed_while_writing(job, work):
+def killed_while_writing(job):
     add = Draft.add
 
     def die(draft, lines, rows, digest):
@@ -58,14 +58,14 @@ def killed_while_writing(job, work):
         add(draft, lines, rows, digest)
 
     Draft.add = die
-    score(this_device(), work)
+    score(this_device(), job)
 
 
 def test_a_killed_run_resumes_only_with_the_same_input_and_model(rater, tmp_path, capsys):
     words = flags_for(rater[0], tmp_path).split()
-    work = prepare(parse(ScoreConfig, words, "score", ""), None)
+    job = prepare(parse(ScoreConfig, words, "score", ""), None)
     with pytest.raises(RankFailure):
-        on_ranks(work.job, killed_while_writing, work)
+        on_ranks(job, killed_while_writing)
     assert not (tmp_path / "out.jsonl").exists()
 
     tiny_folder(tmp_path / "other", labels=1)

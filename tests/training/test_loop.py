@@ -147,7 +147,7 @@ def test_another_run_is_refused_and_left_untouched(flags, tmp_path):
     files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     for words, cause in [
         (flags("a", "--hidden-size 32"), "another model .hidden_size 16 -> 32"),
-        (flags("a", f"--init-from {tmp_path}/hf"), "started from fresh weights"),
+        (flags("a", f"--init-from {tmp_path}/hf"), "started from randomly initialised weights"),
         (flags("a", f"--load {tmp_path}/b"), "holds another run"),
         (flags("b"), "holds another run"),
         (flags("a", "--seed 1"), "--allow-data-change"),

@@ -48,7 +48,7 @@ def _verdict(flags, fault):
 def verdict(flags, fault=None):
     """The command's exit status, or its error. The ranks are forked, so a fault dies with them."""
     preload = ("deepspeed",) if "--deepspeed" in flags else ()
-    first, *others = run_ranks(trial_of(flags).job.layout.world, _verdict, flags, fault, preload=preload)
+    first, *others = run_ranks(trial_of(flags).layout.world, _verdict, flags, fault, preload=preload)
     assert all(other == first for other in others)
     return first
 
@@ -191,7 +191,7 @@ def test_a_start_and_data_are_used_and_nothing_is_written(tmp_path, capfd):
 
 def test_shrinking_keeps_the_layout_and_what_is_awkward():
     flags = LLAMA_405B + "--tp 16 --pp 4 --cp 2 --dp 2 --ffn-hidden-size 53251 --seq-length 8191"
-    real, small = trial_of(flags + " --no-shrink").job, trial_of(flags).job
+    real, small = trial_of(flags + " --no-shrink"), trial_of(flags)
     assert parameter_count(real.config) > 4e11 and "shrunk" in small.notices[-1]
     assert small.layout == real.layout and small.config.num_layers < 9 and small.config.hidden_size <= 2048
     assert (small.config.num_attention_heads, small.config.num_query_groups) == (128, 8)

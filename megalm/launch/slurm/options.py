@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from megalm.errors import UserError
 
-TASKS = ("pretrain", "sft", "reward", "rater", "ppo")
 THEN = "--then"
 OURS = ("seeds", "warn-minutes", "dry-run")
 
-# sbatch's options. The training commands keep --profile, which both have.
+# sbatch's options and submit's own, without and with a value. sbatch also has --profile, but that is left to the task.
 SWITCHES = re.compile(
     "dry-run|contiguous|exclusive|get-user-env|hold|nice|no-kill|no-requeue|overcommit|oversubscribe|propagate|reboot"
     "|requeue|spread-job|use-min-nodes|wait"
@@ -40,15 +39,15 @@ class Stage:
     options: Options
 
 
-def stages_of(words: Sequence[str]) -> list[Stage]:
-    """Later stages take the first one's options, unless they give their own."""
+def stages_of(words: Sequence[str], tasks: Sequence[str]) -> list[Stage]:
+    """The first of `tasks` is the default. Later stages inherit the first stage's options, unless they give them."""
     parts: list[list[str]] = [[]]
     for word in words:
         if word == THEN:
             parts.append([])
         else:
             parts[-1].append(word)
-    first, *later = map(_stage, parts)
+    first, *later = (_stage(part, tasks) for part in parts)
     for stage in later:
         if not stage.words:
             raise UserError(f"{THEN} needs a task and its flags after it.")
@@ -58,7 +57,7 @@ def stages_of(words: Sequence[str]) -> list[Stage]:
     return [first, *(Stage(stage.task, stage.words, inherited | stage.options) for stage in later)]
 
 
-def _stage(words: list[str]) -> Stage:
+def _stage(words: list[str], tasks: Sequence[str]) -> Stage:
     options: Options = {}
     rest = []
     while words:
@@ -76,12 +75,12 @@ def _stage(words: list[str]) -> Stage:
             rest.append(word)
     # A site's own options, which no table can list, come before the task as --name=value.
     at = next((at for at, word in enumerate(rest) if not re.match(r"--[\w-]+=", word)), len(rest))
-    if at < len(rest) and rest[at] in TASKS:
+    if at < len(rest) and rest[at] in tasks:
         options |= {word[2:].partition("=")[0]: word.partition("=")[2] for word in rest[:at]}
         return Stage(rest[at], tuple(rest[at + 1 :]), options)
     if rest and not rest[0].startswith("-"):
-        raise UserError(f"{rest[0]!r} is not a task. Use {', '.join(TASKS)}.")
-    return Stage(TASKS[0], tuple(rest), options)
+        raise UserError(f"{rest[0]!r} is not a task. Use {', '.join(tasks)}.")
+    return Stage(tasks[0], tuple(rest), options)
 
 
 def _option(word: str) -> tuple[str, str | None]:
@@ -92,7 +91,7 @@ def _option(word: str) -> tuple[str, str | None]:
 
 
 def count(options: Options, name: str, default: int, least: int = 1) -> int:
-    """Also reads Slurm's `TYPE:N` for GPUs."""
+    """An option's whole number, which for GPUs may be written as Slurm's `TYPE:N`."""
     if name not in options:
         return default
     text = (options[name] or "").rpartition(":")[2]

@@ -1,9 +1,10 @@
 """The flags of the commands that train on rows: SFT, reward models, raters and PPO."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from megalm.config.data import ReadFlags
-from megalm.config.flags import flag, flag_name
+from megalm.config.flags import flag, flag_name, non_default
 from megalm.config.settings import RunFlags, Settings
 from megalm.errors import UserError
 from megalm.training.progress import batch_size, run_end
@@ -17,14 +18,15 @@ class FinetuneRunFlags(RunFlags):
 
     train_iters: int | None = flag(None, "the run's length in steps", least=1, rivals=("train_samples", "epochs"))
     train_samples: int | None = flag(None, "the run's length in examples", least=1, rivals=("train_iters", "epochs"))
-    eval_iters: int | None = flag(  # type: ignore[assignment]
+    eval_iters: int | None = flag(
         None, "global batches in an evaluation; 0 turns it off (default: every example, once)", least=0
     )
     epochs: float | None = flag(
         None, "the run's length in passes over the data (default: 1)", above=0, rivals=("train_iters", "train_samples")
     )
     keep_best: str | None = flag(
-        None, "a metric such as loss or accuracy/NAME: its best evaluated step is saved, kept and exported"
+        None,
+        "save, keep and export the evaluated step with the best value of this metric, such as loss or accuracy/NAME",
     )
 
 
@@ -32,11 +34,17 @@ class FinetuneRunFlags(RunFlags):
 class RowFlags:
     """Data."""
 
-    train_data: tuple[str, ...] = flag((), "PATH[@SPLIT] ...: files, folders, quoted globs or Hugging Face data sets")
-    eval_data: tuple[str, ...] = flag((), "[NAME=]PATH[@SPLIT] ...: each set is reported apart, and all are pooled")
+    train_data: tuple[str, ...] = flag(
+        (), "PATH[@SPLIT] ...: the training rows, in files, folders, quoted globs or Hugging Face data sets"
+    )
+    eval_data: tuple[str, ...] = flag((), "[NAME=]PATH[@SPLIT] ...: evaluation sets, reported one by one and pooled")
     eval_share: float | None = flag(None, f"hold this share of --train-data out, as `{HELD_OUT}`", above=0, below=1)
     columns: tuple[str, ...] = flag((), "OURS=THEIRS ...: read the column THEIRS as OURS, such as prompt=question")
-    seq_length: int | None = flag(None, "longer texts are cut (default: the model's length, at most 2048)", least=1)
+    seq_length: int | None = flag(
+        None,
+        "the most tokens in a text; longer texts are truncated (default: the model's length, at most 2048)",
+        least=1,
+    )
     data_cache_path: str | None = flag(None, "folder for the encoded rows (default: ~/.cache/megalm/data)")
     allow_data_change: bool = flag(False, "resume with other data, held-out share, seed or sequence length")
 
@@ -46,7 +54,7 @@ class ChatFlags:
     """Prompts and chats."""
 
     prepend_bos: bool | None = flag(None, "start each text prompt with BOS (default: as the model was trained)")
-    chat_template: str | None = flag(None, "a Jinja file, or chatml (default: the tokenizer's own)")
+    chat_template: str | None = flag(None, "the chat template: a Jinja file, or chatml (default: the tokenizer's own)")
     add_special_tokens: tuple[str, ...] = flag((), "tokens to add to the tokenizer; the embedding grows if it must")
 
 
@@ -62,12 +70,17 @@ class FinetuneSettings(Settings):
 class SampleFlags:
     """Sampling in evaluations."""
 
-    eval_temperature: float | None = flag(None, "(default: --temperature in PPO; greedy in SFT)", least=1e-6)
+    eval_temperature: float | None = flag(
+        None, "the sampling temperature in evaluations (default: --temperature in PPO; greedy in SFT)", least=1e-6
+    )
     samples_dir: str | None = flag(None, "a folder for each evaluation's completions, as a CSV table")
+
+    def table_path(self, step: int) -> Path | None:
+        return Path(self.samples_dir, f"step-{step:08d}.csv") if self.samples_dir else None
 
 
 def check_evaluated(settings: FinetuneSettings, names: list[str]) -> None:
-    """Refuses these flags, which are given, in a run that never evaluates."""
+    """`names` are given flags that need an evaluation. Refuses them in a run that never evaluates."""
     if names and not ((settings.data.eval_data or settings.data.eval_share) and settings.run.eval_iters != 0):
         raise UserError(
             f"{flag_name(names[0])} needs an evaluation. Give --eval-data or --eval-share, and no --eval-iters 0."
@@ -81,7 +94,7 @@ def check_finetune(settings: FinetuneSettings) -> None:
     if run.epochs and (run.train_iters or run.train_samples):
         other = "--train-iters" if run.train_iters else "--train-samples"
         raise UserError(f"--epochs and {other} both set the run's length. Give one.")
-    check_evaluated(settings, [name for name in ("keep_best", "skip_train") if getattr(run, name)])
+    check_evaluated(settings, [name for name in ("keep_best", "skip_train") if name in non_default(run)])
     if run.keep_best and not settings.saving.save:
         raise UserError("--keep-best needs --save, the folder to keep it in.")
 
@@ -94,7 +107,7 @@ def renamed_columns(words: tuple[str, ...]) -> dict[str, str]:
 
 
 def last_step(run: FinetuneRunFlags, examples: int, step: int = 0, samples: int = 0, first: int = 0) -> int:
-    """Where --epochs end, for a run that has come so far and began this data at sample `first`.
+    """The step at which --epochs end, for a run at `step` and `samples` that began this data at sample `first`.
 
     Batches run on from one epoch into the next, so only the run's last one can be incomplete. It is left out.
     """

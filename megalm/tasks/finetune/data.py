@@ -4,44 +4,61 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Generic, cast
 
 import numpy as np
+from typing_extensions import TypeVar
 
 from megalm.checkpoint.load import open_model
 from megalm.config.flags import with_flags_set
-from megalm.config.validation import resolve_settings
+from megalm.config.validation import check_backend, resolve_settings
 from megalm.data.cache import open_cache
-from megalm.data.rows.chat import CHATML, CHATML_TOKENS, Chat, read_template
+from megalm.data.rows.chat import CHATML, CHATML_TOKENS, Chat
 from megalm.data.rows.dataset import Rows, Subset, hold_out
 from megalm.data.rows.encode import Encoder, Reading, counts_of, encode_rows, find_inputs, split_of
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
-from megalm.tasks.finetune.config import HELD_OUT, FinetuneSettings, check_finetune, last_step, renamed_columns
-from megalm.tokenizer.load import Tokenizer, load_tokenizer, tokenizer_in
-from megalm.tokenizer.resolve import Vocabulary, generation_stop_tokens, prompt_bos, resolve_vocabulary
-from megalm.training.run import Run, check_runnable, resolve_run
-from megalm.training.start import Start, find_start
+from megalm.tasks.finetune.config import (
+    HELD_OUT,
+    FinetuneSettings,
+    SampleFlags,
+    check_finetune,
+    last_step,
+    renamed_columns,
+)
+from megalm.tokenizer.load import Tokenizer
+from megalm.tokenizer.resolve import Vocabulary, generation_stop_tokens, prompt_bos, resolve_tokenizer
+from megalm.training.run import Recipe, Run, check_reports, resolve_run
+from megalm.training.start import Start, State, find_start
 
 NAMED = re.compile(r"([\w.+-]+)=(.+)", re.DOTALL)
 CHANGES = {"examples": "the examples (rows, columns, tokenizer or length)", "share": "--eval-share", "seed": "--seed"}
 
 
+F = TypeVar("F", bound=FinetuneSettings, default=FinetuneSettings, covariant=True)
+R = TypeVar("R", default=object, covariant=True)
+FlagsT = TypeVar("FlagsT", bound=FinetuneSettings, default=FinetuneSettings)
+ResourcesT = TypeVar("ResourcesT", default=None)
+ExtraSets = Mapping[str, tuple[Sequence[str], Encoder]]  # By a name for the log: the paths, and their encoder.
+
+
 @dataclass(frozen=True)
-class Splits:
+class RowData(Generic[R]):
     train: Subset | None  # None only with --skip-train.
     evaluation: dict[str, Subset]
     extra: dict[str, Subset]
     lines: list[str]  # For the log.
+    resources: R
 
 
-def open_splits(
-    settings: FinetuneSettings, reading: Reading, encoder: Encoder, extra: Mapping[str, tuple[Sequence[str], Encoder]]
-) -> Splits:
-    data, lines = settings.data, []
+def encode_data(
+    settings: FinetuneSettings, reading: Reading, encoder: Encoder, extra: ExtraSets, resources: ResourcesT
+) -> RowData[ResourcesT]:
+    data = settings.data
+    lines = []
     others = replace(reading.flags, dataset_split=None)  # --dataset-split is the training data's.
     training = find_inputs(data.train_data, reading.flags)
     sets = {name: find_inputs(paths, others) for name, paths in named_sets(data.eval_data).items()}
@@ -72,7 +89,7 @@ def open_splits(
             lines.append(f"warning: --eval-data {name} is the training data. PATH@SPLIT names another split.")
     parts = {name: Subset(counted(name, encode_rows(more[name], extra[name][1], reading))) for name in extra}
     first = (train or next(iter(evaluation.values()))).rows[0]
-    return Splits(train, evaluation, parts, [*lines, *encoder.show(first)])
+    return RowData(train, evaluation, parts, [*lines, *encoder.show(first)], resources)
 
 
 def named_sets(words: Sequence[str]) -> dict[str, list[str]]:
@@ -88,55 +105,53 @@ def named_sets(words: Sequence[str]) -> dict[str, list[str]]:
     return sets
 
 
-def position_of(splits: Splits, settings: FinetuneSettings, first: int) -> dict[str, Any]:
-    assert splits.train
-    rows = splits.train.rows
-    known = {"source": rows.notes["source"] or rows.digest, "examples": rows.digest}
-    return known | {"share": settings.data.eval_share, "seed": settings.run.seed, "first": first}
+def data_position(data: RowData, settings: FinetuneSettings, first_sample: int) -> State:
+    """What a checkpoint stores to recognise the data. The epochs are counted from `first_sample`."""
+    assert data.train
+    rows = data.train.rows
+    digests = {"source": rows.notes["source"] or rows.digest, "examples": rows.digest}
+    return digests | {"share": settings.data.eval_share, "seed": settings.run.seed, "first": first_sample}
 
 
-def place_in(splits: Splits, settings: FinetuneSettings, state: dict[str, Any] | None) -> tuple[int, list[str]]:
-    """The sample at which the run began this data, and what has changed since its checkpoint."""
-    if state is None or settings.run.skip_train:  # Evaluating a checkpoint on other data continues nothing.
+def resume_point(data: RowData, settings: FinetuneSettings, state: State | None) -> tuple[int, list[str]]:
+    """The sample at which the run began this data, and what has changed in the data since the checkpoint."""
+    if state is None or settings.run.skip_train:  # --skip-train may evaluate a checkpoint on any data.
         return 0, []
-    was, now = state["data"], position_of(splits, settings, 0)
-    if "examples" not in was:
+    stored, current = state["data"], data_position(data, settings, 0)
+    if "examples" not in stored:
         raise UserError("that checkpoint is of a pretraining run. Give it as --init-from, with a new --save folder.")
-    changes = [words for name, words in CHANGES.items() if was[name] != now[name]]
+    changes = [words for name, words in CHANGES.items() if stored[name] != current[name]]
     if changes and not settings.data.allow_data_change:
         raise UserError(
             f"the data is not what the checkpoint was trained on. Changed: {', '.join(changes)}. Go back to its "
             "settings, or add --allow-data-change."
         )
-    if was["source"] != now["source"] and was["examples"] != now["examples"]:
+    if stored["source"] != current["source"] and stored["examples"] != current["examples"]:
         return state["progress"]["samples"], ["the rows, whose first epoch starts here", *changes[1:]]
-    return was["first"], changes
+    return stored["first"], changes
 
 
 GENERATION = "generation_config.json"
 
 
-def open_tokenizer(settings: FinetuneSettings, start: Start, prompted: bool) -> tuple[Tokenizer | None, Vocabulary]:
-    """Rows of ready token ids need no tokenizer."""
-    flags, chat, source = settings.tokenizer, settings.chat, start.source
-    if chat.prepend_bos is not None and not prompted:
+def open_tokenizer(settings: FinetuneSettings, start: Start, has_prompts: bool) -> tuple[Tokenizer | None, Vocabulary]:
+    """The tokenizer with the chat flags applied. Pre-tokenized rows need none."""
+    chat = settings.chat
+    source = start.source
+    if chat.prepend_bos is not None and not has_prompts:
         raise UserError("these rows have no prompts, so --prepend-bos has no effect. Drop it.")
     if source is None and settings.start.model_config:
         source = open_model(settings.start.model_config, weights=False)
-    tokenizer = load_tokenizer(flags) or (tokenizer_in(source.folder) if source else None)
+    tokenizer, vocabulary = resolve_tokenizer(settings.tokenizer, None, source, "text", chat.chat_template)
     if tokenizer is None:
-        if chat.chat_template or chat.add_special_tokens or chat.prepend_bos is not None:
-            raise UserError(
-                "--chat-template, --add-special-tokens and --prepend-bos need a tokenizer. Give --tokenizer-model."
-            )
-        return None, resolve_vocabulary(flags, None, source)
-    if flags.eod_token is not None:
-        tokenizer.end_documents_with(flags.eod_token)
+        if chat.add_special_tokens or chat.prepend_bos is not None:
+            raise UserError("--add-special-tokens and --prepend-bos need a tokenizer. Give --tokenizer-model.")
+        return None, vocabulary
 
-    wanted, size = chat.add_special_tokens, tokenizer.vocab_size
-    if chat.chat_template:
-        tokenizer.config["chat_template"] = template = read_template(chat.chat_template)
-        wanted += CHATML_TOKENS * (template == CHATML)
+    size = tokenizer.vocab_size
+    wanted = chat.add_special_tokens
+    if chat.chat_template and tokenizer.config["chat_template"] == CHATML:
+        wanted += CHATML_TOKENS
     tokenizer = tokenizer.with_special_tokens(wanted) if wanted else tokenizer
     template_stop = Chat(tokenizer).stop_token() if tokenizer.config.get("chat_template") else None
     ends = (template_stop, tokenizer.eod, *generation_stop_tokens(source))
@@ -146,12 +161,12 @@ def open_tokenizer(settings: FinetuneSettings, start: Start, prompted: bool) -> 
     if source and GENERATION in (inherited := source.files()):
         files[GENERATION] = _with_stops(inherited[GENERATION], stops)
     added = tuple(range(size, tokenizer.vocab_size))
-    bos = prompt_bos(chat.prepend_bos, source, tokenizer) if prompted else None
+    bos = prompt_bos(chat.prepend_bos, source, tokenizer) if has_prompts else None
     return tokenizer, Vocabulary(tokenizer.vocab_size, tokenizer.eod, tokenizer.fingerprint, bos, files, added, stops)
 
 
 def with_tokens(config: ModelConfig, vocabulary: Vocabulary) -> ModelConfig:
-    """The model, with a row for each added token and with the tokens at which it stops."""
+    """The model, with an embedding row for each added token and with the tokenizer's stop tokens."""
     # A tokenizer that was too large before any token was added is still refused.
     fits = vocabulary.added and vocabulary.added[0] <= config.vocab_size
     return replace(
@@ -174,97 +189,92 @@ def _with_stops(content: bytes, stops: tuple[int, ...]) -> bytes:
 
 
 LONGEST_DEFAULT = 2048
-Extra = Mapping[str, tuple[Sequence[str], Encoder]]
 
 
-def language_model(settings: Any, config: ModelConfig) -> ModelConfig:
-    return replace(config, num_labels=0, score_bias=False, score_offset=0.0)
+class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
+    """The recipe of a command that trains on rows. A subclass names its `task`, a Finetune, and gives an `encoder`."""
+
+    has_prompts = False  # Whether its rows have prompts, which may start with BOS.
+
+    def encoder(self, run: Run[FlagsT], tokenizer: Tokenizer | None) -> Encoder:
+        raise NotImplementedError
+
+    def configure(self, settings: FlagsT, config: ModelConfig) -> ModelConfig:
+        """The model to train, from the starting point's. By default it has an LM head."""
+        return replace(config, num_labels=0, score_bias=False, score_offset=0.0)
+
+    def extra_sets(self, run: Run[FlagsT], tokenizer: Tokenizer | None) -> ExtraSets:
+        """More rows to encode, for `run.data.extra`."""
+        return {}
+
+    def resources(self, run: Run[FlagsT], start: Start, tokenizer: Tokenizer | None) -> ResourcesT:
+        """Whatever else the ranks need, for `run.data.resources`. It is resolved before any row is read."""
+        return cast(ResourcesT, None)
+
+    def generated_tokens(self, settings: FlagsT) -> int:
+        """The most tokens that training appends to a row."""
+        return 0
+
+    def outline(
+        self, settings: FlagsT, start: Start, world: int | None, vocabulary: Vocabulary | None = None
+    ) -> Run[FlagsT, None]:
+        """The default micro-batch size and the length of --epochs depend on the rows, so they stay None."""
+        check_finetune(settings)
+        base = start.architecture
+        limits = (base.max_position_embeddings, base.sliding_window) if base else ()
+        default = min([LONGEST_DEFAULT, *filter(None, limits)])
+        seq_length = settings.data.seq_length or start.seq_length or settings.model.max_position_embeddings or default
+        run = resolve_run(
+            with_flags_set(settings, seq_length=seq_length),
+            start,
+            vocabulary,
+            seq_length,
+            world,
+            lambda config: self.configure(settings, with_tokens(config, vocabulary) if vocabulary else config),
+        )
+        if run.settings.run.train_iters or run.settings.run.train_samples:
+            run.schedule(start.step, start.samples)
+        return run.with_flags(micro_batch_size=settings.run.micro_batch_size)
+
+    def prepare(self, settings: FlagsT, world: int | None) -> Run[FlagsT, RowData[ResourcesT]]:
+        """Encodes the rows. A launcher's ranks each call this before their rendezvous, so no time-out is running."""
+        start = find_start(settings)
+        check_backend(self.outline(settings, start, world).settings)  # Bad flags are refused before any data is opened.
+        if not (settings.data.train_data or (settings.run.skip_train and not settings.data.eval_share)):
+            raise UserError("there is no data. Give --train-data.")
+        tokenizer, vocabulary = open_tokenizer(settings, start, self.has_prompts)
+        outline = check_reports(self.outline(settings, start, world, vocabulary))
+        resources = self.resources(outline, start, tokenizer)
+
+        files = hashlib.sha256(b"".join(tokenizer.files().values()) if tokenizer else b"").hexdigest()
+        cache = open_cache(settings.data.data_cache_path)
+        reading = Reading(settings.reading, renamed_columns(settings.data.columns), cache, files)
+        encoder, extra = self.encoder(outline, tokenizer), self.extra_sets(outline, tokenizer)
+        data = encode_data(settings, reading, encoder, extra, resources)
+        run = outline.with_data(data)
+
+        flags = run.settings.run
+        first_sample, _ = resume_point(data, run.settings, start.state)
+        if data.train and not (flags.train_iters or flags.train_samples or flags.skip_train):
+            run = run.with_flags(train_iters=last_step(flags, len(data.train), start.step, start.samples, first_sample))
+        parts = [data.train] if data.train else list(data.evaluation.values())
+        longest = max(int(np.diff(part.rows.columns["tokens"][1]).max()) for part in parts)
+        sized = resolve_settings(run.settings, run.config, longest + self.generated_tokens(settings), run.layout.world)
+        run.schedule(start.step, start.samples)
+        return run.with_flags(micro_batch_size=sized.run.micro_batch_size)
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """What a command that trains on rows supplies. The functions run before the ranks start, so import no torch."""
-
-    task: str  # `module:Class`, a subclass of Finetune.
-    encoder: Callable[[Run, Tokenizer | None], Encoder]
-    configure: Callable[[Any, ModelConfig], ModelConfig] = language_model  # The model to train, from the one found.
-    # More rows, by a name for the log: their paths and their encoder. They arrive as `job.data.extra`.
-    extra: Callable[[Run, Tokenizer | None], Extra] = lambda job, tokenizer: {}
-    prompted: bool = False  # Whether its rows have prompts, which may start with BOS.
-    # Whatever else the ranks need, settled before any row is read. It arrives as `job.ready`.
-    ready: Callable[[Run, Start, Tokenizer | None], Any] = lambda job, start, tokenizer: None
-    written: Callable[[Any], int] = lambda settings: 0  # The most tokens that training adds to an example.
-
-
-def outline(
-    recipe: Recipe, settings: FinetuneSettings, start: Start, world: int | None, vocabulary: Vocabulary | None = None
-) -> Run:
-    """The job as far as it can be told without the data."""
-    check_finetune(settings)
-    known = vocabulary or Vocabulary(size=1)
-    stored = start.state["settings"].get("seq_length") if start.state else None
-    base = start.architecture
-    limits = (base.max_position_embeddings, base.sliding_window) if base else ()
-    usual = min([LONGEST_DEFAULT, *filter(None, limits)])
-    seq_length = settings.data.seq_length or stored or settings.model.max_position_embeddings or usual
-    eval_iters = settings.run.eval_iters
-    job = resolve_run(
-        with_flags_set(settings, seq_length=seq_length, eval_iters=1 if eval_iters is None else eval_iters),
-        start,
-        known,
-        seq_length,
-        world,
-        lambda config: recipe.configure(settings, with_tokens(config, known)),
-    )
-    # The default micro-batch waits for the examples' real lengths.
-    unset = {"eval_iters": eval_iters, "micro_batch_size": settings.run.micro_batch_size}
-    return replace(job, settings=with_flags_set(job.settings, **unset))
-
-
-def prepare(recipe: Recipe, settings: FinetuneSettings, world: int | None) -> Run:
-    """Encodes the rows. Each of a launcher's ranks calls this before they meet, so no time-out is running."""
-    start = find_start(settings)
-    outline(recipe, settings, start, world)  # A layout that cannot work is refused before anything else is opened.
-    if not (settings.data.train_data or (settings.run.skip_train and not settings.data.eval_share)):
-        raise UserError("there is no data. Give --train-data.")
-    tokenizer, vocabulary = open_tokenizer(settings, start, recipe.prompted)
-    job = outline(recipe, settings, start, world, vocabulary)
-    _check_samples(check_runnable(replace(job, settings=with_flags_set(job.settings, train_iters=1))))
-    job = replace(job, ready=recipe.ready(job, start, tokenizer))
-
-    files = hashlib.sha256(b"".join(tokenizer.files().values()) if tokenizer else b"").hexdigest()
-    cache = open_cache(settings.data.data_cache_path)
-    reading = Reading(settings.reading, renamed_columns(settings.data.columns), cache, files)
-    splits = open_splits(settings, reading, recipe.encoder(job, tokenizer), recipe.extra(job, tokenizer))
-    job = replace(job, data=splits, settings=_sized(job, splits, start.state, recipe.written(settings)))
-    job.course(*_progress(start.state))
-    return check_runnable(job)
-
-
-def _check_samples(job: Run) -> None:
-    folder = job.settings.samples.samples_dir if hasattr(job.settings, "samples") else None
-    if folder is None:
+def check_samples_dir(run: Run, flags: SampleFlags) -> None:
+    if flags.samples_dir is None:
         return
-    nearest = next(place for place in (Path(folder), *Path(folder).absolute().parents) if place.exists())
+    folder = Path(flags.samples_dir)
+    nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise UserError(f"cannot write --samples-dir {folder}: {nearest} is no folder that can be changed.")
-    if any(Path(folder).glob("step-*.csv")) and not (job.resume or job.settings.run.overwrite):
+    if any(folder.glob("step-*.csv")) and not (run.resume or run.settings.run.overwrite):
         raise UserError(f"--samples-dir {folder} holds an earlier run. Name another folder, or add --overwrite.")
 
 
-def _progress(state: dict[str, Any] | None) -> tuple[int, int]:
-    return (state["progress"]["step"], state["progress"]["samples"]) if state else (0, 0)
-
-
-def _sized(job: Run, splits: Splits, state: dict[str, Any] | None, written: int) -> FinetuneSettings:
-    """The settings, with the run's length and the micro-batch that follow from the examples."""
-    settings, run = job.settings, job.settings.run
-    first, _ = place_in(splits, settings, state)
-    if splits.train and not (run.train_iters or run.train_samples or run.skip_train):
-        settings = with_flags_set(settings, train_iters=last_step(run, len(splits.train), *_progress(state), first))
-    parts = [splits.train] if splits.train else list(splits.evaluation.values())
-    longest = written + max(int(np.diff(part.rows.columns["tokens"][1]).max()) for part in parts)
-    micro = resolve_settings(
-        with_flags_set(settings, eval_iters=1), job.config, longest, job.layout.world
-    ).run.micro_batch_size
-    return with_flags_set(settings, micro_batch_size=micro)
+def end_token(run: Run) -> int | None:
+    """The token that ends a plain-text answer: the tokenizer's, or else the model's."""
+    return next((token for token in (run.vocabulary.eod, *run.config.eos_token_ids) if token is not None), None)

@@ -90,3 +90,12 @@ class GenerateSettings:
             raise UserError(f"{flag_name(unused[0])} is for --input, and has no effect on --prompt. Drop it.")
         if prompts.overwrite and not prompts.output:
             raise UserError("--overwrite has nothing to replace. Drop it, or give --output.")
+
+
+SETTINGS = GenerateSettings
+ABOUT = "Continues a prompt, a chat, or each row of a file."
+REPLACED = {
+    "load": "use --init-from.",
+    "max_length": "use --max-new-tokens.",
+    "do_sample": "it samples unless --greedy.",
+}

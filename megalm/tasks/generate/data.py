@@ -21,8 +21,8 @@ from megalm.errors import UserError
 from megalm.inference.config import SamplingParams, prompt_problem
 from megalm.tasks.generate.config import GenerateSettings, PromptFlags
 from megalm.tokenizer.load import Tokenizer
-from megalm.tokenizer.resolve import Vocabulary, generation_stop_tokens, prompt_bos, resolve_tokenizer, with_bos
-from megalm.training.run import Run, resolve_run
+from megalm.tokenizer.resolve import generation_stop_tokens, prompt_bos, resolve_tokenizer, with_bos
+from megalm.training.run import Run, resolve_inference_run
 from megalm.training.start import find_start
 
 KEYS = ("messages", "prompt", "text")
@@ -43,27 +43,24 @@ class Request:
     output: Path | None
 
 
-def prepare(flags: GenerateSettings, world: int | None) -> tuple[Run, Request]:
+def prepare(flags: GenerateSettings, world: int | None) -> Run[Settings, Request]:
     inputs = list_inputs(flags.prompts.input, flags.reading) if flags.prompts.input else []
     output = _checked_output(flags.prompts, inputs)
-    # Nothing is trained, so the global batch size only has to be a multiple of the DP size.
-    dp_size = max(1, world // (flags.placement.tp * flags.placement.pp * flags.placement.cp)) if world else None
-    unused = {"global_batch_size": dp_size or flags.placement.dp or 1, "zero_stage": 0, "train_iters": 1}
-    settings = build_settings(Settings, flag_values(flags) | unused)
+    settings = build_settings(Settings, flag_values(flags) | {"zero_stage": 0})  # Every DP rank holds whole weights.
     start = find_start(settings)
     if start.source is None or start.source.config.num_labels:
         raise UserError(f"{flags.init_from} gives scores, not text. Use `megalm score`, or a language model.")
-    job = resolve_run(settings, start, Vocabulary(), SEQ_LENGTH, world)
+    run = resolve_inference_run(settings, start, None, SEQ_LENGTH, world)
     tokenizer, _ = resolve_tokenizer(flags.tokenizer, None, start.source, "inference", flags.prompts.chat_template)
     assert tokenizer
     bos = prompt_bos(flags.prompts.prepend_bos, start.source, tokenizer)
     stops = _stop_tokens(flags, start.source, tokenizer)
-    reader = _PromptReader(flags, job, tokenizer, bos)
+    reader = _PromptReader(flags, run, tokenizer, bos)
     prompts = reader.prompts(inputs)
     stops |= {reader.chat.stop_token() if reader.chat else None}
     chosen: dict[str, Any] = flag_values(flags.sampling)
     chosen["stop_tokens"] = tuple(sorted(stop for stop in stops if stop is not None))
-    return job, Request(prompts, SamplingParams(**chosen), tokenizer, output)
+    return run.with_data(Request(prompts, SamplingParams(**chosen), tokenizer, output))
 
 
 def _checked_output(flags: PromptFlags, inputs: list[Input]) -> Path | None:
@@ -94,8 +91,8 @@ def _stop_tokens(flags: GenerateSettings, source: ModelSource, tokenizer: Tokeni
 
 
 class _PromptReader:
-    def __init__(self, flags: GenerateSettings, job: Run, tokenizer: Tokenizer, bos: int | None) -> None:
-        self.flags, self.config, self.tokenizer = flags.prompts, job.config, tokenizer
+    def __init__(self, flags: GenerateSettings, run: Run, tokenizer: Tokenizer, bos: int | None) -> None:
+        self.flags, self.config, self.tokenizer = flags.prompts, run.config, tokenizer
         self.reader = Reader(flags.reading, [self.flags.prompt_key] if self.flags.prompt_key else [])
         self.bos = bos
         self.chat: Chat | None = None  # Built on first use, so that plain text never compiles the chat template.

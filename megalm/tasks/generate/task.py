@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import numpy as np
 import torch
 
+from megalm.config.settings import Settings
 from megalm.files import atomic_write
 from megalm.inference.completions import complete, completion_text
 from megalm.metrics.samples import printable
@@ -21,9 +22,10 @@ VERSION = 1
 BATCHES_AT_ONCE = 8  # Prompts are sorted by length, generated and written this many batches at a time.
 
 
-def run(device: torch.device, job: Run, request: Request) -> None:
-    model = Model(job.config, job.settings, mesh_for(job, device), frozen=True)
-    source, notices = find_source(job, None, model.mesh.host)
+def main(device: torch.device, run: Run[Settings, Request]) -> None:
+    request = run.data
+    model = Model(run.config, run.settings, mesh_for(run, device), frozen=True)
+    source, notices = find_source(run, None, model.mesh.host)
     assert source is not None
     model.load(source, moments=False)
     results = _results(model, request)
@@ -31,7 +33,7 @@ def run(device: torch.device, job: Run, request: Request) -> None:
         for _ in results:
             pass
         return
-    for notice in (*job.notices, *model.kernels.notices, *notices):
+    for notice in (*run.notices, *model.kernels.notices, *notices):
         print(notice, file=sys.stderr)
     tokenizer, stops = request.tokenizer, request.sampling.stop_tokens
     several = len(request.prompts) > 1

@@ -1,64 +1,83 @@
-"""From pretraining's flags to a job, before any rank starts. Needs no torch."""
+"""From pretraining's flags to a run, before any rank starts. Needs no torch."""
 
 from dataclasses import replace
-from typing import Any
 
 from megalm.config.data import check_data, split_shares
-from megalm.config.flags import with_flags_set
+from megalm.config.flags import non_default, with_flags_set
+from megalm.config.validation import check_backend
 from megalm.data.pretraining.corpus import Corpus
 from megalm.data.pretraining.sources import open_sources
 from megalm.errors import UserError
 from megalm.tasks.pretrain.config import PretrainSettings
-from megalm.tokenizer.resolve import Vocabulary, resolve_vocabulary
-from megalm.training.run import Run, check_runnable, resolve_run
-from megalm.training.start import Start, find_start
+from megalm.tokenizer.resolve import Vocabulary, resolve_tokenizer
+from megalm.training.run import Recipe, Run, check_reports, resolve_run
+from megalm.training.start import Start, State, find_start
 
 DEFAULT_SEQ_LENGTH = 1024
 
 
-def outline(settings: PretrainSettings, start: Start, world: int | None) -> Run:
-    """The job as far as it can be told without the data. A vocabulary that only a tokenizer could size has 1 token."""
+def outline(
+    settings: PretrainSettings, start: Start, world: int | None, vocabulary: Vocabulary | None = None
+) -> Run[PretrainSettings, None]:
+    """The run as far as it can be resolved without the data."""
     settings = _with_training_data(settings)
     check_data(settings.data, settings.masks)
-    if start.architecture and start.architecture.num_labels:
+    base = start.architecture
+    if base and base.num_labels:
         raise UserError("the starting point is a reward model or rater, with no LM head. Start from a language model.")
     if start.state and "examples" in start.state["data"] and not settings.run.skip_train:
         raise UserError("that checkpoint is of a fine-tuning run. Give it as --init-from, with a new --save folder.")
-    stored = start.state["settings"].get("seq_length") if start.state else None
-    usual = (
-        min(start.architecture.max_position_embeddings, DEFAULT_SEQ_LENGTH)
-        if start.architecture
-        else DEFAULT_SEQ_LENGTH
-    )
-    seq_length = settings.data.seq_length or stored or settings.model.max_position_embeddings or usual
-    return resolve_run(with_flags_set(settings, seq_length=seq_length), start, Vocabulary(size=1), seq_length, world)
+    default = min(base.max_position_embeddings, DEFAULT_SEQ_LENGTH) if base else DEFAULT_SEQ_LENGTH
+    seq_length = settings.data.seq_length or start.seq_length or settings.model.max_position_embeddings or default
+    run = resolve_run(with_flags_set(settings, seq_length=seq_length), start, vocabulary, seq_length, world)
+    run.schedule(start.step, start.samples)
+    return run
 
 
-def prepare(settings: PretrainSettings, world: int | None) -> Run:
-    settings, start = _with_training_data(settings), find_start(settings)
-    seq_length = outline(
-        settings, start, world
-    ).seq_length  # A layout that cannot work is refused before any data is opened.
+def prepare(settings: PretrainSettings, world: int | None) -> Run[PretrainSettings, None]:
+    settings = _with_training_data(settings)
+    start = find_start(settings)
+    check_backend(outline(settings, start, world).settings)  # Bad flags are refused before any data is opened.
     if not (settings.data.data_path or settings.data.train_data_path):
         raise UserError("there is no data. Give --data-path; `megalm preprocess` makes it from text.")
-    vocabulary = resolve_vocabulary(settings.tokenizer, open_sources(settings.data).record, start.source)
-    job = check_runnable(
-        resolve_run(with_flags_set(settings, seq_length=seq_length), start, vocabulary, seq_length, world)
-    )
-    return replace(job, notices=(*job.notices, *_check_splits(job.settings, open_corpus(job, start.state))))
+    _, vocabulary = resolve_tokenizer(settings.tokenizer, open_sources(settings.data).record, start.source, "ids")
+    run = outline(settings, start, world, vocabulary)
+    flags = run.settings.run
+    if not (flags.train_iters or flags.train_samples or flags.skip_train):
+        raise UserError("the run has no length. Give --train-iters, such as 1000, or --train-samples.")
+    run = check_reports(run)
+    return replace(run, notices=(*run.notices, *_check_splits(run.settings, open_corpus(run, start.state))))
+
+
+class PretrainRecipe(Recipe[PretrainSettings, None]):
+    task = "megalm.tasks.pretrain.task:Pretrain"
+    outline = staticmethod(outline)
+    prepare = staticmethod(prepare)
+
+    def check_data(self, settings: PretrainSettings, world: int) -> None:
+        if (
+            settings.data.data_path
+            or settings.data.train_data_path
+            or non_default(settings.model)
+            or non_default(settings.start)
+        ):
+            prepare(settings, world)
+
+
+RECIPE = PretrainRecipe()
 
 
 def _with_training_data(settings: PretrainSettings) -> PretrainSettings:
-    """A corpus always has some. A run that only evaluates never reads it, so the evaluation data will do."""
+    """A Corpus needs training data. Under --skip-train that is never read, so the evaluation data stands in for it."""
     data = settings.data
     if settings.run.skip_train and not (data.data_path or data.train_data_path):
         return with_flags_set(settings, train_data_path=data.valid_data_path or data.test_data_path)
     return settings
 
 
-def open_corpus(job: Run, state: dict[str, Any] | None) -> Corpus:
-    settings = job.settings
-    # Evaluating a checkpoint on other data continues nothing.
+def open_corpus(run: Run[PretrainSettings], state: State | None) -> Corpus:
+    settings = run.settings
+    # --skip-train may evaluate a checkpoint on any data, so it ignores the checkpoint's position.
     resumed = (
         {"position": state["data"], "consumed": state["progress"]["samples"]}
         if state and not settings.run.skip_train
@@ -68,27 +87,28 @@ def open_corpus(job: Run, state: dict[str, Any] | None) -> Corpus:
         open_sources(settings.data),
         settings.data,
         settings.masks,
-        seq_length=job.seq_length,
+        seq_length=run.seq_length,
         seed=settings.run.seed,
-        vocab_size=job.config.vocab_size,
-        eod=job.vocabulary.eod,
+        vocab_size=run.config.vocab_size,
+        eod=run.vocabulary.eod,
         **resumed,
     )
 
 
 def _check_splits(settings: PretrainSettings, corpus: Corpus) -> list[str]:
-    data, run = settings.data, settings.run
+    """Refuses an evaluation that was asked for and has no sample. Returns notices about other empty splits."""
+    data = settings.data
     valid, test = bool(corpus.evaluation("valid")), bool(corpus.evaluation("test"))
     _, valid_share, test_share = split_shares(data)
     cure = "Give it a larger share in --split" if data.data_path else "Give more in --valid-data-path"
-    if not run.eval_iters:
+    if not settings.run.eval_iters:
         if settings.evaluation.loss_by_position:
             raise UserError(
                 "--loss-by-position is part of evaluation, which --eval-iters 0 turns off. Drop one of them."
             )
         return []
     asked = data.valid_data_path or (data.split is not None and valid_share) or settings.evaluation.loss_by_position
-    if not valid and (asked or (run.skip_train and not test)):
+    if not valid and (asked or (settings.run.skip_train and not test)):
         raise UserError(
             f"the validation data has no whole sample of {data.seq_length} tokens. {cure}, or use --eval-iters 0."
         )

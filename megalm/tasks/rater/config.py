@@ -11,9 +11,13 @@ from megalm.tasks.finetune.config import FinetuneSettings
 class RaterFlags:
     """Rater."""
 
-    label_field: tuple[str, ...] = flag((), "a column for each criterion: entry [a][b] is the chance that b beats a")
-    confidence_threshold: float = flag(0.0, "train only on entries at least half of this away from 0.5", least=0)
-    label_temperature: float = flag(1.0, "the labels' log-odds are divided by this", above=0)
+    label_field: tuple[str, ...] = flag(
+        (), "the column of each criterion: a matrix whose entry [a][b] is the probability that text b beats text a"
+    )
+    confidence_threshold: float = flag(
+        0.0, "train only on judgments whose probability is at least X/2 away from 0.5", least=0
+    )
+    label_temperature: float = flag(1.0, "divides the judgments' log-odds", above=0)
 
 
 @dataclass(frozen=True)
@@ -28,3 +32,7 @@ class RaterSettings(FinetuneSettings):
             raise UserError("--confidence-threshold goes from 0 to 1. Use 0.5, say, for chances beyond 0.25 and 0.75.")
         if self.chat.chat_template:
             raise UserError("a rater reads plain texts, so --chat-template has no effect. Drop it.")
+
+
+SETTINGS = RaterSettings
+ABOUT = "Trains a quality rater on rows of `texts`, with pairwise judgments in the --label-field columns."

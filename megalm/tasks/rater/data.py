@@ -8,11 +8,12 @@ import numpy as np
 
 from megalm.data.rows.dataset import Arrays
 from megalm.data.rows.encode import Dropped, Encoded, MalformedRow
-from megalm.data.rows.fields import field_of, list_of, shortened, text_of
+from megalm.data.rows.fields import field_of, list_of, text_of
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
-from megalm.tasks.finetune.data import Extra, Recipe, named_sets
-from megalm.tasks.reward.data import texts_of
+from megalm.tasks.finetune.data import ExtraSets, RowRecipe, named_sets
+from megalm.tasks.rater.config import RaterSettings
+from megalm.tasks.reward.data import marked_at_end, texts_of
 from megalm.tokenizer.load import Tokenizer
 from megalm.training.run import Run
 
@@ -23,18 +24,20 @@ UNFILTERED = ", evaluated with its unconfident rows"
 
 
 def confident(chances: np.ndarray, confidence: float) -> np.ndarray:
-    """False for NaN, which stands for no judgment."""
+    """Which judgments reach the confidence. NaN stands for no judgment, and never does."""
     return np.asarray(np.abs(chances - 0.5) >= confidence / 2 - ROUNDING)
 
 
 class JudgmentEncoder:
     dtypes: Mapping[str, str] = {"tokens": "<i4", "lengths": "<i4", "judged": "<f8"}
 
-    def __init__(self, job: Run, tokenizer: Tokenizer | None, filtered: bool = True) -> None:
+    def __init__(self, run: Run[RaterSettings], tokenizer: Tokenizer | None, confidence: float) -> None:
         if tokenizer is None:
             raise UserError("the rows are text, but the model comes with no tokenizer. Give --tokenizer-model.")
-        self.tokenizer, self.seq_length, self.criteria = tokenizer, job.seq_length, job.settings.rater.label_field
-        self.confidence = job.settings.rater.confidence_threshold * filtered
+        self.tokenizer = tokenizer
+        self.seq_length = run.seq_length
+        self.criteria = run.settings.rater.label_field
+        self.confidence = confidence
         self.key = ["rater", VERSION, self.criteria, self.confidence, self.seq_length]
 
     def encode(self, fields: Mapping[str, Any]) -> Encoded | Dropped:
@@ -54,15 +57,13 @@ class JudgmentEncoder:
         return Encoded(arrays, truncated=cut != whole)
 
     def show(self, arrays: Arrays) -> list[str]:
-        texts, spell = [text.tolist() for text in texts_of(arrays)], self.tokenizer.decode
+        texts = [text.tolist() for text in texts_of(arrays)]
         chances = arrays["judged"].reshape(-1, len(texts), len(texts))[:, 0, 1]
-        said = ", ".join(f"{name} {chance:.2f}" for name, chance in zip(self.criteria, chances, strict=True))
+        judgments = ", ".join(f"{name} {chance:.2f}" for name, chance in zip(self.criteria, chances, strict=True))
+        shown = [marked_at_end(self.tokenizer.decode, ids) for ids in texts[:2]]
         return [
-            *(
-                f"first example, text {number}, scored at [[ ]]: {shortened(f'{spell(ids[:-1])}[[{spell(ids[-1:])}]]')}"
-                for number, ids in enumerate(texts[:2])
-            ),
-            f"the chance that text 1 beats text 0: {said}",
+            *(f"first example, text {number}, scored at [[ ]]: {text}" for number, text in enumerate(shown)),
+            f"the chance that text 1 beats text 0: {judgments}",
         ]
 
 
@@ -80,15 +81,22 @@ def _matrix(value: Any, name: str, count: int) -> np.ndarray:
     return np.where((matrix == MISSING) | np.eye(count, dtype=bool), np.nan, matrix)
 
 
-def _with_heads(settings: Any, config: ModelConfig) -> ModelConfig:
-    names = settings.rater.label_field
-    return replace(config, num_labels=len(names), label_names=names, score_bias=False, score_offset=0.0, score_std=None)
+class RaterRecipe(RowRecipe[RaterSettings]):
+    task = "megalm.tasks.rater.task:Rater"
+
+    def encoder(self, run: Run[RaterSettings], tokenizer: Tokenizer | None) -> JudgmentEncoder:
+        return JudgmentEncoder(run, tokenizer, run.settings.rater.confidence_threshold)
+
+    def configure(self, settings: RaterSettings, config: ModelConfig) -> ModelConfig:
+        names = settings.rater.label_field
+        return replace(
+            config, num_labels=len(names), label_names=names, score_bias=False, score_offset=0.0, score_std=None
+        )
+
+    def extra_sets(self, run: Run[RaterSettings], tokenizer: Tokenizer | None) -> ExtraSets:
+        """--confidence-threshold filters only the training rows, so --eval-data is encoded again without it."""
+        sets = named_sets(run.settings.data.eval_data) if run.settings.rater.confidence_threshold else {}
+        return {name + UNFILTERED: (paths, JudgmentEncoder(run, tokenizer, 0.0)) for name, paths in sets.items()}
 
 
-def _unfiltered(job: Run, tokenizer: Tokenizer | None) -> Extra:
-    """The threshold chooses what to learn from. The sets of --eval-data are measured whole."""
-    sets = named_sets(job.settings.data.eval_data) if job.settings.rater.confidence_threshold else {}
-    return {name + UNFILTERED: (paths, JudgmentEncoder(job, tokenizer, False)) for name, paths in sets.items()}
-
-
-RECIPE = Recipe("megalm.tasks.rater.task:Rater", JudgmentEncoder, _with_heads, _unfiltered)
+RECIPE = RaterRecipe()

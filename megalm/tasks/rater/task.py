@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,23 +12,26 @@ from megalm.data.batch import Batch
 from megalm.data.example import Example, texts_apart
 from megalm.data.rows.dataset import Arrays
 from megalm.models.heads import ScalarHead
+from megalm.tasks.finetune.data import RowData
 from megalm.tasks.finetune.task import Finetune
+from megalm.tasks.rater.config import RaterSettings
 from megalm.tasks.rater.data import UNFILTERED, confident
 from megalm.tasks.reward.data import texts_of
+from megalm.training.objective import Loss, Metrics, Objective, Sums
 from megalm.training.run import Run
-from megalm.training.task import Loss, Sums
+from megalm.training.start import State
 
 LEVELS = {"accuracy": 0.0, "accuracy_confidence50": 0.5, "accuracy_confidence80": 0.8}
 
 
-class Judgments:
+class Judgments(Objective):
     """Binary cross entropy, as a mean over the global batch's confident entries, of all criteria together."""
 
-    terms = 1
-
     def __init__(self, criteria: Sequence[str], confidence: float, temperature: float) -> None:
-        self.criteria, self.confidence, self.temperature = criteria, confidence, temperature
-        # For each criterion: the entries trained on, those at each level, and those of each level with a before b.
+        self.criteria = criteria
+        self.confidence = confidence
+        self.temperature = temperature
+        # A row for each mask of `judged`: the entries trained on, those at each of LEVELS, and those again with a < b.
         self.sums = dict.fromkeys(("loss", "right", "entries"), (1 + 2 * len(LEVELS)) * len(criteria))
 
     def judged(self, texts: Sequence[np.ndarray], judged: np.ndarray) -> Example:
@@ -56,10 +58,10 @@ class Judgments:
         sums = {name: (term[:, None] * batch.extras["masks"]).sum(0) for name, term in terms.items()}
         return Loss(sums["loss"][0].sum() * scales[0], head.once(sums))
 
-    def metrics(self, sums: Sums, evaluating: bool = False) -> dict[str, Any]:
-        """A figure with no entries behind it is left out."""
+    def metrics(self, sums: Sums, evaluating: bool = False) -> Metrics:
+        """A metric with no entries to average is left out."""
         loss, right, entries = (sums[name].reshape(-1, len(self.criteria)) for name in ("loss", "right", "entries"))
-        levels = list(enumerate(LEVELS, 1))[: None if evaluating else 1]
+        levels = enumerate(LEVELS if evaluating else ["accuracy"], 1)
         ratios = {name: (right[row].sum(), entries[row].sum()) for row, name in levels}
         for at, criterion in enumerate(self.criteria) if evaluating else ():
             ratios[f"loss/{criterion}"] = loss[1, at], entries[1, at]
@@ -69,14 +71,14 @@ class Judgments:
         return {"loss": float(loss[0].sum() / (entries[0].sum() or 1))} | metrics
 
 
-class Rater(Judgments, Finetune):
-    def __init__(self, job: Run, state: dict[str, Any] | None) -> None:
-        flags = job.settings.rater
-        Judgments.__init__(self, flags.label_field, flags.confidence_threshold, flags.label_temperature)
-        Finetune.__init__(self, job, state)
-        whole = {name: self.splits.extra.get(name + UNFILTERED, part) for name, part in self.splits.evaluation.items()}
-        self.splits = replace(self.splits, evaluation=whole)
+class Rater(Finetune[RaterSettings]):
+    def __init__(self, run: Run[RaterSettings, RowData], state: State | None) -> None:
+        flags, data = run.settings.rater, run.data
+        self.judgments = Judgments(flags.label_field, flags.confidence_threshold, flags.label_temperature)
+        super().__init__(run, state, self.judgments)
+        unfiltered = {name: data.extra.get(name + UNFILTERED, part) for name, part in data.evaluation.items()}
+        self.data = replace(data, evaluation=unfiltered)
 
     def example(self, arrays: Arrays) -> Example:
         texts = texts_of(arrays)
-        return self.judged(texts, arrays["judged"].reshape(-1, len(texts), len(texts)))
+        return self.judgments.judged(texts, arrays["judged"].reshape(-1, len(texts), len(texts)))

@@ -1,4 +1,4 @@
-"""The flags of `megalm reward` and `megalm rater`."""
+"""The flags of `megalm reward`."""
 
 from dataclasses import dataclass, field
 
@@ -11,10 +11,14 @@ from megalm.tasks.finetune.config import FinetuneSettings
 class RewardFlags:
     """Reward model."""
 
-    accuracy_by: tuple[str, ...] = flag((), "also evaluate for each value of these columns; a.b is a key inside a")
-    normalize: bool = flag(True, "after training, set the offset so that the reference answers average zero")
-    reference_data: tuple[str, ...] = flag((), "PATH[@SPLIT] ...: the reference answers (default: the chosen ones)")
-    pad_token_id: int | None = flag(None, "ready token columns are padded with this id, on either side", least=0)
+    accuracy_by: tuple[str, ...] = flag(
+        (), "also report the accuracy for each value of these columns; a.b is the key b in column a"
+    )
+    normalize: bool = flag(True, "after training, shift the scores so that the reference answers average zero")
+    reference_data: tuple[str, ...] = flag(
+        (), "PATH[@SPLIT] ...: the reference answers for --normalize (default: the chosen answers)"
+    )
+    pad_token_id: int | None = flag(None, "the padding id to strip from both ends of pre-tokenized rows", least=0)
 
 
 @dataclass(frozen=True)
@@ -27,3 +31,7 @@ class RewardSettings(FinetuneSettings):
             raise UserError("--reference-data has no effect with --no-normalize or --skip-train. Drop it.")
         if reward.accuracy_by and (self.run.eval_iters == 0 or not (data.eval_data or data.eval_share)):
             raise UserError("--accuracy-by needs an evaluation. Give --eval-data or --eval-share.")
+
+
+SETTINGS = RewardSettings
+ABOUT = "Trains a reward model on rows of `prompt`, `chosen` and `rejected`, as text or messages."

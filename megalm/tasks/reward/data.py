@@ -1,7 +1,7 @@
 """What `megalm reward` makes of a row: the chosen and the rejected text, or one reference answer. Needs no torch."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,8 @@ from megalm.data.rows.encode import Dropped, Encoded, MalformedRow
 from megalm.data.rows.fields import check_ids, field_of, integers_of, messages_of, real_span, shortened, text_of
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
-from megalm.tasks.finetune.data import Extra, Recipe
+from megalm.tasks.finetune.data import ExtraSets, RowRecipe, end_token
+from megalm.tasks.reward.config import RewardSettings
 from megalm.tokenizer.load import Tokenizer
 from megalm.tokenizer.resolve import BOS_IS_FOR_TEXT, with_bos
 from megalm.training.run import Run
@@ -21,14 +22,14 @@ from megalm.training.run import Run
 VERSION = 1
 REFERENCES = "--reference-data"
 MOST_GROUPS = 200
-# The TL;DR data's token columns: as released, as they were before, and in its set of queries.
+# The token columns of the TL;DR data: ranked pairs, pairs with a `choice` column, and reference answers.
 RANKED, UNRANKED = ("query_chosen_token", "query_rejected_token"), ("query_response0_token", "query_response1_token")
 REFERENCE_TOKENS = "query_reference_response_token"
 Fields = Mapping[str, Any]
 
 
 def exchange(chat: Chat, fields: Fields, name: str) -> tuple[list[str], bool]:
-    """The prompt and the answer in column `name`, as pieces to tokenize apart, and whether they are a chat."""
+    """The prompt and the answer in column `name`, as pieces to tokenize separately, and whether they are a chat."""
     prompt, answer = fields.get("prompt"), field_of(fields, name)
     if name != "messages" and not (isinstance(prompt, list) or isinstance(answer, list)):
         return [text_of("" if prompt is None else prompt, "prompt"), text_of(answer, name)], False
@@ -44,30 +45,36 @@ def exchange(chat: Chat, fields: Fields, name: str) -> tuple[list[str], bool]:
 class PairEncoder:
     dtypes: Mapping[str, str] = {"tokens": "<i4", "lengths": "<i4", "groups": "u1"}
 
-    def __init__(self, job: Run, tokenizer: Tokenizer | None) -> None:
-        flags, self.seq_length, self.vocab_size = job.settings.reward, job.seq_length, job.config.vocab_size
-        self.pad, self.by, self.chat = flags.pad_token_id, flags.accuracy_by, Chat(tokenizer) if tokenizer else None
-        self.eod = next((token for token in (job.vocabulary.eod, *job.config.eos_token_ids) if token is not None), None)
-        self.key = [type(self).__name__, VERSION, self.pad, self.by, self.seq_length, self.vocab_size, self.eod]
-        self.bos, self.bos_flagged = job.vocabulary.bos, job.settings.chat.prepend_bos is not None
+    def __init__(self, run: Run[RewardSettings], tokenizer: Tokenizer | None) -> None:
+        self.seq_length = run.seq_length
+        self.vocab_size = run.config.vocab_size
+        self.pad = run.settings.reward.pad_token_id
+        self.group_by = run.settings.reward.accuracy_by
+        self.chat = Chat(tokenizer) if tokenizer else None
+        self.eod = end_token(run)
+        self.bos = run.vocabulary.bos
+        self.bos_flagged = run.settings.chat.prepend_bos is not None
+        self.key = [type(self).__name__, VERSION, self.pad, self.group_by, self.seq_length, self.vocab_size, self.eod]
         self.key += [self.bos, self.bos_flagged]
 
     def encode(self, fields: Fields) -> Encoded | Dropped:
         whole = [self._tokens(fields, name) for name in self._columns(fields)]
-        # A text that is cut keeps its last token, where the score is read.
+        # A truncated text keeps its last token, where the score is read.
         texts = [np.append(text[:-1][: self.seq_length - 1], text[-1]) for text in whole]
         if len(texts) == 2 and np.array_equal(texts[0], texts[1]):
             cut = f"the answers differ only after --seq-length {self.seq_length}"
             return Dropped("the answers are the same" if np.array_equal(whole[0], whole[1]) else cut)
-        groups = [f"{column}={value}" for column in self.by if (value := _inside(fields, column)) is not None]
+        groups = [
+            f"{column}={value}" for column in self.group_by if (value := _nested_field(fields, column)) is not None
+        ]
         arrays = {"tokens": np.concatenate(texts), "lengths": np.array([len(text) for text in texts])}
         arrays["groups"] = np.frombuffer(json.dumps(groups).encode(), np.uint8)
         return Encoded(arrays, truncated=max(map(len, whole)) > self.seq_length)
 
     def show(self, arrays: Arrays) -> list[str]:
-        spell = self.chat.tokenizer.decode if self.chat else lambda ids: json.dumps(ids)[1:-1]
+        decode = self.chat.tokenizer.decode if self.chat else lambda ids: json.dumps(ids)[1:-1]
         return [
-            f"first example, {name}, scored at [[ ]]: {shortened(f'{spell(ids[:-1])}[[{spell(ids[-1:])}]]')}"
+            f"first example, {name}, scored at [[ ]]: {marked_at_end(decode, ids)}"
             for name, ids in zip(("chosen", "rejected"), (text.tolist() for text in texts_of(arrays)), strict=False)
         ]
 
@@ -82,13 +89,13 @@ class PairEncoder:
         return UNRANKED if choice == "0" else UNRANKED[::-1]
 
     def _tokens(self, fields: Fields, name: str) -> np.ndarray:
-        tokens = self._ready(fields, name) if name.endswith("_token") else self._tokenized(fields, name)
+        tokens = self._pretokenized(fields, name) if name.endswith("_token") else self._tokenized(fields, name)
         if not len(tokens):
             raise MalformedRow(f"{name!r} has no tokens")
         check_ids(tokens, name, self.vocab_size)
         return tokens
 
-    def _ready(self, fields: Fields, name: str) -> np.ndarray:
+    def _pretokenized(self, fields: Fields, name: str) -> np.ndarray:
         if self.bos_flagged:
             raise UserError(BOS_IS_FOR_TEXT)
         if self.pad is None:  # TL;DR's padding is within the model's vocabulary, so nothing else would notice.
@@ -121,6 +128,11 @@ def texts_of(arrays: Arrays) -> list[np.ndarray]:
     return np.split(arrays["tokens"], np.cumsum(arrays["lengths"])[:-1])
 
 
+def marked_at_end(decode: Callable[[list[int]], str], ids: list[int]) -> str:
+    """For the log: the text, with the token at which it is scored in [[ ]]."""
+    return shortened(f"{decode(ids[:-1])}[[{decode(ids[-1:])}]]")
+
+
 def groups_of(arrays: Arrays) -> list[str]:
     return list(json.loads(arrays["groups"].tobytes()))
 
@@ -139,21 +151,28 @@ def groups_in(parts: Iterable[Subset], columns: Sequence[str]) -> list[str]:
     return groups
 
 
-def _inside(fields: Any, column: str) -> Any:
+def _nested_field(fields: Any, column: str) -> Any:
     if not isinstance(fields, Mapping):
         return None
     outer, dot, inner = column.partition(".")
-    return fields.get(column) if column in fields or not dot else _inside(fields.get(outer), inner)
+    return fields.get(column) if column in fields or not dot else _nested_field(fields.get(outer), inner)
 
 
-def _with_head(settings: Any, config: ModelConfig) -> ModelConfig:
-    """A bias would cancel in every pair, so the head has none: the offset takes its place."""
-    return replace(config, num_labels=1, label_names=(), score_bias=False, score_std=(config.hidden_size + 1) ** -0.5)
+class RewardRecipe(RowRecipe[RewardSettings]):
+    task = "megalm.tasks.reward.task:Reward"
+    has_prompts = True
+
+    def encoder(self, run: Run[RewardSettings], tokenizer: Tokenizer | None) -> PairEncoder:
+        return PairEncoder(run, tokenizer)
+
+    def configure(self, settings: RewardSettings, config: ModelConfig) -> ModelConfig:
+        """A bias would cancel in every pair, so the head has none: `score_offset` takes its place."""
+        std = (config.hidden_size + 1) ** -0.5
+        return replace(config, num_labels=1, label_names=(), score_bias=False, score_std=std)
+
+    def extra_sets(self, run: Run[RewardSettings], tokenizer: Tokenizer | None) -> ExtraSets:
+        paths = run.settings.reward.reference_data
+        return {REFERENCES: (paths, ReferenceEncoder(run, tokenizer))} if paths else {}
 
 
-def _references(job: Run, tokenizer: Tokenizer | None) -> Extra:
-    paths = job.settings.reward.reference_data
-    return {REFERENCES: (paths, ReferenceEncoder(job, tokenizer))} if paths else {}
-
-
-RECIPE = Recipe("megalm.tasks.reward.task:Reward", PairEncoder, _with_head, _references, prompted=True)
+RECIPE = RewardRecipe()

@@ -34,3 +34,8 @@ class ScoreConfig:
     read: ReadFlags = field(default_factory=ReadFlags)
     tokenizer: TokenizerFlags = field(default_factory=TokenizerFlags)
     layout: LayoutFlags = field(default_factory=LayoutFlags)
+
+
+SETTINGS = ScoreConfig
+ABOUT = "Runs a reward model or rater over a corpus. After a kill, the same command goes on where it stopped."
+REPLACED = {"load": "use --init-from.", "micro_batch_size": "use --micro-batch-tokens.", "window": "use --seq-length."}

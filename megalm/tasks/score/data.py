@@ -23,7 +23,7 @@ from megalm.tasks.reward.data import exchange
 from megalm.tasks.score.config import ScoreConfig
 from megalm.tokenizer.load import Tokenizer
 from megalm.tokenizer.resolve import Vocabulary, prompt_bos, resolve_tokenizer
-from megalm.training.run import Run, resolve_run
+from megalm.training.run import Run, resolve_inference_run
 from megalm.training.start import find_start
 
 RATER_WINDOW = 512
@@ -83,8 +83,7 @@ class WindowEncoder:
 
 
 @dataclass(frozen=True)
-class ScoreJob:
-    job: Run
+class Request:
     config: ScoreConfig
     inputs: list[Input]
     tokenizer: Tokenizer
@@ -94,14 +93,12 @@ class ScoreJob:
     recipe: dict[str, Any]  # Stored with unfinished output: a resumed run must have the same values.
 
 
-def prepare(config: ScoreConfig, world: int | None) -> ScoreJob:
+def prepare(config: ScoreConfig, world: int | None) -> Run[Settings, Request]:
     layout = config.layout
     if layout.offload_optimizer or layout.zero_stage in (1, 2):
         raise UserError("scoring has no optimizer to offload or shard. Only --zero-stage 3 shards the weights.")
     inputs = checked_inputs(config.input, config.read, Path(config.output).expanduser(), config.overwrite)
-    # Nothing is trained, so the global batch size only has to be a multiple of the DP size.
-    unused = {"global_batch_size": world or layout.dp or 1, "train_iters": 1, "save_interval": None}
-    settings = build_settings(Settings, flag_values(config) | unused)
+    settings = build_settings(Settings, flag_values(config))
     start = find_start(settings)
     source = start.source
     if source is None or not source.config.num_labels:
@@ -111,7 +108,7 @@ def prepare(config: ScoreConfig, world: int | None) -> ScoreJob:
     assert tokenizer
     limits = (model.max_position_embeddings, model.sliding_window, None if model.is_reward_model else RATER_WINDOW)
     window = config.seq_length or min(filter(None, limits))
-    job = resolve_run(settings, start, Vocabulary(tokenizer.vocab_size, tokenizer.eod), window, world)
+    run = resolve_inference_run(settings, start, Vocabulary(tokenizer.vocab_size, tokenizer.eod), window, world)
     end, columns = _end_tokens(config, model, tokenizer), _columns(config, model)
     bos = prompt_bos(None, source, tokenizer) if model.is_reward_model else None
     recipe = {
@@ -120,7 +117,7 @@ def prepare(config: ScoreConfig, world: int | None) -> ScoreJob:
         "window": [window, bos, end],
         "choice of columns": [config.text_field, columns, config.tokens_field],
     }
-    return ScoreJob(job, config, inputs, tokenizer, bos, end, columns, recipe)
+    return run.with_data(Request(config, inputs, tokenizer, bos, end, columns, recipe))
 
 
 def _end_tokens(config: ScoreConfig, model: ModelConfig, tokenizer: Tokenizer) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from megalm.config.settings import Settings
 from megalm.data.draft import Draft
 from megalm.data.readers.formats import EXTENSIONS, extension_of
 from megalm.data.readers.inputs import Input
@@ -22,36 +23,43 @@ from megalm.data.select import line_of
 from megalm.distributed.collectives import on_rank_zero
 from megalm.errors import UserError
 from megalm.inference.forward import gather_rows, score_texts
-from megalm.tasks.score.data import ScoreJob, Text, WindowEncoder
+from megalm.tasks.score.data import Request, Text, WindowEncoder
 from megalm.training.callbacks.checkpoint import find_source
 from megalm.training.loader import balance_across_ranks
 from megalm.training.model import Model
+from megalm.training.run import Run
 from megalm.training.trainer import mesh_for
 
 BLOCK_CHARACTERS = 1 << 22  # A block of rows ends early once it has this many characters for each DP rank.
 REPORT_SECONDS = 30
 
 
-def score(device: torch.device, job: ScoreJob) -> None:
-    model = Model(job.job.config, job.job.settings, mesh_for(job.job, device), frozen=True)
+def main(device: torch.device, run: Run[Settings, Request]) -> None:
+    model = Model(run.config, run.settings, mesh_for(run, device), frozen=True)
     with ExitStack() as stack:
-        _Scorer(job, model, stack).run()
+        _Scorer(run, model, stack).score()
 
 
 class _Scorer:
-    def __init__(self, job: ScoreJob, model: Model, stack: ExitStack) -> None:
-        self.job, self.model, self.stack, self.config = job, model, stack, job.config
+    def __init__(self, run: Run[Settings, Request], model: Model, stack: ExitStack) -> None:
+        self.run = run
+        self.request = request = run.data
+        self.config = request.config
+        self.model = model
+        self.stack = stack
         self.host = model.mesh.host
         self.draft: Draft | None = None
-        self.encoder = WindowEncoder(job.tokenizer, job.job.seq_length, job.bos, job.end, job.config.text_field)
+        self.encoder = WindowEncoder(
+            request.tokenizer, run.seq_length, request.bos, request.end, request.config.text_field
+        )
         self._rewind()
 
-    def run(self) -> None:
+    def score(self) -> None:
         self._resume(on_rank_zero(self.host, self._open))
-        source, notices = find_source(self.job.job, None, self.host)
+        source, notices = find_source(self.run, None, self.host)
         assert source
         self.model.load(source, moments=False)
-        self._log(*self.job.job.notices, *notices)
+        self._log(*self.run.notices, *notices)
         empty = truncated = 0
         last_report = time.monotonic()
         while block := self._next_block():
@@ -68,13 +76,13 @@ class _Scorer:
         counts = {"empty and have no score": empty, "chats or answers that lost their start to --seq-length": truncated}
         self._log(
             *(f"skipped {example}" for example in self.reader.examples),
-            f"{self.config.output}: {self.done:,} rows with {', '.join(self.job.columns)}; "
+            f"{self.config.output}: {self.done:,} rows with {', '.join(self.request.columns)}; "
             f"{self.reader.skipped:,} bad records skipped",
             *(f"note: {count:,} rows scored just now are {what}" for what, count in counts.items() if count),
         )
 
     def _open(self) -> dict[str, Any] | None:
-        recipe = self.job.recipe | {"precision": str(self.model.dtype)}
+        recipe = self.request.recipe | {"precision": str(self.model.dtype)}
         self.draft = Draft(Path(self.config.output).expanduser(), recipe)
         self.stack.callback(self.draft.close)
         return self.draft.earlier()
@@ -101,8 +109,8 @@ class _Scorer:
         self.rows = self._rows()
 
     def _rows(self) -> Iterator[tuple[Row, Text]]:
-        for row in (row for source in self.job.inputs for row in self._read(source)):
-            if taken := [name for name in self.job.columns if name in row.fields]:
+        for row in (row for source in self.request.inputs for row in self._read(source)):
+            if taken := [name for name in self.request.columns if name in row.fields]:
                 raise UserError(f"{row.where} already has a column {taken[0]!r}. Name new ones with --score-field.")
             try:
                 text = self.encoder.text_of_row(row.fields)
@@ -142,7 +150,7 @@ class _Scorer:
         scores = iter(score_texts(self.model, windows, self.config.micro_batch_tokens))
         results = {}
         for index, row in zip(indices, rows, strict=True):
-            mean = sum((weight * next(scores) for weight in row.weights), np.zeros(len(self.job.columns)))
+            mean = sum((weight * next(scores) for weight in row.weights), np.zeros(len(self.request.columns)))
             results[index] = np.append(mean, [row.truncated, row.tokens])
         return np.array(gather_rows(mesh, results, len(block)))
 
@@ -152,7 +160,7 @@ class _Scorer:
             if not np.isfinite(scores).all():
                 raise UserError(f"the score of {row.where} is not finite. Use --bf16 or --fp32.")
             values = [float(f"{value:.7g}") if tokens else None for value in scores]
-            added = dict(zip(self.job.columns, values, strict=True)) | {self.config.tokens_field: int(tokens)}
+            added = dict(zip(self.request.columns, values, strict=True)) | {self.config.tokens_field: int(tokens)}
             lines.append(line_of(row.fields | added))
         assert self.draft
         try:

@@ -5,11 +5,7 @@ from typing import Literal
 
 from megalm.config.flags import flag, flag_name, non_default
 from megalm.errors import UserError
-from megalm.tasks.finetune.config import (
-    FinetuneSettings,
-    SampleFlags,
-    check_evaluated,
-)
+from megalm.tasks.finetune.config import FinetuneSettings, SampleFlags, check_evaluated
 
 
 @dataclass(frozen=True)
@@ -17,12 +13,18 @@ class SftFlags:
     """Supervised fine-tuning."""
 
     loss_on: Literal["assistant", "last", "all"] = flag(
-        "assistant", "what is scored: assistant turns and completions, only the last of them, or every token"
+        "assistant", "the tokens in the loss: assistant turns and completions, only the last of those, or every token"
     )
-    token_column: str | None = flag(None, "the column of ready token ids (default: input_ids, in rows that have it)")
-    pad_token_id: int | None = flag(None, "ready token columns are padded with this id, on either side", least=0)
-    eval_new_tokens: int | None = flag(None, "evaluations also sample answers up to this long, for ROUGE", least=1)
-    prompt_column: str | None = flag(None, "for that, a column with the ids that each row of token ids starts with")
+    token_column: str | None = flag(
+        None, "the column that holds pre-tokenized ids (default: input_ids, in rows that have it)"
+    )
+    pad_token_id: int | None = flag(None, "the padding id to strip from both ends of pre-tokenized rows", least=0)
+    eval_new_tokens: int | None = flag(
+        None, "in evaluations, also generate answers of up to N tokens and report ROUGE", least=1
+    )
+    prompt_column: str | None = flag(
+        None, "for --eval-new-tokens on pre-tokenized rows: the column of each row's prompt ids"
+    )
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,11 @@ class SftSettings(FinetuneSettings):
     samples: SampleFlags = field(default_factory=SampleFlags)
 
     def __post_init__(self) -> None:
-        idle = non_default(self.samples) + ["prompt_column"] * bool(self.sft.prompt_column)
-        if idle and not self.sft.eval_new_tokens:
-            raise UserError(f"{flag_name(idle[0])} is for sampled answers. Add --eval-new-tokens, such as 64.")
-        check_evaluated(self, ["eval_new_tokens"] * bool(self.sft.eval_new_tokens))
+        if self.sft.eval_new_tokens:
+            check_evaluated(self, ["eval_new_tokens"])
+        elif unused := non_default(self.samples) + (["prompt_column"] if self.sft.prompt_column else []):
+            raise UserError(f"{flag_name(unused[0])} is for sampled answers. Add --eval-new-tokens, such as 64.")
+
+
+SETTINGS = SftSettings
+ABOUT = "Fine-tunes a language model on rows of `messages`, of `prompt` and `completion`, or of token ids."

@@ -23,7 +23,8 @@ from megalm.data.rows.fields import (
     text_of,
 )
 from megalm.errors import UserError
-from megalm.tasks.finetune.data import Recipe
+from megalm.tasks.finetune.data import RowRecipe, check_samples_dir, end_token
+from megalm.tasks.sft.config import SftSettings
 from megalm.tokenizer.load import Tokenizer
 from megalm.tokenizer.resolve import BOS_IS_FOR_TEXT, with_bos
 from megalm.training.run import Run
@@ -31,25 +32,29 @@ from megalm.training.start import Start
 
 VERSION = 2
 IGNORED = -100  # In a `labels` column.
-SHOWN_STRETCHES = 8
+SHOWN_SPANS = 8
 Fields = Mapping[str, Any]
-Turns = tuple[Any, np.ndarray]  # Tokens, and for each the number from 1 of the answer that it is in, or 0.
+Turns = tuple[Any, np.ndarray]  # Token ids, and the number of each token's answer: from 1, or 0 outside any answer.
 
 
 class SftEncoder:
-    dtypes: Mapping[str, str] = {"tokens": "<i4", "scored": "?", "asked": "<i4"}  # How many precede the last answer.
+    # `asked` is the length of the prompt: the tokens before the last answer.
+    dtypes: Mapping[str, str] = {"tokens": "<i4", "scored": "?", "asked": "<i4"}
     forms = (("messages",), ("prompt", "completion"), ("input_ids",))
 
-    def __init__(self, job: Run, tokenizer: Tokenizer | None) -> None:
-        self.flags, self.seq_length, self.vocab_size = job.settings.sft, job.seq_length, job.config.vocab_size
+    def __init__(self, run: Run[SftSettings], tokenizer: Tokenizer | None) -> None:
+        self.flags = run.settings.sft
+        self.seq_length = run.seq_length
+        self.vocab_size = run.config.vocab_size
         self.chat = Chat(tokenizer) if tokenizer else None
-        self.eod = next((token for token in (job.vocabulary.eod, *job.config.eos_token_ids) if token is not None), None)
-        self.bos, self.bos_flagged = job.vocabulary.bos, job.settings.chat.prepend_bos is not None
+        self.eod = end_token(run)
+        self.bos = run.vocabulary.bos
+        self.bos_flagged = run.settings.chat.prepend_bos is not None
         self.key = ["sft", VERSION, asdict(self.flags), self.seq_length, self.vocab_size, self.eod]
         self.key += [self.bos, self.bos_flagged]
 
     def encode(self, fields: Fields) -> Encoded | Dropped:
-        tokens, turns = self._form(fields)
+        tokens, turns = self._turns(fields)
         scored = {"assistant": turns > 0, "last": turns == turns.max(initial=1), "all": turns >= 0}[self.flags.loss_on]
         scored[:1] = False  # Nothing comes before the first token to predict it.
         if not scored.any():
@@ -57,36 +62,36 @@ class SftEncoder:
         if not scored[: self.seq_length].any():
             return Dropped(f"the answer starts after --seq-length {self.seq_length}")
         end = np.flatnonzero(scored[: self.seq_length])[-1] + 1  # What follows the last scored token changes no loss.
-        asked = self._prompt_length(fields, tokens) if self.flags.prompt_column else turns[:end].argmax()
+        column = self.flags.prompt_column
+        asked = self._prompt_length(fields, column, tokens) if column else turns[:end].argmax()
         arrays = {"tokens": tokens[:end], "scored": scored[:end], "asked": np.array([asked])}
         return Encoded(arrays, truncated=bool(scored[end:].any()))
 
     def show(self, arrays: Arrays) -> list[str]:
-        stretches = []
+        spans = []
         for scored, pairs in groupby(
             zip(arrays["scored"], arrays["tokens"].tolist(), strict=True), lambda pair: pair[0]
         ):
             ids = [token for _, token in pairs]
             text = shortened(self.chat.tokenizer.decode(ids) if self.chat else json.dumps(ids)[1:-1])
-            stretches.append(f"[[{text}]]" if scored else text)
-        more = " ..." * (len(stretches) > SHOWN_STRETCHES)
-        return [f"first example, with the scored part in [[ ]]: {''.join(stretches[:SHOWN_STRETCHES])}{more}"]
+            spans.append(f"[[{text}]]" if scored else text)
+        more = " ..." if len(spans) > SHOWN_SPANS else ""
+        return [f"first example, with the scored part in [[ ]]: {''.join(spans[:SHOWN_SPANS])}{more}"]
 
-    def _prompt_length(self, fields: Fields, tokens: Any) -> int:
-        name = self.flags.prompt_column
+    def _prompt_length(self, fields: Fields, name: str, tokens: Any) -> int:
         prompt = integers_of(field_of(fields, name), name)
         length = len(prompt[real_span(prompt, self.flags.pad_token_id, None)])
         if length >= len(tokens):
             raise MalformedRow(f"{name!r} has {length} tokens, and so is not the start of a row of {len(tokens)}")
         return length
 
-    def _form(self, fields: Fields) -> Turns:
+    def _turns(self, fields: Fields) -> Turns:
         has = {name for name, value in fields.items() if value is not None}
-        ready = self.flags.token_column or "input_ids" in has
-        if self.bos_flagged and (ready or "messages" in has or isinstance(fields.get("prompt"), list)):
+        pretokenized = self.flags.token_column or "input_ids" in has
+        if self.bos_flagged and (pretokenized or "messages" in has or isinstance(fields.get("prompt"), list)):
             raise UserError(BOS_IS_FOR_TEXT)
-        if ready:
-            return self._ready(fields, self.flags.token_column or "input_ids")
+        if pretokenized:
+            return self._pretokenized(fields, self.flags.token_column or "input_ids")
         if self.flags.pad_token_id is not None:
             raise UserError("--pad-token-id is for rows of token ids. Name their column with --token-column.")
         if "messages" not in has and not fields.keys() >= {"prompt", "completion"}:
@@ -113,39 +118,49 @@ class SftEncoder:
         asking = with_bos(first, self.bos)
         return [*asking, *second, self.eod], np.repeat([0, 1], [len(asking), len(second) + 1])
 
-    def _ready(self, fields: Fields, name: str) -> Turns:
-        """Padding is known by its place: an `attention_mask`, or the runs of --pad-token-id at the two ends."""
+    def _pretokenized(self, fields: Fields, name: str) -> Turns:
+        """Padding is where `attention_mask` is 0, or else the runs of --pad-token-id at the row's two ends."""
         tokens = integers_of(field_of(fields, name), name)
-        beside = {
+        masks = {
             other: integers_of(fields[other], other)
             for other in ("attention_mask", "labels", "assistant_masks", "completion_mask")
             if fields.get(other) is not None
         }
-        for other, values in beside.items():
+        for other, values in masks.items():
             if len(values) != len(tokens):
                 raise MalformedRow(f"{other!r} has {len(values)} entries for the {len(tokens)} of {name!r}")
         real: Any = real_span(tokens, self.flags.pad_token_id, self.eod)
-        real = beside.pop("attention_mask") != 0 if "attention_mask" in beside else real
+        real = masks.pop("attention_mask") != 0 if "attention_mask" in masks else real
         try:
             check_ids(tokens[real], name, self.vocab_size)
         except MalformedRow as error:
             raise MalformedRow(f"{error}. If that is padding, give --pad-token-id") from None
         scored = np.ones(len(tokens), bool)
-        if "labels" in beside:
-            scored = (labels := beside.pop("labels")) != IGNORED
+        if "labels" in masks:
+            scored = (labels := masks.pop("labels")) != IGNORED
             if (labels != tokens)[real][scored[real]].any():
                 raise MalformedRow(f"each of 'labels' must be {IGNORED} or the token of {name!r} in the same place")
-        for mask in beside.values():
+        for mask in masks.values():
             scored &= mask != 0
         starts = np.diff(scored[real].astype(np.int64), prepend=0) > 0
         return tokens[real], np.cumsum(starts) * scored[real]
 
 
-def _decoder(job: Run, start: Start, tokenizer: Tokenizer | None) -> Tokenizer | None:
-    """The ranks need the tokenizer only for sampled answers."""
-    if job.settings.sft.eval_new_tokens and tokenizer is None:
-        raise UserError("--eval-new-tokens compares texts, and so needs a tokenizer. Give --tokenizer-model.")
-    return tokenizer if job.settings.sft.eval_new_tokens else None
+class SftRecipe(RowRecipe[SftSettings, Tokenizer | None]):
+    task = "megalm.tasks.sft.task:SFT"
+    has_prompts = True
+
+    def encoder(self, run: Run[SftSettings], tokenizer: Tokenizer | None) -> SftEncoder:
+        return SftEncoder(run, tokenizer)
+
+    def resources(self, run: Run[SftSettings], start: Start, tokenizer: Tokenizer | None) -> Tokenizer | None:
+        """The ranks need the tokenizer only to decode generated answers."""
+        if not run.settings.sft.eval_new_tokens:
+            return None
+        check_samples_dir(run, run.settings.samples)
+        if tokenizer is None:
+            raise UserError("--eval-new-tokens compares texts, and so needs a tokenizer. Give --tokenizer-model.")
+        return tokenizer
 
 
-RECIPE = Recipe("megalm.tasks.sft.task:SFT", SftEncoder, prompted=True, ready=_decoder)
+RECIPE = SftRecipe()

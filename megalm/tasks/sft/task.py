@@ -1,7 +1,5 @@
 """Supervised fine-tuning: next-token prediction on the scored part of each example."""
 
-from typing import Any
-
 import numpy as np
 
 from megalm.data.example import Example
@@ -10,46 +8,56 @@ from megalm.errors import UserError
 from megalm.inference.completions import completion_text, evaluate_generation
 from megalm.inference.config import SamplingParams
 from megalm.metrics.samples import NAMES
+from megalm.tasks.finetune.data import RowData
 from megalm.tasks.finetune.task import Finetune
-from megalm.tasks.pretrain.task import NextToken
-from megalm.training.model import Model
+from megalm.tasks.sft.config import SftSettings
+from megalm.tokenizer.load import Tokenizer
+from megalm.training.objective import Metrics
 from megalm.training.run import Run
+from megalm.training.start import State
+from megalm.training.task import Split
 
-SAMPLED_AT_ONCE = 32  # By each replica.
+GENERATION_BATCH_SIZE = 32  # On each DP rank.
 
 
-class SFT(NextToken, Finetune):
-    def __init__(self, job: Run, state: dict[str, Any] | None) -> None:
-        NextToken.__init__(self, job.seq_length)
-        Finetune.__init__(self, job, state)
-        self.tokenizer, sampled = job.ready, self.sampled_rows() if job.settings.sft.eval_new_tokens else []
-        texts = (np.split(arrays["tokens"], arrays["asked"]) for _, arrays in sampled)
+class SFT(Finetune[SftSettings, Tokenizer | None]):
+    def __init__(self, run: Run[SftSettings, RowData[Tokenizer | None]], state: State | None) -> None:
+        super().__init__(run, state)
+        rows = self.rows_to_complete() if run.settings.sft.eval_new_tokens else []
+        texts = (np.split(arrays["tokens"], arrays["asked"]) for _, arrays in rows)
         self.exchanges = [(prompt, answer) for prompt, answer in texts if len(prompt) and len(answer)]
-        if sampled and not self.exchanges:
+        if rows and not self.exchanges:
             raise UserError("--eval-new-tokens found no prompt in the rows. For token ids, give --prompt-column.")
-        self.measures = ["completion_length", "stopped", *NAMES] if sampled else []
 
     def example(self, arrays: Arrays) -> Example:
-        tokens, weights = arrays["tokens"].astype(np.int64), arrays["scored"][1:].astype(np.float32)
+        tokens = arrays["tokens"].astype(np.int64)
+        weights = arrays["scored"][1:].astype(np.float32)
         length = len(weights)
         return Example(
             tokens[:-1], tokens[1:], weights, np.arange(length), np.array([0, length]), np.zeros(1, np.int64)
         )
 
-    def measure(self, model: Model, step: int) -> dict[str, float]:
-        """Samples each row's last answer anew, and compares the two."""
-        if not self.exchanges:
-            return {}
-        temperature, tokenizer = self.settings.samples.eval_temperature, self.tokenizer
+    def evaluate(self, split: Split, step: int) -> Metrics:
+        """With --eval-new-tokens, also generates each row's last answer and compares it with the row's own."""
+        metrics = super().evaluate(split, step)
+        tokenizer, new_tokens = self.data.resources, self.settings.sft.eval_new_tokens
+        if not (metrics and tokenizer and new_tokens):
+            return metrics
+        temperature = self.settings.samples.eval_temperature
         sampling = SamplingParams(
-            self.settings.sft.eval_new_tokens,
+            new_tokens,
             temperature or 1.0,
             greedy=temperature is None,
-            stop_tokens=model.config.eos_token_ids,
-            seed=self.seed,
-            batch_size=SAMPLED_AT_ONCE,
+            stop_tokens=self.run.config.eos_token_ids,
+            seed=self.settings.run.seed,
+            batch_size=GENERATION_BATCH_SIZE,
         )
-        unspoken = [*sampling.stop_tokens, *(tokenizer.vocabulary[token] for token in tokenizer.special_tokens())]
-        references = [completion_text(tokenizer, *exchange, unspoken) for exchange in self.exchanges]
+        special = [*sampling.stop_tokens, *(tokenizer.vocabulary[token] for token in tokenizer.special_tokens())]
+        references = [completion_text(tokenizer, *exchange, special) for exchange in self.exchanges]
         prompts = [prompt for prompt, _ in self.exchanges]
-        return evaluate_generation(model, tokenizer, prompts, references, sampling, self.samples_table(step))
+        table = self.settings.samples.table_path(step)
+        return metrics | evaluate_generation(self.model, tokenizer, prompts, references, sampling, table)
+
+    def evaluation_metric_names(self) -> list[str]:
+        generated = ["completion_length", "stopped", *NAMES] if self.exchanges else []
+        return super().evaluation_metric_names() + generated

@@ -1,88 +1,115 @@
-"""What a run puts in a checkpoint, and how it finds and reads one again."""
+"""When a run saves, what its checkpoints hold, and how it finds the one to start from."""
 
-from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from megalm.checkpoint.format import optimizer_step_key
 from megalm.checkpoint.load import open_model
 from megalm.checkpoint.recovery import newest_intact, verify_checksums
+from megalm.checkpoint.run_folder import saves_in
 from megalm.checkpoint.save import Checkpointer
 from megalm.checkpoint.source import ModelSource
+from megalm.config.data import MaskFlags
 from megalm.config.flags import flag_name, flag_values
+from megalm.distributed.collectives import on_rank_zero
 from megalm.distributed.mesh import Group
 from megalm.errors import UserError
-from megalm.training.model import Model
-from megalm.training.progress import Progress
-from megalm.training.run import Run, leave_note
-from megalm.training.task import Course
+from megalm.training.callbacks import Callback
+from megalm.training.run import Run, write_start_note
+from megalm.training.start import State
 
-# The settings whose change on a resume is worth a line. The model cannot change, and the data reports its own.
-WATCHED = ("run", "optimizer", "scaling", "layout", "masks")
+if TYPE_CHECKING:
+    from megalm.training.trainer import Trainer
 
 
-def open_store(job: Run, host: Group) -> Checkpointer | None:
-    saving = job.settings.saving
-    if not saving.save or job.settings.run.skip_train:
+class Checkpoint(Callback):
+    """Saves every --save-interval steps, when another callback requests it, and when the run leaves."""
+
+    def on_step_end(self, trainer: "Trainer") -> None:
+        interval = trainer.run.settings.saving.save_interval
+        due = trainer.leaving or trainer.save_requested or (interval and trainer.progress.step % interval == 0)
+        if due and trainer.checkpointer:
+            _save(trainer, trainer.checkpointer)
+
+    def on_train_end(self, trainer: "Trainer") -> None:
+        checkpointer, step = trainer.checkpointer, trainer.progress.step
+        if checkpointer is None:
+            return
+        if step > trainer.first_step:
+            checkpointer.wait()
+            trainer.say(f"saved step {step} in {checkpointer.folder}")
+        elif on_rank_zero(trainer.mesh.host, lambda: not saves_in(checkpointer.folder)):
+            _save(trainer, checkpointer)  # --load named a finished run in another folder.
+            checkpointer.wait()
+
+
+def _save(trainer: "Trainer", checkpointer: Checkpointer) -> None:
+    run, task, progress = trainer.run, trainer.task, trainer.progress
+    with trainer.paused():
+        state = {
+            "run": run.id,
+            "origin": run.origin,
+            "progress": asdict(progress),
+            "optimizer_step": task.model.backend.optimizer_step(),
+            "data": task.position(progress.samples),
+            "dtype": str(task.model.dtype).removeprefix("torch."),
+            "vocabulary": {name: vars(run.vocabulary)[name] for name in ("size", "eod", "fingerprint", "bos")},
+            "settings": flag_values(run.settings),
+        }
+        state |= {optimizer_step_key(name): model.backend.optimizer_step() for name, model in task.other_models.items()}
+        others = {name: (model.backend.shards(), model.config) for name, model in task.other_models.items()}
+        checkpointer.save(progress.step, task.model.backend.shards(), run.config, state, run.vocabulary.files, others)
+
+
+def open_checkpointer(run: Run, host: Group) -> Checkpointer | None:
+    flags = run.settings.saving
+    if not flags.save or run.settings.run.skip_train:
         return None
-    protect = [Path(job.origin["folder"])] if job.origin else []
-    store = Checkpointer(
-        Path(saving.save), host, keep_last=saving.keep_last, keep_every=saving.keep_every, protect=protect
-    )
+    folder, protect = Path(flags.save), [Path(run.origin["folder"])] if run.origin else []
+    checkpointer = Checkpointer(folder, host, keep_last=flags.keep_last, keep_every=flags.keep_every, protect=protect)
     if host.rank == 0:
-        leave_note(job.settings)
-    return store
+        write_start_note(run.settings, folder)
+    return checkpointer
 
 
-def find_source(job: Run, store: Checkpointer | None, host: Group) -> tuple[ModelSource | None, list[str]]:
-    """The weights to start from, with their checksums verified, and what was found on the way."""
-    own, notices = newest_intact(store.folder, host, repair=True) if store else (None, [])
-    notices = [*(store.notices if store else []), *notices]
-    if own and own.state:
-        if own.state["run"] != job.run:
-            raise UserError(
-                f"another run saved in {own.folder.parent} while this one was starting. Use another --save."
-            )
-        return own, notices
-    if job.resume:
-        source, more = newest_intact(Path(job.resume), host, repair=False)
+def find_source(run: Run, checkpointer: Checkpointer | None, host: Group) -> tuple[ModelSource | None, list[str]]:
+    """The weights to start from, with their checksums verified, and notices about damaged checkpoints."""
+    notices = []
+    if checkpointer:
+        own, repairs = newest_intact(checkpointer.folder, host, repair=True)
+        notices = [*checkpointer.notices, *repairs]
+        if own and own.state:
+            if own.state["run"] != run.id:
+                raise UserError(
+                    f"another run saved in {own.folder.parent} while this one was starting. Use another --save."
+                )
+            return own, notices
+    if run.resume:
+        source, damage = newest_intact(Path(run.resume), host, repair=False)
         if source is None:
-            raise UserError(f"the checkpoint in {job.resume} disappeared while the run was starting.")
-        return source, notices + more
-    if job.settings.start.init_from:
-        source = open_model(job.settings.start.init_from)
+            raise UserError(f"the checkpoint in {run.resume} disappeared while the run was starting.")
+        return source, notices + damage
+    if run.settings.start.init_from:
+        source = open_model(run.settings.start.init_from)
         verify_checksums(source, host)
         return source, notices + source.notices
     return None, notices
 
 
-def save(
-    store: Checkpointer, job: Run, model: Model, task: Course, progress: Progress, others: Mapping[str, Model]
-) -> None:
-    state = {
-        "run": job.run,
-        "origin": job.origin,
-        "progress": asdict(progress),
-        "optimizer_step": model.backend.optimizer_step(),
-        "data": task.position(progress.samples),
-        "dtype": str(model.dtype).removeprefix("torch."),
-        "vocabulary": {name: getattr(job.vocabulary, name) for name in ("size", "eod", "fingerprint", "bos")},
-        "settings": flag_values(job.settings),
-    }
-    state |= {optimizer_step_key(name): other.backend.optimizer_step() for name, other in others.items()}
-    beside = {name: (other.backend.shards(), other.config) for name, other in others.items()}
-    store.save(progress.step, model.backend.shards(), job.config, state, job.vocabulary.files, beside)
-
-
-def changed_settings(job: Run, state: dict[str, Any]) -> list[str]:
-    groups = (getattr(job.settings, group) for group in WATCHED if hasattr(job.settings, group))
-    now = {name: value for group in groups for name, value in flag_values(group).items() if name != "overwrite"}
+def changed_settings(run: Run, state: State) -> list[str]:
+    """The flags that differ from the checkpoint's. The model cannot change, and the task reports changed data."""
+    settings = run.settings
+    groups = (settings.run, settings.optimizer, settings.scaling, settings.layout, MaskFlags())
+    watched = {name for group in groups for name in flag_values(group)} - {"overwrite"}
+    now = {name: value for name, value in flag_values(settings).items() if name in watched}
     pairs = {name: (_shown(state["settings"].get(name, value)), _shown(value)) for name, value in now.items()}
     return [f"{flag_name(name)} {old} -> {new}" for name, (old, new) in pairs.items() if old != new]
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     if isinstance(value, list | tuple):
         return " ".join(map(str, value)) or "unset"
-    return "unset" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "unset" if value is None else str(value)

@@ -1,47 +1,29 @@
-"""Evaluation: always the same samples, each counted once, whatever the layout."""
+"""Evaluates every --eval-interval steps, and at the end of the run."""
 
-import math
-from collections.abc import Sequence
-from contextlib import closing
-from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING
 
-import torch
+from megalm.training.callbacks import Callback
 
-from megalm.training.loader import Loader
-from megalm.training.model import Model
-from megalm.training.step import forward_only, read_sums
-from megalm.training.task import EvaluationSet, Objective, Sums, Task
-
-PREFIXES = {"valid": "eval", "test": "test"}
+if TYPE_CHECKING:
+    from megalm.training.trainer import Trainer
 
 
-def evaluate(model: Model, task: Task, split: str) -> dict[str, Any]:
-    """Empty if there is nothing to evaluate. Several sets are pooled by their weights, and also reported apart."""
-    run, sets = model.settings.run, task.evaluation(split)
-    if not sets or run.eval_iters == 0:
-        return {}
-    results = []
-    if run.eval_iters is None:
-        results = [(part.name, 1.0, sums_over(model, task, part, part.size)) for part in sets]
-    else:
-        counts = [min(p.size, max(1, math.ceil(run.eval_iters * p.weight)) * run.global_batch_size) for p in sets]
-        for part, count in zip(sets, counts, strict=True):
-            results.append((part.name, part.weight * sum(counts) / count, sums_over(model, task, part, count)))
-    return {f"{PREFIXES[split]}_{name}": value for name, value in pooled_metrics(task, results).items()}
+def evaluation_due(trainer: "Trainer") -> bool:
+    return trainer.finished or trainer.progress.step % trainer.run.settings.run.eval_interval == 0
 
 
-def pooled_metrics(task: Task, results: Sequence[tuple[str, float, Sums]]) -> dict[str, Any]:
-    """`results` has each set's name, its weight in the pool and its sums."""
-    pooled: dict[str, Any] = {name: sum(weight * sums[name] for _, weight, sums in results) for name in task.sums}
-    apart = {f"{name}/{part}": value for part, _, sums in results for name, value in task.set_metrics(sums).items()}
-    return task.metrics(pooled, evaluating=True) | (apart if len(results) > 1 else {})
+class Evaluate(Callback):
+    """A step is evaluated before it is saved, since a resume starts after that step and would not make up for it.
 
+    A run that is leaving saves first, since its time may be short.
+    """
 
-def sums_over(model: Model, objective: Objective, part: EvaluationSet, count: int) -> Sums:
-    """Of a set's first examples, without gradients. All ranks must call this together, and get the same sums."""
-    edges = [*range(0, count, model.settings.run.global_batch_size), count]
-    spans = [range(start, end) for start, end in pairwise(edges)]
-    with closing(Loader(model, objective, part.examples)) as loader:
-        parts = [forward_only(model, objective, loader.load(*pair).batches) for pair in pairwise([*spans, range(0)])]
-    return read_sums([torch.stack(parts).sum(0)], objective, model.mesh)[0]
+    def on_step_end(self, trainer: "Trainer") -> None:
+        if evaluation_due(trainer) and not trainer.leaving:
+            trainer.evaluate("valid")
+
+    def on_train_end(self, trainer: "Trainer") -> None:
+        if evaluation_due(trainer):
+            trainer.evaluate("valid")
+        if trainer.finished:
+            trainer.evaluate("test")

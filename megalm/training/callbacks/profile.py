@@ -1,36 +1,53 @@
-"""--profile."""
+"""--profile: writes a torch profiler trace of a few steps for each rank."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torch import profiler
 
-from megalm.config.settings import SpeedFlags
-from megalm.distributed.mesh import Mesh
 from megalm.files import atomic_write
+from megalm.training.callbacks import Callback
+
+if TYPE_CHECKING:
+    from megalm.training.trainer import Trainer
 
 
-@contextmanager
-def profiling(
-    flags: SpeedFlags, mesh: Mesh, first_step: int, say: Callable[[str], None]
-) -> Iterator[Callable[[], None]]:
-    """Gives the function to call after each step."""
-    if not flags.profile:
-        yield lambda: None
-        return
-    path = Path(flags.profile_dir, f"step{first_step + flags.profile_step_start}-rank{mesh.world.rank}.json")
-    written = []
+class Profile(Callback):
+    def __init__(self) -> None:
+        self.profile: profiler.profile | None = None
+        self.written = False
 
-    def write(profile: profiler.profile) -> None:
-        with atomic_write(path) as aside:
-            profile.export_chrome_trace(str(aside))
-        written.append(path)
-        say(f"wrote a trace for each rank, such as {path}")
+    def on_train_start(self, trainer: "Trainer") -> None:
+        flags = trainer.run.settings.speed
+        if not flags.profile or trainer.finished:
+            return
+        name = f"step{trainer.first_step + flags.profile_step_start}-rank{trainer.mesh.world.rank}.json"
+        path = Path(flags.profile_dir, name)
 
-    before, active = flags.profile_step_start - 1, flags.profile_step_end - flags.profile_step_start + 1
-    plan = profiler.schedule(wait=max(0, before - 1), warmup=min(1, before), active=active, repeat=1)
-    with profiler.profile(schedule=plan, on_trace_ready=write, record_shapes=True) as profile:
-        yield profile.step
-    if not written:
-        say(f"warning: no trace was written: the run ended before --profile-step-start {flags.profile_step_start}.")
+        def write(profile: profiler.profile) -> None:
+            with atomic_write(path) as temporary:
+                profile.export_chrome_trace(str(temporary))
+            self.written = True
+            trainer.say(f"wrote a trace for each rank, such as {path}")
+
+        before = flags.profile_step_start - 1
+        active = flags.profile_step_end - before
+        schedule = profiler.schedule(wait=max(0, before - 1), warmup=min(1, before), active=active, repeat=1)
+        self.profile = profiler.profile(schedule=schedule, on_trace_ready=write, record_shapes=True)
+        self.profile.start()
+
+    def on_step_end(self, trainer: "Trainer") -> None:
+        if self.profile:
+            self.profile.step()
+
+    def on_train_end(self, trainer: "Trainer") -> None:
+        if self.profile:
+            self.close()  # Writes the trace of a run that ended among the profiled steps.
+            if not self.written:
+                start = trainer.run.settings.speed.profile_step_start
+                trainer.say(f"warning: no trace was written: the run ended before --profile-step-start {start}.")
+
+    def close(self) -> None:
+        profile, self.profile = self.profile, None
+        if profile:
+            profile.stop()

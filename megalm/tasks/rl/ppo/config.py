@@ -120,3 +120,7 @@ def frozen_settings(settings: PpoSettings) -> PpoSettings:
         offload_parameters=layout.offload_parameters if flags.offload_frozen is None else flags.offload_frozen,
         **{name: name == flags.frozen_dtype for name in ("bf16", "fp16", "fp32") if flags.frozen_dtype},
     )
+
+
+SETTINGS = PpoSettings
+ABOUT = "Trains a language model by PPO, on rows of `prompt`, against a reward model or a Python function."

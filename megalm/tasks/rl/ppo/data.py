@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,8 @@ import numpy as np
 from megalm.checkpoint.format import open_step
 from megalm.checkpoint.load import open_model
 from megalm.checkpoint.source import ModelSource
-from megalm.config.deepspeed import check_installed
 from megalm.config.flags import with_flags_set
-from megalm.config.validation import resolve_settings
+from megalm.config.validation import check_backend, resolve_layout
 from megalm.data.rows.chat import CLOSE, Chat
 from megalm.data.rows.dataset import Arrays
 from megalm.data.rows.encode import Dropped, Encoded, MalformedRow
@@ -30,13 +30,13 @@ from megalm.errors import UserError
 from megalm.inference.config import longest_text
 from megalm.models.config import ModelConfig
 from megalm.models.spec import balanced_layers
-from megalm.tasks.finetune.data import Recipe, language_model
-from megalm.tasks.rl.ppo.config import frozen_settings
+from megalm.tasks.finetune.data import RowRecipe, check_samples_dir
+from megalm.tasks.rl.ppo.config import PpoSettings, frozen_settings
 from megalm.tasks.rl.rewards import Prompt, check_function
 from megalm.tokenizer.load import Tokenizer, tokenizer_in
 from megalm.tokenizer.resolve import BOS_IS_FOR_TEXT, prompt_bos, with_bos
-from megalm.training.run import Run
-from megalm.training.start import Start
+from megalm.training.run import Run, without_dropout
+from megalm.training.start import Reference, Start, find_reference
 
 VERSION = 1
 VALUE = "value"  # The value model's name in a checkpoint.
@@ -52,12 +52,12 @@ class PromptEncoder:
     dtypes: Mapping[str, str] = {"tokens": "<i4", "notes": "u1"}
     forms = (("prompt",), ("messages",))
 
-    def __init__(self, job: Run, tokenizer: Tokenizer | None) -> None:
-        self.bos, self.vocab_size = job.vocabulary.bos, job.config.vocab_size
-        self.column, self.pad = job.settings.ppo.token_column, job.settings.ppo.pad_token_id
-        self.max_length = job.seq_length - job.settings.ppo.max_new_tokens
-        self.bos_flagged = job.settings.chat.prepend_bos is not None
-        self.for_function = job.settings.scoring.reward_function is not None
+    def __init__(self, run: Run[PpoSettings], tokenizer: Tokenizer | None) -> None:
+        self.bos, self.vocab_size = run.vocabulary.bos, run.config.vocab_size
+        self.column, self.pad = run.settings.ppo.token_column, run.settings.ppo.pad_token_id
+        self.max_length = run.seq_length - run.settings.ppo.max_new_tokens
+        self.bos_flagged = run.settings.chat.prepend_bos is not None
+        self.for_function = run.settings.scoring.reward_function is not None
         self.chat = Chat(tokenizer) if tokenizer else None
         self.chat_suffix = _chat_suffix(self.chat) if self.chat and self.chat.template else []
         self.key = ["ppo", VERSION, self.column, self.pad, self.max_length, self.vocab_size, self.for_function]
@@ -129,30 +129,31 @@ class ModelPlan:
 
 @dataclass(frozen=True)
 class PPOModels:
-    reference: ModelPlan
+    reference: Reference
     reward: ModelPlan | None
     value: ModelPlan
     tokenizer: Tokenizer | None
-    identities: dict[str, str]  # Stored in checkpoints, to recognise the reference model and the reward on resume.
+    identities: dict[str, str | None]  # Stored in checkpoints, to recognise the reference and the reward on resume.
     lines: list[str]  # Warnings and notes for the log.
 
 
-def resolve_models(job: Run, start: Start, tokenizer: Tokenizer | None) -> PPOModels:
-    settings, scoring = job.settings, job.settings.scoring
+def resolve_models(run: Run[PpoSettings], start: Start, tokenizer: Tokenizer | None) -> PPOModels:
+    settings, scoring = run.settings, run.settings.scoring
     saved = start.state["data"].get("ppo") if start.state else {}
     if saved is None:
         raise UserError("that checkpoint is not of a PPO run. Give it as --init-from, with a new --save folder.")
-    _check_run(job, tokenizer)
-    reference = _reference(job, start, saved)
+    _check_run(run, tokenizer)
+    reference = find_reference(settings, start, Reference(saved["folder"], saved["reference"]) if saved else None)
     reward, lines = None, []
     if scoring.reward_model:
         reward = open_model(scoring.reward_model)
-        lines += _check_reward(job, reward, tokenizer)
-    else:
+        lines += _check_reward(run, reward, tokenizer)
+    elif scoring.reward_function:
         check_function(scoring.reward_function)
 
-    identities = {"reference": reference.identity, "folder": str(reference.folder.resolve())}
-    identities["reward"] = reward.identity if reward else scoring.reward_function
+    folder = str(Path(reference.folder).resolve())
+    reward_identity = reward.identity if reward else scoring.reward_function
+    identities = {"reference": reference.identity, "folder": folder, "reward": reward_identity}
     if saved and saved["reward"] != identities["reward"]:
         if not settings.data.allow_data_change:
             raise UserError(
@@ -161,90 +162,75 @@ def resolve_models(job: Run, start: Start, tokenizer: Tokenizer | None) -> PPOMo
             )
         lines.append("data changed: the reward")
 
-    new_head = replace(job.config, num_labels=1, score_std=INITIAL_VALUE_STD * job.config.hidden_size**-0.5)
+    new_head = replace(run.config, num_labels=1, score_std=INITIAL_VALUE_STD * run.config.hidden_size**-0.5)
     value = open_step(start.source.folder, VALUE) if saved and start.source else reward
-    value_plan = _model_plan(job, value or reference, value.config if value else new_head)
+    value_plan = _model_plan(run, value.folder, value.config) if value else _model_plan(run, reference.folder, new_head)
     heads = value_plan.config.num_query_groups
-    if heads < settings.layout.tp and heads != job.config.num_query_groups:
+    if heads < settings.layout.tp and heads != run.config.num_query_groups:
         raise UserError(f"the value model has {heads} KV heads, unlike the policy. Use --tp {heads} or less.")
-    reward_plan = _model_plan(job, reward, reward.config) if reward else None
-    reference_plan = _model_plan(job, reference, job.config)
-    return PPOModels(reference_plan, reward_plan, value_plan, tokenizer, identities, lines)
+    reward_plan = _model_plan(run, reward.folder, reward.config) if reward else None
+    return PPOModels(reference, reward_plan, value_plan, tokenizer, identities, lines)
 
 
-def _check_run(job: Run, tokenizer: Tokenizer | None) -> None:
-    settings = job.settings
-    if settings.ppo.max_new_tokens >= job.seq_length:
+def _check_run(run: Run[PpoSettings], tokenizer: Tokenizer | None) -> None:
+    settings = run.settings
+    if settings.ppo.max_new_tokens >= run.seq_length:
         raise UserError(
             f"--max-new-tokens {settings.ppo.max_new_tokens} leaves no room for a prompt in --seq-length "
-            f"{job.seq_length}. Use {job.seq_length // 2}, say."
+            f"{run.seq_length}. Use {run.seq_length // 2}, say."
         )
-    if not job.config.eos_token_ids and settings.scoring.unfinished_score is not None:
+    if not run.config.eos_token_ids and settings.scoring.unfinished_score is not None:
         raise UserError("the model has no end token to miss. Give --eod-token, or --missing-eos-penalty none.")
     if tokenizer is None and (settings.scoring.reward_function or settings.samples.samples_dir):
         raise UserError("--reward-function and --samples-dir need text, and so a tokenizer. Give --tokenizer-model.")
-    if frozen_settings(settings).layout.deepspeed:
-        check_installed()
+    check_backend(frozen_settings(settings))
 
 
-def _reference(job: Run, start: Start, saved: dict[str, Any]) -> ModelSource:
-    """The initial policy. Checkpoints do not store it, so a resumed run must find the same weights again."""
-    if not saved:
-        if start.source is None or start.source.config.num_labels:
-            raise UserError("PPO improves a language model. Give one with --init-from, such as `megalm sft`'s.")
-        return start.source
-    for name in filter(None, (saved["folder"], job.settings.start.init_from)):
-        try:
-            if (source := open_model(name)).identity == saved["reference"]:
-                return source
-        except UserError:
-            continue
-    raise UserError(
-        f"the model that this run started from, and measures KL against, is no longer in {saved['folder']}. "
-        "Give its new place as --init-from."
-    )
-
-
-def _check_reward(job: Run, reward: ModelSource, tokenizer: Tokenizer | None) -> list[str]:
+def _check_reward(run: Run[PpoSettings], reward: ModelSource, tokenizer: Tokenizer | None) -> list[str]:
     """Checks that the reward model can read the policy's token ids. Returns warnings."""
-    config, name = reward.config, f"--reward-model {job.settings.scoring.reward_model}"
+    config, name = reward.config, f"--reward-model {run.settings.scoring.reward_model}"
     if config.num_labels != 1:
         raise UserError(f"{name} does not give one score for a text. `megalm reward` trains a model that does.")
     rm_tokenizer = tokenizer_in(reward.folder) if tokenizer else None
     mismatch = tokenizer and rm_tokenizer and not tokenizer.vocabulary.items() <= rm_tokenizer.vocabulary.items()
-    if mismatch or config.vocab_size < job.config.vocab_size:
+    if mismatch or config.vocab_size < run.config.vocab_size:
         raise UserError(
             f"{name} has another tokenizer or a smaller vocabulary than the policy. Train one from the policy's "
             "own starting point, or call it from a --reward-function, which gets text."
         )
-    if (limit := longest_text(config)) and limit < job.seq_length:
+    if (limit := longest_text(config)) and limit < run.seq_length:
         raise UserError(f"{name} reads at most {limit} tokens. Use --seq-length {limit}.")
-    if rm_tokenizer and prompt_bos(None, reward, rm_tokenizer) != job.vocabulary.bos:
+    if rm_tokenizer and prompt_bos(None, reward, rm_tokenizer) != run.vocabulary.bos:
         return [f"warning: only one of the policy and {name} starts a text prompt with BOS. Both get the policy's."]
     return []
 
 
-def _model_plan(job: Run, source: ModelSource, config: ModelConfig) -> ModelPlan:
-    layers = job.settings.layout.pipeline_layers
-    if config.num_labels:
-        settings = with_flags_set(job.settings, pipeline_layers=(), eval_iters=1)
-        try:
-            resolve_settings(settings, config, job.seq_length, job.layout.world)
-        except UserError as error:
-            raise UserError(f"for the reward model, {error}") from None
-        layers = balanced_layers(config, job.seq_length, len(layers))
-    return ModelPlan(str(source.folder), _without_dropout(config), layers)
+def _model_plan(run: Run[PpoSettings], folder: str | Path, config: ModelConfig) -> ModelPlan:
+    """A model with a scalar head may have another shape than the policy, so its layout is checked and balanced anew."""
+    try:
+        resolve_layout(with_flags_set(run.settings, pipeline_layers=()), config, run.layout.world)
+    except UserError as error:
+        raise UserError(f"for the reward model, {error}") from None
+    layers = balanced_layers(config, run.seq_length, len(run.settings.layout.pipeline_layers))
+    return ModelPlan(str(folder), without_dropout(config), layers)
 
 
-def _without_dropout(config: ModelConfig) -> ModelConfig:
-    return replace(config, embedding_dropout=0.0, hidden_dropout=0.0, attention_dropout=0.0)
+class PpoRecipe(RowRecipe[PpoSettings, PPOModels]):
+    task = "megalm.tasks.rl.ppo.task:PPO"
+    has_prompts = True
+
+    def encoder(self, run: Run[PpoSettings], tokenizer: Tokenizer | None) -> PromptEncoder:
+        return PromptEncoder(run, tokenizer)
+
+    def configure(self, settings: PpoSettings, config: ModelConfig) -> ModelConfig:
+        return without_dropout(super().configure(settings, config))
+
+    def resources(self, run: Run[PpoSettings], start: Start, tokenizer: Tokenizer | None) -> PPOModels:
+        check_samples_dir(run, run.settings.samples)
+        return resolve_models(run, start, tokenizer)
+
+    def generated_tokens(self, settings: PpoSettings) -> int:
+        return settings.ppo.max_new_tokens
 
 
-RECIPE = Recipe(
-    "megalm.tasks.rl.ppo.task:PPO",
-    PromptEncoder,
-    lambda settings, config: _without_dropout(language_model(settings, config)),
-    prompted=True,
-    ready=resolve_models,
-    written=lambda settings: settings.ppo.max_new_tokens,
-)
+RECIPE = PpoRecipe()

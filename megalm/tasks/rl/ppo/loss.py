@@ -4,9 +4,9 @@ A completion of n tokens has n actions. One shorter than --max-new-tokens has n 
 stop token. A completion's score is added to the reward at its last value.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from megalm.data.example import Example
 from megalm.models.heads import LMHead, ScalarHead
 from megalm.tasks.rl.ppo.config import PpoFlags, PpoSettings, ScoringFlags
 from megalm.tasks.rl.rollout import Rollout, scalar_head_example
-from megalm.training.task import Loss, Sums
+from megalm.training.objective import Loss, Metrics, Objective, Sums
 
 KL_ERROR_LIMIT = 0.2
 
@@ -74,10 +74,9 @@ def _at_scored_tokens(batch: Batch, name: str) -> Tensor:
 
 
 @dataclass(frozen=True)
-class PolicyLoss:
+class PolicyLoss(Objective):
     flags: PpoFlags
-    terms = 1
-    sums: ClassVar[Mapping[str, int]] = dict.fromkeys(("policy_loss", "actions", "ratio", "squares", "clipped"), 1)
+    sums = dict.fromkeys(("policy_loss", "actions", "ratio", "squares", "clipped"), 1)
 
     def weights(self, example: Example) -> Sequence[float]:
         return [float(example.weights.sum(dtype=np.float64))]
@@ -101,18 +100,17 @@ class PolicyLoss:
         terms = (losses, torch.ones_like(losses), log_ratio.exp(), log_ratio.square(), clipped > unclipped)
         return Loss(value, {name: term.double().sum() for name, term in zip(self.sums, terms, strict=True)})
 
-    def metrics(self, sums: Sums, evaluating: bool = False) -> dict[str, Any]:
+    def metrics(self, sums: Sums, evaluating: bool = False) -> Metrics:
         mean = {name: float(sums[name][0] / sums["actions"][0]) for name in self.sums}
         metrics = {name: mean[name] for name in ("policy_loss", "ratio")}
         return metrics | {"approx_kl": mean["squares"] / 2, "policy_clipped": mean["clipped"]}
 
 
 @dataclass(frozen=True)
-class ValueLoss:
+class ValueLoss(Objective):
     flags: PpoFlags
     offset: float  # The score offset that the value model inherits from the reward model.
-    terms = 1
-    sums: ClassVar[Mapping[str, int]] = dict.fromkeys(("value_loss", "value_clipped", "values"), 1)
+    sums = dict.fromkeys(("value_loss", "value_clipped", "values"), 1)
 
     def weights(self, example: Example) -> Sequence[float]:
         return [len(example.marks["ends"])]
@@ -128,5 +126,5 @@ class ValueLoss:
         sums = {name: term.double().sum() for name, term in zip(self.sums, terms, strict=True)}
         return Loss(losses.sum() * (scales[0] * self.flags.value_coef), head.once(sums))
 
-    def metrics(self, sums: Sums, evaluating: bool = False) -> dict[str, Any]:
+    def metrics(self, sums: Sums, evaluating: bool = False) -> Metrics:
         return {name: float(sums[name][0] / sums["values"][0]) for name in ("value_loss", "value_clipped")}

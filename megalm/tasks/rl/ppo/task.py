@@ -1,6 +1,6 @@
 """The PPO task. A training step is one rollout and its PPO epochs. Checkpoints also hold the value model."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -10,8 +10,6 @@ import numpy as np
 import torch
 
 from megalm.checkpoint.format import open_step
-from megalm.checkpoint.load import open_model
-from megalm.checkpoint.recovery import verify_checksums
 from megalm.checkpoint.source import ModelSource
 from megalm.config.flags import with_flags_set
 from megalm.data.batch import to_device
@@ -22,7 +20,8 @@ from megalm.inference.completions import completion_metrics
 from megalm.inference.config import SamplingParams
 from megalm.metrics.samples import NAMES
 from megalm.models.spec import parameter_count
-from megalm.tasks.finetune.task import OnRows
+from megalm.tasks.finetune.data import RowData
+from megalm.tasks.finetune.task import Finetune
 from megalm.tasks.rl.ppo.config import PpoSettings, frozen_settings
 from megalm.tasks.rl.ppo.data import VALUE, ModelPlan, PPOModels, read_prompt
 from megalm.tasks.rl.ppo.loss import Advantages, PolicyLoss, ValueLoss, adapt_kl_coef, compute_advantages, value_example
@@ -36,10 +35,12 @@ from megalm.tasks.rl.rollout import (
     roll_out,
 )
 from megalm.training.loader import Load, Loader
-from megalm.training.model import Model, warm_start
+from megalm.training.model import Model
+from megalm.training.objective import Metrics, Objective, Sums
 from megalm.training.run import Run
-from megalm.training.step import train_step
-from megalm.training.task import Objective, Outcome, StepOutput, Sums
+from megalm.training.start import State
+from megalm.training.step import Outcome, train_step
+from megalm.training.task import Split, StepOutput
 
 ROLLOUT_METRICS = ("score", "kl", "kl_coef", "kl_reward", "reward", "entropy", "completion_length", "stopped")
 
@@ -57,38 +58,33 @@ class Experience(NamedTuple):
 class Models:
     """The policy, reference, reward and value models. All ranks build them, and call each method, together."""
 
-    def __init__(self, job: Run, policy: Model, resumed: ModelSource | None) -> None:
-        self.settings: PpoSettings = job.settings
-        self.policy, self.mesh = policy, policy.mesh
-        flags, frozen = job.settings.ppo, frozen_settings(job.settings)
-        plans: PPOModels = job.ready
-        stops, seed = job.config.eos_token_ids, job.settings.run.seed
+    def __init__(self, task: "PPO", checkpoint: ModelSource | None) -> None:
+        run, settings, plans = task.run, task.settings, task.plans
+        self.settings = settings
+        self.policy = task.model
+        self.mesh = task.model.mesh
+        flags, frozen = settings.ppo, frozen_settings(settings)
+        stops, seed = run.config.eos_token_ids, settings.run.seed
         self.sampling = SamplingParams(
             flags.max_new_tokens, flags.temperature, stop_tokens=stops, seed=seed, batch_size=flags.rollout_batch_size
         )
         self.reward: Model | RewardFunction
         if plans.reward:
-            self.reward = self._load_initial(self._model(plans.reward, frozen, True), plans.reward)
+            self.reward = task.load_weights(self._model(plans.reward, frozen, frozen=True), plans.reward.folder)
         else:
-            assert plans.tokenizer
-            self.reward = RewardFunction(job.settings.scoring.reward_function, plans.tokenizer, stops, self.mesh)
+            assert plans.tokenizer and settings.scoring.reward_function
+            self.reward = RewardFunction(settings.scoring.reward_function, plans.tokenizer, stops, self.mesh)
             self.reward([], [])  # Imports the function, so that a broken module fails before the first rollout.
-        self.reference = self._model(plans.reference, frozen, True)
-        self._load_initial(self.reference, plans.reference, job.vocabulary.added)
-        self.value = self._model(plans.value, job.settings, frozen=job.settings.run.skip_train)
-        if resumed:
-            self.value.load(open_step(resumed.folder, VALUE), moments=True)
+        self.reference = task.reference_model(plans.reference, frozen)
+        self.value = self._model(plans.value, settings, frozen=settings.run.skip_train)
+        if checkpoint:
+            self.value.load(open_step(checkpoint.folder, VALUE), moments=True)
         else:
-            self._load_initial(self.value, plans.value, () if plans.reward else job.vocabulary.added)
+            task.load_weights(self.value, plans.value.folder, () if plans.reward else run.vocabulary.added)
         self.losses = PolicyLoss(flags), ValueLoss(flags, plans.value.config.score_offset)
 
     def _model(self, plan: ModelPlan, settings: PpoSettings, frozen: bool) -> Model:
         return Model(plan.config, with_flags_set(settings, pipeline_layers=plan.pipeline_layers), self.mesh, frozen)
-
-    def _load_initial(self, model: Model, plan: ModelPlan, new_tokens: tuple[int, ...] = ()) -> Model:
-        verify_checksums(source := open_model(plan.folder), self.mesh.host)
-        warm_start(model, source, new_tokens)
-        return model
 
     def experience(self, prompts: Sequence[Prompt], sample_ids: Sequence[int], kl_coef: float) -> Experience:
         rollout = roll_out(self.policy, prompts, sample_ids, self.sampling)
@@ -101,7 +97,16 @@ class Models:
         targets = compute_advantages(rollout.lengths, scores, kl, values.outputs, kl_coef, self.settings)
         row_kl, entropy = kl.sum(1), -rollout.log_probs.sum(1)
         cost = -kl_coef * row_kl
-        per_row = (scores, row_kl, kl_coef, cost, scores + cost, entropy, rollout.lengths, rollout.stopped)
+        per_row: Sequence[Any] = (
+            scores,
+            row_kl,
+            kl_coef,
+            cost,
+            scores + cost,
+            entropy,
+            rollout.lengths,
+            rollout.stopped,
+        )
         metrics = {name: float(np.mean(column)) for name, column in zip(ROLLOUT_METRICS, per_row, strict=True)}
         # Sampling counts as a second reference pass. A forward pass is a third of a training pass's FLOPs.
         return Experience(rollout, values.outputs, targets, metrics, (2 * reference.flops + values.flops + flops) / 3)
@@ -166,37 +171,34 @@ def _load_minibatch(model: Model, loss: Objective, examples: Sequence[Example]) 
         return loader.load(range(len(examples)))
 
 
-class PPO(OnRows):
-    """Also implements the Update protocol, once `update` has built the reference, reward and value models."""
-
-    def __init__(self, job: Run, state: dict[str, Any] | None) -> None:
-        super().__init__(job, state)
-        self.job, scoring = job, job.settings.scoring
-        self.plans: PPOModels = job.ready
+class PPO(Finetune[PpoSettings, PPOModels]):
+    def __init__(self, run: Run[PpoSettings, RowData[PPOModels]], state: State | None) -> None:
+        super().__init__(run, state)
+        scoring = run.settings.scoring
+        self.plans = run.data.resources
         self.sums = {**PolicyLoss.sums, **ValueLoss.sums}
         self.sums |= {"first": len(PolicyLoss.sums), "rollout": len(ROLLOUT_METRICS)}
         self.kl_coef = scoring.kl_coef
         if state and scoring.kl_target and state["settings"]["kl_coef"] == scoring.kl_coef:
             self.kl_coef = state["data"]["ppo"]["kl_coef"]
-        self.held_out = [(name, read_prompt(arrays)) for name, arrays in self.sampled_rows()]
+        self.held_out = [(name, read_prompt(arrays)) for name, arrays in self.rows_to_complete()]
         self.references = [prompt.reference for _, prompt in self.held_out if prompt.reference is not None]
         self.has_rouge = self.plans.tokenizer is not None and len(self.references) == len(self.held_out)
-        self.sets = list(self.splits.evaluation) if len(self.splits.evaluation) > 1 else []
-        self.measures = ["loss", "score", "kl", "stopped", "completion_length", *(NAMES if self.has_rouge else ())]
-        self.measures += [f"{metric}/{name}" for name in self.sets for metric in ("score", "kl")]
+        self.sets = list(self.data.evaluation) if len(self.data.evaluation) > 1 else []
 
-    def update(self, model: Model, resumed: ModelSource | None) -> "PPO":
-        self.models = Models(self.job, model, resumed)
-        self.others: Mapping[str, Model] = {VALUE: self.models.value}
-        return self
+    def setup(self, model: Model, checkpoint: ModelSource | None) -> None:
+        super().setup(model, checkpoint)
+        self.models = Models(self, checkpoint)
+        self.other_models[VALUE] = self.models.value
 
-    def take(self, samples: range, following: range, step: int, lr: float, loss_scale: float) -> StepOutput:
+    def train_step(self, samples: range, next_samples: range, step: int, lr: float, loss_scale: float) -> StepOutput:
+        """Nothing is prefetched: each rollout needs the weights of the update before it."""
         prompts = [read_prompt(arrays) for arrays in self.rows(samples)]
         experience = self.models.experience(prompts, samples, self.kl_coef)
         self.kl_coef = adapt_kl_coef(self.kl_coef, experience.metrics["kl"], len(samples), self.settings.scoring)
         return self.models.learn(experience, step, lr, loss_scale)
 
-    def metrics(self, sums: Sums, evaluating: bool = False) -> dict[str, Any]:
+    def metrics(self, sums: Sums, evaluating: bool = False) -> Metrics:
         policy, value = self.models.losses
         metrics = policy.metrics(sums) | value.metrics(sums)
         metrics |= dict(zip(ROLLOUT_METRICS, sums["rollout"].tolist(), strict=True))
@@ -208,7 +210,7 @@ class PPO(OnRows):
             "sampler_gap": (first["squares"] / first["actions"]) ** 0.5,
         }
 
-    def evaluate(self, split: str, step: int) -> dict[str, Any]:
+    def evaluate(self, split: Split, step: int) -> Metrics:
         if split != "valid" or not self.held_out:
             return {}
         names, prompts = zip(*self.held_out, strict=True)
@@ -222,14 +224,18 @@ class PPO(OnRows):
         if tokenizer := self.plans.tokenizer:
             tokens, stops = [prompt.tokens for prompt in prompts], models.sampling.stop_tokens
             references = self.references if self.has_rouge else None
-            table = self.samples_table(step) if models.mesh.world.rank == 0 else None
+            table = self.settings.samples.table_path(step) if models.mesh.world.rank == 0 else None
             columns = {name: rows[name].tolist() for name in ("score", "kl")}
             metrics |= completion_metrics(tokenizer, tokens, completions, references, stops, table, columns)
         for name in self.sets:
             metrics |= {f"{metric}/{name}": rows[metric][np.array(names) == name].mean() for metric in ("score", "kl")}
-        return {f"eval_{name}": float(value) for name, value in metrics.items()}
+        return {name: float(value) for name, value in metrics.items()}
 
-    def position(self, samples: int) -> dict[str, Any]:
+    def evaluation_metric_names(self) -> list[str]:
+        pooled = ["loss", "score", "kl", "stopped", "completion_length", *(NAMES if self.has_rouge else ())]
+        return pooled + [f"{metric}/{name}" for name in self.sets for metric in ("score", "kl")]
+
+    def position(self, samples: int) -> State:
         return super().position(samples) | {"ppo": {**self.plans.identities, "kl_coef": self.kl_coef}}
 
     def describe(self, samples: int) -> list[str]:
@@ -247,6 +253,3 @@ class PPO(OnRows):
             *self.plans.lines,
             *(warnings if (penalty or 0) > 0 else []),
         ]
-
-    def close(self) -> None:
-        """There is no prefetching to stop: each rollout needs the weights of the update before it."""

@@ -1,0 +1,52 @@
+"""The command of any task: parses the flags of its folder's config.py, and hands them to cli/train.py."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from megalm.cli.parser import given_flags, parse
+from megalm.config import megatron
+from megalm.config.flags import build_settings
+from megalm.config.settings import Settings
+from megalm.launch.start import fail_together
+from megalm.tasks.pretrain.config import PretrainSettings
+from megalm.tasks.pretrain.demo import DEMO_FLAGS, DEMO_NOTICE, DEMO_STEPS, is_demo, with_demo_data
+
+
+def training_flags(name: str, package: str, words: Sequence[str], as_text: bool = False) -> dict[str, Any]:
+    config = import_module(f"{package}.config")
+    return given_flags(config.SETTINGS, words, name, config.ABOUT, megatron.REPLACED, as_text)
+
+
+def training_settings(name: str, package: str, words: Sequence[str]) -> tuple[Settings, bool]:
+    """The settings, and whether they are those of pretraining's demo."""
+    given = training_flags(name, package, words)
+    settings = build_settings(import_module(f"{package}.config").SETTINGS, given)
+    if not (isinstance(settings, PretrainSettings) and is_demo(settings, words)):
+        return settings, False
+    length = {} if settings.run.train_samples else {"train_iters": DEMO_STEPS}
+    return build_settings(type(settings), DEMO_FLAGS | length | given), True
+
+
+def train_command(name: str, package: str, words: Sequence[str]) -> int:
+    settings, demo = fail_together(training_settings, name, package, words)
+    from megalm.cli import train  # After parsing, so that --help is quick.
+
+    recipe, world = import_module(f"{package}.data").RECIPE, train.launcher_world()
+    if settings.run.print_config:
+        return train.print_config(recipe, settings)
+    if demo and isinstance(settings, PretrainSettings):
+        with with_demo_data(settings) as settings:
+            run = fail_together(recipe.prepare, settings, world)
+            return train.start(run.with_notices(DEMO_NOTICE), recipe.task, demo=True)
+    return train.start(fail_together(recipe.prepare, settings, world), recipe.task)
+
+
+def inference_command(name: str, package: str, words: Sequence[str]) -> int:
+    """The folder's data.py has `prepare(settings, world)`, which gives a Run, and its task.py `main(device, run)`."""
+    config = import_module(f"{package}.config")
+    settings = fail_together(parse, config.SETTINGS, words, name, config.ABOUT, config.REPLACED)
+    from megalm.cli import train
+
+    run = fail_together(import_module(f"{package}.data").prepare, settings, train.launcher_world())
+    return train.launch_run(run, f"{package}.task:main")

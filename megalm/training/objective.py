@@ -1,0 +1,95 @@
+"""A loss over packed micro-batches, as a weighted sum over the global batch, and the metrics that go with it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megalm.data.batch import Batch
+from megalm.data.example import Example
+from megalm.distributed.collectives import all_reduce
+from megalm.distributed.context_parallel import local_tokens
+from megalm.models.heads import LMHead
+
+Sums = Mapping[str, np.ndarray]
+Metrics = dict[str, Any]
+
+
+class Loss(NamedTuple):
+    value: Tensor  # Already scaled: its sum over micro-batches, DP ranks and CP ranks is the step's loss.
+    sums: Mapping[str, Tensor]  # Summed over the same micro-batches and ranks, and then given to `metrics`.
+
+
+class Objective:
+    terms = 1  # The loss is a sum of so many terms, each a weighted mean over the global batch.
+    sums: Mapping[str, int]  # The length of each of `Loss.sums`, which stages without the head must know too.
+
+    def weights(self, example: Example) -> Sequence[float]:
+        """The example's weight in each term of the loss."""
+        return [1.0]
+
+    def loss(self, head: Any, hidden: Tensor, batch: Batch, scales: Sequence[float]) -> Loss:
+        """`head` is an LMHead or a ScalarHead. A term's scale is the loss scale / its weight in the global batch."""
+        raise NotImplementedError
+
+    def metrics(self, sums: Sums, evaluating: bool = False) -> Metrics:
+        """What is logged for a step or an evaluation. It must include `loss`."""
+        raise NotImplementedError
+
+
+class NextToken(Objective):
+    """Cross entropy, as a weighted mean over the scored tokens."""
+
+    def __init__(self, seq_length: int, bands: int | None = None) -> None:
+        """With `bands`, evaluations also give the loss in so many ranges of context length."""
+        self.seq_length = seq_length
+        self.by_position = bands is not None
+        self.band_width = math.ceil(seq_length / (bands or 1))
+        self.sums = dict.fromkeys(("loss", "weight"), math.ceil(seq_length / self.band_width))
+
+    def weights(self, example: Example) -> Sequence[float]:
+        return [float(example.weights.sum(dtype=np.float64))]
+
+    def loss(self, head: LMHead, hidden: Tensor, batch: Batch, scales: Sequence[float]) -> Loss:
+        value, losses = head(hidden, batch.scored, batch.targets, batch.weights * scales[0])
+        weights = batch.weights[batch.scored].double()
+        terms = torch.stack([losses * weights, weights])
+        if self.by_position:
+            bands = batch.places[batch.scored] // self.band_width
+            sums = terms.new_zeros((2, self.sums["loss"])).index_add_(1, bands, terms)
+        else:
+            sums = terms.sum(1)
+        return Loss(value, {"loss": sums[0], "weight": sums[1]})
+
+    def metrics(self, sums: Sums, evaluating: bool = False) -> Metrics:
+        loss = float(sums["loss"].sum() / (sums["weight"].sum() or 1))
+        metrics: Metrics = {"loss": loss}
+        if evaluating:
+            metrics["perplexity"] = math.exp(min(loss, 700))
+        if evaluating and self.by_position:
+            metrics["loss_by_position"] = [
+                [min((band + 1) * self.band_width, self.seq_length), float(sums["loss"][band] / sums["weight"][band])]
+                for band in np.flatnonzero(sums["weight"]).tolist()
+            ]
+        return metrics
+
+
+def sequence_log_probs(head: LMHead, hidden: Tensor, batch: Batch, temperature: float = 1.0) -> Tensor:
+    """Each sequence's sum of log-probabilities over its scored tokens: fp32 [sequences], and differentiable.
+
+    The examples mark each sequence's last token as `ends`. All TP and CP ranks get the same sums, and must compute
+    the same loss from them. `Loss.sums` are added up over the CP ranks, so only CP rank 0 may report such values.
+    """
+    mesh = head.mesh
+    ends = batch.extras["ends"] if batch.extras else batch.scored  # A micro-batch of padding alone has neither.
+    log_probs = head.log_probs(hidden, batch.scored, batch.targets, temperature)
+    total = len(batch.tokens) * mesh.cp.size
+    places = torch.arange(total, device=ends.device)[local_tokens(total, mesh)]
+    sequence = torch.searchsorted(ends, places[batch.scored])
+    # Not index_add, whose order of additions varies on a GPU: TP ranks must get the same bits.
+    local = torch.where(sequence == torch.arange(len(ends), device=ends.device)[:, None], log_probs, 0.0).sum(1)
+    # The value is the sum over the CP ranks. The gradient goes to this rank's tokens only.
+    return all_reduce(local.detach().clone(), mesh.cp).wait() + (local - local.detach())
