@@ -23,8 +23,7 @@ class Parser(argparse.ArgumentParser):
 
 def parse(settings: type[T], words: Sequence[str], command: str, about: str, replaced: Mapping[str, str] = {}) -> T:
     """`replaced` says, for flags that other trainers have, what to use here."""
-    result: T = build_settings(settings, given_flags(settings, words, command, about, replaced))
-    return result
+    return build_settings(settings, given_flags(settings, words, command, about, replaced))
 
 
 def given_flags(

@@ -21,7 +21,7 @@ def training_flags(name: str, package: str, words: Sequence[str], as_text: bool 
 def training_settings(name: str, package: str, words: Sequence[str]) -> tuple[Settings, bool]:
     """The settings, and whether they are those of pretraining's demo."""
     given = training_flags(name, package, words)
-    settings = build_settings(import_module(f"{package}.config").SETTINGS, given)
+    settings: Settings = build_settings(import_module(f"{package}.config").SETTINGS, given)
     if not (isinstance(settings, PretrainSettings) and is_demo(settings, words)):
         return settings, False
     length = {} if settings.run.train_samples else {"train_iters": DEMO_STEPS}

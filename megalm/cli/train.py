@@ -11,7 +11,6 @@ from megalm.checkpoint.hf.publish import check_publishing, exported_from, upload
 from megalm.checkpoint.run_folder import peek
 from megalm.cli.parser import as_yaml
 from megalm.config.flags import flag_values, with_flags_set
-from megalm.config.settings import export_folder
 from megalm.config.validation import check_backend
 from megalm.files import atomic_write
 from megalm.launch.devices import Devices, choose_device
@@ -60,7 +59,7 @@ def print_config(recipe: Recipe[SettingsT, DataT], settings: SettingsT) -> int:
 
 def start(run: Run, task: str, demo: bool = False) -> int:
     """Trains. `task` is `module:Class`, which only the ranks import: the launcher never loads torch."""
-    fail_together(check_publishing, run.settings.reports, export_folder(run.settings) is not None)
+    fail_together(check_publishing, run.settings.reports, run.settings.export.folder is not None)
     run, devices = fail_together(_choose_devices, run, demo)
     if not is_finished(run):
         minutes = run.settings.layout.distributed_timeout_minutes
@@ -106,7 +105,7 @@ def _is_first_rank() -> bool:
 def _push_if_finished(run: Run) -> None:
     """Uploads each export once. A failure is only a warning, and running the command again tries again."""
     flags = run.settings.reports
-    save, folder = run.settings.saving.save, export_folder(run.settings)
+    save, folder = run.settings.saving.save, run.settings.export.folder
     if not (flags.push_to_hub and save and folder and _is_first_rank()):
         return
     newest = peek(Path(save))

@@ -126,10 +126,15 @@ def flags_of(settings: type) -> Iterator[Flag]:
         )
 
 
-def build_settings(settings: type, values: dict[str, Any]) -> Any:
+def _fields(settings: object) -> tuple[dataclasses.Field[Any], ...]:
+    assert dataclasses.is_dataclass(settings)
+    return dataclasses.fields(settings)
+
+
+def build_settings(settings: type[T], values: dict[str, Any]) -> T:
     """The dataclass with these flag values, and defaults for the rest."""
-    arguments = {}
-    for field in dataclasses.fields(settings):
+    arguments: dict[str, Any] = {}
+    for field in _fields(settings):
         if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
             arguments[field.name] = build_settings(field.type, values)
         elif field.name in values:
@@ -141,10 +146,10 @@ def build_settings(settings: type, values: dict[str, Any]) -> Any:
     return settings(**arguments)
 
 
-def flag_values(settings: Any) -> dict[str, Any]:
+def flag_values(settings: object) -> dict[str, Any]:
     """Every flag's value, by name: the inverse of `build_settings`."""
     values: dict[str, Any] = {}
-    for field in dataclasses.fields(settings):
+    for field in _fields(settings):
         value = getattr(settings, field.name)
         values |= flag_values(value) if dataclasses.is_dataclass(value) else {field.name: value}
     return values
@@ -152,11 +157,10 @@ def flag_values(settings: Any) -> dict[str, Any]:
 
 def with_flags_set(settings: T, **values: Any) -> T:
     """A copy of the settings with these flags set, whichever groups they are in."""
-    result: T = build_settings(type(settings), flag_values(settings) | values)
-    return result
+    return build_settings(type(settings), flag_values(settings) | values)
 
 
-def non_default(group: Any) -> list[str]:
+def non_default(group: object) -> list[str]:
     """The names of the flags in a group whose values differ from their defaults."""
     values = flag_values(group)
     return [flag.name for flag in flags_of(type(group)) if values[flag.name] != flag.default]

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from megalm.config.flags import flag, flag_values
+from megalm.config.flags import flag
 from megalm.config.model import ModelFlags
 from megalm.errors import UserError
 
@@ -37,18 +37,19 @@ class ExportFlags:
         None, "also link the files of --export-to into this folder, which may hold --save and logs"
     )
 
+    @property
+    def folder(self) -> Path | None:
+        return Path(self.export_to).expanduser() if self.export_to else None
+
+    @property
+    def links(self) -> Path | None:
+        return Path(self.export_links).expanduser() if self.export_links else None
+
     def __post_init__(self) -> None:
-        if not self.export_links:
-            return
-        if not self.export_to:
+        if self.links and not self.folder:
             raise UserError("--export-links needs --export-to, the folder whose files it links.")
-        if Path(self.export_links).expanduser().resolve().is_relative_to(Path(self.export_to).expanduser().resolve()):
+        if self.links and self.folder and self.links.resolve().is_relative_to(self.folder.resolve()):
             raise UserError("--export-to is written whole, so --export-links cannot be in it. Name another folder.")
-
-
-def export_folder(settings: Any, key: str = "export_to") -> Path | None:
-    name = flag_values(settings).get(key)
-    return Path(name).expanduser() if name else None
 
 
 @dataclass(frozen=True)

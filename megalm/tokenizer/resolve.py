@@ -13,7 +13,6 @@ from megalm.errors import UserError
 from megalm.tokenizer.backends import JsonTokenizer
 from megalm.tokenizer.load import Tokenizer, load_tokenizer, tokenizer_in
 
-BOS_IS_FOR_TEXT = "--prepend-bos is for prompts that are text: templates and token ids bring their own."
 Use = Literal["ids", "text", "inference"]
 
 

@@ -7,7 +7,6 @@ from typing import Any
 from megalm.checkpoint.hf.publish import exported_from, read_json_or_empty
 from megalm.checkpoint.source import ModelSource
 from megalm.config.flags import flag_values
-from megalm.config.settings import export_folder
 from megalm.errors import UserError
 from megalm.files import atomic_write
 from megalm.training.run import Run
@@ -27,8 +26,8 @@ def mark_finished(run: Run, step: int, result: ModelSource) -> None:
 
 def is_finished(run: Run) -> bool:
     """Whether this very command has already run to its end, and its export is still there."""
-    save, out = run.settings.saving.save, export_folder(run.settings)
-    links = export_folder(run.settings, "export_links")
+    save, out = run.settings.saving.save, run.settings.export.folder
+    links = run.settings.export.links
     if not save or run.resume != save or (links and not (links / "config.json").exists()):
         return False
     note = read_json_or_empty(Path(save, NOTE))

@@ -13,7 +13,7 @@ from megalm.checkpoint.run_folder import is_step, saves_in
 from megalm.config import deepspeed
 from megalm.config.flags import with_flags_set
 from megalm.config.model import differences, resolve_model
-from megalm.config.settings import Settings, export_folder
+from megalm.config.settings import Settings
 from megalm.config.validation import resolve_layout, resolve_settings
 from megalm.distributed.layout import Layout
 from megalm.errors import UserError
@@ -194,7 +194,7 @@ def _check_vocabulary(vocabulary: Vocabulary | None, config: ModelConfig, start:
 
 
 def _check_export(settings: Settings) -> None:
-    out = export_folder(settings)
+    out = settings.export.folder
     if out is None:
         return
     if not settings.saving.save or settings.run.skip_train:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, cast
@@ -191,13 +191,35 @@ def _with_stops(content: bytes, stops: tuple[int, ...]) -> bytes:
 LONGEST_DEFAULT = 2048
 
 
+class TextEncoder:
+    """What the encoders share whose rows may hold text, chats or token ids."""
+
+    def __init__(self, run: Run[FinetuneSettings], tokenizer: Tokenizer | None) -> None:
+        self.seq_length = run.seq_length
+        self.vocab_size = run.config.vocab_size
+        self.chat = Chat(tokenizer) if tokenizer else None
+        self.eod = next((token for token in (run.vocabulary.eod, *run.config.eos_token_ids) if token is not None), None)
+        self.bos = run.vocabulary.bos
+        self.bos_flagged = run.settings.chat.prepend_bos is not None
+
+    def require_chat(self) -> Chat:
+        if self.chat is None:
+            raise UserError("the rows are text, but the model comes with no tokenizer. Give --tokenizer-model.")
+        return self.chat
+
+    def refuse_bos_flag(self) -> None:
+        if self.bos_flagged:
+            raise UserError("--prepend-bos is for prompts that are text: templates and token ids bring their own.")
+
+    def decode(self, ids: list[int]) -> str:
+        return self.chat.tokenizer.decode(ids) if self.chat else json.dumps(ids)[1:-1]
+
+
 class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
-    """The recipe of a command that trains on rows. A subclass names its `task`, a Finetune, and gives an `encoder`."""
+    """The recipe of a command that trains on rows. A subclass sets `task`, which is a Finetune, and `encoder`."""
 
+    encoder: Callable[[Run[FlagsT], Tokenizer | None], Encoder]
     has_prompts = False  # Whether its rows have prompts, which may start with BOS.
-
-    def encoder(self, run: Run[FlagsT], tokenizer: Tokenizer | None) -> Encoder:
-        raise NotImplementedError
 
     def configure(self, settings: FlagsT, config: ModelConfig) -> ModelConfig:
         """The model to train, from the starting point's. By default it has an LM head."""
@@ -273,8 +295,3 @@ def check_samples_dir(run: Run, flags: SampleFlags) -> None:
         raise UserError(f"cannot write --samples-dir {folder}: {nearest} is no folder that can be changed.")
     if any(folder.glob("step-*.csv")) and not (run.resume or run.settings.run.overwrite):
         raise UserError(f"--samples-dir {folder} holds an earlier run. Name another folder, or add --overwrite.")
-
-
-def end_token(run: Run) -> int | None:
-    """The token that ends a plain-text answer: the tokenizer's, or else the model's."""
-    return next((token for token in (run.vocabulary.eod, *run.config.eos_token_ids) if token is not None), None)

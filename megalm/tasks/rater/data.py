@@ -31,13 +31,13 @@ def confident(chances: np.ndarray, confidence: float) -> np.ndarray:
 class JudgmentEncoder:
     dtypes: Mapping[str, str] = {"tokens": "<i4", "lengths": "<i4", "judged": "<f8"}
 
-    def __init__(self, run: Run[RaterSettings], tokenizer: Tokenizer | None, confidence: float) -> None:
+    def __init__(self, run: Run[RaterSettings], tokenizer: Tokenizer | None, filtered: bool = True) -> None:
         if tokenizer is None:
             raise UserError("the rows are text, but the model comes with no tokenizer. Give --tokenizer-model.")
         self.tokenizer = tokenizer
         self.seq_length = run.seq_length
         self.criteria = run.settings.rater.label_field
-        self.confidence = confidence
+        self.confidence = run.settings.rater.confidence_threshold if filtered else 0.0
         self.key = ["rater", VERSION, self.criteria, self.confidence, self.seq_length]
 
     def encode(self, fields: Mapping[str, Any]) -> Encoded | Dropped:
@@ -83,9 +83,7 @@ def _matrix(value: Any, name: str, count: int) -> np.ndarray:
 
 class RaterRecipe(RowRecipe[RaterSettings]):
     task = "megalm.tasks.rater.task:Rater"
-
-    def encoder(self, run: Run[RaterSettings], tokenizer: Tokenizer | None) -> JudgmentEncoder:
-        return JudgmentEncoder(run, tokenizer, run.settings.rater.confidence_threshold)
+    encoder = JudgmentEncoder
 
     def configure(self, settings: RaterSettings, config: ModelConfig) -> ModelConfig:
         names = settings.rater.label_field
@@ -96,7 +94,9 @@ class RaterRecipe(RowRecipe[RaterSettings]):
     def extra_sets(self, run: Run[RaterSettings], tokenizer: Tokenizer | None) -> ExtraSets:
         """--confidence-threshold filters only the training rows, so --eval-data is encoded again without it."""
         sets = named_sets(run.settings.data.eval_data) if run.settings.rater.confidence_threshold else {}
-        return {name + UNFILTERED: (paths, JudgmentEncoder(run, tokenizer, 0.0)) for name, paths in sets.items()}
+        return {
+            name + UNFILTERED: (paths, JudgmentEncoder(run, tokenizer, filtered=False)) for name, paths in sets.items()
+        }
 
 
 RECIPE = RaterRecipe()

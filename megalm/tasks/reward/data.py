@@ -13,10 +13,10 @@ from megalm.data.rows.encode import Dropped, Encoded, MalformedRow
 from megalm.data.rows.fields import check_ids, field_of, integers_of, messages_of, real_span, shortened, text_of
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
-from megalm.tasks.finetune.data import ExtraSets, RowRecipe, end_token
+from megalm.tasks.finetune.data import ExtraSets, RowRecipe, TextEncoder
 from megalm.tasks.reward.config import RewardSettings
 from megalm.tokenizer.load import Tokenizer
-from megalm.tokenizer.resolve import BOS_IS_FOR_TEXT, with_bos
+from megalm.tokenizer.resolve import with_bos
 from megalm.training.run import Run
 
 VERSION = 1
@@ -42,18 +42,13 @@ def exchange(chat: Chat, fields: Fields, name: str) -> tuple[list[str], bool]:
     return [chat.render(messages)], True
 
 
-class PairEncoder:
+class PairEncoder(TextEncoder):
     dtypes: Mapping[str, str] = {"tokens": "<i4", "lengths": "<i4", "groups": "u1"}
 
     def __init__(self, run: Run[RewardSettings], tokenizer: Tokenizer | None) -> None:
-        self.seq_length = run.seq_length
-        self.vocab_size = run.config.vocab_size
+        super().__init__(run, tokenizer)
         self.pad = run.settings.reward.pad_token_id
         self.group_by = run.settings.reward.accuracy_by
-        self.chat = Chat(tokenizer) if tokenizer else None
-        self.eod = end_token(run)
-        self.bos = run.vocabulary.bos
-        self.bos_flagged = run.settings.chat.prepend_bos is not None
         self.key = [type(self).__name__, VERSION, self.pad, self.group_by, self.seq_length, self.vocab_size, self.eod]
         self.key += [self.bos, self.bos_flagged]
 
@@ -72,9 +67,8 @@ class PairEncoder:
         return Encoded(arrays, truncated=max(map(len, whole)) > self.seq_length)
 
     def show(self, arrays: Arrays) -> list[str]:
-        decode = self.chat.tokenizer.decode if self.chat else lambda ids: json.dumps(ids)[1:-1]
         return [
-            f"first example, {name}, scored at [[ ]]: {marked_at_end(decode, ids)}"
+            f"first example, {name}, scored at [[ ]]: {marked_at_end(self.decode, ids)}"
             for name, ids in zip(("chosen", "rejected"), (text.tolist() for text in texts_of(arrays)), strict=False)
         ]
 
@@ -96,8 +90,7 @@ class PairEncoder:
         return tokens
 
     def _pretokenized(self, fields: Fields, name: str) -> np.ndarray:
-        if self.bos_flagged:
-            raise UserError(BOS_IS_FOR_TEXT)
+        self.refuse_bos_flag()
         if self.pad is None:  # TL;DR's padding is within the model's vocabulary, so nothing else would notice.
             raise UserError(f"the column {name!r} is padded. Give --pad-token-id, which is 50277 in the TL;DR data.")
         tokens = integers_of(field_of(fields, name), name)
@@ -107,14 +100,13 @@ class PairEncoder:
         field_of(fields, name)
         if self.pad is not None and not isinstance(self, ReferenceEncoder):
             raise UserError(f"--pad-token-id is for rows of token ids, such as {RANKED[0]!r}. Drop it.")
-        if self.chat is None:
-            raise UserError("the rows are text, but the model comes with no tokenizer. Give --tokenizer-model.")
-        pieces, is_chat = exchange(self.chat, fields, name)
-        if is_chat and self.bos_flagged:
-            raise UserError(BOS_IS_FOR_TEXT)
+        chat = self.require_chat()
+        pieces, is_chat = exchange(chat, fields, name)
+        if is_chat:
+            self.refuse_bos_flag()
         if self.eod is None and not is_chat:
-            raise UserError(f"the tokenizer has no end token for answers. {self.chat.tokenizer.eod_advice()}")
-        tokens = [token for piece in self.chat.tokenizer.encode_batch(pieces) for token in piece]
+            raise UserError(f"the tokenizer has no end token for answers. {chat.tokenizer.eod_advice()}")
+        tokens = [token for piece in chat.tokenizer.encode_batch(pieces) for token in piece]
         return np.array(tokens if is_chat else [*with_bos(tokens, self.bos), self.eod], np.int64)
 
 
@@ -161,9 +153,7 @@ def _nested_field(fields: Any, column: str) -> Any:
 class RewardRecipe(RowRecipe[RewardSettings]):
     task = "megalm.tasks.reward.task:Reward"
     has_prompts = True
-
-    def encoder(self, run: Run[RewardSettings], tokenizer: Tokenizer | None) -> PairEncoder:
-        return PairEncoder(run, tokenizer)
+    encoder = PairEncoder
 
     def configure(self, settings: RewardSettings, config: ModelConfig) -> ModelConfig:
         """A bias would cancel in every pair, so the head has none: `score_offset` takes its place."""

@@ -1,6 +1,5 @@
 """What `megalm sft` makes of a row: its tokens, and which of them are scored. Needs no torch."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import asdict
 from itertools import groupby
@@ -9,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from megalm.data.readers.row import missing_keys
-from megalm.data.rows.chat import Chat
 from megalm.data.rows.dataset import Arrays
 from megalm.data.rows.encode import Dropped, Encoded, MalformedRow
 from megalm.data.rows.fields import (
@@ -23,10 +21,10 @@ from megalm.data.rows.fields import (
     text_of,
 )
 from megalm.errors import UserError
-from megalm.tasks.finetune.data import RowRecipe, check_samples_dir, end_token
+from megalm.tasks.finetune.data import RowRecipe, TextEncoder, check_samples_dir
 from megalm.tasks.sft.config import SftSettings
 from megalm.tokenizer.load import Tokenizer
-from megalm.tokenizer.resolve import BOS_IS_FOR_TEXT, with_bos
+from megalm.tokenizer.resolve import with_bos
 from megalm.training.run import Run
 from megalm.training.start import Start
 
@@ -37,19 +35,14 @@ Fields = Mapping[str, Any]
 Turns = tuple[Any, np.ndarray]  # Token ids, and the number of each token's answer: from 1, or 0 outside any answer.
 
 
-class SftEncoder:
+class SftEncoder(TextEncoder):
     # `asked` is the length of the prompt: the tokens before the last answer.
     dtypes: Mapping[str, str] = {"tokens": "<i4", "scored": "?", "asked": "<i4"}
     forms = (("messages",), ("prompt", "completion"), ("input_ids",))
 
     def __init__(self, run: Run[SftSettings], tokenizer: Tokenizer | None) -> None:
+        super().__init__(run, tokenizer)
         self.flags = run.settings.sft
-        self.seq_length = run.seq_length
-        self.vocab_size = run.config.vocab_size
-        self.chat = Chat(tokenizer) if tokenizer else None
-        self.eod = end_token(run)
-        self.bos = run.vocabulary.bos
-        self.bos_flagged = run.settings.chat.prepend_bos is not None
         self.key = ["sft", VERSION, asdict(self.flags), self.seq_length, self.vocab_size, self.eod]
         self.key += [self.bos, self.bos_flagged]
 
@@ -69,11 +62,8 @@ class SftEncoder:
 
     def show(self, arrays: Arrays) -> list[str]:
         spans = []
-        for scored, pairs in groupby(
-            zip(arrays["scored"], arrays["tokens"].tolist(), strict=True), lambda pair: pair[0]
-        ):
-            ids = [token for _, token in pairs]
-            text = shortened(self.chat.tokenizer.decode(ids) if self.chat else json.dumps(ids)[1:-1])
+        for scored, places in groupby(range(len(arrays["tokens"])), arrays["scored"].item):
+            text = shortened(self.decode(arrays["tokens"][list(places)].tolist()))
             spans.append(f"[[{text}]]" if scored else text)
         more = " ..." if len(spans) > SHOWN_SPANS else ""
         return [f"first example, with the scored part in [[ ]]: {''.join(spans[:SHOWN_SPANS])}{more}"]
@@ -88,8 +78,8 @@ class SftEncoder:
     def _turns(self, fields: Fields) -> Turns:
         has = {name for name, value in fields.items() if value is not None}
         pretokenized = self.flags.token_column or "input_ids" in has
-        if self.bos_flagged and (pretokenized or "messages" in has or isinstance(fields.get("prompt"), list)):
-            raise UserError(BOS_IS_FOR_TEXT)
+        if pretokenized or "messages" in has or isinstance(fields.get("prompt"), list):
+            self.refuse_bos_flag()
         if pretokenized:
             return self._pretokenized(fields, self.flags.token_column or "input_ids")
         if self.flags.pad_token_id is not None:
@@ -99,22 +89,21 @@ class SftEncoder:
                 "a row needs 'messages', 'prompt' and 'completion', or 'input_ids', but has "
                 f"{missing_keys(['messages', 'prompt', 'completion'], has)}. --columns OURS=THEIRS renames them"
             )
-        if self.chat is None:
-            raise UserError("the rows are text, but the model comes with no tokenizer. Give --tokenizer-model.")
+        chat = self.require_chat()
         tools = list_of(fields["tools"], "tools") if fields.get("tools") else None
         if "messages" in has:
-            return self.chat.turns(messages_of(fields["messages"], "messages"), tools)
+            return chat.turns(messages_of(fields["messages"], "messages"), tools)
         prompt, completion = fields["prompt"], fields["completion"]
         if isinstance(prompt, list) or isinstance(completion, list):
             asked, answered = (
                 messages_of([{"role": role, "content": value}] if isinstance(value, str) else value, name)
                 for name, role, value in (("prompt", "user", prompt), ("completion", "assistant", completion))
             )
-            tokens, turns = self.chat.turns(asked + answered, tools)
+            tokens, turns = chat.turns(asked + answered, tools)
             return tokens, np.maximum(0, turns - sum(message["role"] == "assistant" for message in asked))
         if self.eod is None:
-            raise UserError(f"the tokenizer has no end token for completions. {self.chat.tokenizer.eod_advice()}")
-        first, second = self.chat.tokenizer.encode_batch([text_of(prompt, "prompt"), text_of(completion, "completion")])
+            raise UserError(f"the tokenizer has no end token for completions. {chat.tokenizer.eod_advice()}")
+        first, second = chat.tokenizer.encode_batch([text_of(prompt, "prompt"), text_of(completion, "completion")])
         asking = with_bos(first, self.bos)
         return [*asking, *second, self.eod], np.repeat([0, 1], [len(asking), len(second) + 1])
 
@@ -149,9 +138,7 @@ class SftEncoder:
 class SftRecipe(RowRecipe[SftSettings, Tokenizer | None]):
     task = "megalm.tasks.sft.task:SFT"
     has_prompts = True
-
-    def encoder(self, run: Run[SftSettings], tokenizer: Tokenizer | None) -> SftEncoder:
-        return SftEncoder(run, tokenizer)
+    encoder = SftEncoder
 
     def resources(self, run: Run[SftSettings], start: Start, tokenizer: Tokenizer | None) -> Tokenizer | None:
         """The ranks need the tokenizer only to decode generated answers."""

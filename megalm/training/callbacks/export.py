@@ -10,7 +10,6 @@ from megalm.checkpoint.load import open_model
 from megalm.checkpoint.recovery import verify_checksums
 from megalm.checkpoint.run_folder import step_folder
 from megalm.checkpoint.source import ModelSource
-from megalm.config.settings import export_folder
 from megalm.distributed.collectives import on_rank_zero
 from megalm.distributed.mesh import Group
 from megalm.errors import UserError
@@ -26,8 +25,8 @@ class Export(Callback):
     def __init__(self, run: Run, host: Group) -> None:
         """Refuses, before the first step, folders that the export could not be written to."""
         self.run = run
-        self.folder = export_folder(run.settings)
-        self.links = export_folder(run.settings, "export_links")
+        self.folder = run.settings.export.folder
+        self.links = run.settings.export.links
         on_rank_zero(host, self._check_folders)
 
     def on_train_end(self, trainer: "Trainer") -> None:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from megalm.config.flags import flag, flag_name, non_default, with_flags_set
+from megalm.config.flags import flag, flag_name, flag_values, non_default, with_flags_set
 from megalm.config.settings import OptimizerFlags
 from megalm.errors import UserError
 from megalm.tasks.finetune.config import FinetuneSettings, SampleFlags, check_evaluated
@@ -62,9 +62,9 @@ class PpoFlags:
     pad_token_id: int | None = flag(None, "the padding id to strip from both ends of --token-column", least=0)
 
     def __post_init__(self) -> None:
-        for name in ("gamma", "gae_lambda"):
-            if getattr(self, name) > 1:
-                raise UserError(f"{flag_name(name)} goes from 0 to 1, not to {getattr(self, name):g}.")
+        for name, value in {"gamma": self.gamma, "gae_lambda": self.gae_lambda}.items():
+            if value > 1:
+                raise UserError(f"{flag_name(name)} goes from 0 to 1, not to {value:g}.")
         if self.pad_token_id is not None and not self.token_column:
             raise UserError("--pad-token-id is for rows of token ids. Name their column with --token-column.")
 
@@ -101,7 +101,7 @@ class PpoSettings(FinetuneSettings):
                 usable = math.gcd(size, count)
                 raise UserError(f"--minibatches {count} does not divide a batch of {size}. Use {usable}.")
         for name in ("hidden_dropout", "attention_dropout"):
-            if getattr(self.model, name):
+            if flag_values(self.model)[name]:
                 raise UserError(f"PPO must train on the probabilities that it sampled from. Drop {flag_name(name)}.")
         if self.scoring.kl_target and 5 * self.scoring.kl_horizon <= run.global_batch_size:
             raise UserError(f"this --kl-horizon can turn --kl-coef negative. Use {run.global_batch_size} or more.")

@@ -30,11 +30,11 @@ from megalm.errors import UserError
 from megalm.inference.config import longest_text
 from megalm.models.config import ModelConfig
 from megalm.models.spec import balanced_layers
-from megalm.tasks.finetune.data import RowRecipe, check_samples_dir
+from megalm.tasks.finetune.data import RowRecipe, TextEncoder, check_samples_dir
 from megalm.tasks.rl.ppo.config import PpoSettings, frozen_settings
 from megalm.tasks.rl.rewards import Prompt, check_function
 from megalm.tokenizer.load import Tokenizer, tokenizer_in
-from megalm.tokenizer.resolve import BOS_IS_FOR_TEXT, prompt_bos, with_bos
+from megalm.tokenizer.resolve import prompt_bos, with_bos
 from megalm.training.run import Run, without_dropout
 from megalm.training.start import Reference, Start, find_reference
 
@@ -48,17 +48,15 @@ def read_prompt(arrays: Arrays) -> Prompt:
     return Prompt(arrays["tokens"].astype(np.int64), *json.loads(arrays["notes"].tobytes()))
 
 
-class PromptEncoder:
+class PromptEncoder(TextEncoder):
     dtypes: Mapping[str, str] = {"tokens": "<i4", "notes": "u1"}
     forms = (("prompt",), ("messages",))
 
     def __init__(self, run: Run[PpoSettings], tokenizer: Tokenizer | None) -> None:
-        self.bos, self.vocab_size = run.vocabulary.bos, run.config.vocab_size
+        super().__init__(run, tokenizer)
         self.column, self.pad = run.settings.ppo.token_column, run.settings.ppo.pad_token_id
         self.max_length = run.seq_length - run.settings.ppo.max_new_tokens
-        self.bos_flagged = run.settings.chat.prepend_bos is not None
         self.for_function = run.settings.scoring.reward_function is not None
-        self.chat = Chat(tokenizer) if tokenizer else None
         self.chat_suffix = _chat_suffix(self.chat) if self.chat and self.chat.template else []
         self.key = ["ppo", VERSION, self.column, self.pad, self.max_length, self.vocab_size, self.for_function]
         self.key += [self.bos, self.bos_flagged]
@@ -80,11 +78,10 @@ class PromptEncoder:
         return Encoded({"tokens": prompt.tokens, "notes": stored})
 
     def show(self, arrays: Arrays) -> list[str]:
-        ids = arrays["tokens"].tolist()
-        return [f"first prompt: {shortened(self.chat.tokenizer.decode(ids) if self.chat else json.dumps(ids)[1:-1])}"]
+        return [f"first prompt: {shortened(self.decode(arrays['tokens'].tolist()))}"]
 
     def _from_ids(self, fields: Fields, name: str) -> Prompt:
-        self._check_no_bos_flag()
+        self.refuse_bos_flag()
         tokens = integers_of(field_of(fields, name), name)
         tokens = tokens[real_span(tokens, self.pad, None)]
         check_ids(tokens, name, self.vocab_size)
@@ -93,22 +90,17 @@ class PromptEncoder:
 
     def _from_text(self, fields: Fields, name: str) -> Prompt:
         value = field_of(fields, name)
-        if self.chat is None:
-            raise UserError("the rows are text, but the model comes with no tokenizer. Give --tokenizer-model.")
+        chat = self.require_chat()
         if name != "messages" and not isinstance(value, list):
-            tokens = self.chat.tokenizer.encode_batch([text_of(value, name)])[0]
+            tokens = chat.tokenizer.encode_batch([text_of(value, name)])[0]
             return Prompt(np.array(with_bos(tokens, self.bos), np.int64), [], None, value)
-        self._check_no_bos_flag()
+        self.refuse_bos_flag()
         messages = messages_of(value, name)
         answer = messages.pop()["content"] if messages[-1]["role"] == "assistant" else None
         if not messages:
             raise MalformedRow(f"{name!r} has nothing before the assistant's answer")
         tools = list_of(fields["tools"], "tools") if fields.get("tools") else None
-        return Prompt(np.array(self.chat.tokens(messages, True, tools), np.int64), self.chat_suffix, answer, messages)
-
-    def _check_no_bos_flag(self) -> None:
-        if self.bos_flagged:
-            raise UserError(BOS_IS_FOR_TEXT)
+        return Prompt(np.array(chat.tokens(messages, True, tools), np.int64), self.chat_suffix, answer, messages)
 
 
 def _chat_suffix(chat: Chat) -> list[int]:
@@ -218,9 +210,7 @@ def _model_plan(run: Run[PpoSettings], folder: str | Path, config: ModelConfig) 
 class PpoRecipe(RowRecipe[PpoSettings, PPOModels]):
     task = "megalm.tasks.rl.ppo.task:PPO"
     has_prompts = True
-
-    def encoder(self, run: Run[PpoSettings], tokenizer: Tokenizer | None) -> PromptEncoder:
-        return PromptEncoder(run, tokenizer)
+    encoder = PromptEncoder
 
     def configure(self, settings: PpoSettings, config: ModelConfig) -> ModelConfig:
         return without_dropout(super().configure(settings, config))
