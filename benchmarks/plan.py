@@ -38,7 +38,7 @@ FIXED = (
 def plans() -> list[tuple[list[str], float, float]]:
     """Flags, bytes and seconds. The planner's first choice comes first."""
     settings = parse(PlanSettings, f"{MODEL} --gpus {RANKS}".split(), "plan", "")
-    (config, length, _), (machine, _) = find_model(settings), find_machine(settings.plan, settings.run)
+    (config, length, _), (machine, _) = find_model(settings), find_machine(settings.plan, settings.training)
     problem, found = Problem(settings, frozenset(), config, length, machine), {}
     for fixed in ("", *FIXED):
         given = given_values(fixed.split())

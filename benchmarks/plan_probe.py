@@ -95,7 +95,7 @@ def _step(run: Run, model: Model) -> float:
     host_all_reduce([0], host)
     start = time.perf_counter()
     with closing(Loader(model, objective, read)) as loader:
-        load = loader.load(range(run.settings.run.global_batch_size))
+        load = loader.load(range(run.settings.training.global_batch_size))
         train_step(model, objective, load.batches, load.totals, 1, 1e-4)
     for _ in model.backend.shards():  # The native back end waits here for its last all-gathers.
         pass

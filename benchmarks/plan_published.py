@@ -110,14 +110,16 @@ def estimate(run: Run) -> Plan:
     """For the run's own layout, whether or not it fits."""
     words = run.flags.split()
     settings = parse(PlanSettings, words, "plan", "")
-    (config, length, _), (machine, gpus) = find_model(settings), find_machine(settings.plan, settings.run)
+    (config, length, _), (machine, gpus) = find_model(settings), find_machine(settings.plan, settings.training)
     (candidate,) = every_candidate(Problem(settings, frozenset(given_values(words)), config, length, machine), gpus)
     return plan_of(candidate)
 
 
 def tokens_per_gpu(plan: Plan) -> float:
     problem = plan.candidate.problem
-    return problem.settings.run.global_batch_size * problem.seq_length / plan.step_time / plan.candidate.layout.world
+    return (
+        problem.settings.training.global_batch_size * problem.seq_length / plan.step_time / plan.candidate.layout.world
+    )
 
 
 def run() -> str:

@@ -13,11 +13,10 @@ from megalm.config.settings import TokenizerFlags
 from megalm.data.example import Example
 from megalm.data.pretraining.corpus import Corpus
 from megalm.data.pretraining.mds import Mds
-from megalm.data.pretraining.record import Record
 from megalm.data.pretraining.sources import DataSource, open_sources
 from megalm.data.pretraining.statistics import Census, take_census
-from megalm.errors import UserError
-from megalm.tokenizer.load import Tokenizer, load_tokenizer
+from megalm.tokenizer.load import Tokenizer
+from megalm.tokenizer.resolve import resolve_tokenizer
 
 ABOUT = "Counts and checks tokenized data, and shows a sample as training would see it."
 SHOWN_LENGTH = 256
@@ -30,51 +29,36 @@ class InspectFlags:
 
     masks: MaskFlags
     tokenizer: TokenizerFlags
-    path: tuple[str, ...] = flag(help="what --data-path takes: each path is reported on its own", positional=True)
-    sample: int = flag(0, "which sample of the shuffled data to show", least=0)
-    seq_length: int | None = flag(None, f"tokens in that sample (default: up to {SHOWN_LENGTH})", least=1)
-    seed: int = flag(1234, "of the shuffle and the prefix")
-    data_cache_path: str | None = flag(None, "folder for indices and unpacked shards")
+    path: tuple[str, ...] = flag(help="data sets, as for --data-path; each is reported apart", positional=True)
+    sample: int = flag(0, "number of the sample to show, in shuffled order", least=0)
+    seq_length: int | None = flag(None, f"tokens in the shown sample (default: up to {SHOWN_LENGTH})", least=1)
+    seed: int = flag(1234, "seed of the sample order and of the prefix length")
+    data_cache_path: str | None = flag(None, "folder for cached indices and decompressed shards")
 
 
 def main(words: Sequence[str]) -> None:
     flags = parse(InspectFlags, words, "data inspect", ABOUT)
     check_data(DataFlags(), flags.masks)
-    named = load_tokenizer(flags.tokenizer)
     for path in flags.path:
         data = DataFlags(train_data_path=(path,), data_cache_path=flags.data_cache_path)
         sources = open_sources(data)
         source, record = sources.parts["train"][0].source, sources.record
-        if named and record and named.fingerprint != record.fingerprint:
-            raise UserError(f"{path} was made with another tokenizer. Leave out the tokenizer flags to use its own.")
-        tokenizer = named or (record.tokenizer() if record else None)
-        eod = _end_token(flags.tokenizer.eod_token, named, tokenizer, record)
+        tokenizer, vocabulary = resolve_tokenizer(flags.tokenizer, record, None, "text")
         census = take_census(source, flags.seq_length)
         print(path, *(f"  {line}" for line in (*_counts(source, census, flags), *_histogram(census))), sep="\n")
         if census.tokens < 2:
             continue
         length = flags.seq_length or min(SHOWN_LENGTH, census.tokens - 1)
-        vocab_size = tokenizer.vocab_size if tokenizer else record.vocab_size if record else 2**63
-        corpus = Corpus(sources, data, flags.masks, seq_length=length, seed=flags.seed, vocab_size=vocab_size, eod=eod)
+        vocab_size = vocabulary.size or 2**63  # Without a tokenizer, any id is accepted.
+        corpus = Corpus(
+            sources, data, flags.masks, seq_length=length, seed=flags.seed, vocab_size=vocab_size, eod=vocabulary.eod
+        )
         (example,) = corpus.train([flags.sample])
         print(
             f"  sample {flags.sample}: {len(example.tokens):,} positions, {np.count_nonzero(example.weights):,} scored"
             + ("" if tokenizer else "; name a tokenizer to see text in place of ids")
         )
         print(*(f"    {line}" for line in _sample(example, tokenizer)), sep="\n")
-
-
-def _end_token(
-    wanted: str | None, named: Tokenizer | None, tokenizer: Tokenizer | None, record: Record | None
-) -> int | None:
-    if wanted is None:
-        return named.eod if named and named.eod is not None else record.eod if record else None
-    if tokenizer:
-        tokenizer.end_documents_with(wanted)
-        return tokenizer.eod
-    if not wanted.isdecimal():
-        raise UserError(f"with no tokenizer, --eod-token takes a token's id, not {wanted!r}.")
-    return int(wanted)
 
 
 def _counts(source: DataSource, census: Census, flags: InspectFlags) -> Iterator[str]:
@@ -105,7 +89,7 @@ def _histogram(census: Census) -> Iterator[str]:
 
 
 def _sample(example: Example, tokenizer: Tokenizer | None) -> Iterator[str]:
-    """A line for each run of inputs that are treated alike. A scored position is scored on the token after it."""
+    """A line for each span of tokens with the same mask. A scored position is scored on the token after it."""
     segments = zip(example.offsets[:-1].tolist(), example.offsets[1:].tolist(), example.prefixes.tolist(), strict=True)
     for start, stop, prefix in segments:
         yield f"attention within {start} to {stop - 1}, from position id {example.positions[start]}"

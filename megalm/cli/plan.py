@@ -27,7 +27,7 @@ def main(words: Sequence[str]) -> int:
     from megalm.plan.search import best_plans
 
     flags, given = everything.plan, given_values(words)
-    if everything.run.print_config:
+    if everything.training.print_config:
         raise UserError("plan prints a command, not settings. Add --print-config to that command.")
     if flags.device.lower() == "cpu":
         given["cpu"] = True
@@ -35,7 +35,7 @@ def main(words: Sequence[str]) -> int:
     settings = build_settings(PretrainSettings, DEMO_FLAGS | given if demo else given)
     settings, from_file = with_deepspeed_file(settings)
     config, seq_length, notices = find_model(settings)
-    machine, gpus = find_machine(flags, settings.run)
+    machine, gpus = find_machine(flags, settings.training)
     problem = Problem(settings, frozenset({*given, *from_file}), config, seq_length, machine)
     plans = best_plans(problem, gpus, flags.top)
     if demo:

@@ -24,7 +24,7 @@ def training_settings(name: str, package: str, words: Sequence[str]) -> tuple[Se
     settings: Settings = build_settings(import_module(f"{package}.config").SETTINGS, given)
     if not (isinstance(settings, PretrainSettings) and is_demo(settings, words)):
         return settings, False
-    length = {} if settings.run.train_samples else {"train_iters": DEMO_STEPS}
+    length = {} if settings.training.train_samples else {"train_iters": DEMO_STEPS}
     return build_settings(type(settings), DEMO_FLAGS | length | given), True
 
 
@@ -33,7 +33,7 @@ def train_command(name: str, package: str, words: Sequence[str]) -> int:
     from megalm.cli import train  # After parsing, so that --help is quick.
 
     recipe, world = import_module(f"{package}.data").RECIPE, train.launcher_world()
-    if settings.run.print_config:
+    if settings.training.print_config:
         return train.print_config(recipe, settings)
     if demo and isinstance(settings, PretrainSettings):
         with with_demo_data(settings) as settings:

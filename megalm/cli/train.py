@@ -80,7 +80,7 @@ def launch_run(run: Run, entry: str, demo: bool = False) -> int:
 
 def _choose_devices(run: Run, demo: bool) -> tuple[Run, Devices]:
     """The devices also decide the default precision."""
-    ranks, flags = launcher_ranks(), run.settings.run
+    ranks, flags = launcher_ranks(), run.settings.training
     local_ranks = ranks.local_world if ranks else run.layout.world
     devices = choose_device(flags.cpu, local_ranks, demo, run.settings.layout.distributed_backend)
     run = run.with_flags(bf16=flags.uses_bf16(devices.kind == "cuda", devices.bf16))

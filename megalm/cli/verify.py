@@ -21,7 +21,7 @@ def main(words: Sequence[str]) -> int:
     from megalm.tasks.pretrain.data import RECIPE
 
     run = fail_together(prepare_trial, settings, train.launcher_world())
-    if settings.run.print_config:
+    if settings.training.print_config:
         return train.print_config(RECIPE, settings)
     if demo:
         run = run.with_notices("note: no model was given, so this checks the demo's.")

@@ -174,11 +174,12 @@ SCHEDULERS = {
 }
 
 
-def apply_deepspeed_config(settings: S, dp: int) -> S:
+def apply_deepspeed_config(settings: S, dp: int | None) -> S:
+    """`dp` is None for a run that does not train, to which the file's batch sizes do not apply."""
     return with_flags_set(settings, **_flags_from_file(settings, dp))
 
 
-def notices(settings: Settings, dp: int) -> list[str]:
+def notices(settings: Settings, dp: int | None) -> list[str]:
     """Start-up notes on the flags that the file sets or overrides. `settings` must not have the file applied."""
     path = settings.layout.deepspeed_config
     if not path:
@@ -234,12 +235,13 @@ class _ConfigFile:
         raise _key_error(self.path, key, f"cannot be {json.dumps(value)}. Use {' or '.join(options)}.")
 
 
-def _flags_from_file(settings: Settings, dp: int) -> dict[str, Any]:
+def _flags_from_file(settings: Settings, dp: int | None) -> dict[str, Any]:
     path = settings.layout.deepspeed_config
     if not path:
         return {}
     file = _ConfigFile(path, read_entries(path))
-    values = _zero(file) | _batch(file, settings, dp) | _precision(file, settings) | _optimizer(file, settings)
+    batch = _batch(file, settings, dp) if dp else {}
+    values = _zero(file) | batch | _precision(file, settings) | _optimizer(file, settings)
     return values | _scheduler(file, values.get("lr", settings.optimizer.lr))
 
 
@@ -257,9 +259,11 @@ def _batch(file: _ConfigFile, settings: Settings, dp: int) -> dict[str, Any]:
     steps = file.read(key, "global_batch_size")
     if steps is None:
         return values
-    if "global_batch_size" not in values and (micro := values.get("micro_batch_size", settings.run.micro_batch_size)):
+    if "global_batch_size" not in values and (
+        micro := values.get("micro_batch_size", settings.training.micro_batch_size)
+    ):
         return values | {"global_batch_size": micro * steps * dp}
-    total = values.get("global_batch_size", settings.run.global_batch_size)
+    total = values.get("global_batch_size", settings.training.global_batch_size)
     micro = values.get("micro_batch_size", max(1, total // (steps * dp)))
     if micro * steps * dp != total:
         problem = f'{steps} x micro-batch {micro} x --dp {dp} is not the global batch of {total}. Use "auto".'
@@ -273,9 +277,11 @@ def _precision(file: _ConfigFile, settings: Settings) -> dict[str, Any]:
     if len(chosen) > 1:
         raise _key_error(file.path, "fp16.enabled", "and bf16.enabled exclude each other. Turn one off.")
     if chosen:
-        values = {name: False for name in ("fp16", "bf16", "fp32") if getattr(settings.run, name)} | {chosen[0]: True}
-    if not values.get("fp16", settings.run.fp16):
-        return values | (flag_values(LossScaleFlags()) if settings.run.fp16 else {})
+        values = {name: False for name in ("fp16", "bf16", "fp32") if getattr(settings.training, name)} | {
+            chosen[0]: True
+        }
+    if not values.get("fp16", settings.training.fp16):
+        return values | (flag_values(LossScaleFlags()) if settings.training.fp16 else {})
     if file.read("fp16.loss_scale", "lr"):
         return values | flag_values(LossScaleFlags()) | file.flags("fp16.", loss_scale="loss_scale")
     if "fp16.loss_scale" in file.entries:

@@ -258,7 +258,7 @@ class Settings:
     model: ModelFlags = field(default_factory=ModelFlags)
     start: StartFlags = field(default_factory=StartFlags)
     tokenizer: TokenizerFlags = field(default_factory=TokenizerFlags)
-    run: RunFlags = field(default_factory=RunFlags)
+    training: RunFlags = field(default_factory=RunFlags)
     optimizer: OptimizerFlags = field(default_factory=OptimizerFlags)
     scaling: LossScaleFlags = field(default_factory=LossScaleFlags)
     layout: LayoutFlags = field(default_factory=LayoutFlags)

@@ -16,22 +16,22 @@ MICRO_BATCH_TOKENS = 4096
 
 def resolve_settings(settings: S, model: ModelConfig, seq_length: int, world: int | None) -> S:
     """For a run that trains. `world` is the number of ranks that a launcher started, if one did."""
-    settings = resolve_layout(settings, model, world)
+    settings = resolve_layout(settings, model, world, trains=True)
     _check_training(settings)
     layout = settings.layout
-    micro_batch_size = _micro_batch_size(settings.run, layout.dp or 1, layout.pp, seq_length)
+    micro_batch_size = _micro_batch_size(settings.training, layout.dp or 1, layout.pp, seq_length)
     return with_flags_set(settings, micro_batch_size=micro_batch_size)
 
 
-def resolve_layout(settings: S, model: ModelConfig, world: int | None) -> S:
+def resolve_layout(settings: S, model: ModelConfig, world: int | None, trains: bool) -> S:
     """The layout and the precision: all that a forward pass needs."""
     dp = _dp_size(settings.layout, world)
-    settings = apply_deepspeed_config(settings, dp)
+    settings = apply_deepspeed_config(settings, dp if trains else None)
     layout = settings.layout
     stage, deepspeed = _zero(layout, dp)
     _check_heads(layout, model)
     chunks = _chunks(layout, model)
-    precisions = [flag_name(name) for name in ("bf16", "fp16", "fp32") if flag_values(settings.run)[name]]
+    precisions = [flag_name(name) for name in ("bf16", "fp16", "fp32") if flag_values(settings.training)[name]]
     if len(precisions) > 1:
         raise UserError(f"{' and '.join(precisions)} exclude each other. Give one.")
     _check_speed(settings.speed, layout)
@@ -147,7 +147,7 @@ def _micro_batch_size(run: RunFlags, dp: int, pp: int, seq_length: int) -> int:
 
 
 def _check_training(settings: Settings) -> None:
-    run, start = settings.run, settings.start
+    run, start = settings.training, settings.start
     scaling = non_default(settings.scaling)
     if scaling and not run.fp16:
         raise UserError(f"{flag_name(scaling[0])} has no effect without --fp16. Drop it, or add --fp16.")

@@ -30,7 +30,7 @@ def words_of(values: Mapping[str, Any]) -> list[str]:
 
 
 def record_of(plan: Plan, given: Mapping[str, Any]) -> dict[str, Any]:
-    run = plan.candidate.problem.settings.run
+    run = plan.candidate.problem.settings.training
     steps = run_end(run)[1] / run.global_batch_size
     return {
         "version": 1,
@@ -65,7 +65,7 @@ def table_of(plans: list[Plan], given: Mapping[str, Any]) -> str:
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
-        f"{parameter_count(problem.config):,} parameters, {problem.settings.run.global_batch_size} x "
+        f"{parameter_count(problem.config):,} parameters, {problem.settings.training.global_batch_size} x "
         f"{problem.seq_length} tokens a step, in {8 * machine.itemsize} bits on {world} x {machine.name}.",
         f"These are estimates. Memory is the fullest rank's tensors; {machine.room / GIB:.1f} of its "
         f"{machine.memory / GIB:.1f} GiB are taken to be free for them.",

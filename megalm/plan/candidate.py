@@ -61,7 +61,7 @@ class Candidate:
 
     @property
     def micro_batches(self) -> int:
-        return self.problem.settings.run.global_batch_size // (self.micro_batch_size * self.layout.dp)
+        return self.problem.settings.training.global_batch_size // (self.micro_batch_size * self.layout.dp)
 
     @property
     def deepspeed(self) -> bool:

@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from megalm.plan.config import PlanFlags
 from megalm.plan.machine import Machine, find_gpu, machine_of
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tasks.pretrain.data import outline
-from megalm.tokenizer.load import load_tokenizer
+from megalm.tokenizer.resolve import resolve_tokenizer
 from megalm.training.start import Start
 
 USUAL_VOCABULARY = 50257
@@ -79,15 +80,11 @@ def _precision(run: RunFlags, has_bf16: bool, gpu: bool) -> str:
 
 
 def _vocabulary_size(settings: PretrainSettings) -> int | None:
-    if tokenizer := load_tokenizer(settings.tokenizer):
-        return tokenizer.vocab_size
-    try:
-        record = (
-            open_sources(settings.data).record if settings.data.data_path or settings.data.train_data_path else None
-        )
-    except (UserError, OSError):  # The data may well be on the cluster only.
-        return None
-    return record.vocab_size if record else None
+    record = None
+    if settings.data.data_path or settings.data.train_data_path:
+        with suppress(UserError, OSError):  # The data may exist only on the cluster.
+            record = open_sources(settings.data).record
+    return resolve_tokenizer(settings.tokenizer, record, None, "ids")[1].size
 
 
 MOST_RANKS = 8  # More than these are not started: their figures are scaled from these ranks'.

@@ -128,7 +128,12 @@ def _variants(shape: Candidate, quickest: bool = False) -> Iterator[Candidate]:
 
 def _shapes(problem: Problem, gpus: int) -> Iterator[Candidate]:
     """Every division of the ranks, with each schedule and micro-batch size."""
-    config, run, machine, values = problem.config, problem.settings.run, problem.machine, flag_values(problem.settings)
+    config, run, machine, values = (
+        problem.config,
+        problem.settings.training,
+        problem.machine,
+        flag_values(problem.settings),
+    )
     batch = math.gcd(run.global_batch_size, *run.rampup_batch_size[:2])
 
     def options(name: str, free: Iterable[Any]) -> Iterable[Any]:

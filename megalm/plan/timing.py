@@ -53,7 +53,7 @@ def least_step_time(candidate: Candidate) -> float:
 def utilisation(candidate: Candidate, seconds: float) -> float:
     """MFU, as the trainer reports it."""
     problem, length = candidate.problem, candidate.problem.seq_length
-    flops = problem.settings.run.global_batch_size * model_flops(problem.config, length, length**2, length)
+    flops = problem.settings.training.global_batch_size * model_flops(problem.config, length, length**2, length)
     return flops / (seconds * candidate.layout.world * problem.machine.peak)
 
 

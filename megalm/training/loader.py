@@ -78,7 +78,7 @@ class Loader:
         if next_samples:
             self._prefetched = next_samples, self._thread.submit(self._read, next_samples[dp.rank :: dp.size])
         # Every DP rank runs the same number of micro-batches, of padding alone if need be.
-        size = self.model.settings.run.micro_batch_size or 1
+        size = self.model.settings.training.micro_batch_size or 1
         starts = range(0, -(-len(samples) // dp.size), size)
         batches = [pack([examples[index] for index in mine[start : start + size]], mesh) for start in starts]
         flops, tokens, *totals = table.sum(0).tolist()

@@ -36,7 +36,9 @@ class Model:
         self.config = config
         self.settings = settings
         self.mesh = mesh
-        self.dtype = torch.bfloat16 if settings.run.bf16 else torch.float16 if settings.run.fp16 else torch.float32
+        self.dtype = (
+            torch.bfloat16 if settings.training.bf16 else torch.float16 if settings.training.fp16 else torch.float32
+        )
         self.spec = replace(model_spec(config), trainable=not frozen)
         self.stages = stages_of(settings.layout.pipeline_layers, mesh.pp.size, mesh.pp.rank)
         self.specs = self.spec.parameters(mesh.tp_rank, self.stages.values())
@@ -56,7 +58,7 @@ class Model:
         return [shard for shard in self.backend.shards() if shard.kind == WEIGHT]
 
     def initialise(self) -> None:
-        initialise(self.weight_shards(), self.specs, self.settings.run.seed)
+        initialise(self.weight_shards(), self.specs, self.settings.training.seed)
         self.backend.after_load(0)
 
     def load(self, source: ModelSource, moments: bool) -> None:
@@ -111,7 +113,7 @@ def warm_start(model: Model, source: ModelSource, new_tokens: tuple[int, ...] = 
         if name not in source.weights or (name.startswith("score.") and not same_head)
     ]
     shards = model.weight_shards()
-    initialise((shard for shard in shards if shard.name in absent), model.specs, model.settings.run.seed)
+    initialise((shard for shard in shards if shard.name in absent), model.specs, model.settings.training.seed)
     loaded = [shard for shard in shards if shard.name not in absent]
     source.read_into([part for shard in loaded if (part := _old_rows(shard, old.vocab_size))])
     for name in VOCAB_TABLES if new_tokens else ():

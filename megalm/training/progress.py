@@ -26,7 +26,7 @@ def progress_from(stored: dict[str, Any] | None, settings: Settings) -> Progress
     flags = settings.scaling
     scale = stored.pop("scale", None)
     progress = Progress(**stored)
-    if settings.run.fp16:
+    if settings.training.fp16:
         initial = LossScale(flags.loss_scale or flags.initial_loss_scale)
         progress.scale = LossScale(**scale) if scale and not flags.loss_scale else initial
     return progress

@@ -59,12 +59,12 @@ class Run(Generic[S, D]):
 
     @property
     def micro_batch_size(self) -> int:
-        assert self.settings.run.micro_batch_size, "the micro-batch size is not resolved yet"
-        return self.settings.run.micro_batch_size
+        assert self.settings.training.micro_batch_size, "the micro-batch size is not resolved yet"
+        return self.settings.training.micro_batch_size
 
     def schedule(self, step: int, samples: int) -> Schedule:
         """For a run that has taken so many steps and samples. Refuses a learning-rate schedule that cannot work."""
-        flags = self.settings.run
+        flags = self.settings.training
         last_step, last_sample = run_end(flags, step, samples)
         return Schedule(
             last_step, last_sample, build_lr_schedule(self.settings.optimizer, flags, last_step, last_sample)
@@ -121,7 +121,8 @@ def resolve_run(
     _check_export(settings)
     _check_vocabulary(vocabulary, trained, start)
     resolved = resolve_settings(settings, trained, seq_length, world)
-    return _build_run(settings, resolved, start, trained, vocabulary, seq_length)
+    notices = deepspeed.notices(settings, resolved.layout.dp)
+    return _build_run(resolved, start, trained, vocabulary, seq_length, notices)
 
 
 def resolve_inference_run(
@@ -130,14 +131,13 @@ def resolve_inference_run(
     """A run with forward passes only. It resolves the model, the layout and the precision, and has no batch size."""
     config = resolve_model(settings.model, start.architecture, None, seq_length)
     _check_vocabulary(vocabulary, config, start)
-    resolved = resolve_layout(settings, config, world)
-    return _build_run(settings, resolved, start, config, vocabulary, seq_length)
+    resolved = resolve_layout(settings, config, world, trains=False)
+    return _build_run(resolved, start, config, vocabulary, seq_length, deepspeed.notices(settings, None))
 
 
 def _build_run(
-    given: SettingsT, settings: SettingsT, start: Start, config: ModelConfig, vocabulary: Vocabulary | None, length: int
+    settings: SettingsT, start: Start, config: ModelConfig, vocabulary: Vocabulary | None, length: int, notes: list[str]
 ) -> Run[SettingsT, None]:
-    """`given` are the flags as typed, and `settings` the resolved ones."""
     layout = settings.layout
     layers = layout.pipeline_layers or balanced_layers(config, length, layout.pp * (layout.pipeline_chunks or 1))
     return Run(
@@ -150,7 +150,7 @@ def _build_run(
         origin=start.origin,
         resume=start.resume,
         step=start.step,
-        notices=(*start.notices, *deepspeed.notices(given, layout.dp or 1)),
+        notices=(*start.notices, *notes),
     )
 
 
@@ -162,7 +162,7 @@ def check_reports(run: Run[SettingsT, DataT]) -> Run[SettingsT, DataT]:
     """Refuses to replace another run's metrics or TensorBoard events, and sets `replaces_reports`."""
     settings, save = run.settings, run.settings.saving.save
     restarted = bool(save and read_json_or_empty(Path(save, START_NOTE)) == _start_note(settings))
-    run = replace(run, replaces_reports=settings.run.overwrite or restarted)
+    run = replace(run, replaces_reports=settings.training.overwrite or restarted)
     # A branch from one of another run's earlier steps would cut that run's reports short.
     folder = Path(run.resume or "")
     branches = is_step(folder) and any(step > run.step for step, _ in saves_in(folder.parent))
@@ -197,7 +197,7 @@ def _check_export(settings: Settings) -> None:
     out = settings.export.folder
     if out is None:
         return
-    if not settings.saving.save or settings.run.skip_train:
+    if not settings.saving.save or settings.training.skip_train:
         raise UserError("--export-to publishes what a run saves. It needs --save, and no --skip-train.")
     written = {"--save": settings.saving.save, "--metrics-file": settings.reports.metrics_file}
     for name, path in (written | {"--tensorboard-dir": settings.reports.tensorboard_dir}).items():

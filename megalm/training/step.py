@@ -63,7 +63,7 @@ class _Runner:
         model, mesh = self.model, self.model.mesh
         batch, stage = self.batches[action.micro_batch], model.stages[action.stage]
         inputs = batch.tokens if stage.first else self._arrived(action).requires_grad_(torch.is_grad_enabled())
-        seed = derive_seed(model.settings.run.seed, self.step, action.micro_batch, mesh.dp_cp.rank)
+        seed = derive_seed(model.settings.training.seed, self.step, action.micro_batch, mesh.dp_cp.rank)
         output = model.backend.forward(
             stage, inputs, batch.positions, batch.segments, seed, lambda head, hidden: self.finish(head, hidden, batch)
         )

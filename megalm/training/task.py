@@ -127,7 +127,7 @@ class Task(Objective, Generic[S, D]):
 
     def evaluate(self, split: Split, step: int) -> Metrics:
         """Always on the same samples, each counted once. Empty if there is nothing to evaluate."""
-        flags, sets = self.settings.run, self.evaluation_sets(split)
+        flags, sets = self.settings.training, self.evaluation_sets(split)
         if not sets or flags.eval_iters == 0:
             return {}
         if flags.eval_iters is None:
@@ -150,7 +150,7 @@ class Task(Objective, Generic[S, D]):
         return [name for name, value in metrics.items() if isinstance(value, int | float)]
 
     def _evaluation_sums(self, part: EvalSet, count: int) -> Sums:
-        edges = [*range(0, count, self.settings.run.global_batch_size), count]
+        edges = [*range(0, count, self.settings.training.global_batch_size), count]
         spans = [range(start, end) for start, end in pairwise(edges)]
         with closing(Loader(self.model, self, part.examples)) as loader:
             loads = (loader.load(*pair) for pair in pairwise([*spans, range(0)]))

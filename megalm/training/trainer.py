@@ -96,14 +96,14 @@ class Trainer:
         settings, progress, stopwatch = self.run.settings, self.progress, self.mesh.stopwatch
         self.save_requested = False
         self._evaluations.clear()
-        samples = range(progress.samples, progress.samples + batch_size(settings.run, progress.samples))
+        samples = range(progress.samples, progress.samples + batch_size(settings.training, progress.samples))
         progress.step += 1
         progress.samples = samples.stop
-        if progress.step in settings.run.iterations_to_skip:
+        if progress.step in settings.training.iterations_to_skip:
             self.say(f"passing over step {progress.step}")
             return
 
-        next_size = 0 if self.finished else batch_size(settings.run, samples.stop)
+        next_size = 0 if self.finished else batch_size(settings.training, samples.stop)
         lr = self.schedule.lr.at(progress.scheduled_steps, progress.scheduled_samples)
         loss_scale = progress.scale.value if progress.scale else 1.0
         logged = self.finished or progress.step % settings.reports.log_interval == 0

@@ -44,7 +44,7 @@ def reader(run: Run[VerifySettings, Trial]) -> Read:
 
 def _random(run: Run[VerifySettings], index: int) -> Example:
     """A few documents. Each row has its own share of scored tokens, and every fourth has none."""
-    key, length = (run.settings.run.seed, index), run.seq_length
+    key, length = (run.settings.training.seed, index), run.seq_length
     generator = np.random.default_rng(key)
     tokens = generator.integers(0, run.config.vocab_size, length + 1)
     ends = np.unique(generator.integers(1, length + 1, 3))
@@ -75,7 +75,7 @@ def whole_start(run: Run, weights: str | None, device: torch.device) -> dict[str
         open_model(weights).read_into(shards)
     else:
         specs = model_spec(config).unsharded()
-        initialise(shards, specs, run.settings.run.seed)
+        initialise(shards, specs, run.settings.training.seed)
         _jitter(shards)
     return {shard.name: shard.view for shard in shards}
 
@@ -132,7 +132,7 @@ def compare(device: torch.device, run: Run[VerifySettings, Trial]) -> None:
     objective = NextToken(run.seq_length)
     read = reader(run)
     host = model.mesh.host
-    size = settings.run.global_batch_size
+    size = settings.training.global_batch_size
     load_start(model, run.data.weights)
     weights, faults = assemble(model, WEIGHT)
     reference = None
@@ -146,7 +146,7 @@ def compare(device: torch.device, run: Run[VerifySettings, Trial]) -> None:
         reference = Reference(run.config, settings.optimizer, model.dtype, start)
     _conclude(faults, "before the first step", host)
 
-    scale = (settings.scaling.loss_scale or settings.scaling.initial_loss_scale) if settings.run.fp16 else 1.0
+    scale = (settings.scaling.loss_scale or settings.scaling.initial_loss_scale) if settings.training.fp16 else 1.0
     with closing(Loader(model, objective, read)) as loader:
         for step in range(1, settings.verify.verify_steps + 1):
             samples = range((step - 1) * size, step * size)

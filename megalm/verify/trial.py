@@ -43,7 +43,7 @@ def shrunk(run: VerifyRun, asked: bool | None) -> tuple[VerifyRun, list[str]]:
         return run, []
     small = _small_model(run) if asked or parameter_count(run.config) > MOST_PARAMETERS else run
     length = run.seq_length
-    flops = run.settings.run.global_batch_size * model_flops(run.config, length, length**2, length)
+    flops = run.settings.training.global_batch_size * model_flops(run.config, length, length**2, length)
     if small is not run or flops > MOST_FLOPS:
         small = _small_batch(small)
     before, after = (flag_values(each.config) | _batch_sizes(each) for each in (run, small))
@@ -52,7 +52,7 @@ def shrunk(run: VerifyRun, asked: bool | None) -> tuple[VerifyRun, list[str]]:
 
 
 def _batch_sizes(run: VerifyRun) -> dict[str, int]:
-    flags = run.settings.run
+    flags = run.settings.training
     return dict(
         seq_length=run.seq_length, micro_batch_size=run.micro_batch_size, global_batch_size=flags.global_batch_size
     )
@@ -99,7 +99,7 @@ def _layer_counts(counts: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _small_batch(run: VerifyRun) -> VerifyRun:
-    flags, layout = run.settings.run, run.layout
+    flags, layout = run.settings.training, run.layout
     size = min(run.micro_batch_size, 2)
     count = _with_remainder(flags.global_batch_size // (run.micro_batch_size * layout.dp), layout.pp, 2 * layout.pp)
     length = _with_remainder(run.seq_length, layout.tp * layout.cp, SEQ_LENGTH)

@@ -69,7 +69,7 @@ def calls(shared, tmp_path, monkeypatch):
 
 
 def rates(settings, steps=None):
-    run = with_flags_set(settings, train_iters=steps).run if steps else settings.run
+    run = with_flags_set(settings, train_iters=steps).run if steps else settings.training
     return build_lr_schedule(settings.optimizer, run, *run_end(run))
 
 
@@ -87,7 +87,7 @@ def assert_same_run(settings, name, file, steps=None):
 
 def test_prefix_lm(calls):
     ((settings, notes),) = calls("prefix-lm-350M.slurm", "prefix_lm", 16)
-    run, schedule = settings.run, rates(settings)
+    run, schedule = settings.training, rates(settings)
     assert parameters(settings, 16) == 355_871_744 and run_end(run)[0] == 152_972
     assert [batch_size(run, 32 * steps) for steps in (0, 4166, 4167)] == [32, 32, 64]
     assert (
@@ -103,8 +103,8 @@ def test_prefix_lm(calls):
 
 def test_run_clm(calls):
     ((settings, _),) = calls("gpt2_repro_initial.slurm", "run_clm", 8)
-    assert parameters(settings, 8) == 6_862_976 and run_end(settings.run) == (15_000, 7_680_000)
-    assert (settings.run.fp16, settings.layout.zero_stage, settings.layout.offload_optimizer) == (True, 2, True)
+    assert parameters(settings, 8) == 6_862_976 and run_end(settings.training) == (15_000, 7_680_000)
+    assert (settings.training.fp16, settings.layout.zero_stage, settings.layout.offload_optimizer) == (True, 2, True)
     factors = [rates(settings).at(applied, 0) / 5e-5 for applied in (0, 1, 2, 3, 7501, 14_999)]
     assert factors == pytest.approx([0, 0, 1, 1, 7500 / 14_998, 2 / 14_998])
     assert_same_run(settings, "run_clm", "gpt2-run-clm.yaml")
@@ -113,7 +113,8 @@ def test_run_clm(calls):
 def test_prolong(calls):
     ((settings, _),) = calls("train_512K.sh", "prolong", 8)
     assert (
-        run_end(settings.run) == (2500, 40_000) and settings.run.global_batch_size * settings.data.seq_length == 2**23
+        run_end(settings.training) == (2500, 40_000)
+        and settings.training.global_batch_size * settings.data.seq_length == 2**23
     )
     rows = [round(40_000 * float(share)) for share in settings.data.train_data_path[::2]]
     assert rows == [6000, 6000, 2000, 10_000, 4000, 4000, 1600, 1600, 1200, 1200, 1200, 1200]
@@ -126,7 +127,7 @@ def test_prolong(calls):
 
 def test_qurater(calls):
     ((settings, notes),) = calls("TrainQuRater.sh", "qurater", 8)
-    run = settings.run
+    run = settings.training
     assert (run.global_batch_size, run.micro_batch_size, run.keep_best) == (512, 16, "accuracy/validation")
     assert last_step(run, 225_000) == 878 and settings.layout.zero_stage == 2 and "becomes ZeRO stage 2" in notes[0]
     assert [rates(settings, 800).at(step, 0) / 5e-5 for step in (0, 40, 80, 440)] == pytest.approx([0, 0.5, 1, 0.5])
@@ -135,8 +136,8 @@ def test_qurater(calls):
 
 def test_tldr(calls):
     (sft, _), (reward, _), (ppo, _) = calls("tldr-benchmark.sbatch", "tldr_sft tldr_reward tldr_ppo", 8)
-    assert [stage.run.global_batch_size for stage in (sft, reward, ppo)] == [128, 64, 512]
-    steps = last_step(sft.run, 116_722), last_step(reward.run, 92_832), ppo.run.train_iters
+    assert [stage.training.global_batch_size for stage in (sft, reward, ppo)] == [128, 64, 512]
+    steps = last_step(sft.training, 116_722), last_step(reward.training, 92_832), ppo.training.train_iters
     assert steps == (911, 1450, 1953)
     for step in (0, 300, 910):
         expected = [(1 + math.cos(math.pi * step / last)) / 2 for last in (911, 1450)] + [1 - step / 1953]

@@ -151,7 +151,7 @@ def test_the_environment(monkeypatch):
     assert printed("prolong")["zero_stage"] is None
     chosen, notes = resolved("prolong", LEAST["prolong"] + " --fsdp auto_wrap --report_to wandb --tp 2")
     assert (chosen.layout.zero_stage, chosen.speed.logit_block_size, chosen.reports.wandb_project) == (3, 512, "p")
-    assert chosen.run.global_batch_size == 8 * 16 and "HYBRID_SHARD becomes ZeRO stage 3" in notes[0]
+    assert chosen.training.global_batch_size == 8 * 16 and "HYBRID_SHARD becomes ZeRO stage 3" in notes[0]
     with pytest.raises(UserError, match="Start a multiple of 3"):
         printed("prolong", "--seq_parallel_size 3")
 

@@ -48,9 +48,9 @@ OTHERS = [
 
 def predicted(job):
     settings, layout = job.settings, job.settings.layout
-    cpu = replace(machine_of(find_gpu("A100"), 2 if settings.run.bf16 else 4, 8), gpu=False)
+    cpu = replace(machine_of(find_gpu("A100"), 2 if settings.training.bf16 else 4, 8), gpu=False)
     problem = Problem(settings, frozenset(), job.config, job.seq_length, cpu)
-    choices = (layout.pipeline_schedule, layout.pipeline_layers, settings.run.micro_batch_size, layout.zero_stage)
+    choices = (layout.pipeline_schedule, layout.pipeline_layers, settings.training.micro_batch_size, layout.zero_stage)
     return peak_memory(Candidate(problem, job.layout, *choices, settings.speed.recompute)).total
 
 

@@ -49,7 +49,7 @@ def test_every_plan_for_405b_is_valid_and_keeps_the_batch(plan):
     assert len(records) == 5 and records == sorted(records, key=lambda record: record["step_time"])
     for record in records:
         job = job_for(record, 16384)
-        assert (job.layout.world, job.settings.run.global_batch_size, job.config.num_layers) == (16384, 2048, 126)
+        assert (job.layout.world, job.settings.training.global_batch_size, job.config.num_layers) == (16384, 2048, 126)
         assert 0 < record["peak_memory_bytes"] < 75 * 2**30 and 0.2 < record["mfu"] < 0.7
         assert record["days"] == pytest.approx(record["step_time"] * 1000 / 86400)
 
@@ -118,7 +118,7 @@ def test_refusals(plan, flags, message):
 def test_the_search_finds_what_trying_everything_does():
     words = f"{LLAMA_7B} --num-layers 9 --global-batch-size 12 --gpus 4 --device V100 --fp16".split()
     settings = parse(PlanSettings, words, "plan", "")
-    machine, _ = find_machine(settings.plan, settings.run)
+    machine, _ = find_machine(settings.plan, settings.training)
     problem = Problem(settings, frozenset(given_values(words)), *find_model(settings)[:2], machine)
     everything = list(map(plan_of, every_candidate(problem, 4)))
     fitting = [plan.step_time for plan in everything if plan.memory.total <= machine.room]
@@ -149,5 +149,5 @@ def test_planning_loads_no_torch():
 @pytest.mark.slow
 def test_this_machine_is_measured(plan):
     records = plan("--num-layers 2 --hidden-size 128 --vocab-size 512 --seq-length 64 --gpus 2 --device cpu --json")
-    assert len(records) == 5 and all(job_for(record, 2).settings.run.cpu for record in records)
+    assert len(records) == 5 and all(job_for(record, 2).settings.training.cpu for record in records)
     assert all(0 < record["mfu"] < 1 for record in records)

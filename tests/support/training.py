@@ -115,7 +115,7 @@ class Result:
 
 
 def _steps(job, examples, loss_scale):
-    model, objective, size = build_model(job), NextToken(job.seq_length), job.settings.run.global_batch_size
+    model, objective, size = build_model(job), NextToken(job.seq_length), job.settings.training.global_batch_size
     loader = Loader(model, objective, lambda indices: [examples[index] for index in indices])
     losses, norms, first = [], [], None
     for step in range(len(examples) // size):

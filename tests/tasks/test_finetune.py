@@ -69,8 +69,8 @@ def test_other_data_needs_leave_and_starts_its_own_epochs():
     for change in ("--seed 1", "--eval-share 0.2", "--train-data other.jsonl", "--columns prompt=completion"):
         with pytest.raises(UserError, match="--allow-data-change"):
             finetune_job(f"{SAVED} {change}")
-    assert finetune_job(f"{SAVED} --seed 1 --allow-data-change").settings.run.train_iters == 7
-    assert finetune_job(f"{SAVED} --global-batch-size 2").settings.run.train_iters == 2 + 11
+    assert finetune_job(f"{SAVED} --seed 1 --allow-data-change").settings.training.train_iters == 7
+    assert finetune_job(f"{SAVED} --global-batch-size 2").settings.training.train_iters == 2 + 11
     assert finetune(f"{SAVED} --train-data other.jsonl --allow-data-change")[-1]["step"] == 2 + 2
 
 

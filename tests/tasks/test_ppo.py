@@ -222,6 +222,6 @@ def test_rows(alone):
 def test_the_tldr_recipes(size, micro):
     path = Path(__file__).parents[2] / f"configs/tldr-ppo-{size}.yaml"
     settings = parse(PpoSettings, shlex.split(f"--config '{path}'"), "ppo", "")
-    run, frozen = settings.run, frozen_settings(settings).layout
+    run, frozen = settings.training, frozen_settings(settings).layout
     assert (run.train_iters, run.global_batch_size, run.micro_batch_size) == (1_000_000 // 512, 512, micro)
     assert (frozen.zero_stage, frozen.offload_parameters) == ((3, True) if size == "6.9b" else (0, False))

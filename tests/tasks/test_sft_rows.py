@@ -159,7 +159,7 @@ def test_chats_in_tables_and_splits_of_a_saved_data_set():
 def test_the_tldr_recipe_has_911_steps_on_a_cosine():
     recipe = Path(__file__).parents[2] / "configs/tldr-sft.yaml"
     settings = parse(SftSettings, ["--config", str(recipe)], "sft", "")
-    assert last_step(settings.run, 116_722) == 911
+    assert last_step(settings.training, 116_722) == 911
     rates = build_lr_schedule(settings.optimizer, with_flags_set(settings, train_iters=911).run, 911, 911 * 128)
     for k in (0, 300, 910):
         assert rates.at(k, k * 128) == pytest.approx(3e-6 * (1 + math.cos(math.pi * k / 911)) / 2)
@@ -170,4 +170,8 @@ def test_printed_settings_give_the_same_run(capsys):
     assert main(["sft", *MODEL.split(), "--train-data", "rows.jsonl", "--epochs", "1.5", "--print-config"]) == 0
     Path("run.yaml").write_text(capsys.readouterr().out)
     job = finetune_job("--config run.yaml")
-    assert (job.config, job.settings.run, job.settings.run.train_iters) == (expected.config, expected.settings.run, 7)
+    assert (job.config, job.settings.training, job.settings.training.train_iters) == (
+        expected.config,
+        expected.settings.training,
+        7,
+    )

@@ -60,7 +60,7 @@ class ChatFlags:
 
 @dataclass(frozen=True)
 class FinetuneSettings(Settings):
-    run: FinetuneRunFlags = field(default_factory=FinetuneRunFlags)
+    training: FinetuneRunFlags = field(default_factory=FinetuneRunFlags)
     data: RowFlags = field(default_factory=RowFlags)
     reading: ReadFlags = field(default_factory=ReadFlags)
     chat: ChatFlags = field(default_factory=ChatFlags)
@@ -81,7 +81,7 @@ class SampleFlags:
 
 def check_evaluated(settings: FinetuneSettings, names: list[str]) -> None:
     """`names` are given flags that need an evaluation. Refuses them in a run that never evaluates."""
-    if names and not ((settings.data.eval_data or settings.data.eval_share) and settings.run.eval_iters != 0):
+    if names and not ((settings.data.eval_data or settings.data.eval_share) and settings.training.eval_iters != 0):
         raise UserError(
             f"{flag_name(names[0])} needs an evaluation. Give --eval-data or --eval-share, and no --eval-iters 0."
         )
@@ -89,7 +89,7 @@ def check_evaluated(settings: FinetuneSettings, names: list[str]) -> None:
 
 def check_finetune(settings: FinetuneSettings) -> None:
     """Refuses flags that cannot work or would have no effect. Reads nothing."""
-    run, data = settings.run, settings.data
+    run, data = settings.training, settings.data
     renamed_columns(data.columns)
     if run.epochs and (run.train_iters or run.train_samples):
         other = "--train-iters" if run.train_iters else "--train-samples"

@@ -110,12 +110,12 @@ def data_position(data: RowData, settings: FinetuneSettings, first_sample: int) 
     assert data.train
     rows = data.train.rows
     digests = {"source": rows.notes["source"] or rows.digest, "examples": rows.digest}
-    return digests | {"share": settings.data.eval_share, "seed": settings.run.seed, "first": first_sample}
+    return digests | {"share": settings.data.eval_share, "seed": settings.training.seed, "first": first_sample}
 
 
 def resume_point(data: RowData, settings: FinetuneSettings, state: State | None) -> tuple[int, list[str]]:
     """The sample at which the run began this data, and what has changed in the data since the checkpoint."""
-    if state is None or settings.run.skip_train:  # --skip-train may evaluate a checkpoint on any data.
+    if state is None or settings.training.skip_train:  # --skip-train may evaluate a checkpoint on any data.
         return 0, []
     stored, current = state["data"], data_position(data, settings, 0)
     if "examples" not in stored:
@@ -254,15 +254,15 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
             world,
             lambda config: self.configure(settings, with_tokens(config, vocabulary) if vocabulary else config),
         )
-        if run.settings.run.train_iters or run.settings.run.train_samples:
+        if run.settings.training.train_iters or run.settings.training.train_samples:
             run.schedule(start.step, start.samples)
-        return run.with_flags(micro_batch_size=settings.run.micro_batch_size)
+        return run.with_flags(micro_batch_size=settings.training.micro_batch_size)
 
     def prepare(self, settings: FlagsT, world: int | None) -> Run[FlagsT, RowData[ResourcesT]]:
         """Encodes the rows. A launcher's ranks each call this before their rendezvous, so no time-out is running."""
         start = find_start(settings)
         check_backend(self.outline(settings, start, world).settings)  # Bad flags are refused before any data is opened.
-        if not (settings.data.train_data or (settings.run.skip_train and not settings.data.eval_share)):
+        if not (settings.data.train_data or (settings.training.skip_train and not settings.data.eval_share)):
             raise UserError("there is no data. Give --train-data.")
         tokenizer, vocabulary = open_tokenizer(settings, start, self.has_prompts)
         outline = check_reports(self.outline(settings, start, world, vocabulary))
@@ -275,7 +275,7 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
         data = encode_data(settings, reading, encoder, extra, resources)
         run = outline.with_data(data)
 
-        flags = run.settings.run
+        flags = run.settings.training
         first_sample, _ = resume_point(data, run.settings, start.state)
         if data.train and not (flags.train_iters or flags.train_samples or flags.skip_train):
             run = run.with_flags(train_iters=last_step(flags, len(data.train), start.step, start.samples, first_sample))
@@ -283,7 +283,7 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
         longest = max(int(np.diff(part.rows.columns["tokens"][1]).max()) for part in parts)
         sized = resolve_settings(run.settings, run.config, longest + self.generated_tokens(settings), run.layout.world)
         run.schedule(start.step, start.samples)
-        return run.with_flags(micro_batch_size=sized.run.micro_batch_size)
+        return run.with_flags(micro_batch_size=sized.training.micro_batch_size)
 
 
 def check_samples_dir(run: Run, flags: SampleFlags) -> None:
@@ -293,5 +293,5 @@ def check_samples_dir(run: Run, flags: SampleFlags) -> None:
     nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise UserError(f"cannot write --samples-dir {folder}: {nearest} is no folder that can be changed.")
-    if any(folder.glob("step-*.csv")) and not (run.resume or run.settings.run.overwrite):
+    if any(folder.glob("step-*.csv")) and not (run.resume or run.settings.training.overwrite):
         raise UserError(f"--samples-dir {folder} holds an earlier run. Name another folder, or add --overwrite.")

@@ -19,7 +19,7 @@ class Finetune(Task[F, RowData[R]]):
     def __init__(self, run: Run[F, RowData[R]], state: State | None, objective: Objective | None = None) -> None:
         super().__init__(run, state, objective)
         self.data = run.data
-        self.keep_best = run.settings.run.keep_best
+        self.keep_best = run.settings.training.keep_best
         self.first_sample, self.data_changes = resume_point(run.data, run.settings, state)
 
     def example(self, arrays: Arrays) -> Example:
@@ -31,7 +31,7 @@ class Finetune(Task[F, RowData[R]]):
         train = self.data.train
         assert train
         numbers = [sample - self.first_sample for sample in samples]
-        return train.read(in_epochs(numbers, len(train), self.settings.run.seed))
+        return train.read(in_epochs(numbers, len(train), self.settings.training.seed))
 
     def examples(self, samples: Sequence[int]) -> list[Example]:
         return [self.example(arrays) for arrays in self.rows(samples)]
@@ -43,7 +43,7 @@ class Finetune(Task[F, RowData[R]]):
 
     def rows_to_complete(self) -> list[tuple[str, Arrays]]:
         """For evaluations that generate text: as many rows as --eval-iters allows, each with its set's name."""
-        flags, parts = self.settings.run, self.data.evaluation
+        flags, parts = self.settings.training, self.data.evaluation
         total = sum(map(len, parts.values()))
         wanted = total if flags.eval_iters is None else min(total, flags.eval_iters * flags.global_batch_size)
         counts = {name: -(-wanted * len(part) // total) for name, part in parts.items()}
@@ -54,7 +54,7 @@ class Finetune(Task[F, RowData[R]]):
 
     def describe(self, samples: int) -> list[str]:
         lines = [*self.data.lines, *(f"data changed: {change}" for change in self.data_changes)]
-        if self.data.train and not self.settings.run.skip_train:
+        if self.data.train and not self.settings.training.skip_train:
             used = samples - self.first_sample
             lines.append(f"data: the run reads {used:,} examples, or {used / len(self.data.train):.2f} epochs")
         return lines

@@ -25,7 +25,7 @@ def outline(
     base = start.architecture
     if base and base.num_labels:
         raise UserError("the starting point is a reward model or rater, with no LM head. Start from a language model.")
-    if start.state and "examples" in start.state["data"] and not settings.run.skip_train:
+    if start.state and "examples" in start.state["data"] and not settings.training.skip_train:
         raise UserError("that checkpoint is of a fine-tuning run. Give it as --init-from, with a new --save folder.")
     default = min(base.max_position_embeddings, DEFAULT_SEQ_LENGTH) if base else DEFAULT_SEQ_LENGTH
     seq_length = settings.data.seq_length or start.seq_length or settings.model.max_position_embeddings or default
@@ -42,7 +42,7 @@ def prepare(settings: PretrainSettings, world: int | None) -> Run[PretrainSettin
         raise UserError("there is no data. Give --data-path; `megalm preprocess` makes it from text.")
     _, vocabulary = resolve_tokenizer(settings.tokenizer, open_sources(settings.data).record, start.source, "ids")
     run = outline(settings, start, world, vocabulary)
-    flags = run.settings.run
+    flags = run.settings.training
     if not (flags.train_iters or flags.train_samples or flags.skip_train):
         raise UserError("the run has no length. Give --train-iters, such as 1000, or --train-samples.")
     run = check_reports(run)
@@ -70,7 +70,7 @@ RECIPE = PretrainRecipe()
 def _with_training_data(settings: PretrainSettings) -> PretrainSettings:
     """A Corpus needs training data. Under --skip-train that is never read, so the evaluation data stands in for it."""
     data = settings.data
-    if settings.run.skip_train and not (data.data_path or data.train_data_path):
+    if settings.training.skip_train and not (data.data_path or data.train_data_path):
         return with_flags_set(settings, train_data_path=data.valid_data_path or data.test_data_path)
     return settings
 
@@ -80,7 +80,7 @@ def open_corpus(run: Run[PretrainSettings], state: State | None) -> Corpus:
     # --skip-train may evaluate a checkpoint on any data, so it ignores the checkpoint's position.
     resumed = (
         {"position": state["data"], "consumed": state["progress"]["samples"]}
-        if state and not settings.run.skip_train
+        if state and not settings.training.skip_train
         else {}
     )
     return Corpus(
@@ -88,7 +88,7 @@ def open_corpus(run: Run[PretrainSettings], state: State | None) -> Corpus:
         settings.data,
         settings.masks,
         seq_length=run.seq_length,
-        seed=settings.run.seed,
+        seed=settings.training.seed,
         vocab_size=run.config.vocab_size,
         eod=run.vocabulary.eod,
         **resumed,
@@ -101,14 +101,14 @@ def _check_splits(settings: PretrainSettings, corpus: Corpus) -> list[str]:
     valid, test = bool(corpus.evaluation("valid")), bool(corpus.evaluation("test"))
     _, valid_share, test_share = split_shares(data)
     cure = "Give it a larger share in --split" if data.data_path else "Give more in --valid-data-path"
-    if not settings.run.eval_iters:
+    if not settings.training.eval_iters:
         if settings.evaluation.loss_by_position:
             raise UserError(
                 "--loss-by-position is part of evaluation, which --eval-iters 0 turns off. Drop one of them."
             )
         return []
     asked = data.valid_data_path or (data.split is not None and valid_share) or settings.evaluation.loss_by_position
-    if not valid and (asked or (settings.run.skip_train and not test)):
+    if not valid and (asked or (settings.training.skip_train and not test)):
         raise UserError(
             f"the validation data has no whole sample of {data.seq_length} tokens. {cure}, or use --eval-iters 0."
         )

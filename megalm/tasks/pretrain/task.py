@@ -33,7 +33,7 @@ class Pretrain(Task[PretrainSettings]):
         return self.corpus.position(samples)
 
     def describe(self, samples: int) -> list[str]:
-        if self.settings.run.skip_train:
+        if self.settings.training.skip_train:
             return []
         lines = [line if line.startswith("warning") else f"data: {line}" for line in self.corpus.describe(samples)]
         return lines + [f"data changed: {change}" for change in self.corpus.changes]

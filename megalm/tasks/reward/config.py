@@ -27,9 +27,9 @@ class RewardSettings(FinetuneSettings):
 
     def __post_init__(self) -> None:
         reward, data = self.reward, self.data
-        if reward.reference_data and (self.run.skip_train or not reward.normalize):
+        if reward.reference_data and (self.training.skip_train or not reward.normalize):
             raise UserError("--reference-data has no effect with --no-normalize or --skip-train. Drop it.")
-        if reward.accuracy_by and (self.run.eval_iters == 0 or not (data.eval_data or data.eval_share)):
+        if reward.accuracy_by and (self.training.eval_iters == 0 or not (data.eval_data or data.eval_share)):
             raise UserError("--accuracy-by needs an evaluation. Give --eval-data or --eval-share.")
 
 

@@ -81,7 +81,7 @@ def model_outputs(model: Model, examples: Sequence[Example], width: int, tempera
         for example in examples
     ]
     rows = balance_across_ranks(flops, mesh.dp.size)[mesh.dp.rank]
-    size = model.settings.run.micro_batch_size or 1
+    size = model.settings.training.micro_batch_size or 1
     micro_batches = [[examples[row] for row in rows[start : start + size]] for start in range(0, len(rows), size)]
     # Offloaded weights are copied to the device once. ZeRO-3's stay sharded, and are all-gathered layer by layer.
     with nullcontext() if model.settings.layout.zero_stage == 3 else model.backend.gathered():

@@ -49,7 +49,7 @@ class SFT(Finetune[SftSettings, Tokenizer | None]):
             temperature or 1.0,
             greedy=temperature is None,
             stop_tokens=self.run.config.eos_token_ids,
-            seed=self.settings.run.seed,
+            seed=self.settings.training.seed,
             batch_size=GENERATION_BATCH_SIZE,
         )
         special = [*sampling.stop_tokens, *(tokenizer.vocabulary[token] for token in tokenizer.special_tokens())]

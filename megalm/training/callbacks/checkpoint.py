@@ -64,7 +64,7 @@ def _save(trainer: "Trainer", checkpointer: Checkpointer) -> None:
 
 def open_checkpointer(run: Run, host: Group) -> Checkpointer | None:
     flags = run.settings.saving
-    if not flags.save or run.settings.run.skip_train:
+    if not flags.save or run.settings.training.skip_train:
         return None
     folder, protect = Path(flags.save), [Path(run.origin["folder"])] if run.origin else []
     checkpointer = Checkpointer(folder, host, keep_last=flags.keep_last, keep_every=flags.keep_every, protect=protect)
@@ -100,7 +100,7 @@ def find_source(run: Run, checkpointer: Checkpointer | None, host: Group) -> tup
 def changed_settings(run: Run, state: State) -> list[str]:
     """The flags that differ from the checkpoint's. The model cannot change, and the task reports changed data."""
     settings = run.settings
-    groups = (settings.run, settings.optimizer, settings.scaling, settings.layout, MaskFlags())
+    groups = (settings.training, settings.optimizer, settings.scaling, settings.layout, MaskFlags())
     watched = {name for group in groups for name in flag_values(group)} - {"overwrite"}
     now = {name: value for name, value in flag_values(settings).items() if name in watched}
     pairs = {name: (_shown(state["settings"].get(name, value)), _shown(value)) for name, value in now.items()}

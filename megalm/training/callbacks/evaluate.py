@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def evaluation_due(trainer: "Trainer") -> bool:
-    return trainer.finished or trainer.progress.step % trainer.run.settings.run.eval_interval == 0
+    return trainer.finished or trainer.progress.step % trainer.run.settings.training.eval_interval == 0
 
 
 class Evaluate(Callback):

@@ -31,7 +31,7 @@ class Export(Callback):
 
     def on_train_end(self, trainer: "Trainer") -> None:
         """The run's result is its best step under --keep-best, whose weights the model may be left with."""
-        if not trainer.finished or self.run.settings.run.skip_train:
+        if not trainer.finished or self.run.settings.training.skip_train:
             return
         task, host, best = trainer.task, trainer.mesh.host, trainer.progress.best
         config = task.on_train_end(trainer.say)
@@ -77,4 +77,4 @@ class Export(Callback):
         mark_finished(self.run, trainer.progress.step, source)
 
     def _may_replace(self, folder: Path) -> bool:
-        return self.run.settings.run.overwrite or exported_from(folder).get("run") == self.run.id
+        return self.run.settings.training.overwrite or exported_from(folder).get("run") == self.run.id

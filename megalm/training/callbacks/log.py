@@ -35,7 +35,7 @@ class Log(Callback):
         self.reporter = Reporter(run.settings.reports, step, last_step, run.replaces_reports, run.id, settings)
         for line in (*run.notices, *_summary(task, last_step), *task.describe(last_sample), *self.notices):
             trainer.say(line)
-        if trainer.finished and not run.settings.run.skip_train:
+        if trainer.finished and not run.settings.training.skip_train:
             trainer.say(f"the run is finished at step {step}; to go on, make it longer")
 
     def on_log(self, trainer: "Trainer", metrics: Metrics) -> None:
@@ -85,7 +85,7 @@ def _summary(task: Task, last_step: int) -> Iterator[str]:
         + ", ".join([DTYPES[model.dtype], *(detail for detail, applies in details.items() if applies)])
     )
 
-    flags = settings.run
+    flags = settings.training
     accumulation = flags.global_batch_size // (run.micro_batch_size * layout.dp)
     yield (
         f"batch: {flags.global_batch_size} {task.batch_unit} {run.seq_length:,} tokens = micro-batch "

@@ -95,7 +95,7 @@ class PpoSettings(FinetuneSettings):
 
     def __post_init__(self) -> None:
         check_evaluated(self, non_default(self.samples))
-        count, run = self.ppo.minibatches, self.run
+        count, run = self.ppo.minibatches, self.training
         for size in (run.global_batch_size, *run.rampup_batch_size[:2]):
             if size % count:
                 usable = math.gcd(size, count)

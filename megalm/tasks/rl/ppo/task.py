@@ -64,7 +64,7 @@ class Models:
         self.policy = task.model
         self.mesh = task.model.mesh
         flags, frozen = settings.ppo, frozen_settings(settings)
-        stops, seed = run.config.eos_token_ids, settings.run.seed
+        stops, seed = run.config.eos_token_ids, settings.training.seed
         self.sampling = SamplingParams(
             flags.max_new_tokens, flags.temperature, stop_tokens=stops, seed=seed, batch_size=flags.rollout_batch_size
         )
@@ -76,7 +76,7 @@ class Models:
             self.reward = RewardFunction(settings.scoring.reward_function, plans.tokenizer, stops, self.mesh)
             self.reward([], [])  # Imports the function, so that a broken module fails before the first rollout.
         self.reference = task.reference_model(plans.reference, frozen)
-        self.value = self._model(plans.value, settings, frozen=settings.run.skip_train)
+        self.value = self._model(plans.value, settings, frozen=settings.training.skip_train)
         if checkpoint:
             self.value.load(open_step(checkpoint.folder, VALUE), moments=True)
         else:
@@ -161,7 +161,7 @@ class Models:
         return scores, flops
 
     def _minibatches(self, rows: int, step: int) -> Iterator[list[int]]:
-        flags, seed = self.settings.ppo, derive_seed(self.settings.run.seed, "minibatches", step)
+        flags, seed = self.settings.ppo, derive_seed(self.settings.training.seed, "minibatches", step)
         order, size = in_epochs(range(flags.ppo_epochs * rows), rows, seed), rows // flags.minibatches
         return (order[start : start + size] for start in range(0, len(order), size))
 
@@ -214,7 +214,7 @@ class PPO(Finetune[PpoSettings, PPOModels]):
         if split != "valid" or not self.held_out:
             return {}
         names, prompts = zip(*self.held_out, strict=True)
-        size, models = self.settings.run.global_batch_size, self.models
+        size, models = self.settings.training.global_batch_size, self.models
         batches = [models.evaluate(prompts[start : start + size], start) for start in range(0, len(prompts), size)]
         completions = [tokens for rollout, _ in batches for tokens in rollout.completions]
         rows = {name: np.concatenate([part[name] for _, part in batches]).astype(float) for name in batches[0][1]}
