@@ -19,10 +19,10 @@ class DraftFolder:
     A new instance holds an earlier run's `commits` and `earlier_settings`. Call `rewind` before writing to `files`.
     """
 
-    def __init__(self, folder: Path, names: Sequence[str], settings: object, locked_message: str) -> None:
+    def __init__(self, folder: Path, names: Sequence[str], settings: Any, locked_message: str) -> None:
         self.folder = folder
         self.settings = json.loads(json.dumps(settings))
-        self.earlier_settings: object = None
+        self.earlier_settings: Any = None
         self.commits: list[dict[str, Any]] = []
         self._journal_sizes = [0]  # Entry n is the journal's size with n commits.
         with ExitStack() as stack:
