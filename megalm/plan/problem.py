@@ -1,4 +1,4 @@
-"""From the flags to a problem: the model from its config alone, and the machine."""
+"""From the planner's flags to its inputs: the model, read from its config alone, and the machine."""
 
 import json
 import os
@@ -28,11 +28,12 @@ from megalm.tokenizer.resolve import resolve_tokenizer
 from megalm.training.start import Start
 
 USUAL_VOCABULARY = 50257
+MOST_RANKS = 8  # Measuring starts at most this many ranks, and scales their figures to more.
 LOCAL = ("local", "cpu")
 
 
 def with_deepspeed_file(settings: PretrainSettings) -> tuple[PretrainSettings, set[str]]:
-    """And the flags that the file sets, which stay fixed as those on the command line do."""
+    """Applies --deepspeed-config. Also returns the flags that the file sets, which the search must leave alone."""
     path, dp = settings.layout.deepspeed_config, settings.layout.dp
     if path and dp is None and "gradient_accumulation_steps" in read_entries(path):
         raise UserError(
@@ -48,7 +49,7 @@ def find_model(settings: PretrainSettings) -> tuple[ModelConfig, int, list[str]]
     saved = next((source for folder in (saving.save, saving.load) if folder and (source := peek(Path(folder)))), None)
     name = start.model_config or start.init_from
     source = saved or (open_model(name, weights=False) if name else None)
-    # The layout is still open, so it cannot be judged yet.
+    # The search chooses the layout later, so resolve the model on a single rank.
     neutral = with_flags_set(replace(settings, layout=LayoutFlags(), speed=SpeedFlags()), micro_batch_size=None)
     if source is None and settings.model.vocab_size is None:
         size = _vocabulary_size(settings)
@@ -61,7 +62,7 @@ def find_model(settings: PretrainSettings) -> tuple[ModelConfig, int, list[str]]
 
 
 def find_machine(flags: PlanFlags, run: RunFlags) -> tuple[Machine, int]:
-    """And how many ranks it has."""
+    """The machine that --device names, and its number of ranks."""
     if flags.device.lower() in LOCAL:
         cpu = run.cpu or flags.device.lower() == "cpu"
         ranks = flags.gpus or (not cpu and len(find_gpus())) or usable_cores()
@@ -87,11 +88,8 @@ def _vocabulary_size(settings: PretrainSettings) -> int | None:
     return resolve_tokenizer(settings.tokenizer, record, None, "ids")[1].size
 
 
-MOST_RANKS = 8  # More than these are not started: their figures are scaled from these ranks'.
-
-
 def local_machine(devices: Devices, ranks: int, precision: str) -> Machine:
-    """The ranks measure all at once, so each sees only its share of the cores and of the memory's bandwidth."""
+    """Measures this machine on all ranks at once, so that each sees only its share of the cores and bandwidth."""
     started, gpu = min(ranks, MOST_RANKS), devices.kind == "cuda"
     with tempfile.TemporaryDirectory(prefix="megalm-plan-") as folder:
         path = Path(folder, "rates.json")

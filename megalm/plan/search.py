@@ -1,4 +1,4 @@
-"""Goes through the layouts from the fastest down, and stops when it has enough that fit."""
+"""Searches the layouts from the fastest down, and stops when enough of them fit in memory."""
 
 import heapq
 import itertools
@@ -18,7 +18,7 @@ from megalm.plan.memory import Memory, peak_memory, state_bytes
 from megalm.plan.timing import least_step_time, step_time
 
 MOST_CHUNKS = 4
-MOST_TOKENS = 1 << 15  # In a micro-batch of several rows; no larger one is faster.
+MOST_TOKENS = 1 << 15  # The largest micro-batch of several rows that is tried: a larger one is no faster.
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Plan:
 
 
 def best_plans(problem: Problem, gpus: int, count: int) -> list[Plan]:
-    """The best of each division of the ranks; only if there are too few, their runners-up too."""
+    """The fastest plan of each layout and schedule. Slower variants of those are added only if there are too few."""
     shapes = list(_shapes(problem, gpus))
     plans = _fastest(shapes, count, lambda c: (replace(c.layout, sequence_parallel=False), c.schedule))
     if 0 < len(plans) < count:
@@ -40,7 +40,7 @@ def best_plans(problem: Problem, gpus: int, count: int) -> list[Plan]:
 
 
 def every_candidate(problem: Problem, gpus: int) -> Iterator[Candidate]:
-    """Valid, but perhaps too large."""
+    """Every valid candidate, whether or not it fits in memory."""
     return (each for shape in _shapes(problem, gpus) for each in _variants(shape) if refusal(each) is None)
 
 
@@ -62,7 +62,7 @@ def smallest(problem: Problem, gpus: int) -> tuple[Candidate, Memory] | None:
 
 
 def refusal(candidate: Candidate) -> UserError | None:
-    """The trainer's own verdict."""
+    """The error with which the trainer would refuse this candidate, if it would."""
     problem = candidate.problem
     try:
         settings = with_flags_set(problem.settings, **candidate.choices())
@@ -86,7 +86,7 @@ def first_refusal(problem: Problem, gpus: int) -> UserError | None:
 
 
 def _fastest(shapes: list[Candidate], count: int, kind: Callable[[Candidate], Hashable]) -> list[Plan]:
-    """One plan of each kind. An entry's time is a lower bound, and is refined each time that it comes to the top."""
+    """A best-first search for one plan of each kind. A queued time is a lower bound, refined when it is popped."""
     order = itertools.count()
     queue = [(min(map(least_step_time, _variants(s, quickest=True))), next(order), "shape", s) for s in shapes]
     heapq.heapify(queue)
@@ -108,7 +108,7 @@ def _fastest(shapes: list[Candidate], count: int, kind: Callable[[Candidate], Ha
 
 
 def _variants(shape: Candidate, quickest: bool = False) -> Iterator[Candidate]:
-    """With each ZeRO stage and recomputation: the two choices that only trade time for memory."""
+    """The candidate with each ZeRO stage and each kind of activation checkpointing."""
     problem = shape.problem
     speed, layout, given = problem.settings.speed, problem.settings.layout, problem.given
     least = 3 if layout.offload_parameters else int(layout.offload_optimizer)
@@ -127,7 +127,7 @@ def _variants(shape: Candidate, quickest: bool = False) -> Iterator[Candidate]:
 
 
 def _shapes(problem: Problem, gpus: int) -> Iterator[Candidate]:
-    """Every division of the ranks, with each schedule and micro-batch size."""
+    """Every way to split the ranks into TP, CP, PP and DP, with each schedule and micro-batch size."""
     config, run, machine, values = (
         problem.config,
         problem.settings.training,

@@ -13,7 +13,7 @@ from torch import Tensor
 from megalm.checkpoint.load import open_model
 from megalm.data.example import Example
 from megalm.data.pretraining.masks import Row, make_example
-from megalm.distributed.collectives import all_reduce, host_all_reduce
+from megalm.distributed.collectives import all_reduce, host_all_reduce, on_rank_zero
 from megalm.distributed.mesh import Group
 from megalm.distributed.seeds import derive_seed
 from megalm.distributed.sharding import WEIGHT, TensorShard
@@ -31,6 +31,8 @@ from megalm.training.trainer import mesh_for
 from megalm.verify.reference import Check, Observed, Reference
 from megalm.verify.trial import Trial, VerifySettings
 
+JITTER = 0.05
+MOST_LISTED = 6
 Read = Callable[[Sequence[int]], list[Example]]
 
 
@@ -52,19 +54,16 @@ def _random(run: Run[VerifySettings], index: int) -> Example:
     return make_example(Row(tokens, ends, scored), length, run.settings.masks, None, key)
 
 
-JITTER = 0.05
-
-
 def load_start(model: Model, weights: str | None) -> None:
     if weights:
         model.load(open_model(weights), moments=False)
         return
     model.initialise()
-    _jitter(shard for shard in model.backend.shards() if shard.kind == WEIGHT)
+    _jitter(model.weight_shards())
     model.backend.after_load(0)
 
 
-def whole_start(run: Run, weights: str | None, device: torch.device) -> dict[str, Tensor]:
+def unsharded_start(run: Run, weights: str | None, device: torch.device) -> dict[str, Tensor]:
     """The unsharded weights that one process would start from."""
     config = run.config
     shards = [
@@ -74,15 +73,15 @@ def whole_start(run: Run, weights: str | None, device: torch.device) -> dict[str
     if weights:
         open_model(weights).read_into(shards)
     else:
-        specs = model_spec(config).unsharded()
-        initialise(shards, specs, run.settings.training.seed)
+        initialise(shards, model_spec(config).unsharded(), run.settings.training.seed)
         _jitter(shards)
     return {shard.name: shard.view for shard in shards}
 
 
 def assemble(model: Model, kind: str) -> tuple[dict[str, Tensor], list[str]]:
     """The unsharded tensors, on rank 0 only, and on every rank the faults in how they are sharded."""
-    host, mine = model.mesh.host, defaultdict(list)
+    host = model.mesh.host
+    mine = defaultdict(list)
     for shard in model.backend.shards():
         if shard.kind == kind:
             mine[shard.name].append(shard)
@@ -107,22 +106,17 @@ def assemble(model: Model, kind: str) -> tuple[dict[str, Tensor], list[str]]:
 
 
 def _part(whole: Tensor, shard: TensorShard) -> Tensor:
-    return whole[
-        tuple(slice(start, start + size) for start, size in zip(shard.global_offset, shard.view.shape, strict=True))
-    ]
+    spans = zip(shard.global_offset, shard.view.shape, strict=True)
+    return whole[tuple(slice(start, start + size) for start, size in spans)]
 
 
 def _jitter(shards: Iterable[TensorShard]) -> None:
     """Biases of zero and norm weights of one would hide a bias that is added twice, or a norm in the wrong place."""
     for shard in shards:
         if len(shard.global_shape) == 1:
-            noise = torch.randn(
-                shard.global_shape, generator=torch.Generator().manual_seed(derive_seed("jitter", shard.name))
-            )
+            generator = torch.Generator().manual_seed(derive_seed("jitter", shard.name))
+            noise = torch.randn(shard.global_shape, generator=generator)
             shard.view.add_(_part(JITTER * noise, shard).to(shard.view.device))
-
-
-MOST_LISTED = 6
 
 
 def compare(device: torch.device, run: Run[VerifySettings, Trial]) -> None:
@@ -141,7 +135,7 @@ def compare(device: torch.device, run: Run[VerifySettings, Trial]) -> None:
         precision = str(model.dtype).removeprefix("torch.")
         title = f"{sizes}, ZeRO {settings.layout.zero_stage}, {precision} on {device.type}, against one process:"
         print(*run.notices, title, sep="\n", flush=True)
-        start = whole_start(run, run.data.weights, device)
+        start = unsharded_start(run, run.data.weights, device)
         faults += [f"the initial value of {name} differs" for name in start if not start[name].equal(weights[name])]
         reference = Reference(run.config, settings.optimizer, model.dtype, start)
     _conclude(faults, "before the first step", host)
@@ -185,7 +179,5 @@ def _explain(check: Check) -> str:
 def _conclude(faults: list[str], when: str, host: Group) -> None:
     """Raises rank 0's `faults` on every rank."""
     lines = faults if len(faults) <= MOST_LISTED else [*faults[:MOST_LISTED], f"and {len(faults) - MOST_LISTED} more"]
-    text = "\n  ".join(lines).encode() if host.rank == 0 else b""
-    if length := int(host_all_reduce([len(text)], host)[0]):
-        found = host_all_reduce(list(text.ljust(length, b"\0")), host).astype(np.uint8).tobytes().decode()
+    if found := on_rank_zero(host, lambda: "\n  ".join(lines)):
         raise UserError(f"the layout disagrees with one process {when}. First, {found}")

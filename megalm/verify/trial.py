@@ -34,6 +34,7 @@ VerifyRun = Run[VerifySettings, None]
 # Up to these sizes, one process checks the unshrunk model in seconds.
 MOST_PARAMETERS = 10_000_000
 MOST_FLOPS = 2e10
+STAND_IN_VOCABULARY = 1009  # Prime, so that it needs padding rows on any layout.
 SEQ_LENGTH, VOCABULARY, HEAD_SIZE = 64, 256, 16
 
 
@@ -107,9 +108,6 @@ def _small_batch(run: VerifyRun) -> VerifyRun:
     return replace(run, settings=settings, seq_length=length)
 
 
-STAND_IN_VOCABULARY = 1009  # Prime, so that it needs padding rows on any layout.
-
-
 @dataclass(frozen=True)
 class Trial:
     weights: str | None  # The folder to load. None means randomly initialised weights.
@@ -119,7 +117,7 @@ class Trial:
 def prepare_trial(settings: VerifySettings, world: int | None) -> Run[VerifySettings, Trial]:
     """Refuses what `megalm pretrain` would, except that it needs neither data nor a run's length."""
     start = find_start(settings)
-    outlined = outline(settings, start, world)
+    length = outline(settings, start, world).seq_length
     notices = []
     has_data = bool(settings.data.data_path or settings.data.train_data_path)
     record = open_sources(settings.data).record if has_data else None
@@ -127,21 +125,16 @@ def prepare_trial(settings: VerifySettings, world: int | None) -> Run[VerifySett
     if not (has_data or vocabulary.size or settings.model.vocab_size or start.architecture):
         vocabulary = Vocabulary(STAND_IN_VOCABULARY)
         notices.append(f"note: nothing gives the vocabulary's size, so it is {STAND_IN_VOCABULARY}.")
-    real = resolve_run(
-        with_flags_set(settings, seq_length=outlined.seq_length), start, vocabulary, outlined.seq_length, world
-    )
+    real = resolve_run(with_flags_set(settings, seq_length=length), start, vocabulary, length, world)
     if real.config.num_labels:
         raise UserError("verify checks the next-token loss, but this model has a scalar head. Name a language model.")
 
     config = without_dropout(real.config)
     if config != real.config:
         notices.append("note: dropout is turned off, since its masks depend on the layout.")
-    outputs = [
-        *non_default(settings.saving),
-        *non_default(settings.reports),
-        *non_default(settings.export),
-        *(["profile"] if settings.speed.profile else []),
-    ]
+    outputs = [name for group in (settings.saving, settings.reports, settings.export) for name in non_default(group)]
+    if settings.speed.profile:
+        outputs.append("profile")
     if unused := [flag_name(name) for name in outputs if name != "load"]:
         notices.append(f"note: verify saves and reports nothing, in spite of {', '.join(unused)}.")
     if not has_data:
