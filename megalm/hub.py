@@ -20,15 +20,11 @@ def resolve_folder(name_or_path: str, patterns: list[str]) -> Path:
         return path
     if path.is_file():
         raise UserError(f"{name_or_path} is a file. Give a folder, or a name on the Hugging Face hub.")
-    if _looks_like_a_path(name_or_path):
+    # A mistyped path must not leave the machine, nor turn into a stranger's model of the same name.
+    owner, slash, _ = name_or_path.partition("/")
+    if not HUB_NAME.fullmatch(name_or_path) or name_or_path.endswith(FILE_ENDINGS) or (slash and Path(owner).is_dir()):
         raise UserError(f"the folder {name_or_path!r} does not exist.")
     return _snapshot(name_or_path, patterns)
-
-
-def _looks_like_a_path(name: str) -> bool:
-    """A mistyped path must not leave the machine, nor turn into a stranger's model of the same name."""
-    owner, slash, _ = name.partition("/")
-    return not HUB_NAME.fullmatch(name) or name.endswith(FILE_ENDINGS) or bool(slash and Path(owner).is_dir())
 
 
 def _snapshot(name: str, patterns: list[str]) -> Path:

@@ -12,14 +12,10 @@ from megalm.models.families import Family, families
 
 # Keys for which megalm computes only this value, in any family.
 FIXED: dict[str, Any] = {
-    "quantization_config": None,
-    "add_cross_attention": False,
-    "is_encoder_decoder": False,
+    **dict.fromkeys(("quantization_config", "per_layer_config", "dual_chunk_attention_config")),
+    **dict.fromkeys(("add_cross_attention", "is_encoder_decoder", "rope_interleaved"), False),
     "is_causal": True,
-    "rope_interleaved": False,
     "pruned_heads": {},
-    "per_layer_config": None,
-    "dual_chunk_attention_config": None,
 }
 SCALING_KEYS = {
     "linear": (),
@@ -27,16 +23,16 @@ SCALING_KEYS = {
     "yarn": ("beta_fast", "beta_slow", "truncate", "attention_factor"),
 }
 DROPOUTS = ("embedding_dropout", "hidden_dropout", "attention_dropout")
+CLASSIFIER = "ForSequenceClassification"
 _NULLABLE = ("num_query_groups", "kv_channels", "ffn_hidden_size", "sliding_window")
 _TYPES = {entry.name: entry.type for entry in dataclasses.fields(ModelConfig)}
 
 
 def from_hf(config_json: dict[str, Any]) -> ModelConfig:
     """The model that transformers would build from this config.json."""
-    arch = next((arch for arch, row in families().items() if row.model_type == config_json.get("model_type")), None)
-    if arch is None:
-        known = ", ".join(row.model_type for row in families().values())
-        raise _unsupported("model_type", config_json.get("model_type"), known)
+    archs = {family.model_type: arch for arch, family in families().items()}
+    if (arch := archs.get(str(config_json.get("model_type")))) is None:
+        raise _unsupported("model_type", config_json.get("model_type"), ", ".join(archs))
     family = families()[arch]
     for key, only in (FIXED | family.fixed).items():
         if config_json.get(key) not in (None, only):
@@ -49,8 +45,7 @@ def from_hf(config_json: dict[str, Any]) -> ModelConfig:
     if "kv_channels" not in family.keys and hidden % heads:
         raise UserError(f"config.json has a hidden size of {hidden}, which its {heads} heads do not divide.")
     derived = {"num_query_groups": heads, "kv_channels": hidden // heads, "ffn_hidden_size": 4 * hidden}
-    for name, value in derived.items():
-        values[name] = values.get(name) or value
+    values |= {name: value for name, value in derived.items() if not values.get(name)}
     if heads % values["num_query_groups"]:
         raise _unsupported("num_key_value_heads", values["num_query_groups"], f"a divisor of the {heads} heads")
     if "rotary_base" in family.keys:
@@ -76,7 +71,7 @@ def to_hf(config: ModelConfig, dtype: Any) -> dict[str, Any]:
         entries |= {"use_sliding_window": config.sliding_window is not None, "max_window_layers": 0}
     if family.heads_divide_hidden_size and config.hidden_size % config.num_attention_heads:
         raise UserError(f"transformers' {family.model_type} needs a hidden size that is a multiple of the heads.")
-    entries |= head_to_hf(config, family.architecture)
+    entries |= head_to_hf(config, family.architecture) if config.num_labels else {}
     _check_nothing_lost(config, from_hf(entries))
     return entries | {"torch_dtype": precision, "dtype": precision}
 
@@ -170,10 +165,8 @@ def _scaling(rope: dict[str, Any], entries: dict[str, Any], length: int) -> Rota
         if factor < 1:
             raise _unsupported("factor", factor, "1 or more for yarn")
         if rope.get("mscale") and rope.get("mscale_all_dim"):
-            some, every = (
-                0.1 * _positive(key, rope[key]) * math.log(factor) + 1 for key in ("mscale", "mscale_all_dim")
-            )
-            more["attention_factor"] = some / every
+            scales = [0.1 * _positive(key, rope[key]) * math.log(factor) + 1 for key in ("mscale", "mscale_all_dim")]
+            more["attention_factor"] = scales[0] / scales[1]
     return RotaryScaling("yarn" if kind == "yarn" else "llama3", factor, original, **more)
 
 
@@ -198,9 +191,6 @@ def _window(entries: dict[str, Any], family: Family, window: int | None, layers:
     return window if True in sliding else None
 
 
-CLASSIFIER = "ForSequenceClassification"
-
-
 def head_from_hf(entries: dict[str, Any]) -> dict[str, Any]:
     """The fields of ModelConfig that describe a scalar head; none for a language model."""
     architectures = entries.get("architectures")
@@ -208,12 +198,12 @@ def head_from_hf(entries: dict[str, Any]) -> dict[str, Any]:
         return {}
     labels, offset = entries.get("id2label") or {}, entries.get("score_offset", 0.0)
     if not isinstance(labels, dict) or set(labels) != set(map(str, range(len(labels)))):
-        raise _bad_head_key("id2label", labels, "a name for each number from 0")
+        raise _unsupported("id2label", labels, "a name for each number from 0")
     count = entries.get("num_labels") or len(labels) or 2  # transformers leaves out its default of two.
     if type(count) is not int or count < 1:
-        raise _bad_head_key("num_labels", count, "a positive whole number")
+        raise _unsupported("num_labels", count, "a positive whole number")
     if type(offset) not in (int, float) or not math.isfinite(offset):
-        raise _bad_head_key("score_offset", offset, "a number")
+        raise _unsupported("score_offset", offset, "a number")
     names = tuple(str(labels[str(number)]) for number in range(len(labels)))
     named = len(set(names)) == count and names != _unnamed(count)
     return {"num_labels": count, "label_names": names if named else (), "score_offset": float(offset)}
@@ -221,8 +211,6 @@ def head_from_hf(entries: dict[str, Any]) -> dict[str, Any]:
 
 def head_to_hf(config: ModelConfig, language_model: str) -> dict[str, Any]:
     """The keys that describe a scalar head. `language_model` is the name of the family's class in transformers."""
-    if not config.num_labels:
-        return {}
     names = config.label_names or _unnamed(config.num_labels)
     return {
         "architectures": [re.sub("ForCausalLM|LMHeadModel", CLASSIFIER, language_model)],
@@ -235,7 +223,3 @@ def head_to_hf(config: ModelConfig, language_model: str) -> dict[str, Any]:
 
 def _unnamed(count: int) -> tuple[str, ...]:
     return tuple(f"LABEL_{number}" for number in range(count))
-
-
-def _bad_head_key(key: str, value: Any, wanted: str) -> UserError:
-    return UserError(f'config.json has "{key}": {json.dumps(value)}, but it takes {wanted}.')

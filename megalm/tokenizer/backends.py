@@ -13,14 +13,8 @@ import numpy as np
 from megalm.errors import UserError
 
 # The keys of tokenizer_config.json that are saved. The others name classes, code or paths, or repeat tokenizer.json.
-KEPT_SETTINGS = (
-    "chat_template",
-    "model_max_length",
-    "padding_side",
-    "truncation_side",
-    "clean_up_tokenization_spaces",
-    "split_special_tokens",
-)
+BATCH_SETTINGS = ("model_max_length", "padding_side", "truncation_side")
+KEPT_SETTINGS = (*BATCH_SETTINGS, "chat_template", "clean_up_tokenization_spaces", "split_special_tokens")
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 
 
@@ -69,9 +63,12 @@ class Tokenizer(ABC):
 
     def eod_advice(self) -> str:
         special = ", ".join(map(repr, self.special_tokens()[:6]))
-        return f"Give --eod-token an id below {self.vocab_size} or a token's text" + (
-            f"; the special tokens include {special}." if special else "."
-        )
+        examples = f"; the special tokens include {special}" if special else ""
+        return f"Give --eod-token an id below {self.vocab_size} or a token's text{examples}."
+
+    def adds_bos(self) -> bool:
+        """Whether transformers starts each text with the BOS token."""
+        return bool(self.config.get("add_bos_token"))
 
     def _config_file(self, **settings: Any) -> bytes:
         named = {name: token if (token := self.config.get(name)) in self.vocabulary else None for name in NAMED_TOKENS}
@@ -126,6 +123,9 @@ class JsonTokenizer(Tokenizer):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.backend, self.config)  # Pickling the backend alone loses `encode_special_tokens`.
 
+    def adds_bos(self) -> bool:
+        return self.backend.encode("a", add_special_tokens=True).ids[:1] == [self.bos]
+
     def special_tokens(self) -> list[str]:
         return [token.content for _, token in sorted(self.backend.get_added_tokens_decoder().items()) if token.special]
 
@@ -151,10 +151,8 @@ class JsonTokenizer(Tokenizer):
         settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
         if not self.special_tokens():  # Otherwise transformers would start to match the named tokens in text.
             settings["split_special_tokens"] = True
-        return {
-            "tokenizer.json": self.backend.to_str().encode(),
-            "tokenizer_config.json": self._config_file(**settings),
-        }
+        config = self._config_file(**settings)
+        return {"tokenizer.json": self.backend.to_str().encode(), "tokenizer_config.json": config}
 
 
 class SentencePieceTokenizer(Tokenizer):

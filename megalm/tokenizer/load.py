@@ -8,6 +8,7 @@ from typing import Any
 
 from megalm.config.settings import TokenizerFlags
 from megalm.errors import UserError
+from megalm.hub import resolve_folder
 from megalm.tokenizer.backends import NAMED_TOKENS, JsonTokenizer, SentencePieceTokenizer, Tokenizer
 
 END_OF_TEXT = "<|endoftext|>"
@@ -54,7 +55,11 @@ def _from_flags(flags: TokenizerFlags) -> Tokenizer:
     name = flags.tokenizer_model or flags.vocab_file  # GPT-NeoX gives every tokenizer file as --vocab-file.
     if not name:
         raise UserError(f"--tokenizer-type {kind} needs --tokenizer-model.")
-    path = _locate(name, may_be_hub=bool(flags.tokenizer_model))
+    path = Path(name).expanduser()
+    if not path.exists():
+        if flags.vocab_file or path.suffix.lower() in (".json", ".model"):
+            raise UserError(f"the tokenizer file {name} does not exist.")
+        path = resolve_folder(name, [*TOKENIZER_FILES, "config.json"])
     if kind == "GPT2BPETokenizer":
         if not path.is_dir():
             raise UserError("a GPT2BPETokenizer needs --vocab-file and --merge-file. Or leave out --tokenizer-type.")
@@ -67,17 +72,6 @@ def _from_flags(flags: TokenizerFlags) -> Tokenizer:
     if kind in SENTENCEPIECE_TYPES and not isinstance(tokenizer, SentencePieceTokenizer):
         raise UserError(f"{name} is no SentencePiece model, which {kind} needs. Leave out --tokenizer-type.")
     return tokenizer
-
-
-def _locate(name: str, may_be_hub: bool) -> Path:
-    path = Path(name).expanduser()
-    if path.exists():
-        return path
-    if not may_be_hub or path.suffix.lower() in (".json", ".model"):
-        raise UserError(f"the tokenizer file {name} does not exist.")
-    from megalm.hub import resolve_folder
-
-    return resolve_folder(name, [*TOKENIZER_FILES, "config.json"])
 
 
 def _from_file(path: Path) -> Tokenizer:
@@ -121,10 +115,10 @@ def _from_merges(vocab_file: Path, merge_file: Path, folder: Path | None) -> Tok
 def _merges(path: Path) -> Iterator[tuple[str, str]]:
     content = path.read_bytes()
     for number, line in enumerate(content.decode(json.detect_encoding(content)).split("\n"), 1):
-        parts = line.split()
-        if len(parts) == 2 and not line.startswith("#version"):
+        parts = [] if line.startswith("#version") else line.split()
+        if len(parts) == 2:
             yield parts[0], parts[1]
-        elif parts and not line.startswith("#version"):
+        elif parts:
             raise UserError(f"line {number} is not two tokens with a space between them")
 
 

@@ -10,7 +10,6 @@ from megalm.config.settings import TokenizerFlags
 from megalm.data.pretraining.record import Record
 from megalm.data.rows.chat import read_template
 from megalm.errors import UserError
-from megalm.tokenizer.backends import JsonTokenizer
 from megalm.tokenizer.load import Tokenizer, load_tokenizer, tokenizer_in
 
 Use = Literal["ids", "text", "inference"]
@@ -92,7 +91,7 @@ def prompt_bos(prepend_bos: bool | None, source: ModelSource | None, tokenizer: 
     if prepend_bos is None and source:
         stored = source.state["vocabulary"] if source.state else exported_from(source.folder)
         prepend_bos = stored.get("bos") is not None if source.state or "bos" in stored else None
-    return tokenizer.bos if (_adds_bos(tokenizer) if prepend_bos is None else prepend_bos) else None
+    return tokenizer.bos if (tokenizer.adds_bos() if prepend_bos is None else prepend_bos) else None
 
 
 def generation_stop_tokens(source: ModelSource | None) -> list[int]:
@@ -109,10 +108,3 @@ def generation_stop_tokens(source: ModelSource | None) -> list[int]:
 def with_bos(tokens: list[int], bos: int | None) -> list[int]:
     """Prepends the BOS token, unless the tokens already start with it."""
     return tokens if bos is None or tokens[:1] == [bos] else [bos, *tokens]
-
-
-def _adds_bos(tokenizer: Tokenizer) -> bool:
-    """As in transformers: tokenizer.json's post-processor decides, or `add_bos_token` for a SentencePiece model."""
-    if isinstance(tokenizer, JsonTokenizer):
-        return tokenizer.backend.encode("a", add_special_tokens=True).ids[:1] == [tokenizer.bos]
-    return bool(tokenizer.config.get("add_bos_token"))

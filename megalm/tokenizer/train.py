@@ -3,8 +3,8 @@
 import io
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from megalm.data.preprocess.config import TrainTokenizerConfig
 from megalm.data.readers.inputs import Input, list_inputs
@@ -18,8 +18,7 @@ BUILT_IN_TOKENS = {"bpe": (END_OF_TEXT,), "sentencepiece": ("<unk>", "<s>", "</s
 SENTENCE_CHARACTERS = 1000  # SentencePiece drops a sentence of over 4,192 bytes.
 
 
-@dataclass(frozen=True)
-class Trained:
+class Trained(NamedTuple):
     tokenizer: Tokenizer
     documents: int
     characters: int

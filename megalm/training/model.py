@@ -103,19 +103,20 @@ def warm_start(model: Model, source: ModelSource, new_tokens: tuple[int, ...] = 
     same_head = (old.num_labels, old.score_bias) == (config.num_labels, config.score_bias)
     if old.label_names and config.label_names and old.label_names != config.label_names:
         if sorted(old.label_names) == sorted(config.label_names):
-            raise UserError(
-                f"{source.folder} has these heads in another order. Give --label-field {' '.join(old.label_names)}."
-            )
+            order = " ".join(old.label_names)
+            raise UserError(f"{source.folder} has these heads in another order. Give --label-field {order}.")
         same_head = False
-    absent = [
-        name
-        for name in model.spec.global_shapes
-        if name not in source.weights or (name.startswith("score.") and not same_head)
-    ]
+    usable = {name for name in source.weights if same_head or not name.startswith("score.")}
+    absent = [name for name in model.spec.global_shapes if name not in usable]
     shards = model.weight_shards()
     initialise((shard for shard in shards if shard.name in absent), model.specs, model.settings.training.seed)
     loaded = [shard for shard in shards if shard.name not in absent]
-    source.read_into([part for shard in loaded if (part := _old_rows(shard, old.vocab_size))])
+    for shard in loaded:
+        if shard.name not in VOCAB_TABLES:
+            source.read_into([shard])
+        elif (old_rows := old.vocab_size - shard.global_offset[0]) > 0:  # The source's vocabulary may be smaller.
+            shape = (old.vocab_size, shard.global_shape[1])
+            source.read_into([replace(shard, global_shape=shape, view=shard.view[:old_rows])])
     for name in VOCAB_TABLES if new_tokens else ():
         rows = [(s, token - s.global_offset[0]) for s in loaded if s.name == name for token in new_tokens]
         if held := [(shard, row) for shard, row in rows if 0 <= row < len(shard.view)]:
@@ -124,16 +125,6 @@ def warm_start(model: Model, source: ModelSource, new_tokens: tuple[int, ...] = 
                 shard.view.detach()[row].copy_(mean.narrow(0, shard.global_offset[1], shard.view.shape[1]))
     model.backend.after_load(0)
     return [f"note: {name} starts fresh: the starting point has none that fits." for name in absent]
-
-
-def _old_rows(shard: TensorShard, vocab_size: int) -> TensorShard | None:
-    """The part of a shard that a model with this smaller vocabulary has."""
-    if shard.name not in VOCAB_TABLES:
-        return shard
-    rows = vocab_size - shard.global_offset[0]
-    return (
-        replace(shard, global_shape=(vocab_size, shard.global_shape[1]), view=shard.view[:rows]) if rows > 0 else None
-    )
 
 
 def _mean_row(source: ModelSource, name: str, rows: int) -> Tensor:

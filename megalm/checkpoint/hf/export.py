@@ -34,7 +34,6 @@ def export(
     dtype: str | None = None,
     shard_bytes: int = SHARD_BYTES,
     overwrite: bool = False,
-    *,
     flag: str = "--to-hf",
 ) -> None:
     """Writes the folder `out` atomically. Error messages call it by `flag`, the flag that named it."""
@@ -85,8 +84,7 @@ def check_destination(out: Path, source: Path, overwrite: bool, *, flag: str = "
     if not out.is_dir():
         raise UserError(f"{flag} {out} is a file. Use a new or empty folder.")
     exported = read_json_or_empty(out / MANIFEST).get("files", [])
-    others = sorted(path.name for path in out.iterdir() if path.name not in exported or path.is_dir())
-    if others:
+    if others := sorted(path.name for path in out.iterdir() if path.name not in exported or path.is_dir()):
         raise UserError(
             f"{flag} {out} holds {some_of(others)}, which no export wrote and even --overwrite does not discard. "
             "Use a new or empty folder."

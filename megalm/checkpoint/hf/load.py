@@ -78,9 +78,8 @@ def _read_weights(name: str) -> dict[str, TensorReader]:
             shards = {file: _read_file(folder / file) for file in files}
             everything = {key: tensor for shard in shards.values() for key, tensor in shard.items()}
             return everything | {key: shards[file][key] for key, file in weight_map.items() if key in shards[file]}
-    raise UserError(
-        f"{name} has no {' or '.join(WEIGHT_FILES)}, sharded or not. Use --model-config for its architecture alone."
-    )
+    names = " or ".join(WEIGHT_FILES)
+    raise UserError(f"{name} has no {names}, sharded or not. Use --model-config for its architecture alone.")
 
 
 def _read_file(path: Path) -> dict[str, TensorReader]:
@@ -117,17 +116,15 @@ def _with_hf_names(found: Mapping[str, TensorReader], config: ModelConfig, origi
         if BUFFERS.fullmatch(f".{key}"):
             continue
         if tensor.dtype not in DTYPES:
-            raise UserError(
-                f"{key} in {origin} is {tensor.dtype}. megalm reads {', '.join(DTYPES)}, not quantized models."
-            )
+            known = ", ".join(DTYPES)
+            raise UserError(f"{key} in {origin} is {tensor.dtype}. megalm reads {known}, not quantized models.")
         tensors[key] = tensor
     if config.tied and head in tensors:
         copy = tensors.pop(head)
         kept = tensors.setdefault(embedding, copy)
         if kept.shape != copy.shape or (kept.shape == expected[embedding].shape and _sample(kept) != _sample(copy)):
-            raise UserError(
-                f'{head} in {origin} differs from its embedding. Set "tie_word_embeddings": false in its {CONFIG}.'
-            )
+            remedy = f'Set "tie_word_embeddings": false in its {CONFIG}'
+            raise UserError(f"{head} in {origin} differs from its embedding. {remedy}.")
     return tensors
 
 

@@ -1,7 +1,7 @@
 """Maps megalm's tensors to transformers' fused and transposed ones, for both import and export."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from megalm.checkpoint.tensor_files import Shape
 from megalm.errors import UserError
@@ -10,23 +10,17 @@ from megalm.models.families import TensorNames, families
 from megalm.models.spec import global_shapes
 
 
-@dataclass(frozen=True)
-class Rows:
-    """Rows [start, start + size) of a megalm tensor, which are a transformers tensor's outputs from `at` on."""
+class Rows(NamedTuple):
+    """`size` rows of a megalm tensor, which are a transformers tensor's outputs from `at` on."""
 
     name: str
     global_shape: Shape
-    start: int
+    global_offset: Shape
     size: int
     at: int
 
-    @property
-    def global_offset(self) -> Shape:
-        return (self.start, 0)[: len(self.global_shape)]
 
-
-@dataclass(frozen=True)
-class Fused:
+class Fused(NamedTuple):
     """A tensor as transformers stores it."""
 
     shape: Shape
@@ -48,7 +42,8 @@ def their_tensors(config: ModelConfig) -> dict[str, Fused]:
         for turn in range(turns):
             for name in ours:
                 size = shapes[name][0] // turns
-                runs.append(Rows(name, shapes[name], turn * size, size, at))
+                offset = (turn * size, 0) if len(shapes[name]) == 2 else (turn * size,)
+                runs.append(Rows(name, shapes[name], offset, size, at))
                 at += size
         shape = (at, *shapes[ours[0]][1:])
         transposed = naming.transposed and len(shape) == 2 and ours[0].startswith("layers.")

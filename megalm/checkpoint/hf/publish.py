@@ -15,7 +15,8 @@ from megalm.files import atomic_write, fsync
 from megalm.hub import first_line
 
 MANIFEST = "megalm_export.json"  # Lists an export's files, and names the checkpoint that it was made from.
-MODEL_FILES = (CONFIG, *ATTACHMENTS, "model*.safetensors", "model.safetensors.index.json")
+SHARD_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+MODEL_FILES = (CONFIG, *ATTACHMENTS, *SHARD_FILES)
 
 
 def exported_from(folder: Path) -> dict[str, Any]:
@@ -33,8 +34,7 @@ def check_links(folder: Path, may_replace: bool) -> None:
     if folder.is_file():
         raise UserError(f"--export-links {folder} is a file. Name a folder.")
     linked = linked_files(folder)
-    others = sorted(path.name for pattern in MODEL_FILES for path in folder.glob(pattern) if path not in linked)
-    if others:
+    if others := sorted(path.name for pattern in MODEL_FILES for path in folder.glob(pattern) if path not in linked):
         raise UserError(
             f"{folder} holds {some_of(others)}, which no export wrote and even --overwrite does not discard. "
             "Move them, or name another output folder."
@@ -73,10 +73,8 @@ def check_publishing(flags: ReportFlags, exports: bool) -> None:
     try:
         validate_repo_id(flags.push_to_hub)
     except ValueError:
-        raise UserError(
-            f"--push-to-hub {flags.push_to_hub!r} is not a repository's name. Use OWNER/NAME, of letters, digits, "
-            "'-', '_' and '.'."
-        ) from None
+        remedy = "Use OWNER/NAME, of letters, digits, '-', '_' and '.'"
+        raise UserError(f"--push-to-hub {flags.push_to_hub!r} is not a repository's name. {remedy}.") from None
 
 
 def upload(folder: Path, repo: str, public: bool) -> str:
@@ -85,13 +83,9 @@ def upload(folder: Path, repo: str, public: bool) -> str:
 
     api = HfApi()
     repo_id = api.create_repo(repo, private=not public, exist_ok=True).repo_id
-    api.upload_folder(
-        repo_id=repo_id,
-        folder_path=folder,
-        commit_message="Upload the model that megalm trained",
-        # An earlier upload's shards would be loaded in place of these.
-        delete_patterns=["model*.safetensors", "model.safetensors.index.json"],
-    )
+    message = "Upload the model that megalm trained"
+    # An earlier upload's shards are deleted, since they would be loaded in place of these.
+    api.upload_folder(repo_id=repo_id, folder_path=folder, commit_message=message, delete_patterns=SHARD_FILES)
     return f"{api.endpoint}/{repo_id}"
 
 

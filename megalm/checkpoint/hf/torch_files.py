@@ -53,10 +53,7 @@ def _load(path: Path) -> Any:
         # With mmap, only the slices that are used are read. Files from before torch 1.6 cannot be memory-mapped.
         return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
     except pickle.UnpicklingError:
-        raise UserError(
-            f"{path} is damaged or holds more than tensors, and megalm never runs code from a file."
-        ) from None
+        fault = "is damaged or holds more than tensors, and megalm never runs code from a file"
     except Exception as error:  # A truncated or foreign file fails in the zip reader or anywhere in the unpickler.
-        raise UserError(
-            f"{path} is not a valid PyTorch file ({first_line(error)}). Download or copy it again."
-        ) from None
+        fault = f"is not a valid PyTorch file ({first_line(error)}). Download or copy it again"
+    raise UserError(f"{path} {fault}.")
