@@ -38,18 +38,9 @@ def build_index(
             tensors.setdefault(key, {"shape": global_shape, "pieces": []})["pieces"].append([entry["name"], *location])
     if fault := _incomplete(tensors, configs):
         raise UserError(f"the ranks' shards do not make up the model ({fault}).")
-    index = {
-        "format": FORMAT,
-        "version": VERSION,
-        "step": step,
-        "run": state.get("run"),
-        "state": state,
-        "models": {model: dataclasses.asdict(config) for model, config in configs.items()},
-        "attachments": attachments,
-        "shards": files,
-        "tensors": tensors,
-    }
-    return _serialise(index)
+    models = {model: dataclasses.asdict(config) for model, config in configs.items()}
+    header = {"format": FORMAT, "version": VERSION, "step": step, "run": state.get("run"), "state": state}
+    return _serialise(header | {"models": models, "attachments": attachments, "shards": files, "tensors": tensors})
 
 
 def _serialise(index: Json) -> bytes:

@@ -97,15 +97,11 @@ def _describe(owner: dict[str, Any]) -> str:
 
 def _start_time(process: int) -> str | None:
     """A process's start time, which reveals a reused pid. None if the process has ended; empty if /proc is absent."""
-    try:
+    with suppress(OSError):
         state, *fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
         return None if state in "ZX" else fields[18]
-    except OSError:
-        pass
     try:
         os.kill(process, 0)
-    except ProcessLookupError:
-        return None
-    except PermissionError:
-        pass
+    except OSError as error:
+        return None if isinstance(error, ProcessLookupError) else ""
     return ""

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from megalm.checkpoint.format import FORMAT, INDEX, open_step
@@ -86,21 +87,16 @@ def prune(run: Path, newest: int, keep_last: int | None, keep_every: int | None,
     """Applies --keep-last and --keep-every to the checkpoints before step `newest`, which must be durable."""
     if keep_last is None and keep_every is None:
         return
+    protect = {path.resolve() for path in protect}
     to_keep = (keep_last or 1) - 1
     for step, path in saves_in(run):
         if step >= newest or not is_step(path):
             continue
         if to_keep:
-            to_keep -= _looks_intact(path)
+            with suppress(UserError):  # A damaged checkpoint does not count towards --keep-last.
+                open_step(path)
+                to_keep -= 1
         elif not (keep_every and step % keep_every == 0) and path.resolve() not in protect and not path.is_symlink():
             # Renamed first, so that a kill cannot leave a half-deleted folder under a checkpoint's name.
             renamed = path.rename(run / f".{path.name}.{os.urandom(4).hex()}.deleted")
             shutil.rmtree(renamed, ignore_errors=True)
-
-
-def _looks_intact(path: Path) -> bool:
-    try:
-        open_step(path)
-    except UserError:
-        return False
-    return True

@@ -53,7 +53,8 @@ class StagingBuffers:
         """Copies the shards that this rank owns. The copies are valid until the next call."""
         owned = [shard for shard in shards if shard.owned and shard.view.numel()]
         owned.sort(key=lambda shard: -shard.view.element_size())  # Keeps every tensor in the file aligned.
-        sources = [_bands(shard.view.detach()) for shard in owned]
+        views = [shard.view.detach() for shard in owned]
+        sources = [view.split(max(1, BAND // view[0].nbytes)) for view in views]
         devices = {shard.view.device for shard in owned if shard.view.is_cuda}
         spaces = iter(self._reserve([band.nbytes for bands in sources for band in bands], pinned=bool(devices)))
         copies = []
@@ -78,10 +79,6 @@ class StagingBuffers:
             offset += room
             remaining -= room
         return spaces
-
-
-def _bands(view: Tensor) -> tuple[Tensor, ...]:
-    return view.split(max(1, BAND // (math.prod(view.shape[1:]) * view.element_size())))
 
 
 def _allocate(size: int, pinned: bool) -> Tensor:
@@ -185,7 +182,7 @@ class Checkpointer:
             on_all_ranks(group, unsaved(lambda: self._check(step, copies)))
             written = on_all_ranks(group, unsaved(lambda: _write_shards(partial, group.rank, copies)), first_only=True)
             on_rank_zero(group, unsaved(lambda: self._commit(step, partial, written, configs, state, files)))
-            on_rank_zero(group, unpruned(lambda: self._prune(step)))
+            on_rank_zero(group, unpruned(lambda: prune(self.folder, step, *self._keep, list(self.protect))))
         except Exception as error:
             # Any other error means that a rank died, and rank 0 may still be committing these files.
             if isinstance(error, UserError) or group.rank == 0:
@@ -218,9 +215,6 @@ class Checkpointer:
         self._lease.check()
         partial.rename(step_folder(self.folder, step))
         fsync(self.folder)
-
-    def _prune(self, step: int) -> None:
-        prune(self.folder, step, *self._keep, {Path(path).resolve() for path in list(self.protect)})
 
 
 def _write_shards(partial: Path, rank: int, copies: list[HostCopy]) -> Json:

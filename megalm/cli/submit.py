@@ -17,6 +17,7 @@ from megalm.errors import UserError
 from megalm.launch.slurm import sbatch
 from megalm.launch.slurm.options import Stage, count, seeds_of, stages_of
 from megalm.launch.slurm.sbatch import SEED, per_seed, with_flags
+from megalm.training.start import find_start
 
 USAGE = """usage: megalm submit --nodes N --gpus-per-node G [SLURM OPTIONS] [TASK] FLAGS [--then TASK FLAGS]...
 
@@ -100,13 +101,14 @@ def _tasks_per_node(stage: Stage, settings: Settings) -> int:
 
 def _check(stage: Stage, settings: Settings, demo: bool, world: int, earlier_outputs: Sequence[str]) -> None:
     """Refuses now what the job would refuse after its wait in the queue, as far as its inputs exist yet."""
-    from megalm.training.start import find_start
-
     check_publishing(settings.reports, exports=settings.export.export_to is not None)
     dependent = "dependency" in stage.options  # The job that it waits for may write any input, the data included.
 
     def unwritten(path: str | None) -> bool:
-        return bool(path and (_inside(path, earlier_outputs) or (dependent and not os.path.exists(path))))
+        if not path:
+            return False
+        inside = any(Path(os.path.abspath(path)).is_relative_to(os.path.abspath(out)) for out in earlier_outputs)
+        return inside or (dependent and not os.path.exists(path))
 
     if unwritten(settings.start.init_from) or unwritten(settings.saving.load):
         return
@@ -114,7 +116,3 @@ def _check(stage: Stage, settings: Settings, demo: bool, world: int, earlier_out
     recipe.outline(settings, find_start(settings), world)
     if not (demo or dependent or unwritten(settings.tokenizer.tokenizer_model)):
         recipe.check_data(settings, world)
-
-
-def _inside(path: str, folders: Sequence[str]) -> bool:
-    return any(Path(os.path.abspath(path)).is_relative_to(os.path.abspath(folder)) for folder in folders)

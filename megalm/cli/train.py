@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from megalm.checkpoint.hf.publish import check_publishing, exported_from, upload, warning_for
 from megalm.checkpoint.run_folder import peek
+from megalm.checkpoint.tensor_files import read_json_or_empty
 from megalm.cli.parser import as_yaml
 from megalm.config.flags import flag_values, with_flags_set
 from megalm.config.validation import check_backend
@@ -24,6 +25,7 @@ from megalm.training.start import find_start
 if TYPE_CHECKING:
     import torch
 
+TRAIN = "megalm.training.trainer:train"
 UPLOAD_NOTE, UPLOAD_VERSION = "uploaded.json", 1
 
 
@@ -44,11 +46,11 @@ def print_config(recipe: Recipe[SettingsT, DataT], settings: SettingsT) -> int:
         "hidden_dropout": config.hidden_dropout if config.hidden_dropout == config.embedding_dropout else None,
         "untie_embeddings_and_output_weights": not config.tied,
     }
+    balanced = balanced_layers(config, run.seq_length, len(layout.pipeline_layers))
     implied = {
         "dp": layout.dp == 1,
         "pipeline_chunks": layout.pipeline_chunks == 1,
-        "pipeline_layers": layout.pipeline_layers
-        == balanced_layers(config, run.seq_length, len(layout.pipeline_layers)),
+        "pipeline_layers": layout.pipeline_layers == balanced,
         "zero_stage": layout.zero_stage == 0 and run.layout.dp * layout.cp == 1,
     }
     unset = {name: None for name, applies in implied.items() if applies}
@@ -63,7 +65,7 @@ def start(run: Run, task: str, demo: bool = False) -> int:
     run, devices = fail_together(_choose_devices, run, demo)
     if not is_finished(run):
         minutes = run.settings.layout.distributed_timeout_minutes
-        if status := launch(run.layout.world, devices, minutes, _train, run, task, tp=run.layout.tp):
+        if status := launch(run.layout.world, devices, minutes, _call, run, TRAIN, task, tp=run.layout.tp):
             return status
     elif _is_first_rank():
         print(f"the run is finished at step {run.step}; to go on, make it longer")
@@ -87,14 +89,9 @@ def _choose_devices(run: Run, demo: bool) -> tuple[Run, Devices]:
     return run.with_notices(*devices.notices), devices
 
 
-def _train(device: "torch.device", run: Run, task: str) -> None:
-    from megalm.training.trainer import train
-
-    train(device, run, resolve_name(task))
-
-
-def _call(device: "torch.device", run: Run, entry: str) -> None:
-    resolve_name(entry)(device, run)
+def _call(device: "torch.device", run: Run, entry: str, *arguments: str) -> None:
+    """Imports `entry` and `arguments` by their `module:name`, on the rank."""
+    resolve_name(entry)(device, run, *map(resolve_name, arguments))
 
 
 def _is_first_rank() -> bool:
@@ -111,14 +108,13 @@ def _push_if_finished(run: Run) -> None:
     newest = peek(Path(save))
     if newest is None or not is_finished(replace(run, resume=save, step=newest.step or 0)):
         return
-    note = json.dumps({"version": UPLOAD_VERSION, "repo": flags.push_to_hub, "source": exported_from(folder)}).encode()
-    with suppress(OSError):
-        if Path(save, UPLOAD_NOTE).read_bytes() == note:
-            return
+    note = {"version": UPLOAD_VERSION, "repo": flags.push_to_hub, "source": exported_from(folder)}
+    if read_json_or_empty(Path(save, UPLOAD_NOTE)) == note:
+        return
     try:
         print(f"uploaded {folder} to {upload(folder, flags.push_to_hub, flags.hub_public)}")
     except Exception as error:  # The client raises its own errors, its HTTP library's and the system's.
         print(warning_for(error, folder, flags.push_to_hub))
         return
     with suppress(OSError), atomic_write(Path(save, UPLOAD_NOTE)) as temporary:
-        temporary.write_bytes(note)
+        temporary.write_text(json.dumps(note))

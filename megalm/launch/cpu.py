@@ -30,7 +30,10 @@ def torch_cpu_settings(ranks: Ranks, flush_denormals: bool) -> Iterator[None]:
 
 def threads_for(ranks: Ranks) -> int:
     requested = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    if requested.isdecimal() and int(requested) > 0 and not (requested == "1" and _imposed_by_torchrun(ranks)):
+    # torchrun sets OMP_NUM_THREADS=1 for several ranks, unless it was itself started with the variable.
+    imposed = requested == "1" and under_torchrun() and ranks.local_world > 1
+    imposed = imposed and "\0OMP_NUM_THREADS=" not in "\0" + _read(f"/proc/{os.getppid()}/environ")
+    if requested.isdecimal() and int(requested) > 0 and not imposed:
         return int(requested)
     per_task = os.environ.get("SLURM_CPUS_PER_TASK", "")
     if per_task.isdecimal() and os.environ.get("SLURM_STEP_NUM_TASKS") == str(ranks.world):
@@ -44,13 +47,6 @@ def usable_cores() -> int:
     cores = len({_read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in mask})
     quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
     return min(cores, math.ceil(int(quota) / int(period))) if quota.isdecimal() else cores
-
-
-def _imposed_by_torchrun(ranks: Ranks) -> bool:
-    """torchrun sets OMP_NUM_THREADS=1 for several ranks, unless it was itself started with the variable."""
-    if not under_torchrun() or ranks.local_world == 1:
-        return False
-    return "\0OMP_NUM_THREADS=" not in "\0" + _read(f"/proc/{os.getppid()}/environ")
 
 
 def _read(path: str) -> str:

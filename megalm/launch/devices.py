@@ -47,8 +47,7 @@ def find_gpus() -> list[bool]:
         cause = probe.stderr.strip().rpartition("\n")[2] or f"exit status {probe.returncode}"
         raise UserError(f"torch failed while listing the GPUs ({cause}). Add --cpu to run without them.")
     print(probe.stderr, end="", file=sys.stderr)  # Passes on torch's warnings, such as that the driver is too old.
-    gpus: list[bool] = json.loads(probe.stdout.splitlines()[-1])
-    return gpus
+    return json.loads(probe.stdout.splitlines()[-1])
 
 
 # torch.cuda.is_bf16_supported() also counts emulation, which is slower than fp32.

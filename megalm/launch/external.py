@@ -5,6 +5,7 @@ from inside a collective, because not every launcher kills them.
 """
 
 import atexit
+import faulthandler
 import os
 import re
 import signal
@@ -74,8 +75,7 @@ class WatchdogThread:
                 print(f"error: rank {self.ranks.rank} lost rank 0, which has died or is frozen.", file=sys.stderr)
                 _exit(self.store, self.ranks, 1)
         finally:
-            if self.watchdog:
-                self.watchdog.close()
+            faulthandler.cancel_dump_traceback_later()  # The watchdog's timer.
 
     def _poll(self) -> None:
         if self.store.check(["status"]):

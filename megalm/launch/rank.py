@@ -20,10 +20,8 @@ def run(spec: LaunchSpec, ranks: Ranks, store: dist.Store) -> None:
     else:
         device = torch.device("cpu")
         cpu.keep_freed_memory()
-    with (
-        temporary_environ(variables_of(ranks)),
-        cpu.torch_cpu_settings(ranks, flush_denormals=spec.device_type == "cpu"),
-    ):
+    cpu_settings = cpu.torch_cpu_settings(ranks, flush_denormals=spec.device_type == "cpu")
+    with temporary_environ(variables_of(ranks)), cpu_settings:
         # No device_id: it would make NCCL serialise all of a group's sends and receives on one communicator.
         backend = "nccl" if spec.device_type == "cuda" else "gloo"
         timeout = spec.timeout + GRACE

@@ -82,8 +82,7 @@ def _watch(parent_fd: int, processes: list[BaseProcess], reports: list[Connectio
             if process.exitcode:
                 return _describe_exit(rank, process.exitcode)
         if failed:
-            failure: tuple[int, str] = failed.recv()
-            return failure
+            return failed.recv()
         if not running:
             return 0, ""
 

@@ -72,9 +72,6 @@ class Watchdog:
             self.last_check = now
         return self.last_check - self.last_progress >= self.timeout
 
-    def close(self) -> None:
-        faulthandler.cancel_dump_traceback_later()
-
     def report(self) -> str:
         self.store.set("stacks requested", "")
         self.reply_if_asked()

@@ -4,16 +4,13 @@ import importlib.util
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from megalm.config.settings import ReportFlags
 from megalm.errors import UserError
 from megalm.metrics.console import Console
 from megalm.metrics.jsonl import MetricsFile, Record, kind_of, read_metrics
 from megalm.metrics.wandb import WandbLog
-
-if TYPE_CHECKING:
-    from megalm.metrics.tensorboard import TensorBoardLog
 
 
 class Reporter:
@@ -30,24 +27,18 @@ class Reporter:
     ) -> None:
         check_outputs(flags, fresh=first_step == 0, overwrite=overwrite)
         self.console = Console(last_step)
-        self.logs: dict[str, MetricsFile | TensorBoardLog] = {}
+        self.logs: dict[str, Any] = {}  # A MetricsFile and a TensorBoardLog, by path.
         self.failing: set[str] = set()
         if flags.metrics_file:
             self.logs[flags.metrics_file] = MetricsFile(Path(flags.metrics_file))
         if flags.tensorboard_dir:
-            from megalm.metrics import tensorboard
+            from megalm.metrics.tensorboard import TensorBoardLog
 
-            self.logs[flags.tensorboard_dir] = tensorboard.TensorBoardLog(Path(flags.tensorboard_dir))
+            self.logs[flags.tensorboard_dir] = TensorBoardLog(Path(flags.tensorboard_dir))
         self.logged = {
             name: log.rewrite(lambda step, _: first_step > 0 and step <= first_step) for name, log in self.logs.items()
         }
-        self.wandb = WandbLog(flags, run, settings, self.say) if flags.wandb else None
-
-    def say(self, line: str) -> None:
-        self.console.say(line)
-
-    def tick(self, step: int) -> None:
-        self.console.tick(step)
+        self.wandb = WandbLog(flags, run, settings, self.console.say) if flags.wandb else None
 
     def step(self, record: Record) -> None:
         self._write(record)
@@ -72,12 +63,11 @@ class Reporter:
                     self.logged[name] = log.rewrite(lambda *other: other != key)
                 log.append(record)
                 self.logged[name].add(key)
+                self.failing.discard(name)
             except OSError as error:  # Losing metrics is better than stopping the run.
                 if name not in self.failing:
-                    self.say(f"warning: cannot write to {name} ({error.strerror}). Training goes on.")
+                    self.console.say(f"warning: cannot write to {name} ({error.strerror}). Training goes on.")
                 self.failing.add(name)
-            else:
-                self.failing.discard(name)
 
 
 def check_outputs(flags: ReportFlags, fresh: bool, overwrite: bool) -> None:

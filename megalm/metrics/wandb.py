@@ -1,6 +1,5 @@
 """Logs to Weights & Biases. An error in its client is a warning, and never stops the run."""
 
-import importlib
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -19,10 +18,7 @@ class WandbLog:
         """`run` is the id that checkpoints keep, so a resume continues the same W&B run."""
         self.say = say
         self.run: Any = None
-        for mode, outcome in (
-            (None, "Logging offline; `wandb sync` uploads it."),
-            ("offline", "Training goes on."),
-        ):
+        for mode, outcome in ((None, "Logging offline; `wandb sync` uploads it."), ("offline", "Training goes on.")):
             try:
                 self.run = _start(flags, run, settings, mode)
                 self.first_step = self.run.step
@@ -53,12 +49,12 @@ class WandbLog:
 
 def _start(flags: ReportFlags, run: str, settings: Mapping[str, Any], mode: str | None) -> Any:
     """The W&B client reads a WANDB_* variable for each argument that is None."""
-    wandb = importlib.import_module("wandb")
+    import wandb
 
     if flags.wandb_save_dir:
         Path(flags.wandb_save_dir).mkdir(parents=True, exist_ok=True)
     # By default the client captures stdout, and waits for ever to finish if the network is down.
-    overrides = {"console": "off", "finish_timeout": FINISH_SECONDS}
+    overrides: dict[str, Any] = {"console": "off", "finish_timeout": FINISH_SECONDS}
     usable = {name: value for name, value in overrides.items() if name in wandb.Settings.model_fields}
     return wandb.init(
         project=flags.wandb_project,

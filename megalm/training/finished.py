@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from megalm.checkpoint.hf.publish import exported_from, read_json_or_empty
+from megalm.checkpoint.hf.publish import exported_from
 from megalm.checkpoint.source import ModelSource
+from megalm.checkpoint.tensor_files import read_json_or_empty
 from megalm.config.flags import flag_values
 from megalm.errors import UserError
 from megalm.files import atomic_write

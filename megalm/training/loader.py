@@ -56,21 +56,17 @@ class Loader:
         """All ranks must call this together. `next_samples` are prefetched for the next call."""
         mesh, dp = self.model.mesh, self.model.mesh.dp
         prefetched, self._prefetched = self._prefetched, None
-        examples = (
-            prefetched[1].result()
-            if prefetched and prefetched[0] == samples
-            else self._read(samples[dp.rank :: dp.size])
-        )
+        if prefetched and prefetched[0] == samples:
+            examples = prefetched[1].result()
+        else:
+            examples = self._read(samples[dp.rank :: dp.size])
 
         # All-reduce each example's FLOPs, tokens and loss weights. One rank of each DP replica contributes its rows.
         table = np.zeros((len(samples), 2 + self.objective.terms))
         if mesh.tp.rank == mesh.cp.rank == mesh.pp.rank == 0:
             for index, example in examples.items():
-                table[index - samples.start] = [
-                    self._flops(example),
-                    len(example.tokens),
-                    *self.objective.weights(example),
-                ]
+                weights = self.objective.weights(example)
+                table[index - samples.start] = [self._flops(example), len(example.tokens), *weights]
         table = host_all_reduce(table, mesh.host)
 
         mine = [samples[place] for place in balance_across_ranks(table[:, 0].tolist(), dp.size)[dp.rank]]

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from megalm.files import atomic_write
 
-VARIABLE, VERSION = "MEGALM_MAILBOX", 1
+VARIABLE, VERSION = "MEGALM_MAILBOX", 1  # The environment variable names the folder that holds the files.
+WARNING = "warning"  # This file appears when Slurm warns of the job's time limit.
 SIGTERM, STOP_FILE, JOB_WARNING = "SIGTERM", "the stop file", "the job's warning"
 
 
@@ -20,26 +21,13 @@ class Stop:
     saved: bool
 
 
-@dataclass(frozen=True)
-class Mailbox:
-    folder: Path
-
-    def warn(self) -> None:
-        (self.folder / "warning").touch()
-
-    def warned(self) -> bool:
-        return (self.folder / "warning").exists()
-
-    def post(self, stop: Stop) -> None:
-        with atomic_write(self.folder / "stop.json") as temporary:
-            temporary.write_text(json.dumps({"version": VERSION, "stop": asdict(stop)}))
-
-    def collect(self) -> Stop | None:
-        # Listing the folder makes NFS look again for a file that another node wrote.
-        if "stop.json" not in os.listdir(self.folder):
-            return None
-        return Stop(**json.loads((self.folder / "stop.json").read_bytes())["stop"])
+def post(mailbox: Path, stop: Stop) -> None:
+    with atomic_write(mailbox / "stop.json") as temporary:
+        temporary.write_text(json.dumps({"version": VERSION, "stop": asdict(stop)}))
 
 
-def given_mailbox() -> Mailbox | None:
-    return Mailbox(Path(os.environ[VARIABLE])) if os.environ.get(VARIABLE) else None
+def collect(mailbox: Path) -> Stop | None:
+    # Listing the folder makes NFS look again for a file that another node wrote.
+    if "stop.json" not in os.listdir(mailbox):
+        return None
+    return Stop(**json.loads((mailbox / "stop.json").read_bytes())["stop"])

@@ -27,6 +27,7 @@ class Monitor:
         self.progress = progress
         self.unread: dict[int, Outcome] = {}  # By step. Reading them makes the host wait for the device.
         self.latest: Metrics = {}
+        self.overflowed = False  # Whether the last checked step had a gradient that is not finite.
         self.interval: Counter[str] = Counter()  # Totals since the last logged step.
 
     def start(self) -> None:
@@ -62,7 +63,7 @@ class Monitor:
         if not math.isfinite(loss):
             cure = "--bf16 or a lower --lr" if progress.scale else f"a lower --lr or --iterations-to-skip {step}"
             raise UserError(f"the loss at step {step} is {loss}. {RESUME} with {cure}.")
-        overflow = not math.isfinite(grad_norm)
+        overflow = self.overflowed = not math.isfinite(grad_norm)
         curable = progress.scale is not None and progress.scale.can_fall(flags)
         progress.skipped += overflow
         progress.skipped_in_a_row = progress.skipped_in_a_row + (not curable) if overflow else 0
@@ -73,11 +74,6 @@ class Monitor:
                 f"the gradients were not finite in {MOST_SKIPS_IN_A_ROW} steps in a row, up to step {step}, so the "
                 f"run only skips. {RESUME} with {cure}."
             )
-
-    @property
-    def overflowed(self) -> bool:
-        """Whether the last checked step had a gradient that is not finite."""
-        return not math.isfinite(self.latest["grad_norm"])
 
     def interval_metrics(self) -> Metrics:
         """The last step's metrics, and the throughput since the previous call."""

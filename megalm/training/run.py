@@ -8,8 +8,8 @@ from typing import Generic, NamedTuple, cast
 
 from typing_extensions import TypeVar  # For defaults, which typing's has only from Python 3.13.
 
-from megalm.checkpoint.hf.publish import read_json_or_empty
 from megalm.checkpoint.run_folder import is_step, saves_in
+from megalm.checkpoint.tensor_files import read_json_or_empty
 from megalm.config import deepspeed
 from megalm.config.flags import with_flags_set
 from megalm.config.model import differences, resolve_model
@@ -66,9 +66,8 @@ class Run(Generic[S, D]):
         """For a run that has taken so many steps and samples. Refuses a learning-rate schedule that cannot work."""
         flags = self.settings.training
         last_step, last_sample = run_end(flags, step, samples)
-        return Schedule(
-            last_step, last_sample, build_lr_schedule(self.settings.optimizer, flags, last_step, last_sample)
-        )
+        lr = build_lr_schedule(self.settings.optimizer, flags, last_step, last_sample)
+        return Schedule(last_step, last_sample, lr)
 
     def with_data(self, data: DataT) -> "Run[S, DataT]":
         return replace(cast("Run[S, DataT]", self), data=data)
@@ -217,9 +216,8 @@ def _check_start(settings: Settings, start: Start, config: ModelConfig, trained:
         )
     # The number of heads changes no shape when their size makes up for it, but it does change what the weights mean.
     reshaped = ("num_attention_heads", "num_query_groups", "kv_channels", "activation")
-    if global_shapes(config) != global_shapes(start.source.config) or any(
-        change.startswith(reshaped) for change in changes
-    ):
+    resized = global_shapes(config) != global_shapes(start.source.config)
+    if resized or any(change.startswith(reshaped) for change in changes):
         raise UserError(
             f"the flags change the shape of the model in --init-from ({', '.join(changes)}). Drop them, or use "
             "--model-config for randomly initialised weights."

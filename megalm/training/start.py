@@ -96,19 +96,10 @@ def find_reference(settings: Settings, start: Start, recorded: Reference | None)
     )
 
 
-def _place(name: str) -> str:
-    return os.path.realpath(name) if os.path.exists(name) or os.path.isabs(name) else name
-
-
 def _origin(name: str, source: ModelSource) -> State:
-    parent = source.state["run"] if source.state else None
-    return {
-        "name": name,
-        "place": _place(name),
-        "identity": source.identity,
-        "run": parent,
-        "folder": str(source.folder.resolve()),
-    }
+    run = source.state["run"] if source.state else None
+    place = os.path.realpath(name) if os.path.exists(name) or os.path.isabs(name) else name
+    return dict(name=name, place=place, identity=source.identity, run=run, folder=str(source.folder.resolve()))
 
 
 def _check_same_run(state: State, name: str | None, in_place: bool, save: str | None) -> None:
@@ -122,14 +113,10 @@ def _check_same_run(state: State, name: str | None, in_place: bool, save: str | 
             if stored and name == stored["name"]:
                 return  # The starting point has been deleted since, and is no longer needed.
             raise
-        # A run's folder is still the same starting point when that run has gone on to later steps.
-        same = now["run"] == state["run"] or bool(
-            stored
-            and (
-                now["identity"] == stored["identity"]
-                or (stored["run"] and (now["run"], now["place"]) == (stored["run"], stored["place"]))
-            )
-        )
+        same = now["run"] == state["run"]
+        if stored:  # A run's folder is still the same starting point when that run has gone on to later steps.
+            moved_on = stored["run"] is not None and (now["run"], now["place"]) == (stored["run"], stored["place"])
+            same = same or moved_on or now["identity"] == stored["identity"]
     if not same:
         random = "randomly initialised weights"
         raise UserError(

@@ -32,13 +32,8 @@ def run_schedule(model: Model, name: str, batches: Sequence[Batch], finish: Fini
     training = name != "forward"
     model.backend.module.train(training)
     runner = _Runner(model, batches, finish, step, defer=name == "zero-bubble")
-    handlers = {
-        FORWARD: runner.forward,
-        BACKWARD: runner.backward,
-        WEIGHTS: runner.weights,
-        SEND: runner.send,
-        RECEIVE: runner.receive,
-    }
+    handlers = {FORWARD: runner.forward, BACKWARD: runner.backward, WEIGHTS: runner.weights}
+    handlers |= {SEND: runner.send, RECEIVE: runner.receive}
     with torch.set_grad_enabled(training):
         for action in schedule(name, pp.size, len(batches), len(model.stages))[pp.rank]:
             handlers[action.kind](action)

@@ -110,8 +110,8 @@ def test_a_full_disk_warns_once_and_training_goes_on(capsys):
 
 def test_a_log_gets_plain_lines(capsys):
     reporter = Reporter(ReportFlags(), 0, 200)
-    reporter.say("from a\x1b[2Jb\udcff")
-    reporter.tick(9)
+    reporter.console.say("from a\x1b[2Jb\udcff")
+    reporter.console.tick(9)
     reporter.step(step(10))
     reporter.evaluation({"step": 10, "eval_loss": 2.0, "eval_perplexity": 7.389, "eval_loss/books": 1.0})
     reporter.close()
@@ -130,7 +130,7 @@ class Terminal(io.StringIO):
 def test_a_terminal_gets_a_bar(monkeypatch):
     monkeypatch.setattr(sys, "stdout", terminal := Terminal())
     reporter = Reporter(ReportFlags(), 4, 20)
-    reporter.tick(5)
+    reporter.console.tick(5)
     reporter.step(step(10))
     reporter.close()
     last = terminal.getvalue().rpartition("\r")[2]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from megalm.checkpoint.run_folder import saves_in
-from megalm.training.callbacks import Callback
+from megalm.training.loop import Callback
 from support.corpora import write_pair
 from support.training import pretrain
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from megalm.errors import UserError
 from megalm.launch.environment import STOP_SIGNALS
-from megalm.training.mailbox import SIGTERM, STOP_FILE, VARIABLE, Mailbox, Stop
+from megalm.training.mailbox import SIGTERM, STOP_FILE, VARIABLE, WARNING, Stop, collect
 
 UNFINISHED = 75  # The exit status of an unfinished run. 0 would start the jobs that depend on this one.
 
@@ -20,17 +20,17 @@ def run_and_requeue(command: Sequence[str]) -> int:
     job = _job_id()
     signals = set()
     with tempfile.TemporaryDirectory(prefix=f".megalm-{job}-", dir=".") as folder:
-        mailbox = Mailbox(Path(folder).resolve())
+        mailbox = Path(folder).resolve()
 
         def warn(number: int, _: object) -> None:
             signals.add(number)
-            if mailbox.folder.exists():
-                mailbox.warn()
+            if mailbox.exists():
+                (mailbox / WARNING).touch()
 
         for number in STOP_SIGNALS:
             signal.signal(number, warn)
-        status = subprocess.run(command, env=os.environ | {VARIABLE: str(mailbox.folder)}, check=False).returncode
-        stop = mailbox.collect()
+        status = subprocess.run(command, env=os.environ | {VARIABLE: str(mailbox)}, check=False).returncode
+        stop = collect(mailbox)
     if status or stop is None:
         return 128 - status if status < 0 else status
     fields = dict(re.findall(r"\b(JobState|PreemptTime)=(\S+)", _scontrol("show", "job", job)))

@@ -26,11 +26,12 @@ def per_seed(values: Mapping[str, str], moved: dict[str, str]) -> dict[str, str]
         if name in values and SEED not in values[name] and _relocated(values[name], moved) is None:
             moved[values[name]] = os.path.join(values[name], f"seed-{SEED}")
     for name, value in values.items():
+        takes_a_path = name in (*FOLDER_FLAGS, "load", "init-from") or name.endswith(("-model", "-config", "-file"))
         if SEED in value:
             changes[name] = value
         elif name in RUN_NAME_FLAGS:
             changes[name] = f"{value}-seed-{SEED}"
-        elif _takes_a_path(name) and (relocated := _relocated(value, moved)):
+        elif takes_a_path and (relocated := _relocated(value, moved)):
             changes[name] = relocated
         elif name in ("metrics-file", "stop-file"):
             changes[name] = os.path.join(os.path.dirname(value), f"seed-{SEED}", os.path.basename(value))
@@ -47,10 +48,6 @@ def with_flags(words: Sequence[str], changes: Mapping[str, str]) -> list[str]:
         if not replaced:
             kept.append(word)
     return [*kept, *(word for name, value in changes.items() for word in (f"--{name}", value))]
-
-
-def _takes_a_path(name: str) -> bool:
-    return name in (*FOLDER_FLAGS, "load", "init-from") or name.endswith(("-model", "-config", "-file"))
 
 
 def _relocated(path: str, moved: Mapping[str, str]) -> str | None:
@@ -79,12 +76,10 @@ def script(stage: Stage, tasks_per_node: int, seeds: Sequence[int], saves: bool)
     if "cpus-per-task" in options:  # In some versions of Slurm, srun does not inherit it from the job.
         srun += f" --cpus-per-task={count(options, 'cpus-per-task', 1)}"
     command = [f"exec {megalm} requeue {srun}", f"{megalm} {stage.task}", *shell_lines(stage.words, bool(seeds))]
+    values = {name: "" if value is None else f"={_sbatch_quote(value)}" for name, value in options.items()}
     lines = [
         "#!/bin/bash",
-        *(
-            f"#SBATCH --{name}" + ("" if value is None else f"={_sbatch_quote(value)}")
-            for name, value in options.items()
-        ),
+        *(f"#SBATCH --{name}{value}" for name, value in values.items()),
         "set -eu",
         f"cd {shlex.quote(str(Path.cwd()))}",
         *([f"seeds=({' '.join(map(str, seeds))})", "seed=${seeds[SLURM_ARRAY_TASK_ID]}"] if seeds else []),

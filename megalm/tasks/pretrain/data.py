@@ -55,12 +55,8 @@ class PretrainRecipe(Recipe[PretrainSettings, None]):
     prepare = staticmethod(prepare)
 
     def check_data(self, settings: PretrainSettings, world: int) -> None:
-        if (
-            settings.data.data_path
-            or settings.data.train_data_path
-            or non_default(settings.model)
-            or non_default(settings.start)
-        ):
+        data = settings.data
+        if data.data_path or data.train_data_path or non_default(settings.model) or non_default(settings.start):
             prepare(settings, world)
 
 
@@ -78,11 +74,9 @@ def _with_training_data(settings: PretrainSettings) -> PretrainSettings:
 def open_corpus(run: Run[PretrainSettings], state: State | None) -> Corpus:
     settings = run.settings
     # --skip-train may evaluate a checkpoint on any data, so it ignores the checkpoint's position.
-    resumed = (
-        {"position": state["data"], "consumed": state["progress"]["samples"]}
-        if state and not settings.training.skip_train
-        else {}
-    )
+    resumed = {}
+    if state and not settings.training.skip_train:
+        resumed = {"position": state["data"], "consumed": state["progress"]["samples"]}
     return Corpus(
         open_sources(settings.data),
         settings.data,
@@ -103,9 +97,7 @@ def _check_splits(settings: PretrainSettings, corpus: Corpus) -> list[str]:
     cure = "Give it a larger share in --split" if data.data_path else "Give more in --valid-data-path"
     if not settings.training.eval_iters:
         if settings.evaluation.loss_by_position:
-            raise UserError(
-                "--loss-by-position is part of evaluation, which --eval-iters 0 turns off. Drop one of them."
-            )
+            raise UserError("--loss-by-position is part of evaluation, which --eval-iters 0 turns off. Drop one.")
         return []
     asked = data.valid_data_path or (data.split is not None and valid_share) or settings.evaluation.loss_by_position
     if not valid and (asked or (settings.training.skip_train and not test)):

@@ -2,7 +2,6 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from megalm.checkpoint.format import optimizer_step_key
 from megalm.checkpoint.load import open_model
@@ -15,24 +14,21 @@ from megalm.config.flags import flag_name, flag_values
 from megalm.distributed.collectives import on_rank_zero
 from megalm.distributed.mesh import Group
 from megalm.errors import UserError
-from megalm.training.callbacks import Callback
+from megalm.training.loop import Callback, Trainer
 from megalm.training.run import Run, write_start_note
 from megalm.training.start import State
-
-if TYPE_CHECKING:
-    from megalm.training.trainer import Trainer
 
 
 class Checkpoint(Callback):
     """Saves every --save-interval steps, when another callback requests it, and when the run leaves."""
 
-    def on_step_end(self, trainer: "Trainer") -> None:
+    def on_step_end(self, trainer: Trainer) -> None:
         interval = trainer.run.settings.saving.save_interval
         due = trainer.leaving or trainer.save_requested or (interval and trainer.progress.step % interval == 0)
         if due and trainer.checkpointer:
             _save(trainer, trainer.checkpointer)
 
-    def on_train_end(self, trainer: "Trainer") -> None:
+    def on_train_end(self, trainer: Trainer) -> None:
         checkpointer, step = trainer.checkpointer, trainer.progress.step
         if checkpointer is None:
             return
@@ -44,7 +40,7 @@ class Checkpoint(Callback):
             checkpointer.wait()
 
 
-def _save(trainer: "Trainer", checkpointer: Checkpointer) -> None:
+def _save(trainer: Trainer, checkpointer: Checkpointer) -> None:
     run, task, progress = trainer.run, trainer.task, trainer.progress
     with trainer.paused():
         state = {
@@ -81,9 +77,7 @@ def find_source(run: Run, checkpointer: Checkpointer | None, host: Group) -> tup
         notices = [*checkpointer.notices, *repairs]
         if own and own.state:
             if own.state["run"] != run.id:
-                raise UserError(
-                    f"another run saved in {own.folder.parent} while this one was starting. Use another --save."
-                )
+                raise UserError(f"another run saved in {checkpointer.folder} as this one started. Use another --save.")
             return own, notices
     if run.resume:
         source, damage = newest_intact(Path(run.resume), host, repair=False)

@@ -1,7 +1,6 @@
 """What follows a run's last step: the task's final work, and --export-to. A rerun repeats any part that a kill cut."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from megalm.checkpoint.format import amend
 from megalm.checkpoint.hf.export import check_destination, export
@@ -13,12 +12,9 @@ from megalm.checkpoint.source import ModelSource
 from megalm.distributed.collectives import on_rank_zero
 from megalm.distributed.mesh import Group
 from megalm.errors import UserError
-from megalm.training.callbacks import Callback
 from megalm.training.finished import mark_finished
+from megalm.training.loop import Callback, Trainer
 from megalm.training.run import Run
-
-if TYPE_CHECKING:
-    from megalm.training.trainer import Trainer
 
 
 class Export(Callback):
@@ -29,7 +25,7 @@ class Export(Callback):
         self.links = run.settings.export.links
         on_rank_zero(host, self._check_folders)
 
-    def on_train_end(self, trainer: "Trainer") -> None:
+    def on_train_end(self, trainer: Trainer) -> None:
         """The run's result is its best step under --keep-best, whose weights the model may be left with."""
         if not trainer.finished or self.run.settings.training.skip_train:
             return
@@ -58,12 +54,10 @@ class Export(Callback):
                 check_destination(self.folder, Path(source), self._may_replace(self.folder), flag="--export-to")
         if self.links:
             if origin and Path(origin) == self.links.resolve():
-                raise UserError(
-                    f"the model in {self.links} is this run's input, and would be replaced. Name another folder."
-                )
+                raise UserError(f"{self.links} is this run's input, and would be replaced. Name another folder.")
             check_links(self.links, self._may_replace(self.links))
 
-    def _publish(self, trainer: "Trainer", source: ModelSource) -> None:
+    def _publish(self, trainer: Trainer, source: ModelSource) -> None:
         if self.folder and exported_from(self.folder).get("identity") != source.identity:
             try:
                 export(source, self.folder, overwrite=self._may_replace(self.folder), flag="--export-to")

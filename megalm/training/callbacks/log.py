@@ -1,7 +1,6 @@
 """Logs a run on rank 0: its opening summary, its metrics and its messages."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -9,54 +8,44 @@ from megalm.config.flags import flag_values
 from megalm.metrics.hardware import cpu_has_bf16
 from megalm.metrics.reporter import Reporter
 from megalm.models.spec import parameter_count
-from megalm.training.callbacks import Callback
+from megalm.training.loop import Callback, Trainer
 from megalm.training.objective import Metrics
+from megalm.training.progress import Progress
 from megalm.training.task import Task
 from megalm_kernels.attention import describe
-
-if TYPE_CHECKING:
-    from megalm.training.trainer import Trainer
 
 DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 class Log(Callback):
-    def __init__(self, notices: Sequence[str]) -> None:
+    def __init__(self, task: Task, progress: Progress, notices: Sequence[str]) -> None:
         """`notices` follow the opening summary."""
-        self.notices = notices
-        self.reporter: Reporter | None = None
-
-    def on_train_start(self, trainer: "Trainer") -> None:
-        if trainer.mesh.world.rank:
-            return
-        run, task, step = trainer.run, trainer.task, trainer.progress.step
-        last_step, last_sample, _ = trainer.schedule
+        run, step = task.run, progress.step
+        last_step, last_sample, _ = run.schedule(step, progress.samples)
         settings = flag_values(run.settings)
         self.reporter = Reporter(run.settings.reports, step, last_step, run.replaces_reports, run.id, settings)
-        for line in (*run.notices, *_summary(task, last_step), *task.describe(last_sample), *self.notices):
+        self.opening = [*run.notices, *_summary(task, last_step), *task.describe(last_sample), *notices]
+
+    def on_train_start(self, trainer: Trainer) -> None:
+        for line in self.opening:
             trainer.say(line)
-        if trainer.finished and not run.settings.training.skip_train:
-            trainer.say(f"the run is finished at step {step}; to go on, make it longer")
+        if trainer.finished and not trainer.run.settings.training.skip_train:
+            trainer.say(f"the run is finished at step {trainer.progress.step}; to go on, make it longer")
 
-    def on_log(self, trainer: "Trainer", metrics: Metrics) -> None:
-        if self.reporter:
-            self.reporter.step(metrics)
+    def on_log(self, trainer: Trainer, metrics: Metrics) -> None:
+        self.reporter.step(metrics)
 
-    def on_step_end(self, trainer: "Trainer") -> None:
-        if self.reporter:
-            self.reporter.tick(trainer.progress.step)
+    def on_step_end(self, trainer: Trainer) -> None:
+        self.reporter.console.tick(trainer.progress.step)
 
-    def on_evaluate(self, trainer: "Trainer", metrics: Metrics) -> None:
-        if self.reporter:
-            self.reporter.evaluation(metrics)
+    def on_evaluate(self, trainer: Trainer, metrics: Metrics) -> None:
+        self.reporter.evaluation(metrics)
 
     def on_message(self, line: str) -> None:
-        if self.reporter:
-            self.reporter.say(line)
+        self.reporter.console.say(line)
 
     def close(self) -> None:
-        if self.reporter:
-            self.reporter.close()
+        self.reporter.close()
 
 
 def _summary(task: Task, last_step: int) -> Iterator[str]:

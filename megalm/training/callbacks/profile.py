@@ -1,23 +1,18 @@
 """--profile: writes a torch profiler trace of a few steps for each rank."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from torch import profiler
 
 from megalm.files import atomic_write
-from megalm.training.callbacks import Callback
-
-if TYPE_CHECKING:
-    from megalm.training.trainer import Trainer
+from megalm.training.loop import Callback, Trainer
 
 
 class Profile(Callback):
-    def __init__(self) -> None:
-        self.profile: profiler.profile | None = None
-        self.written = False
+    profile: profiler.profile | None = None
+    written = False
 
-    def on_train_start(self, trainer: "Trainer") -> None:
+    def on_train_start(self, trainer: Trainer) -> None:
         flags = trainer.run.settings.speed
         if not flags.profile or trainer.finished:
             return
@@ -36,11 +31,11 @@ class Profile(Callback):
         self.profile = profiler.profile(schedule=schedule, on_trace_ready=write, record_shapes=True)
         self.profile.start()
 
-    def on_step_end(self, trainer: "Trainer") -> None:
+    def on_step_end(self, trainer: Trainer) -> None:
         if self.profile:
             self.profile.step()
 
-    def on_train_end(self, trainer: "Trainer") -> None:
+    def on_train_end(self, trainer: Trainer) -> None:
         if self.profile:
             self.close()  # Writes the trace of a run that ended among the profiled steps.
             if not self.written:
