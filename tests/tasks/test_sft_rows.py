@@ -160,7 +160,7 @@ def test_the_tldr_recipe_has_911_steps_on_a_cosine():
     recipe = Path(__file__).parents[2] / "configs/tldr-sft.yaml"
     settings = parse(SftSettings, ["--config", str(recipe)], "sft", "")
     assert last_step(settings.training, 116_722) == 911
-    rates = build_lr_schedule(settings.optimizer, with_flags_set(settings, train_iters=911).run, 911, 911 * 128)
+    rates = build_lr_schedule(settings.optimizer, with_flags_set(settings, train_iters=911).training, 911, 911 * 128)
     for k in (0, 300, 910):
         assert rates.at(k, k * 128) == pytest.approx(3e-6 * (1 + math.cos(math.pi * k / 911)) / 2)
 

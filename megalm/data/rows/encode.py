@@ -6,10 +6,11 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any, Protocol
 
@@ -26,6 +27,7 @@ from megalm.errors import UserError
 JOB_ROWS = 128
 MAX_THREADS = 8
 PROGRESS_SECONDS = 30
+Fields = Mapping[str, Any]
 
 
 class MalformedRow(Exception):
@@ -48,15 +50,10 @@ class Dropped:
 class Encoder(Protocol):
     """Turns a row into an example. Optional `forms` lists the column sets that identify a CSV file's header."""
 
-    @property
-    def dtypes(self) -> Mapping[str, str]:
-        """The dtype of each of an example's flat arrays. The array `tokens` must hold all of the model's input."""
+    dtypes: Mapping[str, str]  # Of each of an example's flat arrays. The array `tokens` holds all the model's input.
+    key: Any  # The cache key, as JSON: a version number and every setting, but the tokenizer, that changes an example.
 
-    @property
-    def key(self) -> Any:
-        """The cache key, as JSON: a version number and every setting, except the tokenizer, that changes an example."""
-
-    def encode(self, fields: Mapping[str, Any]) -> Encoded | Dropped:
+    def encode(self, fields: Fields) -> Encoded | Dropped:
         """Encodes one row, or raises MalformedRow. Must be thread-safe."""
 
     def show(self, arrays: Arrays) -> list[str]:
@@ -103,17 +100,12 @@ def encode_rows(inputs: Sequence[RowInput], encoder: Encoder, reading: Reading) 
     contents = [_cache_key(row_input) for row_input in inputs]
     read_flags = {name: value for name, value in asdict(reading.flags).items() if not name.startswith("dataset_")}
     key = json.dumps([VERSION, contents, read_flags, reading.columns, reading.tokenizer, encoder.dtypes, encoder.key])
-    if None in contents:  # A pipe cannot be hashed in advance, so it never hits the cache.
-        key += os.urandom(16).hex()
-
-    def build(notes: dict[str, Any]) -> Iterator[Arrays]:
-        notes["source"] = None if None in contents else hashlib.sha256(json.dumps(contents).encode()).hexdigest()
-        return _examples(inputs, encoder, reading, notes)
-
-    rows = cached_rows(reading.cache.path("rows", (key,)), encoder.dtypes, build)
-    if None in contents:
-        return replace(rows, path=rows.path.replace(reading.cache.path("piped-rows", (rows.digest,))))
-    return rows
+    # A pipe cannot be hashed in advance, so it never hits the cache.
+    source = None if None in contents else hashlib.sha256(json.dumps(contents).encode()).hexdigest()
+    path = reading.cache.path("rows", (key if source else os.urandom(16).hex(),))
+    rows = cached_rows(path, encoder.dtypes, partial(_examples, inputs, encoder, reading))
+    rows.notes["source"] = source
+    return rows if source else replace(rows, path=path.replace(reading.cache.path("piped-rows", (rows.digest,))))
 
 
 def counts_of(rows: Rows) -> str:
@@ -147,7 +139,7 @@ def _examples(inputs: Sequence[RowInput], encoder: Encoder, reading: Reading, no
     reported = time.monotonic()
     dropped: Counter[str] = Counter()
     forms = [[reading.columns.get(name, name) for name in form] for form in getattr(encoder, "forms", ())]
-    rows = _rows(inputs, reader, forms)
+    rows = (row for named in inputs for row in read_rows(reader, named, forms))
     for count, (row, outcome) in enumerate(_outcomes(rows, encoder, reading.columns), 1):
         if isinstance(outcome, MalformedRow):
             reader.reject(BadRow(row.where, str(outcome)))
@@ -162,21 +154,17 @@ def _examples(inputs: Sequence[RowInput], encoder: Encoder, reading: Reading, no
     notes |= {"truncated": truncated, "dropped": dict(dropped), "skipped": reader.skipped, "bad": reader.examples}
 
 
-def _rows(inputs: Sequence[RowInput], reader: Reader, forms: Sequence[Sequence[str]]) -> Iterator[Row]:
-    for row_input in inputs:
-        reader.flags = row_input.flags
-        reader.keys = _header(row_input, forms)
-        yield from reader.rows(row_input.source)
-
-
-def _header(row_input: RowInput, forms: Sequence[Sequence[str]]) -> Sequence[str]:
-    """The first of `forms` that matches a CSV file's header. Known columns let the reader skip a title above it."""
-    if EXTENSIONS.get(extension_of(row_input.source.name)) in ("csv", "tsv") and row_input.source.size():
-        for keys in forms:
-            with suppress(UserError):
-                if next(Reader(replace(row_input.flags, skip_bad_lines=False), keys).rows(row_input.source), None):
-                    return keys
-    return ()
+def read_rows(reader: Reader, row_input: RowInput, forms: Iterable[Sequence[str]]) -> Iterator[Row]:
+    """An input's rows. A CSV file's header is the first line with one of `forms`, so a title above it is skipped."""
+    source = row_input.source
+    reader.flags = row_input.flags
+    reader.keys = ()
+    for keys in forms if EXTENSIONS.get(extension_of(source.name)) in ("csv", "tsv") and source.size() else ():
+        with suppress(UserError):
+            if next(Reader(replace(reader.flags, skip_bad_lines=False), keys).rows(source), None):
+                reader.keys = keys
+                break
+    return reader.rows(source)
 
 
 def _outcomes(rows: Iterator[Row], encoder: Encoder, columns: Mapping[str, str]) -> Iterator[tuple[Row, Any]]:

@@ -1,7 +1,6 @@
 """Reads and checks the fields of a row, for the tasks' encoders."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,14 +8,14 @@ import numpy as np
 from megalm.data.readers.json import kind_of
 from megalm.data.readers.row import missing_keys
 from megalm.data.readers.streams import is_unicode
-from megalm.data.rows.encode import MalformedRow
+from megalm.data.rows.encode import Fields, MalformedRow
 
 Message = dict[str, Any]
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 SHOWN_CHARACTERS = 300
 
 
-def field_of(fields: Mapping[str, Any], name: str) -> Any:
+def field_of(fields: Fields, name: str) -> Any:
     if name not in fields:
         raise MalformedRow(f"{missing_keys([name], fields)}. --columns {name}=THEIRS renames one")
     return fields[name]
@@ -65,8 +64,8 @@ def messages_of(value: Any, name: str) -> list[Message]:
     return messages
 
 
-def integers_of(value: Any, name: str) -> np.ndarray:
-    entries = list_of(value, name)
+def integers_of(fields: Fields, name: str) -> np.ndarray:
+    entries = list_of(field_of(fields, name), name)
     if not set(map(type, entries)) <= {int, bool} or (entries and max(max(entries), -min(entries)) >= 2**31):
         raise MalformedRow(f"{name!r} must be a list of whole numbers below 2**31")
     return np.array(entries, np.int64)
@@ -81,12 +80,6 @@ def real_span(tokens: np.ndarray, pad: int | None, eod: int | None) -> slice:
     if not len(real):
         return slice(0, 0)
     return slice(int(real[0]), int(real[-1]) + 1 + (pad is not None and pad == eod))
-
-
-def check_ids(tokens: np.ndarray, name: str, vocab_size: int) -> None:
-    wrong = tokens[(tokens < 0) | (tokens >= vocab_size)]
-    if len(wrong):
-        raise MalformedRow(f"{name!r} has the id {wrong[0]}, but the model's go from 0 to {vocab_size - 1}")
 
 
 def shortened(text: str) -> str:

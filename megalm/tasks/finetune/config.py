@@ -18,16 +18,11 @@ class FinetuneRunFlags(RunFlags):
 
     train_iters: int | None = flag(None, "the run's length in steps", least=1, rivals=("train_samples", "epochs"))
     train_samples: int | None = flag(None, "the run's length in examples", least=1, rivals=("train_iters", "epochs"))
-    eval_iters: int | None = flag(
-        None, "global batches in an evaluation; 0 turns it off (default: every example, once)", least=0
-    )
+    eval_iters: int | None = flag(None, "global batches per evaluation; 0 for none (default: all examples)", least=0)
     epochs: float | None = flag(
         None, "the run's length in passes over the data (default: 1)", above=0, rivals=("train_iters", "train_samples")
     )
-    keep_best: str | None = flag(
-        None,
-        "save, keep and export the evaluated step with the best value of this metric, such as loss or accuracy/NAME",
-    )
+    keep_best: str | None = flag(None, "keep and export the evaluated step that is best in this metric, such as loss")
 
 
 @dataclass(frozen=True)
@@ -40,13 +35,15 @@ class RowFlags:
     eval_data: tuple[str, ...] = flag((), "[NAME=]PATH[@SPLIT] ...: evaluation sets, reported one by one and pooled")
     eval_share: float | None = flag(None, f"hold this share of --train-data out, as `{HELD_OUT}`", above=0, below=1)
     columns: tuple[str, ...] = flag((), "OURS=THEIRS ...: read the column THEIRS as OURS, such as prompt=question")
-    seq_length: int | None = flag(
-        None,
-        "the most tokens in a text; longer texts are truncated (default: the model's length, at most 2048)",
-        least=1,
-    )
+    seq_length: int | None = flag(None, "truncate texts to N tokens (default: the model's length, up to 2048)", least=1)
     data_cache_path: str | None = flag(None, "folder for the encoded rows (default: ~/.cache/megalm/data)")
     allow_data_change: bool = flag(False, "resume with other data, held-out share, seed or sequence length")
+
+    def renamed_columns(self) -> dict[str, str]:
+        pairs = [word.partition("=")[::2] for word in self.columns]
+        if not all(ours and theirs for ours, theirs in pairs):
+            raise UserError(f"--columns takes pairs such as prompt=question, not {' '.join(self.columns)!r}.")
+        return dict(pairs)
 
 
 @dataclass(frozen=True)
@@ -89,21 +86,14 @@ def check_evaluated(settings: FinetuneSettings, names: list[str]) -> None:
 
 def check_finetune(settings: FinetuneSettings) -> None:
     """Refuses flags that cannot work or would have no effect. Reads nothing."""
-    run, data = settings.training, settings.data
-    renamed_columns(data.columns)
+    run = settings.training
+    settings.data.renamed_columns()
     if run.epochs and (run.train_iters or run.train_samples):
         other = "--train-iters" if run.train_iters else "--train-samples"
         raise UserError(f"--epochs and {other} both set the run's length. Give one.")
     check_evaluated(settings, [name for name in ("keep_best", "skip_train") if name in non_default(run)])
     if run.keep_best and not settings.saving.save:
         raise UserError("--keep-best needs --save, the folder to keep it in.")
-
-
-def renamed_columns(words: tuple[str, ...]) -> dict[str, str]:
-    pairs = [word.partition("=")[::2] for word in words]
-    if not all(ours and theirs for ours, theirs in pairs):
-        raise UserError(f"--columns takes pairs such as prompt=question, not {' '.join(words)!r}.")
-    return dict(pairs)
 
 
 def last_step(run: FinetuneRunFlags, examples: int, step: int = 0, samples: int = 0, first: int = 0) -> int:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Generic, cast
+from typing import Any, Generic, cast
 
 import numpy as np
 from typing_extensions import TypeVar
@@ -18,17 +18,10 @@ from megalm.config.validation import check_backend, resolve_settings
 from megalm.data.cache import open_cache
 from megalm.data.rows.chat import CHATML, CHATML_TOKENS, Chat
 from megalm.data.rows.dataset import Rows, Subset, hold_out
-from megalm.data.rows.encode import Encoder, Reading, counts_of, encode_rows, find_inputs, split_of
+from megalm.data.rows.encode import Encoder, MalformedRow, Reading, counts_of, encode_rows, find_inputs, split_of
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
-from megalm.tasks.finetune.config import (
-    HELD_OUT,
-    FinetuneSettings,
-    SampleFlags,
-    check_finetune,
-    last_step,
-    renamed_columns,
-)
+from megalm.tasks.finetune.config import HELD_OUT, FinetuneSettings, SampleFlags, check_finetune, last_step
 from megalm.tokenizer.load import Tokenizer
 from megalm.tokenizer.resolve import Vocabulary, generation_stop_tokens, prompt_bos, resolve_tokenizer
 from megalm.training.run import Recipe, Run, check_reports, resolve_run
@@ -36,7 +29,8 @@ from megalm.training.start import Start, State, find_start
 
 NAMED = re.compile(r"([\w.+-]+)=(.+)", re.DOTALL)
 CHANGES = {"examples": "the examples (rows, columns, tokenizer or length)", "share": "--eval-share", "seed": "--seed"}
-
+GENERATION = "generation_config.json"
+LONGEST_DEFAULT = 2048
 
 F = TypeVar("F", bound=FinetuneSettings, default=FinetuneSettings, covariant=True)
 R = TypeVar("R", default=object, covariant=True)
@@ -131,9 +125,6 @@ def resume_point(data: RowData, settings: FinetuneSettings, state: State | None)
     return stored["first"], changes
 
 
-GENERATION = "generation_config.json"
-
-
 def open_tokenizer(settings: FinetuneSettings, start: Start, has_prompts: bool) -> tuple[Tokenizer | None, Vocabulary]:
     """The tokenizer with the chat flags applied. Pre-tokenized rows need none."""
     chat = settings.chat
@@ -159,7 +150,10 @@ def open_tokenizer(settings: FinetuneSettings, start: Start, has_prompts: bool) 
 
     files = tokenizer.files()
     if source and GENERATION in (inherited := source.files()):
-        files[GENERATION] = _with_stops(inherited[GENERATION], stops)
+        # transformers takes the stop tokens from this file, when there is one, and not from config.json.
+        entries = json.loads(inherited[GENERATION]) | {"eos_token_id": list(stops) or None}
+        entries.pop("_from_model_config", None)
+        files[GENERATION] = json.dumps(entries, indent=2).encode()
     added = tuple(range(size, tokenizer.vocab_size))
     bos = prompt_bos(chat.prepend_bos, source, tokenizer) if has_prompts else None
     return tokenizer, Vocabulary(tokenizer.vocab_size, tokenizer.eod, tokenizer.fingerprint, bos, files, added, stops)
@@ -169,30 +163,13 @@ def with_tokens(config: ModelConfig, vocabulary: Vocabulary) -> ModelConfig:
     """The model, with an embedding row for each added token and with the tokenizer's stop tokens."""
     # A tokenizer that was too large before any token was added is still refused.
     fits = vocabulary.added and vocabulary.added[0] <= config.vocab_size
-    return replace(
-        config,
-        vocab_size=max(config.vocab_size, vocabulary.added[-1] + 1) if fits else config.vocab_size,
-        eos_token_ids=tuple(dict.fromkeys((*vocabulary.stops, *config.eos_token_ids))),
-    )
-
-
-def _with_stops(content: bytes, stops: tuple[int, ...]) -> bytes:
-    """transformers takes the stop tokens from this file, when there is one, and not from config.json."""
-    try:
-        entries = dict(json.loads(content))
-    except (ValueError, TypeError):
-        entries = {}
-    own = entries.get("eos_token_id")
-    own = own if isinstance(own, list) else [] if own is None else [own]
-    entries.pop("_from_model_config", None)
-    return json.dumps(entries | {"eos_token_id": list(dict.fromkeys((*stops, *own))) or None}, indent=2).encode()
-
-
-LONGEST_DEFAULT = 2048
+    size = max(config.vocab_size, vocabulary.added[-1] + 1) if fits else config.vocab_size
+    stops = tuple(dict.fromkeys((*vocabulary.stops, *config.eos_token_ids)))
+    return replace(config, vocab_size=size, eos_token_ids=stops)
 
 
 class TextEncoder:
-    """What the encoders share whose rows may hold text, chats or token ids."""
+    """The base class of encoders whose rows may hold text, chats or token ids."""
 
     def __init__(self, run: Run[FinetuneSettings], tokenizer: Tokenizer | None) -> None:
         self.seq_length = run.seq_length
@@ -201,6 +178,13 @@ class TextEncoder:
         self.eod = next((token for token in (run.vocabulary.eod, *run.config.eos_token_ids) if token is not None), None)
         self.bos = run.vocabulary.bos
         self.bos_flagged = run.settings.chat.prepend_bos is not None
+        self.key: Any = [type(self).__name__, self.seq_length, self.vocab_size, self.eod, self.bos, self.bos_flagged]
+
+    def check_ids(self, tokens: np.ndarray, name: str, advice: str = "") -> np.ndarray:
+        if len(wrong := tokens[(tokens < 0) | (tokens >= self.vocab_size)]):
+            last = self.vocab_size - 1
+            raise MalformedRow(f"{name!r} has the id {wrong[0]}, but the model's go from 0 to {last}{advice}")
+        return tokens
 
     def require_chat(self) -> Chat:
         if self.chat is None:
@@ -246,14 +230,12 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
         limits = (base.max_position_embeddings, base.sliding_window) if base else ()
         default = min([LONGEST_DEFAULT, *filter(None, limits)])
         seq_length = settings.data.seq_length or start.seq_length or settings.model.max_position_embeddings or default
-        run = resolve_run(
-            with_flags_set(settings, seq_length=seq_length),
-            start,
-            vocabulary,
-            seq_length,
-            world,
-            lambda config: self.configure(settings, with_tokens(config, vocabulary) if vocabulary else config),
-        )
+
+        def configure(config: ModelConfig) -> ModelConfig:
+            return self.configure(settings, with_tokens(config, vocabulary) if vocabulary else config)
+
+        sized = with_flags_set(settings, seq_length=seq_length)
+        run = resolve_run(sized, start, vocabulary, seq_length, world, configure)
         if run.settings.training.train_iters or run.settings.training.train_samples:
             run.schedule(start.step, start.samples)
         return run.with_flags(micro_batch_size=settings.training.micro_batch_size)
@@ -270,7 +252,7 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
 
         files = hashlib.sha256(b"".join(tokenizer.files().values()) if tokenizer else b"").hexdigest()
         cache = open_cache(settings.data.data_cache_path)
-        reading = Reading(settings.reading, renamed_columns(settings.data.columns), cache, files)
+        reading = Reading(settings.reading, settings.data.renamed_columns(), cache, files)
         encoder, extra = self.encoder(outline, tokenizer), self.extra_sets(outline, tokenizer)
         data = encode_data(settings, reading, encoder, extra, resources)
         run = outline.with_data(data)

@@ -94,8 +94,4 @@ class GenerateSettings:
 
 SETTINGS = GenerateSettings
 ABOUT = "Continues a prompt, a chat, or each row of a file."
-REPLACED = {
-    "load": "use --init-from.",
-    "max_length": "use --max-new-tokens.",
-    "do_sample": "it samples unless --greedy.",
-}
+REPLACED = {"load": "use --init-from.", "max_length": "use --max-new-tokens.", "do_sample": "sampling is the default."}

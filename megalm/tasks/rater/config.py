@@ -14,9 +14,7 @@ class RaterFlags:
     label_field: tuple[str, ...] = flag(
         (), "the column of each criterion: a matrix whose entry [a][b] is the probability that text b beats text a"
     )
-    confidence_threshold: float = flag(
-        0.0, "train only on judgments whose probability is at least X/2 away from 0.5", least=0
-    )
+    confidence_threshold: float = flag(0.0, "train only on probabilities at least X/2 away from 0.5", least=0)
     label_temperature: float = flag(1.0, "divides the judgments' log-odds", above=0)
 
 

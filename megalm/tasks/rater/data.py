@@ -38,7 +38,7 @@ class JudgmentEncoder:
         self.seq_length = run.seq_length
         self.criteria = run.settings.rater.label_field
         self.confidence = run.settings.rater.confidence_threshold if filtered else 0.0
-        self.key = ["rater", VERSION, self.criteria, self.confidence, self.seq_length]
+        self.key: Any = ["rater", VERSION, self.criteria, self.confidence, self.seq_length]
 
     def encode(self, fields: Mapping[str, Any]) -> Encoded | Dropped:
         texts = [text_of(text, "texts") for text in list_of(field_of(fields, "texts"), "texts")]
@@ -57,14 +57,12 @@ class JudgmentEncoder:
         return Encoded(arrays, truncated=cut != whole)
 
     def show(self, arrays: Arrays) -> list[str]:
-        texts = [text.tolist() for text in texts_of(arrays)]
+        texts = texts_of(arrays)
         chances = arrays["judged"].reshape(-1, len(texts), len(texts))[:, 0, 1]
         judgments = ", ".join(f"{name} {chance:.2f}" for name, chance in zip(self.criteria, chances, strict=True))
-        shown = [marked_at_end(self.tokenizer.decode, ids) for ids in texts[:2]]
-        return [
-            *(f"first example, text {number}, scored at [[ ]]: {text}" for number, text in enumerate(shown)),
-            f"the chance that text 1 beats text 0: {judgments}",
-        ]
+        marked = [marked_at_end(self.tokenizer.decode, ids) for ids in texts[:2]]
+        shown = [f"first example, text {number}, scored at [[ ]]: {text}" for number, text in enumerate(marked)]
+        return [*shown, f"the chance that text 1 beats text 0: {judgments}"]
 
 
 def _matrix(value: Any, name: str, count: int) -> np.ndarray:
@@ -87,16 +85,14 @@ class RaterRecipe(RowRecipe[RaterSettings]):
 
     def configure(self, settings: RaterSettings, config: ModelConfig) -> ModelConfig:
         names = settings.rater.label_field
-        return replace(
-            config, num_labels=len(names), label_names=names, score_bias=False, score_offset=0.0, score_std=None
-        )
+        config = super().configure(settings, config)
+        return replace(config, num_labels=len(names), label_names=names, score_std=None)
 
     def extra_sets(self, run: Run[RaterSettings], tokenizer: Tokenizer | None) -> ExtraSets:
         """--confidence-threshold filters only the training rows, so --eval-data is encoded again without it."""
         sets = named_sets(run.settings.data.eval_data) if run.settings.rater.confidence_threshold else {}
-        return {
-            name + UNFILTERED: (paths, JudgmentEncoder(run, tokenizer, filtered=False)) for name, paths in sets.items()
-        }
+        encoder = JudgmentEncoder(run, tokenizer, filtered=False)
+        return {name + UNFILTERED: (paths, encoder) for name, paths in sets.items()}
 
 
 RECIPE = RaterRecipe()

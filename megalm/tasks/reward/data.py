@@ -9,8 +9,8 @@ import numpy as np
 
 from megalm.data.rows.chat import Chat
 from megalm.data.rows.dataset import Arrays, Subset
-from megalm.data.rows.encode import Dropped, Encoded, MalformedRow
-from megalm.data.rows.fields import check_ids, field_of, integers_of, messages_of, real_span, shortened, text_of
+from megalm.data.rows.encode import Dropped, Encoded, Fields, MalformedRow
+from megalm.data.rows.fields import field_of, integers_of, messages_of, real_span, shortened, text_of
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
 from megalm.tasks.finetune.data import ExtraSets, RowRecipe, TextEncoder
@@ -25,7 +25,6 @@ MOST_GROUPS = 200
 # The token columns of the TL;DR data: ranked pairs, pairs with a `choice` column, and reference answers.
 RANKED, UNRANKED = ("query_chosen_token", "query_rejected_token"), ("query_response0_token", "query_response1_token")
 REFERENCE_TOKENS = "query_reference_response_token"
-Fields = Mapping[str, Any]
 
 
 def exchange(chat: Chat, fields: Fields, name: str) -> tuple[list[str], bool]:
@@ -49,8 +48,7 @@ class PairEncoder(TextEncoder):
         super().__init__(run, tokenizer)
         self.pad = run.settings.reward.pad_token_id
         self.group_by = run.settings.reward.accuracy_by
-        self.key = [type(self).__name__, VERSION, self.pad, self.group_by, self.seq_length, self.vocab_size, self.eod]
-        self.key += [self.bos, self.bos_flagged]
+        self.key += [VERSION, self.pad, self.group_by]
 
     def encode(self, fields: Fields) -> Encoded | Dropped:
         whole = [self._tokens(fields, name) for name in self._columns(fields)]
@@ -59,18 +57,15 @@ class PairEncoder(TextEncoder):
         if len(texts) == 2 and np.array_equal(texts[0], texts[1]):
             cut = f"the answers differ only after --seq-length {self.seq_length}"
             return Dropped("the answers are the same" if np.array_equal(whole[0], whole[1]) else cut)
-        groups = [
-            f"{column}={value}" for column in self.group_by if (value := _nested_field(fields, column)) is not None
-        ]
+        values = {column: _nested_field(fields, column) for column in self.group_by}
+        groups = [f"{column}={value}" for column, value in values.items() if value is not None]
         arrays = {"tokens": np.concatenate(texts), "lengths": np.array([len(text) for text in texts])}
         arrays["groups"] = np.frombuffer(json.dumps(groups).encode(), np.uint8)
         return Encoded(arrays, truncated=max(map(len, whole)) > self.seq_length)
 
     def show(self, arrays: Arrays) -> list[str]:
-        return [
-            f"first example, {name}, scored at [[ ]]: {marked_at_end(self.decode, ids)}"
-            for name, ids in zip(("chosen", "rejected"), (text.tolist() for text in texts_of(arrays)), strict=False)
-        ]
+        texts = zip(("chosen", "rejected"), texts_of(arrays), strict=False)
+        return [f"first example, {name}, scored at [[ ]]: {marked_at_end(self.decode, ids)}" for name, ids in texts]
 
     def _columns(self, fields: Fields) -> Sequence[str]:
         if fields.get(RANKED[0]) is not None:
@@ -86,14 +81,13 @@ class PairEncoder(TextEncoder):
         tokens = self._pretokenized(fields, name) if name.endswith("_token") else self._tokenized(fields, name)
         if not len(tokens):
             raise MalformedRow(f"{name!r} has no tokens")
-        check_ids(tokens, name, self.vocab_size)
-        return tokens
+        return self.check_ids(tokens, name)
 
     def _pretokenized(self, fields: Fields, name: str) -> np.ndarray:
         self.refuse_bos_flag()
         if self.pad is None:  # TL;DR's padding is within the model's vocabulary, so nothing else would notice.
             raise UserError(f"the column {name!r} is padded. Give --pad-token-id, which is 50277 in the TL;DR data.")
-        tokens = integers_of(field_of(fields, name), name)
+        tokens = integers_of(fields, name)
         return tokens[real_span(tokens, self.pad, self.eod)]
 
     def _tokenized(self, fields: Fields, name: str) -> np.ndarray:
@@ -120,9 +114,9 @@ def texts_of(arrays: Arrays) -> list[np.ndarray]:
     return np.split(arrays["tokens"], np.cumsum(arrays["lengths"])[:-1])
 
 
-def marked_at_end(decode: Callable[[list[int]], str], ids: list[int]) -> str:
+def marked_at_end(decode: Callable[[list[int]], str], ids: np.ndarray) -> str:
     """For the log: the text, with the token at which it is scored in [[ ]]."""
-    return shortened(f"{decode(ids[:-1])}[[{decode(ids[-1:])}]]")
+    return shortened(f"{decode(ids[:-1].tolist())}[[{decode(ids[-1:].tolist())}]]")
 
 
 def groups_of(arrays: Arrays) -> list[str]:
@@ -136,10 +130,8 @@ def groups_in(parts: Iterable[Subset], columns: Sequence[str]) -> list[str]:
     for column in columns:
         count = sum(name.startswith(f"{column}=") for name in groups)
         if not 0 < count <= MOST_GROUPS:
-            raise UserError(
-                f"--accuracy-by {column} has {count:,} values in the evaluation's rows. "
-                f"Name a column with 1 to {MOST_GROUPS}."
-            )
+            found = f"--accuracy-by {column} has {count:,} values in the evaluation's rows"
+            raise UserError(f"{found}. Name a column with 1 to {MOST_GROUPS}.")
     return groups
 
 

@@ -44,9 +44,8 @@ class Preference(Objective):
         pairs = np.where(sums["pairs"], sums["pairs"], 1)
         overall, *by_group = (sums["wins"] / pairs).tolist()
         metrics = {name: float(sums[name][0] / pairs[0]) for name in ("loss", "margin")} | {"accuracy": overall}
-        for name, accuracy, count in zip(self.groups, by_group, sums["pairs"][1:], strict=True):
-            metrics |= {f"accuracy/{name}": accuracy} if evaluating and count else {}
-        return metrics
+        groups = zip(self.groups, by_group, sums["pairs"][1:], strict=True)
+        return metrics | {f"accuracy/{name}": accuracy for name, accuracy, count in groups if evaluating and count}
 
 
 class Reward(Finetune[RewardSettings]):

@@ -16,7 +16,7 @@ from megalm.inference.completions import complete
 from megalm.inference.config import SamplingParams
 from megalm.inference.forward import forward_rows, gather_rows
 from megalm.models.spec import model_flops
-from megalm.tasks.rl.rewards import Prompt
+from megalm.tasks.rl.rewards import Prompt, RewardFunction
 from megalm.training.loader import balance_across_ranks
 from megalm.training.model import Model
 
@@ -63,23 +63,26 @@ def completion_log_probs(model: Model, rollout: Rollout, temperature: float) -> 
     return model_outputs(model, examples, rollout.log_probs.shape[1], temperature)
 
 
-def reward_model_scores(model: Model, rollout: Rollout, rows: np.ndarray) -> ModelOutputs:
-    """The reward model's score for each of the given rows, as [rows, 1]."""
+def score_rows(reward: Model | RewardFunction, rollout: Rollout, include_unfinished: bool) -> tuple[np.ndarray, float]:
+    """Each row's score, and the FLOPs. A reward model skips rows with no stop token unless they are included."""
+    if isinstance(reward, RewardFunction):
+        return reward(rollout.prompts, rollout.completions), 0.0
+    rows = np.flatnonzero(rollout.stopped | include_unfinished)
     examples = []
-    for row in rows:
+    for row in rows.tolist():
         prompt = rollout.prompts[row]
         suffix = np.array(prompt.chat_suffix if rollout.stopped[row] else [], np.int64)
         examples.append(scalar_head_example(np.concatenate([prompt.tokens, rollout.completions[row], suffix]), 1))
-    return model_outputs(model, examples, 1) if examples else ModelOutputs(np.zeros((0, 1)), 0.0)
+    scores = np.zeros(len(rollout.prompts))
+    scores[rows, None], flops = model_outputs(reward, examples, 1) if examples else (0.0, 0.0)
+    return scores, flops
 
 
 def model_outputs(model: Model, examples: Sequence[Example], width: int, temperature: float = 1.0) -> ModelOutputs:
     """Log-probabilities, or scores less the model's offset. The examples are balanced across DP ranks by FLOPs."""
     mesh, config = model.mesh, model.config
-    flops = [
-        model_flops(config, len(example.tokens), len(example.tokens) ** 2, int(np.count_nonzero(example.weights)))
-        for example in examples
-    ]
+    sizes = [(len(example.tokens), int(np.count_nonzero(example.weights))) for example in examples]
+    flops = [model_flops(config, length, length**2, scored) for length, scored in sizes]
     rows = balance_across_ranks(flops, mesh.dp.size)[mesh.dp.rank]
     size = model.settings.training.micro_batch_size or 1
     micro_batches = [[examples[row] for row in rows[start : start + size]] for start in range(0, len(rows), size)]

@@ -1,7 +1,7 @@
 """Validates `megalm score`'s flags, and splits each row into windows of tokens. Needs no torch."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
@@ -14,7 +14,7 @@ from megalm.config.settings import Settings
 from megalm.data.readers.inputs import Input
 from megalm.data.readers.row import missing_keys
 from megalm.data.rows.chat import Chat
-from megalm.data.rows.encode import MalformedRow
+from megalm.data.rows.encode import Fields, MalformedRow
 from megalm.data.rows.fields import text_of
 from megalm.data.select import checked_inputs
 from megalm.errors import UserError
@@ -47,13 +47,14 @@ class RowWindows(NamedTuple):
 
 
 class WindowEncoder:
-    def __init__(
-        self, tokenizer: Tokenizer, length: int, bos: int | None, end: Sequence[int], field: str | None
-    ) -> None:
-        self.prefix = [] if bos is None else [bos]
-        self.chat, self.length, self.end, self.field = Chat(tokenizer), length, list(end), field
+    def __init__(self, request: "Request", length: int) -> None:
+        self.chat = Chat(request.tokenizer)
+        self.length = length
+        self.prefix = [] if request.bos is None else [request.bos]
+        self.end = list(request.end)
+        self.field = request.config.text_field
 
-    def text_of_row(self, fields: Mapping[str, Any]) -> Text:
+    def text_of_row(self, fields: Fields) -> Text:
         for name in () if self.field else ("messages", "completion"):
             if fields.get(name) is not None:
                 pieces, is_chat = exchange(self.chat, fields, name)
@@ -61,9 +62,7 @@ class WindowEncoder:
         name = self.field or "text"
         if name not in fields:
             raise MalformedRow(f"{missing_keys([name], fields)}. --text-field names the documents' column")
-        value = fields[name]
-        if isinstance(value, bytes):
-            value = value.decode(errors="surrogateescape")
+        value = fields[name].decode(errors="surrogateescape") if isinstance(fields[name], bytes) else fields[name]
         return Text([text_of("" if value is None or value != value else value, name)], True)  # pandas writes NaN.
 
     def encode(self, texts: Sequence[Text]) -> list[RowWindows]:

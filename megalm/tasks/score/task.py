@@ -3,8 +3,7 @@
 import hashlib
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,10 +14,9 @@ import torch
 
 from megalm.config.settings import Settings
 from megalm.data.draft import Draft
-from megalm.data.readers.formats import EXTENSIONS, extension_of
 from megalm.data.readers.inputs import Input
 from megalm.data.readers.reader import BadRow, Reader, Row
-from megalm.data.rows.encode import MalformedRow
+from megalm.data.rows.encode import MalformedRow, RowInput, read_rows
 from megalm.data.select import line_of
 from megalm.distributed.collectives import on_rank_zero
 from megalm.errors import UserError
@@ -35,23 +33,21 @@ REPORT_SECONDS = 30
 
 
 def main(device: torch.device, run: Run[Settings, Request]) -> None:
-    model = Model(run.config, run.settings, mesh_for(run, device), frozen=True)
-    with ExitStack() as stack:
-        _Scorer(run, model, stack).score()
+    scorer = _Scorer(run, Model(run.config, run.settings, mesh_for(run, device), frozen=True))
+    with scorer.stack:
+        scorer.score()
 
 
 class _Scorer:
-    def __init__(self, run: Run[Settings, Request], model: Model, stack: ExitStack) -> None:
+    def __init__(self, run: Run[Settings, Request], model: Model) -> None:
         self.run = run
-        self.request = request = run.data
-        self.config = request.config
+        self.request = run.data
+        self.config = run.data.config
         self.model = model
-        self.stack = stack
+        self.stack = ExitStack()
         self.host = model.mesh.host
         self.draft: Draft | None = None
-        self.encoder = WindowEncoder(
-            request.tokenizer, run.seq_length, request.bos, request.end, request.config.text_field
-        )
+        self.encoder = WindowEncoder(run.data, run.seq_length)
         self._rewind()
 
     def score(self) -> None:
@@ -124,11 +120,9 @@ class _Scorer:
     def _read(self, source: Input) -> Iterator[Row]:
         """Naming the text column lets the reader find a spreadsheet's header below a title row, in any letter case."""
         field = self.config.text_field
-        self.reader.keys = (field,) if field else ()
-        if not field and EXTENSIONS.get(extension_of(source.name)) in ("csv", "tsv"):
-            with suppress(UserError):  # There may be no `text` column. Other errors recur below.
-                next(Reader(replace(self.config.read, skip_bad_lines=False), ("text",)).rows(source), None)
-                self.reader.keys = ("text",)
+        if not field:
+            return read_rows(self.reader, RowInput(source, self.config.read), [("text",)])
+        self.reader.keys = (field,)
         return self.reader.rows(source)
 
     def _next_block(self) -> list[tuple[Row, Text]]:

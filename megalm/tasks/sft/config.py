@@ -15,16 +15,10 @@ class SftFlags:
     loss_on: Literal["assistant", "last", "all"] = flag(
         "assistant", "the tokens in the loss: assistant turns and completions, only the last of those, or every token"
     )
-    token_column: str | None = flag(
-        None, "the column that holds pre-tokenized ids (default: input_ids, in rows that have it)"
-    )
+    token_column: str | None = flag(None, "the column of pre-tokenized ids (default: input_ids, if a row has it)")
     pad_token_id: int | None = flag(None, "the padding id to strip from both ends of pre-tokenized rows", least=0)
-    eval_new_tokens: int | None = flag(
-        None, "in evaluations, also generate answers of up to N tokens and report ROUGE", least=1
-    )
-    prompt_column: str | None = flag(
-        None, "for --eval-new-tokens on pre-tokenized rows: the column of each row's prompt ids"
-    )
+    eval_new_tokens: int | None = flag(None, "evaluations also generate up to N tokens, and report ROUGE", least=1)
+    prompt_column: str | None = flag(None, "the column of a pre-tokenized row's prompt ids, for --eval-new-tokens")
 
 
 @dataclass(frozen=True)

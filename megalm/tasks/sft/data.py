@@ -9,17 +9,8 @@ import numpy as np
 
 from megalm.data.readers.row import missing_keys
 from megalm.data.rows.dataset import Arrays
-from megalm.data.rows.encode import Dropped, Encoded, MalformedRow
-from megalm.data.rows.fields import (
-    check_ids,
-    field_of,
-    integers_of,
-    list_of,
-    messages_of,
-    real_span,
-    shortened,
-    text_of,
-)
+from megalm.data.rows.encode import Dropped, Encoded, Fields, MalformedRow
+from megalm.data.rows.fields import integers_of, list_of, messages_of, real_span, shortened, text_of
 from megalm.errors import UserError
 from megalm.tasks.finetune.data import RowRecipe, TextEncoder, check_samples_dir
 from megalm.tasks.sft.config import SftSettings
@@ -31,7 +22,6 @@ from megalm.training.start import Start
 VERSION = 2
 IGNORED = -100  # In a `labels` column.
 SHOWN_SPANS = 8
-Fields = Mapping[str, Any]
 Turns = tuple[Any, np.ndarray]  # Token ids, and the number of each token's answer: from 1, or 0 outside any answer.
 
 
@@ -43,8 +33,7 @@ class SftEncoder(TextEncoder):
     def __init__(self, run: Run[SftSettings], tokenizer: Tokenizer | None) -> None:
         super().__init__(run, tokenizer)
         self.flags = run.settings.sft
-        self.key = ["sft", VERSION, asdict(self.flags), self.seq_length, self.vocab_size, self.eod]
-        self.key += [self.bos, self.bos_flagged]
+        self.key += [VERSION, asdict(self.flags)]
 
     def encode(self, fields: Fields) -> Encoded | Dropped:
         tokens, turns = self._turns(fields)
@@ -69,7 +58,7 @@ class SftEncoder(TextEncoder):
         return [f"first example, with the scored part in [[ ]]: {''.join(spans[:SHOWN_SPANS])}{more}"]
 
     def _prompt_length(self, fields: Fields, name: str, tokens: Any) -> int:
-        prompt = integers_of(field_of(fields, name), name)
+        prompt = integers_of(fields, name)
         length = len(prompt[real_span(prompt, self.flags.pad_token_id, None)])
         if length >= len(tokens):
             raise MalformedRow(f"{name!r} has {length} tokens, and so is not the start of a row of {len(tokens)}")
@@ -109,21 +98,15 @@ class SftEncoder(TextEncoder):
 
     def _pretokenized(self, fields: Fields, name: str) -> Turns:
         """Padding is where `attention_mask` is 0, or else the runs of --pad-token-id at the row's two ends."""
-        tokens = integers_of(field_of(fields, name), name)
-        masks = {
-            other: integers_of(fields[other], other)
-            for other in ("attention_mask", "labels", "assistant_masks", "completion_mask")
-            if fields.get(other) is not None
-        }
+        tokens = integers_of(fields, name)
+        names = ("attention_mask", "labels", "assistant_masks", "completion_mask")
+        masks = {other: integers_of(fields, other) for other in names if fields.get(other) is not None}
         for other, values in masks.items():
             if len(values) != len(tokens):
                 raise MalformedRow(f"{other!r} has {len(values)} entries for the {len(tokens)} of {name!r}")
         real: Any = real_span(tokens, self.flags.pad_token_id, self.eod)
         real = masks.pop("attention_mask") != 0 if "attention_mask" in masks else real
-        try:
-            check_ids(tokens[real], name, self.vocab_size)
-        except MalformedRow as error:
-            raise MalformedRow(f"{error}. If that is padding, give --pad-token-id") from None
+        self.check_ids(tokens[real], name, ". If that is padding, give --pad-token-id")
         scored = np.ones(len(tokens), bool)
         if "labels" in masks:
             scored = (labels := masks.pop("labels")) != IGNORED

@@ -17,7 +17,7 @@ from megalm.training.run import Run
 from megalm.training.start import State
 from megalm.training.task import Split
 
-GENERATION_BATCH_SIZE = 32  # On each DP rank.
+BATCH_SIZE = 32  # Prompts that each DP rank generates answers for at once.
 
 
 class SFT(Finetune[SftSettings, Tokenizer | None]):
@@ -32,10 +32,8 @@ class SFT(Finetune[SftSettings, Tokenizer | None]):
     def example(self, arrays: Arrays) -> Example:
         tokens = arrays["tokens"].astype(np.int64)
         weights = arrays["scored"][1:].astype(np.float32)
-        length = len(weights)
-        return Example(
-            tokens[:-1], tokens[1:], weights, np.arange(length), np.array([0, length]), np.zeros(1, np.int64)
-        )
+        offsets = np.array([0, len(weights)])
+        return Example(tokens[:-1], tokens[1:], weights, np.arange(len(weights)), offsets, np.zeros(1, np.int64))
 
     def evaluate(self, split: Split, step: int) -> Metrics:
         """With --eval-new-tokens, also generates each row's last answer and compares it with the row's own."""
@@ -44,15 +42,11 @@ class SFT(Finetune[SftSettings, Tokenizer | None]):
         if not (metrics and tokenizer and new_tokens):
             return metrics
         temperature = self.settings.samples.eval_temperature
+        stops, seed = self.run.config.eos_token_ids, self.settings.training.seed
         sampling = SamplingParams(
-            new_tokens,
-            temperature or 1.0,
-            greedy=temperature is None,
-            stop_tokens=self.run.config.eos_token_ids,
-            seed=self.settings.training.seed,
-            batch_size=GENERATION_BATCH_SIZE,
+            new_tokens, temperature or 1.0, greedy=not temperature, stop_tokens=stops, seed=seed, batch_size=BATCH_SIZE
         )
-        special = [*sampling.stop_tokens, *(tokenizer.vocabulary[token] for token in tokenizer.special_tokens())]
+        special = [*stops, *(tokenizer.vocabulary[token] for token in tokenizer.special_tokens())]
         references = [completion_text(tokenizer, *exchange, special) for exchange in self.exchanges]
         prompts = [prompt for prompt, _ in self.exchanges]
         table = self.settings.samples.table_path(step)

@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,17 +14,8 @@ from megalm.config.flags import with_flags_set
 from megalm.config.validation import check_backend, resolve_layout
 from megalm.data.rows.chat import CLOSE, Chat
 from megalm.data.rows.dataset import Arrays
-from megalm.data.rows.encode import Dropped, Encoded, MalformedRow
-from megalm.data.rows.fields import (
-    check_ids,
-    field_of,
-    integers_of,
-    list_of,
-    messages_of,
-    real_span,
-    shortened,
-    text_of,
-)
+from megalm.data.rows.encode import Dropped, Encoded, Fields, MalformedRow
+from megalm.data.rows.fields import field_of, integers_of, list_of, messages_of, real_span, shortened, text_of
 from megalm.errors import UserError
 from megalm.inference.config import longest_text
 from megalm.models.config import ModelConfig
@@ -41,7 +31,6 @@ from megalm.training.start import Reference, Start, find_reference
 VERSION = 1
 VALUE = "value"  # The value model's name in a checkpoint.
 INITIAL_VALUE_STD = 0.01  # A randomly initialised value head's outputs are this small, to add little noise.
-Fields = Mapping[str, Any]
 
 
 def read_prompt(arrays: Arrays) -> Prompt:
@@ -58,15 +47,14 @@ class PromptEncoder(TextEncoder):
         self.max_length = run.seq_length - run.settings.ppo.max_new_tokens
         self.for_function = run.settings.scoring.reward_function is not None
         self.chat_suffix = _chat_suffix(self.chat) if self.chat and self.chat.template else []
-        self.key = ["ppo", VERSION, self.column, self.pad, self.max_length, self.vocab_size, self.for_function]
-        self.key += [self.bos, self.bos_flagged]
+        self.key += [VERSION, self.column, self.pad, self.max_length, self.for_function]
 
     def encode(self, fields: Fields) -> Encoded | Dropped:
         name = self.column or ("messages" if fields.get("prompt") is None and "messages" in fields else "prompt")
         prompt = self._from_ids(fields, name) if self.column else self._from_text(fields, name)
         if not len(prompt.tokens):
             raise MalformedRow(f"{name!r} has no tokens")
-        check_ids(prompt.tokens, name, self.vocab_size)
+        self.check_ids(prompt.tokens, name)
         if len(prompt.tokens) + len(prompt.chat_suffix) > self.max_length:
             return Dropped(f"--seq-length less --max-new-tokens leaves only {self.max_length} tokens for the prompt")
         answer = fields.get("completion")
@@ -82,9 +70,8 @@ class PromptEncoder(TextEncoder):
 
     def _from_ids(self, fields: Fields, name: str) -> Prompt:
         self.refuse_bos_flag()
-        tokens = integers_of(field_of(fields, name), name)
-        tokens = tokens[real_span(tokens, self.pad, None)]
-        check_ids(tokens, name, self.vocab_size)
+        tokens = integers_of(fields, name)
+        tokens = self.check_ids(tokens[real_span(tokens, self.pad, None)], name)
         text = self.chat.tokenizer.decode(tokens.tolist()) if self.chat and self.for_function else None
         return Prompt(tokens, [], None, text)
 
@@ -104,10 +91,9 @@ class PromptEncoder(TextEncoder):
 
 
 def _chat_suffix(chat: Chat) -> list[int]:
-    exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": CLOSE}]
-    stop = chat.stop_token()
-    if stop is None:
+    if (stop := chat.stop_token()) is None:
         return []
+    exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": CLOSE}]
     after = chat.tokenizer.encode_batch([chat.render(exchange).partition(CLOSE)[2]])[0]
     return after[after.index(stop) + 1 :] if stop in after else []
 
@@ -131,6 +117,7 @@ class PPOModels:
 
 def resolve_models(run: Run[PpoSettings], start: Start, tokenizer: Tokenizer | None) -> PPOModels:
     settings, scoring = run.settings, run.settings.scoring
+    check_samples_dir(run, settings.samples)
     saved = start.state["data"].get("ppo") if start.state else {}
     if saved is None:
         raise UserError("that checkpoint is not of a PPO run. Give it as --init-from, with a new --save folder.")
@@ -153,6 +140,8 @@ def resolve_models(run: Run[PpoSettings], start: Start, tokenizer: Tokenizer | N
                 "--reward-function, or add --allow-data-change."
             )
         lines.append("data changed: the reward")
+    if (scoring.unfinished_score or 0) > 0:
+        lines.append("warning: --missing-eos-penalty is the score itself, and is usually negative.")
 
     new_head = replace(run.config, num_labels=1, score_std=INITIAL_VALUE_STD * run.config.hidden_size**-0.5)
     value = open_step(start.source.folder, VALUE) if saved and start.source else reward
@@ -216,7 +205,6 @@ class PpoRecipe(RowRecipe[PpoSettings, PPOModels]):
         return without_dropout(super().configure(settings, config))
 
     def resources(self, run: Run[PpoSettings], start: Start, tokenizer: Tokenizer | None) -> PPOModels:
-        check_samples_dir(run, run.settings.samples)
         return resolve_models(run, start, tokenizer)
 
     def generated_tokens(self, settings: PpoSettings) -> int:

@@ -69,10 +69,6 @@ def value_example(rollout: Rollout, row: int, /, **per_value: np.ndarray) -> Exa
     return scalar_head_example(text, count, **{name: array[row, :count] for name, array in per_value.items()})
 
 
-def _at_scored_tokens(batch: Batch, name: str) -> Tensor:
-    return batch.extras[name][batch.scored] if batch.extras else batch.scored  # Padding alone has no extras.
-
-
 @dataclass(frozen=True)
 class PolicyLoss(Objective):
     flags: PpoFlags
@@ -82,8 +78,8 @@ class PolicyLoss(Objective):
         return [float(example.weights.sum(dtype=np.float64))]
 
     def loss(self, head: LMHead, hidden: Tensor, batch: Batch, scales: Sequence[float]) -> Loss:
-        old = _at_scored_tokens(batch, "log_probs")
-        advantages = _at_scored_tokens(batch, "advantages")
+        # A micro-batch of padding alone has no extras, and no scored tokens.
+        old, advantages = (batch.extras.get(name, batch.scored)[batch.scored] for name in ("log_probs", "advantages"))
         clip_range = self.flags.clip_range
 
         def surrogates(log_probs: Tensor, rows: slice) -> tuple[Tensor, Tensor]:

@@ -26,14 +26,7 @@ from megalm.tasks.rl.ppo.config import PpoSettings, frozen_settings
 from megalm.tasks.rl.ppo.data import VALUE, ModelPlan, PPOModels, read_prompt
 from megalm.tasks.rl.ppo.loss import Advantages, PolicyLoss, ValueLoss, adapt_kl_coef, compute_advantages, value_example
 from megalm.tasks.rl.rewards import Prompt, RewardFunction
-from megalm.tasks.rl.rollout import (
-    Rollout,
-    completion_log_probs,
-    model_outputs,
-    policy_example,
-    reward_model_scores,
-    roll_out,
-)
+from megalm.tasks.rl.rollout import Rollout, completion_log_probs, model_outputs, policy_example, roll_out, score_rows
 from megalm.training.loader import Load, Loader
 from megalm.training.model import Model
 from megalm.training.objective import Metrics, Objective, Sums
@@ -81,7 +74,7 @@ class Models:
             self.value.load(open_step(checkpoint.folder, VALUE), moments=True)
         else:
             task.load_weights(self.value, plans.value.folder, () if plans.reward else run.vocabulary.added)
-        self.losses = PolicyLoss(flags), ValueLoss(flags, plans.value.config.score_offset)
+        self.losses: Sequence[Objective] = PolicyLoss(flags), ValueLoss(flags, plans.value.config.score_offset)
 
     def _model(self, plan: ModelPlan, settings: PpoSettings, frozen: bool) -> Model:
         return Model(plan.config, with_flags_set(settings, pipeline_layers=plan.pipeline_layers), self.mesh, frozen)
@@ -91,23 +84,14 @@ class Models:
         reference = completion_log_probs(self.reference, rollout, self.sampling.temperature)
         examples = [value_example(rollout, row) for row in range(len(prompts))]
         values = model_outputs(self.value, examples, self.sampling.max_new_tokens)
-        scores, flops = self._scores(rollout, include_unfinished=self.settings.scoring.unfinished_score is None)
+        scores, flops = score_rows(self.reward, rollout, self.settings.scoring.unfinished_score is None)
         scores = self.penalised(scores, rollout.stopped)
         kl = rollout.log_probs - reference.outputs
         targets = compute_advantages(rollout.lengths, scores, kl, values.outputs, kl_coef, self.settings)
-        row_kl, entropy = kl.sum(1), -rollout.log_probs.sum(1)
-        cost = -kl_coef * row_kl
-        per_row: Sequence[Any] = (
-            scores,
-            row_kl,
-            kl_coef,
-            cost,
-            scores + cost,
-            entropy,
-            rollout.lengths,
-            rollout.stopped,
-        )
-        metrics = {name: float(np.mean(column)) for name, column in zip(ROLLOUT_METRICS, per_row, strict=True)}
+        per_row = {"score": scores, "kl": kl.sum(1), "kl_coef": kl_coef, "kl_reward": -kl_coef * kl.sum(1)}
+        per_row |= {"reward": scores + per_row["kl_reward"], "entropy": -rollout.log_probs.sum(1)}
+        per_row |= {"completion_length": rollout.lengths, "stopped": rollout.stopped}
+        metrics = {name: float(np.mean(per_row[name])) for name in ROLLOUT_METRICS}
         # Sampling counts as a second reference pass. A forward pass is a third of a training pass's FLOPs.
         return Experience(rollout, values.outputs, targets, metrics, (2 * reference.flops + values.flops + flops) / 3)
 
@@ -121,9 +105,8 @@ class Models:
             for build, arrays in ((policy_example, for_policy), (value_example, for_value))
         ]
         outcomes: list[Outcome] = []
-        losses: Sequence[Objective] = self.losses
         for rows in self._minibatches(len(rollout.prompts), step):
-            for model, loss, example in zip((self.policy, self.value), losses, examples, strict=True):
+            for model, loss, example in zip((self.policy, self.value), self.losses, examples, strict=True):
                 load = _load_minibatch(model, loss, [example(row) for row in rows])
                 outcomes.append(train_step(model, loss, load.batches, load.totals, step, lr, loss_scale))
                 flops += load.flops
@@ -144,21 +127,12 @@ class Models:
         if temperature != train_temperature:
             log_probs = completion_log_probs(self.policy, rollout, train_temperature).outputs
         kl = (log_probs - completion_log_probs(self.reference, rollout, train_temperature).outputs).sum(1)
-        scores, _ = self._scores(rollout, include_unfinished=True)
+        scores, _ = score_rows(self.reward, rollout, include_unfinished=True)
         return rollout, {"score": scores, "kl": kl, "stopped": rollout.stopped}
 
     def penalised(self, scores: np.ndarray, stopped: np.ndarray) -> np.ndarray:
         penalty = self.settings.scoring.unfinished_score
         return scores if penalty is None else np.where(stopped, scores, penalty)
-
-    def _scores(self, rollout: Rollout, include_unfinished: bool) -> tuple[np.ndarray, float]:
-        """Each row's score, and the FLOPs. A reward model skips rows with no stop token unless they are included."""
-        if isinstance(self.reward, RewardFunction):
-            return self.reward(rollout.prompts, rollout.completions), 0.0
-        scores = np.zeros(len(rollout.prompts))
-        rows = np.flatnonzero(rollout.stopped | include_unfinished)
-        scores[rows, None], flops = reward_model_scores(self.reward, rollout, rows)
-        return scores, flops
 
     def _minibatches(self, rows: int, step: int) -> Iterator[list[int]]:
         flags, seed = self.settings.ppo, derive_seed(self.settings.training.seed, "minibatches", step)
@@ -243,7 +217,6 @@ class PPO(Finetune[PpoSettings, PPOModels]):
         penalty = scoring.unfinished_score
         reward = f"reward: {scoring.reward_model or scoring.reward_function}"
         reward += "" if penalty is None else f", or {penalty:g} in its place for a completion with no end token"
-        warnings = ["warning: --missing-eos-penalty is the score itself, and is usually negative."]
         return [
             *super().describe(samples),
             f"{reward}; less {self.kl_coef:g} x the KL from {self.plans.reference.folder}",
@@ -251,5 +224,4 @@ class PPO(Finetune[PpoSettings, PPOModels]):
             f"{flags.ppo_epochs} x {flags.minibatches} optimizer steps, with a value model of "
             f"{parameter_count(self.plans.value.config):,} parameters",
             *self.plans.lines,
-            *(warnings if (penalty or 0) > 0 else []),
         ]
