@@ -1,15 +1,16 @@
 """Finds the splits of the data set that another trainer's command line names."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
 
 from megalm.compat.table import Call
 from megalm.config.data import ReadFlags
 from megalm.data.cache import open_cache
 from megalm.data.readers.inputs import list_inputs
-from megalm.data.readers.splits import Splits, hub_split_names, local_splits, split_in
+from megalm.data.readers.splits import Splits, local_splits
+from megalm.data.readers.tables import hub_errors
 from megalm.errors import UserError
-
-__all__ = ["Splits", "split_in", "splits_of"]
 
 # The hub owners of data sets that older scripts name without one.
 OWNERS = {"openwebtext": "Skylion007", "wikitext": "Salesforce", "c4": "allenai"}
@@ -23,10 +24,36 @@ def splits_of(call: Call, name: str, config: str | None = None, usual: tuple[str
     try:
         if not all(source.on_hub for source in list_inputs([name], ReadFlags())):
             return {"train": (name,)}
-        names = usual or hub_split_names(name, config, open_cache(call.native.get("data_cache_path")))
+        names = usual or _hub_split_names(call, name, config)
     except UserError:
         if not call.printing:
             raise
         names = usual or ("train",)
         call.notes.append(f"{name} cannot be read from here, so its splits are taken to be: {', '.join(names)}")
     return {split: (f"{name}@{split}",) for split in names}
+
+
+def split_in(splits: Splits, split: str, name: str) -> tuple[str, ...]:
+    """The inputs of one split of the data set `name`."""
+    if split not in splits:
+        raise UserError(f"{name} has no split {split!r}, only {', '.join(splits)}. Add it, or name another data set.")
+    return splits[split]
+
+
+def _hub_split_names(call: Call, name: str, config: str | None) -> tuple[str, ...]:
+    """The names are cached, so that a job that resumes needs no network."""
+    cache = open_cache(call.native.get("data_cache_path"))
+    path = cache.path("splits", (name, config or ""))
+    with suppress(OSError, ValueError):
+        return tuple(json.loads(path.read_bytes()))
+    names = _ask_hub(name, config)
+    with suppress(OSError):
+        cache.store(path, [json.dumps(names).encode()])
+    return names
+
+
+def _ask_hub(name: str, config: str | None) -> tuple[str, ...]:
+    with hub_errors(name, "Check the name, or give a local folder"):
+        import datasets
+
+        return tuple(map(str, datasets.get_dataset_split_names(name, config)))

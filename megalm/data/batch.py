@@ -37,9 +37,7 @@ def pack(examples: Sequence[Example], mesh: Mesh) -> Batch:
         padding = Example(zeros, zeros, zeros.astype(np.float32), zeros, np.array([0, len(zeros)]), zeros[:1])
         examples = [*examples, padding]
     starts = np.cumsum([0, *(len(example.tokens) for example in examples)])
-    offsets = np.concatenate(
-        [[0], *(example.offsets[1:] + start for example, start in zip(examples, starts, strict=False))]
-    )
+    offsets = np.concatenate([[0], *(example.offsets[1:] + starts[index] for index, example in enumerate(examples))])
     segments = Segments.build(offsets, np.concatenate([example.prefixes for example in examples]))
 
     whole = {
@@ -50,16 +48,15 @@ def pack(examples: Sequence[Example], mesh: Mesh) -> Batch:
     own = local_tokens(starts[-1], mesh)
     local = {name: array[own] for name, array in whole.items()}
     local["scored"] = np.flatnonzero(local["weights"])
+    extras = _extras(real, starts, own) if real else ()
     return Batch(
         **{name: to_device(array, mesh.device) for name, array in local.items()},
         segments=segments.to(mesh.device),
-        extras={name: to_device(array, mesh.device) for name, array in _extras(real, starts, own)},
+        extras={name: to_device(array, mesh.device) for name, array in extras},
     )
 
 
 def _extras(examples: Sequence[Example], starts: np.ndarray, own: slice) -> Iterator[tuple[str, np.ndarray]]:
-    if not examples:
-        return
     for name in examples[0].extras:
         joined = np.concatenate([example.extras[name] for example in examples])
         padding = np.zeros((starts[-1] - len(joined), *joined.shape[1:]), joined.dtype)

@@ -29,6 +29,10 @@ from megalm.errors import UserError
 from megalm.files import atomic_write
 
 TOKENS_FIELD = "num_tokens"
+CHUNK = 1 << 16  # Documents in memory at once.
+ENTRY = np.dtype([("score", "f8"), ("tokens", "i8")])
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
+Keys = Iterator[tuple[np.ndarray, np.ndarray]]  # Chunks of sort keys, with their documents' token counts.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,12 +83,6 @@ def _as_text(value: Any) -> str:
         return value.decode()
     except UnicodeDecodeError:
         return base64.b64encode(value).decode()
-
-
-CHUNK = 1 << 16  # Documents in memory at once.
-ENTRY = np.dtype([("score", "f8"), ("tokens", "i8")])
-NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
-Keys = Iterator[tuple[np.ndarray, np.ndarray]]  # Chunks of sort keys, with their documents' token counts.
 
 
 @dataclass

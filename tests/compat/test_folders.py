@@ -82,7 +82,7 @@ def test_splits_are_found_as_load_dataset_finds_them(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="which split"):
         splits_of(call, "rows")
     answers = [("train", "test")]
-    monkeypatch.setattr("megalm.data.readers.splits._ask_hub", lambda *_: answers.pop())
+    monkeypatch.setattr("megalm.compat.splits._ask_hub", lambda *_: answers.pop())
     assert splits_of(call, "openwebtext") == splits_of(call, "openwebtext")
     assert splits_of(call, "openwebtext")["test"] == ("Skylion007/openwebtext@test",)
 

@@ -37,4 +37,4 @@ def isolate(monkeypatch, folder):
 
     # The hub's client reads HF_HUB_OFFLINE only once, which may have been before this.
     monkeypatch.setattr("megalm.hub._snapshot", unreachable)
-    monkeypatch.setattr("megalm.data.readers.splits._ask_hub", unreachable)
+    monkeypatch.setattr("megalm.compat.splits._ask_hub", unreachable)

@@ -2,10 +2,8 @@
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
@@ -26,9 +24,8 @@ def open_inputs(prefixes: Sequence[str], output: str, overwrite: bool) -> tuple[
             raise UserError(f"{target} is one of the inputs. Choose another --output-prefix.")
         if target.exists() and not overwrite:
             raise UserError(f"{target} exists. Choose another --output-prefix, or add --overwrite.")
-    for file in files:
-        if file.has_modes:
-            raise UserError(f"{file.prefix} is multimodal, and a merge would lose its modes. Leave it out.")
+    if multimodal := [file.prefix for file in files if file.has_modes]:
+        raise UserError(f"{multimodal[0]} is multimodal, and a merge would lose its modes. Leave it out.")
     records = [read_record(prefix) for prefix in prefixes]
     record = common_record(zip(prefixes, records, strict=True))
     if record is None or None in records:
@@ -44,12 +41,11 @@ def merge(files: Sequence[Indexed], record: Record | None, output: str, progress
     dtype = dtype if dtype in CODES else np.dtype("<i8")
     index_path = Path(output + ".idx")
     # The contexts exit in reverse, so the .idx is renamed last and a partial merge cannot be opened.
-    with atomic_write(index_path) as index, atomic_write(Path(output + ".bin")) as tokens, ExitStack() as stack:
+    with atomic_write(index_path) as index, atomic_write(Path(output + ".bin")) as tokens:
         for file in files:
             file.verify()
-        scratch = [stack.enter_context(tempfile.TemporaryFile(dir=index.parent)) for _ in range(2)]
-        lengths = _spooled(scratch[0], "<i4", (file.lengths[part] for file in files for part in chunks(file.count)))
-        write_index(index, dtype, lengths, _spooled(scratch[1], "<i8", _document_indices(files)))
+        lengths = _spooled(index.parent, "<i4", (file.lengths[part] for file in files for part in chunks(file.count)))
+        write_index(index, dtype, lengths, _spooled(index.parent, "<i8", _document_indices(files)))
         with tokens.open("wb") as target:
             for file in files:
                 with open(file.prefix + ".bin", "rb") as source:
@@ -75,7 +71,8 @@ def _document_indices(files: Sequence[Indexed]) -> Iterator[np.ndarray]:
         offset += file.count
 
 
-def _spooled(file: IO[bytes], dtype: str, parts: Iterable[np.ndarray]) -> np.ndarray:
-    file.writelines(part.astype(dtype).tobytes() for part in parts)
-    file.flush()
-    return np.memmap(file, dtype, "r") if file.tell() else np.zeros(0, dtype)
+def _spooled(folder: Path, dtype: str, parts: Iterable[np.ndarray]) -> np.ndarray:
+    with tempfile.TemporaryFile(dir=folder) as file:  # The memory map keeps the file's content after it is closed.
+        file.writelines(part.astype(dtype).tobytes() for part in parts)
+        file.flush()
+        return np.memmap(file, dtype, "r") if file.tell() else np.zeros(0, dtype)

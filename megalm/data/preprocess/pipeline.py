@@ -144,13 +144,11 @@ class Progress:
 
     def __init__(self, inputs: Sequence[Input], resumed: int, interval: int) -> None:
         sizes = [source.size() for source in inputs]
-        total = None if None in sizes else sum(filter(None, sizes))
-        self.bytes_read = sum(filter(None, sizes[:resumed]))
+        size = None if None in sizes else sum(filter(None, sizes))
+        self.bytes_read = done = sum(filter(None, sizes[:resumed]))
         self.interval = interval
         self.intervals_logged = 0
-        self.bar = tqdm(
-            total=total, initial=self.bytes_read, unit="B", unit_scale=True, dynamic_ncols=True, disable=None
-        )
+        self.bar = tqdm(total=size, initial=done, unit="B", unit_scale=True, dynamic_ncols=True, disable=None)
 
     def advance(self, count: int) -> None:
         self.bytes_read += count

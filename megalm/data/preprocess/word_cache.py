@@ -41,9 +41,10 @@ class WordCache:
         self.tokenizer = tokenizer
         self.typecode = typecode
         self.word = word_pattern(tokenizer)
+        added = tokenizer.backend.get_added_tokens_decoder().values() if isinstance(tokenizer, JsonTokenizer) else ()
         self.known: dict[str, bytes] = {}
         # A text is tokenized whole if splitting would cut one of its added tokens, such as <|endoftext|>.
-        whole = [re.escape(token.content) for token in _added_tokens(tokenizer) if CUT_INSIDE.search(token.content)]
+        whole = [re.escape(token.content) for token in added if CUT_INSIDE.search(token.content)]
         self.whole = re.compile("|".join(whole) or r"\A(?!)")
 
     def encode(self, texts: Sequence[str]) -> list[bytes]:
@@ -81,7 +82,7 @@ def word_pattern(tokenizer: Tokenizer) -> re.Pattern[str] | None:
     backend = tokenizer.backend
     if backend.normalizer is not None and _settings(backend.normalizer)["type"] != "NFC":
         return None
-    for token in _added_tokens(tokenizer):
+    for token in backend.get_added_tokens_decoder().values():
         # Normalisation can turn other text into an added token, which a search of the raw text would miss.
         hidden = token.normalized and backend.normalizer is not None and CUT_INSIDE.search(token.content)
         if hidden or token.rstrip or token.single_word:
@@ -90,10 +91,6 @@ def word_pattern(tokenizer: Tokenizer) -> re.Pattern[str] | None:
     cuts = CUTS.get(tuple(map(_step_name, steps.get("pretokenizers", [steps]))))
     # Python's white space is a superset of the library's, so \S matches only what both take as visible.
     return re.compile(rf"\s*+(?:{PUNCT}*+{LETTER}++(?={PUNCT})|\S+(?:[^\S{cuts}]\s*\S*)*+)|\s+") if cuts else None
-
-
-def _added_tokens(tokenizer: Tokenizer) -> list[Any]:
-    return list(tokenizer.backend.get_added_tokens_decoder().values()) if isinstance(tokenizer, JsonTokenizer) else []
 
 
 def _settings(component: Any) -> dict[str, Any]:

@@ -9,6 +9,10 @@ from typing import Any
 
 from megalm.errors import UserError
 
+VERSION = 1
+SETTINGS = ("--split", "--seed", "--seq-length")
+MAX_NAMED_SOURCES = 8
+
 
 class Blend:
     """Assigns samples to sources by recursive bisection: each half of the sources gets its rounded share.
@@ -32,24 +36,17 @@ class Blend:
                 low, index = middle, index - before
         return low, index
 
-    def counts(self, total: int) -> list[int]:
-        """How many of the first `total` samples each source supplies."""
-        return self._counts(total, 0, len(self._sums) - 1)
-
-    def _counts(self, total: int, low: int, high: int) -> list[int]:
+    def counts(self, total: int, low: int = 0, high: int | None = None) -> list[int]:
+        """How many of the first `total` samples each source supplies, among the sources from `low` to `high`."""
+        high = high or len(self._sums) - 1
         if high - low == 1 or total == 0:
             return [total] * (high - low)
         middle, first = (low + high) // 2, self._first_half(total, low, high)
-        return self._counts(first, low, middle) + self._counts(total - first, middle, high)
+        return self.counts(first, low, middle) + self.counts(total - first, middle, high)
 
     def _first_half(self, total: int, low: int, high: int) -> int:
         half, whole = self._sums[(low + high) // 2] - self._sums[low], self._sums[high] - self._sums[low]
         return (2 * total * half + whole) // (2 * whole)
-
-
-VERSION = 1
-SETTINGS = ("--split", "--seed", "--seq-length")
-MAX_NAMED_SOURCES = 8
 
 
 @dataclass(frozen=True)

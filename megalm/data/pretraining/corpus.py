@@ -142,16 +142,16 @@ class Corpus:
 
     def _resume(self, stored: Position, consumed: int, allowed: bool) -> None:
         self.changes = differences(stored, self._position)
-        if self.changes and not allowed:
+        if not self.changes:
+            self._position = stored.renamed({cursor.identity: cursor.name for cursor in self._position.cursors})
+        elif allowed:
+            self._position, notes = carry_over(stored, self._position, consumed)
+            self.changes += notes
+        else:
             raise UserError(
                 f"the data is not the checkpoint's: {'; '.join(self.changes)}. Go back to its settings, "
                 "or add --allow-data-change to go on from where each source stopped."
             )
-        if self.changes:
-            self._position, notes = carry_over(stored, self._position, consumed)
-            self.changes += notes
-        else:
-            self._position = stored.renamed({cursor.identity: cursor.name for cursor in self._position.cursors})
 
     def _evaluate(self, split: str, samples: Samples, indices: Sequence[int]) -> list[Example]:
         numbers = [int(index) % samples.size for index in indices]

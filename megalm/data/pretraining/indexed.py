@@ -100,28 +100,18 @@ class Indexed:
     def documents(self) -> np.ndarray:
         return self._column(12 * self.count, "<i8", self.entries)
 
-    @property
-    def tokens(self) -> np.ndarray:
-        return self.mapped(self.prefix + ".bin").view(self.dtype)
-
     def __len__(self) -> int:
         return self.count
 
     def __getitem__(self, number: int) -> np.ndarray:
         start, stop = self.span(range(self.count)[number])
-        return self.tokens[start:stop]
+        return self.mapped(self.prefix + ".bin").view(self.dtype)[start:stop]
 
     def span(self, number: int) -> tuple[int, int]:
         """A sequence's [start, stop) in tokens. Checks its stored length against the offsets."""
-        index = self.mapped(self.prefix + ".idx").data
         width = self.dtype.itemsize
-        (length,) = struct.unpack_from("<i", index, HEADER.size + 4 * number)
-        position = HEADER.size + 4 * self.count + 8 * number
-        if number + 1 < self.count:
-            start, stop = struct.unpack_from("<qq", index, position)
-        else:
-            (start,) = struct.unpack_from("<q", index, position)
-            stop = self.token_count * width
+        length = int(self.lengths[number])
+        start, stop = [*self.offsets[number : number + 2].tolist(), self.token_count * width][:2]
         if not 0 <= start <= stop <= self.token_count * width or start % width or stop - start != length * width:
             raise self._damaged(number)
         return start // width, stop // width
@@ -146,9 +136,8 @@ def open_indexed(prefix: Path | str, mapped: Mapper | None = None) -> Indexed:
         with open(f"{prefix}.idx", "rb") as index, open(f"{prefix}.bin", "rb") as tokens:
             return _read_header(str(prefix), index, tokens, mapped or recent_maps())
     except OSError as error:
-        raise UserError(
-            f"cannot read {error.filename or prefix}: {error.strerror}. A data set is a .bin and an .idx file."
-        ) from None
+        cause = f"cannot read {error.filename or prefix}: {error.strerror}"
+        raise UserError(f"{cause}. A data set is a .bin and an .idx file.") from None
 
 
 def _bad_index(prefix: str, cause: str) -> UserError:

@@ -32,12 +32,10 @@ class Shard:
     rows: int
     columns: dict[str, list[Any]]  # index.json's list for each of COLUMN_KEYS
     token_column: str
-    name: str
-    size: int
+    size: int  # Bytes after decompression.
     hashes: dict[str, str]
-    compression: str | None
-    compressed_name: str | None
-    compressed_size: int | None
+    path: Path  # The raw shard if the folder has it, and otherwise the compressed one.
+    compression: str | None  # The compression of the file at `path`.
 
 
 def read_index(folder: Path) -> list[Shard]:
@@ -45,12 +43,11 @@ def read_index(folder: Path) -> list[Shard]:
     try:
         index = json.loads(path.read_bytes())
         if index["version"] != 2:
-            raise UserError(f"has version {index['version']!r}, and megalm reads MDS version 2.")
-        return [_parse_shard(entry) for entry in _typed(index["shards"], list)]
+            raise UserError(f"{path} has version {index['version']!r}, and megalm reads MDS version 2.")
+        entries = _typed(index["shards"], list)
+        return [_parse_shard(path, entry) for entry in entries if _typed(entry["samples"], int)]
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}.") from None
-    except UserError as error:
-        raise UserError(f"{path} {error}") from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise UserError(f"{path} is damaged, or is no MDS index: {cause}. Copy or write the folder again.") from None
@@ -94,49 +91,51 @@ def read_row(shard: Shard, content: np.ndarray, number: int) -> Row:
     return Row(tokens, np.cumsum(lengths[lengths > 0]), mask)
 
 
-def _parse_shard(entry: dict[str, Any]) -> Shard:
+def _parse_shard(index: Path, entry: dict[str, Any]) -> Shard:
     if entry["format"] != "mds":
-        raise UserError(f"has shards in the format {entry['format']!r}. Write them with MDSWriter.")
+        raise UserError(f"{index} has shards in the format {entry['format']!r}. Write them with MDSWriter.")
     names, encodings, sizes = (_typed(entry[key], list) for key in COLUMN_KEYS)
     token_column = next((name for name in TOKEN_COLUMNS if name in names), None)
     for name, encoding, size in zip(names, encodings, sizes, strict=True):
         _typed(name, str), _typed(encoding, str), _typed(0 if size is None else size, int)
         if encoding == "pkl":
-            raise UserError(f"has the pickled column {name!r}, which could run code. Write the folder without it.")
+            raise UserError(f"{index} has the pickled column {name!r}, which could run code. Write it without that.")
         kind, *details = encoding.split(":")
         if name in (token_column, "indices", "mask") and (kind != "ndarray" or not set(details[:1]) <= set(INTEGERS)):
-            raise UserError(f"stores {name} as {encoding!r}. It must be an array of integers, such as ndarray:uint32.")
+            raise UserError(f"{index} stores {name} as {encoding!r}. It must be an array of integers (ndarray:uint32).")
     if token_column is None:
-        raise UserError(f"has no column input_ids or tokens, only {', '.join(names)}. megalm reads tokenized MDS.")
+        raise UserError(f"{index} has no column input_ids or tokens, only {', '.join(names)}. Tokenize it first.")
+    raw, rows = entry["raw_data"], entry["samples"]
+    if not 4 * (rows + 2) <= _typed(raw["bytes"], int) < 2**32:
+        raise ValueError(f"{raw['basename']} cannot hold {rows} rows in {raw['bytes']} bytes")
+    columns = {key: entry[key] for key in COLUMN_KEYS}
+    hashes = _typed(raw.get("hashes") or {}, dict)
+    return Shard(rows, columns, token_column, raw["bytes"], hashes, *_find_file(index.parent, entry))
+
+
+def _find_file(folder: Path, entry: dict[str, Any]) -> tuple[Path, str | None]:
+    """A shard's file and that file's compression."""
     raw = entry["raw_data"]
-    compressed = entry.get("zip_data")
-    shard = Shard(
-        rows=_typed(entry["samples"], int),
-        columns={key: entry[key] for key in COLUMN_KEYS},
-        token_column=token_column,
-        name=_relative_name(raw["basename"]),
-        size=_typed(raw["bytes"], int),
-        hashes=_typed(raw.get("hashes") or {}, dict),
-        compression=_typed(entry["compression"], str).partition(":")[0] if compressed else None,
-        compressed_name=_relative_name(compressed["basename"]) if compressed else None,
-        compressed_size=_typed(compressed["bytes"], int) if compressed else None,
-    )
-    if not 4 * (shard.rows + 2) <= shard.size < 2**32:
-        raise ValueError(f"{shard.name} cannot hold {shard.rows} rows in {shard.size} bytes")
-    return shard
+    for stored in filter(None, (raw, entry.get("zip_data"))):
+        name = PurePosixPath(_typed(stored["basename"], str))
+        if name.is_absolute() or ".." in name.parts or not str(name).isprintable():
+            raise ValueError(f"the shard {stored['basename']!r} is not inside the folder")
+        if not (path := folder / name).is_file():
+            continue
+        if (size := path.stat().st_size) != _typed(stored["bytes"], int):
+            sizes = f"it has {size:,} bytes, and index.json gives it {stored['bytes']:,}"
+            raise UserError(f"{path} is truncated or damaged: {sizes}. Copy it again.")
+        compression = None if stored is raw else _typed(entry["compression"], str).partition(":")[0]
+        if compression not in (None, *COMPRESSIONS):
+            raise UserError(f"{path} is compressed with {compression!r}. Use one of {', '.join(COMPRESSIONS)}.")
+        return path, compression
+    raise UserError(f"{path} is missing. Copy the whole MDS folder.")
 
 
 def _typed(value: Any, kind: type) -> Any:
     if type(value) is not kind or (isinstance(value, int) and value < 0):
         raise TypeError(f"{str(value)[:40]!r} is not a valid {kind.__name__}")
     return value
-
-
-def _relative_name(name: Any) -> str:
-    path = PurePosixPath(_typed(name, str))
-    if path.is_absolute() or ".." in path.parts or not name.isprintable():
-        raise ValueError(f"the shard {name!r} is not inside the folder")
-    return name
 
 
 def _decode_columns(shard: Shard, row: memoryview) -> dict[str, np.ndarray]:
@@ -173,20 +172,20 @@ def _decode_array(encoding: str, value: memoryview) -> np.ndarray:
     return np.frombuffer(value, dtype).reshape(shape)
 
 
-def decompress_shard(path: Path, compression: str, size: int, block_size: int) -> Iterator[bytes]:
-    """Yields a compressed shard's content in blocks, and checks that it has exactly `size` bytes."""
-    remaining = size
+def shard_blocks(shard: Shard, block_size: int) -> Iterator[bytes]:
+    """Yields a shard's decompressed content in blocks, and checks that it has exactly `shard.size` bytes."""
+    remaining = shard.size
     try:
-        with path.open("rb") as file:
-            stream = _open_compressed(file, compression)
+        with shard.path.open("rb") as file:
+            stream = _open_compressed(file, shard.compression) if shard.compression else file
             while (block := stream.read(block_size)) and (remaining := remaining - len(block)) >= 0:
                 yield block
     except ImportError as error:
-        raise UserError(f"{path} is compressed with {compression}. Run `pip install {error.name}`.") from None
+        raise UserError(f"{shard.path} has {shard.compression} compression. Run `pip install {error.name}`.") from None
     except Exception as error:  # Each decompressor has its own exception types.
-        raise DamagedShard(f"it cannot be decompressed ({error})") from None
+        raise DamagedShard(f"it cannot be {'decompressed' if shard.compression else 'read'} ({error})") from None
     if remaining:
-        raise DamagedShard(f"it does not decompress to the {size:,} bytes that index.json gives it")
+        raise DamagedShard(f"it does not decompress to the {shard.size:,} bytes that index.json gives it")
 
 
 def _open_compressed(file: BinaryIO, compression: str) -> BinaryIO:

@@ -110,7 +110,5 @@ class RowSamples:
 Samples = PackedSamples | RowSamples
 
 
-def samples_of(source: DataSource, numbers: range, seq_length: int, key: Key) -> Samples:
-    if isinstance(source, Mds):
-        return RowSamples(source, numbers, key)
-    return PackedSamples(source, numbers, seq_length, key)
+def samples_of(source: DataSource, numbers: range, length: int, key: Key) -> Samples:
+    return RowSamples(source, numbers, key) if isinstance(source, Mds) else PackedSamples(source, numbers, length, key)

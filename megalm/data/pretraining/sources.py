@@ -151,9 +151,7 @@ def common_record(records: Iterable[tuple[str, Record | None]]) -> Record | None
     known = [(name, record) for name, record in records if record is not None]
     for name, record in known:
         if record.fingerprint != known[0][1].fingerprint:
-            raise UserError(
-                f"{known[0][0]} and {name} were made with different tokenizers. Preprocess both with the same one."
-            )
+            raise UserError(f"{known[0][0]} and {name} were made with different tokenizers. Preprocess both with one.")
     with_files = (record for _, record in known if record.tokenizer_folder and record.tokenizer_folder.is_dir())
     return next(with_files, known[0][1] if known else None)
 

@@ -1,6 +1,5 @@
 """Document and token counts of a tokenized data set, and a check that its document boundaries can be found."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +11,9 @@ from megalm.data.pretraining.sources import DataSource
 from megalm.errors import UserError
 
 EDGES = 2 ** np.arange(33, dtype=np.int64)
+PROBES = 32
+PROBED_TOKENS = 1 << 20
+COUNTED_ROWS = 4096
 
 
 @dataclass
@@ -48,26 +50,19 @@ def take_census(source: DataSource, seq_length: int | None) -> Census:
     return census
 
 
-PROBES = 32
-PROBED_TOKENS = 1 << 20
-COUNTED_ROWS = 4096
-
-
 def check_boundaries(source: DataSource, masks: MaskFlags, eod: int | None) -> None:
     """Refuses document masks on a source that does not show where its documents end."""
     if not masks.document_flags or not source.count or (isinstance(source, Mds) and source.has_boundaries):
         return
     flags = " ".join(masks.document_flags)
     if eod is None:
-        raise UserError(
-            f"for {flags}, the token that ends the documents of {source.name} must be known. "
-            "Give --eod-token, or a tokenizer that has an end token."
-        )
-    probed: Iterable[np.ndarray]
+        remedy = "Give --eod-token, or a tokenizer that has an end token"
+        raise UserError(f"for {flags}, the token that ends the documents of {source.name} must be known. {remedy}.")
     if isinstance(source, Mds):
         probed = (source[number].tokens for number in _probed_rows(range(source.count)))
     else:
-        probed = (source[number] for number in _probed_documents(source.count))
+        evenly_spaced = ((source.count - 1) * probe // PROBES for probe in range(PROBES + 1))
+        probed = (source[number] for number in sorted({*range(min(source.count, PROBES)), *evenly_spaced}))
     # Without --append-eod, the token marks boundaries only if every document has it, for example as its BOS.
     record = source.record
     enough = all if record and record.eod == eod and not record.appended_eod else any
@@ -89,11 +84,6 @@ def describe_size(samples: Samples, seq_length: int) -> str:
     cut = int(np.maximum(lengths - seq_length - 1, 0).sum()) * len(numbers) // len(probed)
     about = "" if len(probed) == len(numbers) else "about "
     return f"{about}{tokens:,} tokens in {len(numbers):,} rows, {about}{cut:,} of them cut by --seq-length"
-
-
-def _probed_documents(count: int) -> list[int]:
-    """Indices to probe: the first few, and others evenly spaced up to the last."""
-    return sorted({*range(min(count, PROBES)), *((count - 1) * probe // PROBES for probe in range(PROBES + 1))})
 
 
 def _probed_rows(numbers: range) -> list[int]:

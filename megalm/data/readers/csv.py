@@ -91,9 +91,8 @@ def _records(text: TextIO, name: str, flags: ReadFlags, header: Header) -> Itera
 
     csv.field_size_limit(2**31 - 1)  # The default limit of 128 KiB is less than a long article.
     quote = None if flags.input_format == "tsv-unquoted" else '"'
-    reader = csv.reader(
-        lines(), delimiter=header.delimiter, quotechar=quote, skipinitialspace=header.spaced, strict=True
-    )
+    delimiter = header.delimiter
+    reader = csv.reader(lines(), delimiter=delimiter, quotechar=quote, skipinitialspace=header.spaced, strict=True)
     advice = ". If quotes in this file are plain text, give --input-format tsv-unquoted"
     while True:
         try:
@@ -102,7 +101,7 @@ def _records(text: TextIO, name: str, flags: ReadFlags, header: Header) -> Itera
             return
         except csv.Error as error:
             problem = f"a quote is not closed where its cell ends ({error}, line {last})"
-            problem += advice if header.delimiter == "\t" else ""
+            problem += advice if delimiter == "\t" else ""
             if last > first:  # Skipping a multi-line record could drop good records without counting them.
                 raise UserError(f"{name}, line {first}: {problem}.") from None
             yield first, problem

@@ -32,6 +32,8 @@ NOT_TEXT = {
 }
 OBJECT_START = re.compile(r'\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
 OBJECT_LINE = re.compile(r"^" + OBJECT_START.pattern, re.MULTILINE)
+Documents = Iterator[tuple[int, str | None]]  # Each document's first line number, and its text (None if too long).
+TOO_LARGE_ADVICE = "Cut the text with --text-unit paragraph or line, or raise the limit with --max-record-mb"
 
 
 def extension_of(name: str) -> str:
@@ -102,13 +104,10 @@ def _is_json(line: str) -> bool:
     return True
 
 
-Documents = Iterator[tuple[int, str | None]]  # Each document's first line number, and its text (None if too long).
-TOO_LARGE_ADVICE = "Cut the text with --text-unit paragraph or line, or raise the limit with --max-record-mb"
-
-
 def plain_text_rows(text: TextIO, name: str, flags: ReadFlags, keys: Sequence[str]) -> Rows:
     key = keys[0] if len(keys) == 1 else "text"
-    for number, document in TEXT_UNITS[flags.text_unit](text, flags.record_limit):
+    documents = {"file": _whole_file, "paragraph": _paragraphs, "line": _lines}[flags.text_unit]
+    for number, document in documents(text, flags.record_limit):
         if document is None:
             yield BadRow(f"{name}, line {number}", too_large(flags, TOO_LARGE_ADVICE))
         elif is_unicode(document):
@@ -126,12 +125,12 @@ def _whole_file(text: TextIO, limit: int) -> Documents:
 
 def _lines(text: TextIO, limit: int) -> Documents:
     for number, line in numbered_lines(text, limit):
-        if not _is_blank(line):
+        if line is None or line.strip():
             yield number, line and line.removesuffix("\n")
 
 
 def _paragraphs(text: TextIO, limit: int) -> Documents:
-    for blank, lines in groupby(numbered_lines(text, limit), lambda numbered: _is_blank(numbered[1])):
+    for blank, lines in groupby(numbered_lines(text, limit), lambda pair: pair[1] is not None and not pair[1].strip()):
         if blank:
             continue
         parts: list[str] = []
@@ -145,10 +144,3 @@ def _paragraphs(text: TextIO, limit: int) -> Documents:
             parts.append(line)
         else:
             yield first, "".join(parts).removesuffix("\n")
-
-
-def _is_blank(line: str | None) -> bool:
-    return line is not None and not line.strip()
-
-
-TEXT_UNITS = {"file": _whole_file, "paragraph": _paragraphs, "line": _lines}

@@ -45,12 +45,14 @@ def list_inputs(names: Sequence[str], flags: ReadFlags) -> list[Input]:
     return inputs
 
 
-def saved_split_names(folder: Path) -> list[str]:
-    """The splits of a `DatasetDict` that `save_to_disk` wrote."""
+def saved_list(path: Path) -> list[str]:
+    """What `save_to_disk` listed: the splits in dataset_dict.json, or the Arrow files in state.json."""
     try:
-        return list(json.loads((folder / "dataset_dict.json").read_bytes())["splits"])
+        saved = json.loads(path.read_bytes())
+        files = path.name == "state.json"
+        return [Path(entry["filename"]).name for entry in saved["_data_files"]] if files else list(saved["splits"])
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{folder} is a damaged Hugging Face data set ({error!r}). Save it again.") from None
+        raise UserError(f"{path.parent} is a damaged Hugging Face data set ({error!r}). Save it again.") from None
 
 
 def _sort_key(path: Path) -> tuple[str, ...]:
@@ -82,8 +84,11 @@ class _Listing:
             self.found.setdefault(_sort_key(file), Input(str(file)))
 
     def _walk(self, folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
-        if (folder / "dataset_dict.json").is_file() or _is_saved_dataset(folder):
-            yield from self._saved_dataset_files(folder)
+        saved = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+        if saved or (folder / "dataset_dict.json").is_file():
+            folder = folder if saved else folder / self._saved_split(folder)
+            # Arrow files that state.json does not list are caches of different rows.
+            yield from (folder / name for name in saved_list(folder / "state.json"))
             return
         ancestors = (*ancestors, folder.resolve())
         for path in sorted(folder.iterdir()):
@@ -96,24 +101,13 @@ class _Listing:
             else:
                 self.left_out.append(path)
 
-    def _saved_dataset_files(self, folder: Path) -> list[Path]:
-        """The Arrow files that `save_to_disk` listed in state.json. Any others are caches of different rows."""
-        if not _is_saved_dataset(folder):
-            splits = saved_split_names(folder)
-            split = self.split or (splits[0] if len(splits) == 1 else "train")
-            if split not in splits:
-                raise UserError(f"{folder} has no split {split!r}. Give --dataset-split {' or '.join(splits)}.")
-            folder /= split
-            self.has_splits = True
-        try:
-            entries = json.loads((folder / "state.json").read_bytes())["_data_files"]
-            return [folder / Path(entry["filename"]).name for entry in entries]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{folder} is a damaged Hugging Face data set ({error!r}). Save it again.") from None
-
-
-def _is_saved_dataset(folder: Path) -> bool:
-    return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    def _saved_split(self, folder: Path) -> str:
+        splits = saved_list(folder / "dataset_dict.json")
+        split = self.split or (splits[0] if len(splits) == 1 else "train")
+        if split not in splits:
+            raise UserError(f"{folder} has no split {split!r}. Give --dataset-split {' or '.join(splits)}.")
+        self.has_splits = True
+        return split
 
 
 def _looks_like_data(name: str) -> bool:

@@ -74,14 +74,12 @@ class Reader:
         with file:
             if file.seekable() and is_table(file.peek()):
                 yield from self._with_progress(table_rows(file, name, self.keys, only_keys), file)
-                return
-            stream = decompressed(file, name, self.on_bytes)
-            if not is_table(stream.peek()):
+            elif not is_table((stream := decompressed(file, name, self.on_bytes)).peek()):
                 yield from text_file_rows(stream, name, self.flags, self.keys)
-                return
-            with tempfile.TemporaryFile() as copy:  # Parquet's footer is read first, which needs a seekable file.
-                shutil.copyfileobj(stream, copy)
-                yield from table_rows(copy, name, self.keys, only_keys)
+            else:
+                with tempfile.TemporaryFile() as copy:  # Parquet's footer is read first, which needs a seekable file.
+                    shutil.copyfileobj(stream, copy)
+                    yield from table_rows(copy, name, self.keys, only_keys)
 
     def _with_progress(self, rows: Rows, file: BinaryIO) -> Rows:
         reached = 0

@@ -1,8 +1,8 @@
 """Reads Parquet, Arrow (the format of `save_to_disk`), and data sets on the Hugging Face hub."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, BinaryIO
 
 from megalm.config.data import ReadFlags
@@ -25,13 +25,12 @@ def table_rows(file: BinaryIO, name: str, keys: Sequence[str], only_keys: bool) 
         import pyarrow
     except ImportError:
         raise UserError(f"{name} is Parquet or Arrow, which needs `pip install pyarrow`.") from None
-    numbers = itertools.count(1)
     try:
-        for batch in _batches(file, name, keys, only_keys):
-            for start in range(0, len(batch), BATCH_ROWS):
-                for fields in _as_python(batch.slice(start, BATCH_ROWS)):
-                    row = Row(fields or {}, name, next(numbers), "row")
-                    yield row if fields is not None else BadRow(row.where, BAD_ENCODING.partition(".")[0])
+        batches = _batches(file, name, keys, only_keys)
+        slices = (batch.slice(start, BATCH_ROWS) for batch in batches for start in range(0, len(batch), BATCH_ROWS))
+        for number, fields in enumerate(chain.from_iterable(map(_as_python, slices)), 1):
+            row = Row(fields or {}, name, number, "row")
+            yield row if fields is not None else BadRow(row.where, BAD_ENCODING.partition(".")[0])
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = " ".join(str(error).split())
         raise UserError(f"{name} is a damaged or incomplete Parquet or Arrow file ({cause}).") from None
