@@ -1,17 +1,17 @@
 """Writes docs/flags.md from the settings that each command parses: `python tools/flag_reference.py`."""
 
-import importlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import MISSING
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from pkgutil import resolve_name
 
-from megalm.cli import parser
-from megalm.cli.main import COMMANDS, main
+from megalm.cli.export import ExportFlags
+from megalm.cli.main import COMMANDS
 from megalm.config.flags import Flag, flag_name, flags_of
+from megalm.plan.config import PlanSettings
+from megalm.verify.trial import VerifySettings
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "flags.md"
 OPENING = """# Flags
@@ -26,26 +26,20 @@ OPENING = """# Flags
 """
 NOTED_DEFAULT = re.compile(r"\s*\(default: ([^()]*)\)$")
 PLACEHOLDERS = {int: "N", float: "X", str: "TEXT"}
-
-
-class Parsing(Exception):
-    """Stops a command where it builds its parser, and carries the parser's arguments."""
+RAW_SETTINGS = {"plan": PlanSettings, "verify": VerifySettings, "export": ExportFlags}
 
 
 def grammar(name: str) -> tuple[type | None, str]:
-    """The command's settings and description; or None and its usage, if it sorts its own words."""
-    if usage := vars(importlib.import_module(COMMANDS[name].module)).get("USAGE"):
-        return None, usage
-
-    def stop(*arguments: Any) -> None:
-        raise Parsing(*arguments)
-
-    with mock.patch.object(parser, "_parser", stop):
-        try:
-            main(name.split())
-        except Parsing as parsing:
-            settings, _, about = parsing.args
-    return settings, about
+    """The command's settings and description; or None and its usage, if it has a parser of its own."""
+    target, _, kind = COMMANDS[name]
+    if kind == "plain":
+        function = resolve_name(target)
+        settings, *_ = function.__annotations__.values()
+        return settings, function.__doc__
+    module = resolve_name(target if kind == "raw" else f"{target}.config")
+    if hasattr(module, "USAGE"):
+        return None, module.USAGE
+    return RAW_SETTINGS.get(name) or module.SETTINGS, module.ABOUT
 
 
 def reference() -> str:
@@ -65,8 +59,10 @@ def reference() -> str:
         flags = list(flags_of(settings))
         groups = dict.fromkeys(flag.group for flag in flags if flag in shared)
         parts.append(_escaped(about))
-        parts += [f"Shared flags: {'; '.join(map(_link, groups))}."] * bool(groups)
-        parts += [_table(own)] if (own := [flag for flag in flags if flag not in shared]) else []
+        if groups:
+            parts.append(f"Shared flags: {'; '.join(map(_link, groups))}.")
+        if own := [flag for flag in flags if flag not in shared]:
+            parts.append(_table(own))
     return "\n\n".join(part.strip() for part in [*parts, "## Shared flags", *_shared(shared)]) + "\n"
 
 

@@ -4,18 +4,23 @@ import difflib
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pkgutil import resolve_name
 from typing import Literal, NamedTuple, NoReturn
 
+from megalm.cli.parser import parse
 from megalm.errors import UserError
 
 
 class Command(NamedTuple):
-    """The module of a `plain` command has `main(words)`. The other kinds name a task's folder: see cli/task.py."""
+    """A `plain` command is `module:function`, whose parameter is a dataclass of flags and whose docstring is its help.
+
+    A `raw` command is a module whose `main(words)` parses its own flags. The other kinds name a task's folder.
+    """
 
     module: str  # Imported only when the command runs.
     summary: str
-    kind: Literal["plain", "training", "inference"] = "plain"
+    kind: Literal["plain", "raw", "training", "inference"] = "plain"
 
 
 COMMANDS = {
@@ -26,22 +31,20 @@ COMMANDS = {
     "ppo": Command("megalm.tasks.rl.ppo", "train a policy against a reward", "training"),
     "generate": Command("megalm.tasks.generate", "sample text from a model", "inference"),
     "score": Command("megalm.tasks.score", "run a reward model or rater over a corpus", "inference"),
-    "plan": Command("megalm.cli.plan", "find the layouts that fit, fastest first"),
-    "verify": Command("megalm.cli.verify", "check a layout against one process"),
-    "submit": Command("megalm.cli.submit", "write and submit a Slurm job"),
-    "requeue": Command("megalm.cli.requeue", "in an sbatch file: run a command, and requeue it near the time limit"),
-    "preprocess": Command("megalm.cli.preprocess", "tokenize text into .bin/.idx"),
-    "train-tokenizer": Command("megalm.cli.train_tokenizer", "train a tokenizer on text"),
-    "data inspect": Command("megalm.cli.data_inspect", "count a data set and show a sample"),
-    "data merge": Command("megalm.cli.data_merge", "join .bin/.idx data sets"),
-    "data select": Command("megalm.cli.data_select", "sample documents by a score"),
-    "export": Command("megalm.cli.export", "write a checkpoint as a Hugging Face folder"),
-    "schedule": Command("megalm.cli.schedule", "draw a pipeline schedule and its bubble"),
-    "plot": Command("megalm.cli.plot", "plot a metrics file"),
-    "demo": Command(
-        "megalm.cli.demo.pretrain", "train a tokenizer and a small Llama on the text that ships with Python"
-    ),
-    "demo-rlhf": Command("megalm.cli.demo.rlhf", "run SFT, reward training and PPO on a small model"),
+    "plan": Command("megalm.cli.plan", "find the layouts that fit, fastest first", "raw"),
+    "verify": Command("megalm.cli.verify", "check a layout against one process", "raw"),
+    "submit": Command("megalm.cli.submit", "write and submit a Slurm job", "raw"),
+    "requeue": Command("megalm.cli.requeue", "in an sbatch file: run a command, and requeue it at time-out", "raw"),
+    "preprocess": Command("megalm.cli.data:preprocess", "tokenize text into .bin/.idx"),
+    "train-tokenizer": Command("megalm.cli.data:train_tokenizer", "train a tokenizer on text"),
+    "data inspect": Command("megalm.cli.data:inspect", "count a data set and show a sample"),
+    "data merge": Command("megalm.cli.data:merge_datasets", "join .bin/.idx data sets"),
+    "data select": Command("megalm.cli.data:select_documents", "sample documents by a score"),
+    "export": Command("megalm.cli.export", "write a checkpoint as a Hugging Face folder", "raw"),
+    "schedule": Command("megalm.cli.schedule:main", "draw a pipeline schedule and its bubble"),
+    "plot": Command("megalm.cli.plot:main", "plot a metrics file"),
+    "demo": Command("megalm.cli.demo.pretrain:main", "train a tokenizer and a small Llama on Python's own text"),
+    "demo-rlhf": Command("megalm.cli.demo.rlhf:main", "run SFT, reward training and PPO on a small model"),
 }
 
 
@@ -50,8 +53,12 @@ def training_commands() -> list[str]:
 
 
 def main(words: Sequence[str]) -> int:
+    return exit_status(lambda: dispatch(list(words)))
+
+
+def exit_status(command: Callable[[], int]) -> int:
     try:
-        return _dispatch(list(words))
+        return command()
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -68,15 +75,19 @@ def main(words: Sequence[str]) -> int:
 
 def run(*command: str) -> NoReturn:
     words = [*command, *sys.argv[1:]]
-    only_prints = {word.replace("_", "-") for word in words} & {"-h", "--help", "--print-config"}
-    if words and words[0] in training_commands() and not only_prints:
-        from megalm.launch.start import begin
-
-        begin()
+    if words and words[0] in training_commands():
+        begin_training(words)
     sys.exit(main(words))
 
 
-def _dispatch(words: list[str]) -> int:
+def begin_training(words: Sequence[str]) -> None:
+    if not {word.replace("_", "-") for word in words} & {"-h", "--help", "--print-config"}:
+        from megalm.launch.start import begin
+
+        begin()
+
+
+def dispatch(words: list[str]) -> int:
     for name in COMMANDS:
         if words[: len(name.split())] == name.split():
             return _run_command(name, words[len(name.split()) :])
@@ -91,6 +102,11 @@ def _dispatch(words: list[str]) -> int:
 def _run_command(name: str, words: list[str]) -> int:
     module, _, kind = COMMANDS[name]
     if kind == "plain":
+        function = resolve_name(module)
+        replaced = function.__globals__.get("REPLACED", {}).get(name, {})
+        settings, *_ = function.__annotations__.values()
+        return function(parse(settings, words, name, function.__doc__, replaced)) or 0
+    if kind == "raw":
         return importlib.import_module(module).main(words) or 0
     from megalm.cli.task import inference_command, train_command
 

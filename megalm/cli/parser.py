@@ -8,10 +8,12 @@ from dataclasses import MISSING
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from megalm.config.flags import Flag, build_settings, flag_name, flag_values, flags_of
+from megalm.config.flags import Flag, build_settings, flag_name, flag_values, flags_by_name, flags_of
 from megalm.errors import UserError
 
 T = TypeVar("T")
+Advice = Mapping[str, str]  # For flags that other trainers have, what to use here.
+NO_ADVICE: Advice = {}
 NEGATIVE_NUMBER = re.compile(r"^-\.?\d[\d_.]*([eE][-+]?\d+)?$")
 NUMBER_FIRST = re.compile(r"[\d_.]+\s")
 
@@ -21,40 +23,28 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
-def parse(settings: type[T], words: Sequence[str], command: str, about: str, replaced: Mapping[str, str] = {}) -> T:
-    """`replaced` says, for flags that other trainers have, what to use here."""
+def parse(settings: type[T], words: Sequence[str], command: str, about: str, replaced: Advice = NO_ADVICE) -> T:
     return build_settings(settings, given_flags(settings, words, command, about, replaced))
 
 
 def given_flags(
-    settings: type,
-    words: Sequence[str],
-    command: str,
-    about: str,
-    replaced: Mapping[str, str] = {},
-    as_text: bool = False,
+    settings: type, words: Sequence[str], command: str, about: str, replaced: Advice = NO_ADVICE, as_text: bool = False
 ) -> dict[str, Any]:
-    """The values of the flags that the words and their --config file give, including any that repeat a default.
-
-    With `as_text`, the values on the command line stay as they were typed.
-    """
-    flags = list(flags_of(settings))
-    names = _names(flags)
-    known = {*names, "config", "help", *(f"no_{name}" for name, flag in names.items() if flag.kind is bool)}
+    """The flags that the words and their --config file give. With `as_text`, the words' values stay as typed."""
+    names = flags_by_name(settings)
+    negated = [f"no_{name}" for name, flag in names.items() if flag.kind is bool]
+    known = {*names, *negated, "config", "help", "local_rank"}
     cleaned = []
     for word in words:
         if word.startswith("--") and len(word) > 2:
             typed, equals, value = word[2:].partition("=")
             name = typed.replace("-", "_")
-            if name == "local_rank":  # Added by launchers, which also set LOCAL_RANK.
-                cleaned.append("--local-rank" + equals + value)
-                continue
             if name not in known:
                 raise UserError(_unknown(name, known, replaced))
             word = flag_name(name) + equals + value
         cleaned.append(word)
     given = vars(_parser(settings, command, about).parse_args(cleaned))
-    given.pop("local_rank", None)
+    given.pop("local_rank", None)  # Added by launchers, which also set LOCAL_RANK.
     values = _read_file(Path(given.pop("config")), names, replaced) if "config" in given else {}
     displaced = {rival for name, text in given.items() if text for rival in names[name].rivals}
     values = {name: value for name, value in values.items() if name not in displaced}
@@ -69,17 +59,12 @@ def as_yaml(settings: object) -> str:
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
-def _names(flags: Sequence[Flag]) -> dict[str, Flag]:
-    return {name.lstrip("-").replace("-", "_"): flag for flag in flags for name in (flag.name, *flag.aliases)}
-
-
-def _unknown(name: str, known: set[str], replaced: Mapping[str, str]) -> str:
+def _unknown(name: str, known: set[str], replaced: Advice) -> str:
     if name in replaced:
         return f"{flag_name(name)} is not a flag of megalm: {replaced[name]}"
     close = sorted(other for other in known if other.startswith(name))[:3] or difflib.get_close_matches(name, known, 1)
-    return f"unknown flag {flag_name(name)}." + (
-        f" Did you mean {' or '.join(map(flag_name, close))}?" if close else ""
-    )
+    hint = f" Did you mean {' or '.join(map(flag_name, close))}?" if close else ""
+    return f"unknown flag {flag_name(name)}.{hint}"
 
 
 def _parser(settings: type, command: str, about: str) -> Parser:
@@ -115,7 +100,7 @@ def _parser(settings: type, command: str, about: str) -> Parser:
     return parser
 
 
-def _read_file(path: Path, names: Mapping[str, Flag], replaced: Mapping[str, str]) -> dict[str, Any]:
+def _read_file(path: Path, names: Mapping[str, Flag], replaced: Advice) -> dict[str, Any]:
     import yaml
 
     try:

@@ -38,9 +38,7 @@ def main(words: Sequence[str]) -> int:
     machine, gpus = find_machine(flags, settings.training)
     problem = Problem(settings, frozenset({*given, *from_file}), config, seq_length, machine)
     plans = best_plans(problem, gpus, flags.top)
-    if demo:
-        print("note: no model was given, so this plans for the demo's.", file=sys.stderr)
-    for notice in notices:
+    for notice in ["note: no model was given, so this plans for the demo's.", *notices] if demo else notices:
         print(notice, file=sys.stderr)
     if not plans:
         raise no_plan(problem, gpus)

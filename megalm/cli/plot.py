@@ -1,11 +1,9 @@
 """`megalm plot`: draws the losses in metrics files."""
 
 import importlib.util
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from megalm.cli.parser import parse
 from megalm.config.flags import flag
 from megalm.errors import UserError
 from megalm.files import atomic_write
@@ -23,8 +21,8 @@ class PlotFlags:
     overwrite: bool = flag(False, "replace the --output file if it exists")
 
 
-def main(words: Sequence[str]) -> None:
-    flags = parse(PlotFlags, words, "plot", "Plots training and validation loss, and loss by position where measured.")
+def main(flags: PlotFlags) -> None:
+    """Plots training and validation loss, and loss by position where measured."""
     output = Path(flags.output)
     runs = {name: read_metrics(Path(name)) for name in flags.metrics}
     if output.suffix.lower() not in FORMATS or output.is_dir():

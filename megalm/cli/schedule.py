@@ -1,9 +1,7 @@
 """`megalm schedule`: draws a pipeline schedule as a timeline."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from megalm.cli.parser import parse
 from megalm.config.flags import flag
 from megalm.config.settings import ScheduleName
 from megalm.distributed.pipeline.schedules import BACKWARD, FORWARD, WEIGHTS, schedule
@@ -23,10 +21,8 @@ class ScheduleFlags:
     pipeline_chunks: int | None = flag(None, "virtual stages per PP rank when interleaved (default: 2)", least=2)
 
 
-def main(words: Sequence[str]) -> int:
-    flags = parse(
-        ScheduleFlags, words, "schedule", "Draws a pipeline schedule with equal stages and instant transfers."
-    )
+def main(flags: ScheduleFlags) -> None:
+    """Draws a pipeline schedule with equal stages and instant transfers."""
     interleaved = flags.pipeline_schedule == "interleaved"
     if flags.pipeline_chunks and not interleaved:
         raise UserError("--pipeline-chunks needs --pipeline-schedule interleaved.")
@@ -40,7 +36,6 @@ def main(words: Sequence[str]) -> int:
     idle = f"{timeline.idle:g} of {timeline.length:g} forward passes of a rank"
     print(f"bubble: {timeline.bubble:.1%} of the step ({idle})")
     print(f"activations held: at most {max(timeline.peaks) / chunks:g} micro-batches on a rank")
-    return 0
 
 
 def _draw(timeline: Timeline, chunks: int, digits: int) -> str:

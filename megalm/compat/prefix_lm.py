@@ -1,10 +1,9 @@
-"""BigScience's pretrain_prefix_lm.py. Most of its flags are Megatron's, and so already megalm's."""
+"""Accepts the command line of pretrain_prefix_lm.py of BigScience's Megatron-DeepSpeed."""
 
 import os
 
 from megalm.compat.run import EXPORT, global_batch, run
 from megalm.compat.table import Call, Option, Program, Values
-from megalm.tasks.pretrain.config import PretrainSettings
 
 IGNORED_SWITCHES = """deepspeed-activation-checkpointing log-timers-to-tensorboard log-batch-size-to-tensorboard
 log-validation-ppl-to-tensorboard log-params-norm log-num-zeros-in-grad no-masked-softmax-fusion no-bias-gelu-fusion
@@ -40,8 +39,7 @@ def translate(call: Call) -> Values:
     return values
 
 
-ABOUT = "Accepts the command line of pretrain_prefix_lm.py of BigScience's Megatron-DeepSpeed."
-PROGRAM = Program("prefix_lm", ABOUT, "pretrain", PretrainSettings, OPTIONS, translate)
+PROGRAM = Program("prefix_lm", __doc__, "pretrain", OPTIONS, translate)
 
 if __name__ == "__main__":
     run(PROGRAM)

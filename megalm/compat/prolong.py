@@ -1,4 +1,4 @@
-"""ProLong's training.train_language_model."""
+"""Accepts the command line of ProLong's training.train_language_model."""
 
 import os
 import re
@@ -13,7 +13,6 @@ from megalm.data.cache import open_cache
 from megalm.data.pretraining.indexed import recent_maps
 from megalm.data.pretraining.sources import open_data_source
 from megalm.errors import UserError
-from megalm.tasks.pretrain.config import PretrainSettings
 
 SOURCE = re.compile(r"(?P<path>.*?)((?P<mark>[@#])(?P<amount>\d*\.?\d+(e-?\d+)?))?", re.DOTALL)
 
@@ -82,8 +81,7 @@ def _data_blend(call: Call, name: str) -> tuple[str, ...]:
     return tuple(word for n, source in zip(rows, sources, strict=True) for word in (f"{n:.12g}", source["path"]))
 
 
-ABOUT = "Accepts the command line of ProLong's training.train_language_model."
-PROGRAM = Program("prolong", ABOUT, "pretrain", PretrainSettings, OPTIONS, translate, abbreviations=True)
+PROGRAM = Program("prolong", __doc__, "pretrain", OPTIONS, translate, abbreviations=True)
 
 if __name__ == "__main__":
     run(PROGRAM)

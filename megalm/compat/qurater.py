@@ -1,4 +1,4 @@
-"""QuRating's training.train_preference_model."""
+"""Accepts the command line of QuRating's training.train_preference_model."""
 
 import os
 import re
@@ -9,7 +9,6 @@ from megalm.compat.splits import splits_of
 from megalm.compat.table import Call, Option, Program, Values
 from megalm.errors import UserError
 from megalm.tasks.finetune.config import HELD_OUT
-from megalm.tasks.rater.config import RaterSettings
 
 METRICS = {
     "loss": "loss",
@@ -83,8 +82,7 @@ def _best_metric(call: Call, sets: list[str]) -> str:
     return metric
 
 
-ABOUT = "Accepts the command line of QuRating's training.train_preference_model."
-PROGRAM = Program("qurater", ABOUT, "rater", RaterSettings, OPTIONS, translate, abbreviations=True)
+PROGRAM = Program("qurater", __doc__, "rater", OPTIONS, translate, abbreviations=True)
 
 if __name__ == "__main__":
     run(PROGRAM)

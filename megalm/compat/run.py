@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import sys
+import textwrap
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -21,11 +22,15 @@ from megalm.config.flags import flag_name, with_flags_set
 from megalm.config.settings import Settings
 from megalm.errors import UserError
 from megalm.launch.environment import launcher_ranks
-from megalm.launch.start import begin, fail_together
+from megalm.launch.start import fail_together
 
 # In the order of torch's codes, which start at 1.
 FSDP_STAGES = {"FULL_SHARD": 3, "SHARD_GRAD_OP": 2, "NO_SHARD": 0, "HYBRID_SHARD": 3, "HYBRID_SHARD_ZERO2": 2}
 PRECISIONS = {"no": "fp32", "fp16": "fp16", "bf16": "bf16"}
+CHECKPOINTS, EXPORT, METRICS = "checkpoints", "huggingface", "metrics.jsonl"
+NEVER = 10**9  # As an interval, only at the end. As a number of batches, all of them.
+MOVED = "compat/moved-aside"  # A key in the ranks' store.
+MODELS = ("init_from", "model_config", "reward_model")
 
 
 def global_batch(call: Call, each: int, sharing: int = 1) -> int:
@@ -82,11 +87,6 @@ def _offloads(part: str) -> bool:
     return device == "cpu"
 
 
-CHECKPOINTS, EXPORT, METRICS = "checkpoints", "huggingface", "metrics.jsonl"
-NEVER = 10**9  # As an interval, only at the end. As a number of batches, all of them.
-MOVED = "compat/moved-aside"  # A key in the ranks' store.
-
-
 def outputs_in(call: Call, folder: str) -> Values:
     save = call.native.get("save") or os.path.join(folder, CHECKPOINTS)
     places = {"save": save, "export_to": os.path.join(save, EXPORT), "export_links": folder}
@@ -138,37 +138,31 @@ def _move_aside(call: Call, values: Values) -> None:
     call.notes.append(f"--overwrite_output_dir moved the earlier run to {aside}")
 
 
-MODELS = ("init_from", "model_config", "reward_model")
-
-
 def run(program: Program) -> NoReturn:
-    if not {word.replace("_", "-") for word in sys.argv[1:]} & {"-h", "--help", "--print-config"}:
-        begin()
+    cli.begin_training(sys.argv[1:])
     sys.exit(main(program, sys.argv[1:]))
 
 
 def main(program: Program, words: Sequence[str]) -> int:
+    return cli.exit_status(lambda: _translate_and_run(program, words))
+
+
+def _translate_and_run(program: Program, words: Sequence[str]) -> int:
     if {"-h", "--help"} & set(words):
         print(_help(program))
         return 0
-    try:
-        call, values = fail_together(translate, program, words)
-        ranks = launcher_ranks()
-        first = ranks is None or ranks.rank == 0
-        for note in call.notes if first else ():
-            print(*(f"{'# ' * call.printing}{line}" for line in f"note: {note}.".splitlines()), sep="\n", flush=True)
-        if call.printing and not all(os.path.exists(values[name]) for name in MODELS if name in values):
-            # The model would have to be downloaded, or is an earlier stage's that has yet to run.
-            settings = fail_together(settings_of, call, values)
-            print(as_yaml(with_flags_set(settings, print_config=None)) * first, end="")
-            return 0
-    except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return 130
-    return cli.main([program.command, *words_of(values)])
+    call, values = fail_together(translate, program, words)
+    ranks = launcher_ranks()
+    first = ranks is None or ranks.rank == 0
+    for note in call.notes if first else ():
+        print(textwrap.indent(f"note: {note}.", "# " if call.printing else ""), flush=True)
+    if not call.printing or all(os.path.exists(values[name]) for name in MODELS if name in values):
+        return cli.dispatch([program.command, *words_of(values)])
+    # The model would have to be downloaded, or is an earlier stage's that has yet to run.
+    settings = fail_together(settings_of, call, values)
+    if first:
+        print(as_yaml(with_flags_set(settings, print_config=None)), end="")
+    return 0
 
 
 def translate(program: Program, words: Sequence[str]) -> tuple[Call, Values]:
@@ -185,11 +179,11 @@ def settings_of(call: Call, values: Values) -> Settings:
 
 
 def _help(program: Program) -> str:
-    lines = [f"usage: python -m megalm.compat.{program.name} [FLAGS]", "", program.about, ""]
+    lines = [f"usage: python -m megalm.compat.{program.name} [FLAGS]", "", program.about or "", ""]
     for name, option in program.options.items():
         value = "" if option.kind is bool else " " + ("|".join(option.choices) or option.kind.__name__.upper())
         default = "" if option.default in (None, False, ()) else f" (default: {option.default})"
         ours = f" = {flag_name(option.to)}" if option.to and flag_name(option.to) != f"--{name}" else ""
-        lines.append(f"  --{name}{value}{'...' * option.many}{ours}{default}")
+        lines.append(f"  --{name}{value}{'...' if option.many else ''}{ours}{default}")
     closing = f"The flags of `megalm {program.command}` may follow. --print-config gives the run in those flags."
     return "\n".join([*lines, "", closing])

@@ -1,4 +1,4 @@
-"""Hugging Face's run_clm.py, as BigScience used it."""
+"""Stands in for Hugging Face's run_clm.py, with the --n_* flags that BigScience added."""
 
 import math
 import os
@@ -24,7 +24,6 @@ from megalm.data.readers.inputs import list_inputs
 from megalm.data.readers.reader import read_rows
 from megalm.data.rows.encode import split_of
 from megalm.errors import UserError
-from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tokenizer.load import load_tokenizer
 
 
@@ -111,9 +110,8 @@ def translate(call: Call) -> Values:
         for name in filter(None, (call["train_file"], call["validation_file"])):
             if not os.path.exists(name) and not call.printing:  # Check before the earlier run is moved away.
                 raise UserError(f"{name} does not exist. Check --train_file and --validation_file.")
-        start_afresh(
-            call, values | {"init_from": call["model_name_or_path"], "tokenizer_model": call["tokenizer_name"]}
-        )
+        inputs = {"init_from": call["model_name_or_path"], "tokenizer_model": call["tokenizer_name"]}
+        start_afresh(call, values | inputs)
     if not {"data_path", "train_data_path"} & call.native.keys():
         values |= _data_flags(call)
     steps = trainer.max_steps(call) or (_steps_in_epochs(call, values) if call["do_train"] else None)
@@ -165,8 +163,7 @@ def _steps_in_epochs(call: Call, values: Values) -> int | None:
     return int(wanted // values["global_batch_size"])
 
 
-ABOUT = "Stands in for Hugging Face's run_clm.py, with the --n_* flags that BigScience added."
-PROGRAM = Program("run_clm", ABOUT, "pretrain", PretrainSettings, OPTIONS, translate, abbreviations=True)
+PROGRAM = Program("run_clm", __doc__, "pretrain", OPTIONS, translate, abbreviations=True)
 
 if __name__ == "__main__":
     run(PROGRAM)

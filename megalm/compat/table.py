@@ -3,9 +3,11 @@
 import difflib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any
 
-from megalm.config.flags import BOOLEANS, Flag, flag, flag_name, flags_of
+from megalm.cli.main import COMMANDS
+from megalm.config.flags import BOOLEANS, Flag, flag_name, flags_by_name
 from megalm.config.megatron import REPLACED
 from megalm.errors import UserError
 
@@ -27,12 +29,15 @@ class Option:
 @dataclass(frozen=True)
 class Program:
     name: str
-    about: str
+    about: str | None
     command: str  # The megalm command that it runs.
-    settings: type
     options: Mapping[str, Option]
     translate: Callable[["Call"], Values]  # Derives the megalm flags that are not plain renames.
     abbreviations: bool = False
+
+    @property
+    def settings(self) -> Any:
+        return import_module(f"{COMMANDS[self.command].module}.config").SETTINGS
 
 
 @dataclass
@@ -62,7 +67,7 @@ class Call:
         """The megalm flags to run with. Native flags override translated ones, and remove their rivals."""
         values = {option.to: self[name] for name, option in self.program.options.items() if option.to}
         values |= self.program.translate(self)
-        flags = native_flags(self.program.settings)
+        flags = flags_by_name(self.program.settings)
         displaced = {rival for name, value in self.native.items() if value for rival in flags[name].rivals}
         values = {name: value for name, value in values.items() if name not in displaced} | self.native
         if unused := [f"--{name}" for name in self.given if name not in self.used]:
@@ -72,7 +77,7 @@ class Call:
 
 def read(program: Program, words: Sequence[str]) -> Call:
     call = Call(program, {}, {})
-    ours = native_flags(program.settings)
+    ours = flags_by_name(program.settings)
     switches = {name: Option(bool) for name, native in ours.items() if native.kind is bool}
     for typed, texts in _flags_with_values(words):
         if _snake(typed) == "local_rank":  # Added by launchers, which also set LOCAL_RANK.
@@ -82,18 +87,14 @@ def read(program: Program, words: Sequence[str]) -> Call:
         native = ours.get(own or _snake(typed))
         if name and native and program.options[name].kind is bool and native.kind is not bool and texts:
             name = name if texts[0].lower() in BOOLEANS else None  # `--push-to-hub REPO` is megalm's flag.
-        if name:
-            call.given[name] = _value(typed, texts, _flag_for(name, program.options[name]), negated)
-        elif native:
+        if native and not name:
             call.native[native.name] = _value(typed, texts, native, turned_off)
-        else:
-            name = _expand_abbreviation(typed, program, ours)
-            call.given[name] = _value(typed, texts, _flag_for(name, program.options[name]), False)
+            continue
+        name = name or _expand_abbreviation(typed, program, ours)
+        option = program.options[name]
+        spec = Flag(name, "", option.kind, option.choices, option.many, None, least=option.least)
+        call.given[name] = _value(typed, texts, spec, negated)
     return call
-
-
-def native_flags(settings: type) -> dict[str, Flag]:
-    return {_snake(name.lstrip("-")): f for f in flags_of(settings) for name in (f.name, *f.aliases)}
 
 
 def words_of(values: Values) -> list[str]:
@@ -148,10 +149,6 @@ def _expand_abbreviation(typed: str, program: Program, ours: Mapping[str, Flag])
     spellings = {name: flag_name(name) for name in ours} | {_snake(name): f"--{name}" for name in program.options}
     close = difflib.get_close_matches(plain, spellings, 1)
     raise UserError(f"unknown flag --{typed}." + (f" Did you mean {spellings[close[0]]}?" if close else " See --help."))
-
-
-def _flag_for(name: str, option: Option) -> Flag:
-    return Flag(name, "", option.kind, option.choices, option.many, option.default, **flag(least=option.least).metadata)
 
 
 def _value(typed: str, texts: list[str], spec: Flag, negated: bool) -> Any:

@@ -91,13 +91,9 @@ def schedule(call: Call) -> Values:
 def data_values(call: Call, name: str, evaluated: tuple[str, ...]) -> Values:
     """Trains on the split `train`. --run_eval adds the `evaluated` splits, of which only the first must exist."""
     splits = splits_of(call, name, usual=("train", *evaluated))
-    sets = {}
-    if call["run_eval"]:
-        sets = {evaluated[0]: split_in(splits, evaluated[0], name)} | {s: splits[s] for s in evaluated if s in splits}
-    return {
-        "train_data": split_in(splits, "train", name),
-        "eval_data": tuple(f"{split}={path}" for split, paths in sets.items() for path in paths),
-    }
+    names = [split for split in evaluated if split in splits or split == evaluated[0]] if call["run_eval"] else []
+    eval_data = tuple(f"{split}={path}" for split in names for path in split_in(splits, split, name))
+    return {"train_data": split_in(splits, "train", name), "eval_data": eval_data}
 
 
 def updates(call: Call, batch: int) -> int:

@@ -1,10 +1,9 @@
-"""The PPO stage of summarize_from_feedback_details."""
+"""Accepts the command line of ppo.py and ppo_left_padding.py of summarize_from_feedback_details."""
 
 from megalm.compat import tldr
 from megalm.compat.run import run
 from megalm.compat.table import Call, Option, Program, Values
 from megalm.errors import UserError
-from megalm.tasks.rl.ppo.config import PpoSettings
 
 OFFLOADED_MODEL = "EleutherAI/pythia-6.9b-deduped"  # Upstream always offloads this size's frozen models.
 
@@ -67,8 +66,7 @@ def translate(call: Call) -> Values:
     }
 
 
-ABOUT = "Accepts the command line of ppo.py and ppo_left_padding.py of summarize_from_feedback_details."
-PROGRAM = Program("tldr_ppo", ABOUT, "ppo", PpoSettings, OPTIONS, translate)
+PROGRAM = Program("tldr_ppo", __doc__, "ppo", OPTIONS, translate)
 
 if __name__ == "__main__":
     run(PROGRAM)

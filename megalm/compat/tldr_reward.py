@@ -1,4 +1,4 @@
-"""The reward stage of summarize_from_feedback_details."""
+"""Accepts the command line of reward.py of summarize_from_feedback_details."""
 
 from pathlib import Path
 
@@ -7,7 +7,6 @@ from megalm.compat import tldr
 from megalm.compat.run import run, run_in
 from megalm.compat.splits import split_in, splits_of
 from megalm.compat.table import Call, Option, Program, Values
-from megalm.tasks.reward.config import RewardSettings
 from megalm.tasks.reward.data import REFERENCE_TOKENS
 
 OPTIONS = tldr.stage_options("reward", "models/reward_model", accumulation=8) | {
@@ -42,8 +41,7 @@ def _references(call: Call, model: str) -> tuple[str, ...]:
     return split_in(splits_of(call, name, usual=("train",)), "train", name)
 
 
-ABOUT = "Accepts the command line of reward.py of summarize_from_feedback_details."
-PROGRAM = Program("tldr_reward", ABOUT, "reward", RewardSettings, OPTIONS, translate)
+PROGRAM = Program("tldr_reward", __doc__, "reward", OPTIONS, translate)
 
 if __name__ == "__main__":
     run(PROGRAM)

@@ -1,10 +1,9 @@
-"""The SFT stage of summarize_from_feedback_details."""
+"""Accepts the command line of sft.py of summarize_from_feedback_details."""
 
 from megalm.compat import tldr
 from megalm.compat.run import run
 from megalm.compat.table import Call, Option, Program, Values
 from megalm.tasks.reward.data import REFERENCE_TOKENS
-from megalm.tasks.sft.config import SftSettings
 
 OPTIONS = tldr.stage_options("sft", "models/sft_model", accumulation=16) | {
     "response_length": Option(int, tldr.RESPONSE_LENGTH, least=1),
@@ -21,8 +20,7 @@ def translate(call: Call) -> Values:
     return values | {"token_column": REFERENCE_TOKENS, "loss_on": "all", "epochs": call["num_train_epochs"]}
 
 
-ABOUT = "Accepts the command line of sft.py of summarize_from_feedback_details."
-PROGRAM = Program("tldr_sft", ABOUT, "sft", SftSettings, OPTIONS, translate)
+PROGRAM = Program("tldr_sft", __doc__, "sft", OPTIONS, translate)
 
 if __name__ == "__main__":
     run(PROGRAM)

@@ -1,14 +1,13 @@
 """The flags for pretraining data, for attention and loss masks, and for reading input files."""
 
 import codecs
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal
 
-from megalm.config.flags import flag, flag_name
+from megalm.config.flags import flag, flag_name, parse_number
 from megalm.errors import UserError
 
 SPLITS = ("train", "valid", "test")
@@ -106,11 +105,8 @@ def split_shares(data: DataFlags) -> list[Fraction]:
 
 def _number(word: str) -> Fraction | None:
     """The decimal as an exact fraction, so that `0.3 0.7` and `3 7` are equal weights. None if it is no number."""
-    try:
-        value = float(word)
-    except ValueError:
-        return None
-    return Fraction(repr(value)) if math.isfinite(value) else None
+    value = parse_number(word, float)
+    return None if value is None else Fraction(repr(value))
 
 
 INPUT_HELP = "input files, folders, quoted globs, or Hugging Face data sets; read in sorted order"

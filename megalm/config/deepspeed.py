@@ -1,7 +1,6 @@
 """Reads a DeepSpeed configuration file and turns it into flags. A value in the file wins, unless it is "auto"."""
 
 import difflib
-import importlib.util
 import json
 import math
 from collections.abc import Iterator
@@ -26,10 +25,8 @@ DEPRECATED_KEYS = {
     ZERO + "allgather_size": ZERO + "allgather_bucket_size",
     ZERO + "cpu_offload_use_pin_memory": ZERO + "offload_optimizer.pin_memory",
     ZERO + "stage3_gather_fp16_weights_on_model_save": ZERO + "stage3_gather_16bit_weights_on_model_save",
-    **{
-        ZERO + name: f"{ZERO}stage3_{name}"
-        for name in ("prefetch_bucket_size", "param_persistence_threshold", "max_live_parameters", "max_reuse_distance")
-    },
+    **{ZERO + name: f"{ZERO}stage3_{name}" for name in ("prefetch_bucket_size", "param_persistence_threshold")},
+    **{ZERO + name: f"{ZERO}stage3_{name}" for name in ("max_live_parameters", "max_reuse_distance")},
 }
 DEPRECATED_OFFLOADS = {
     ZERO + "cpu_offload": ZERO + "offload_optimizer.device",
@@ -196,14 +193,6 @@ def notices(settings: Settings, dp: int | None) -> list[str]:
     return [f"note: {path} {verb} {', '.join(words)}." for verb, words in lists.items() if words]
 
 
-def check_installed() -> None:
-    if importlib.util.find_spec("deepspeed") is None:
-        raise UserError(
-            "--deepspeed, --zero-stage 2 and 3 and offload need the deepspeed package, which is not installed. Run "
-            "`pip install '.[deepspeed]'` in the checkout, or use --zero-stage 1 without them."
-        )
-
-
 def _format_flag(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return flag_name(name if value else f"no_{name}")
@@ -229,9 +218,8 @@ class _ConfigFile:
         value = self.entries.get(key)
         if value is None:
             return None
-        for option in options:
-            if str(value).lower() == option.lower():
-                return option
+        if matching := [option for option in options if str(value).lower() == option.lower()]:
+            return matching[0]
         raise _key_error(self.path, key, f"cannot be {json.dumps(value)}. Use {' or '.join(options)}.")
 
 
@@ -259,9 +247,8 @@ def _batch(file: _ConfigFile, settings: Settings, dp: int) -> dict[str, Any]:
     steps = file.read(key, "global_batch_size")
     if steps is None:
         return values
-    if "global_batch_size" not in values and (
-        micro := values.get("micro_batch_size", settings.training.micro_batch_size)
-    ):
+    micro = values.get("micro_batch_size", settings.training.micro_batch_size)
+    if micro and "global_batch_size" not in values:
         return values | {"global_batch_size": micro * steps * dp}
     total = values.get("global_batch_size", settings.training.global_batch_size)
     micro = values.get("micro_batch_size", max(1, total // (steps * dp)))
@@ -277,9 +264,8 @@ def _precision(file: _ConfigFile, settings: Settings) -> dict[str, Any]:
     if len(chosen) > 1:
         raise _key_error(file.path, "fp16.enabled", "and bf16.enabled exclude each other. Turn one off.")
     if chosen:
-        values = {name: False for name in ("fp16", "bf16", "fp32") if getattr(settings.training, name)} | {
-            chosen[0]: True
-        }
+        values = {name: False for name in ("fp16", "bf16", "fp32") if getattr(settings.training, name)}
+        values[chosen[0]] = True
     if not values.get("fp16", settings.training.fp16):
         return values | (flag_values(LossScaleFlags()) if settings.training.fp16 else {})
     if file.read("fp16.loss_scale", "lr"):
@@ -306,9 +292,7 @@ def _optimizer(file: _ConfigFile, settings: Settings) -> dict[str, Any]:
         values |= {} if beta == "auto" else {name: file.read(section + "betas", name, str(beta))}
     coupled = kind == "Adam" and file.read(section + "adam_w_mode", "fp16") is False
     if coupled and values.get("weight_decay", settings.optimizer.weight_decay):
-        raise _key_error(
-            file.path, section + "adam_w_mode", "cannot be false: weight decay is always decoupled. Drop it."
-        )
+        raise _key_error(file.path, section + "adam_w_mode", "cannot be false: decay is always decoupled. Drop it.")
     return values | file.flags(clip_grad="gradient_clipping")
 
 

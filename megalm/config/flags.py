@@ -6,6 +6,7 @@ import os
 import types
 import typing
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import MISSING, dataclass
 from typing import Any, Literal, TypeVar
 
@@ -15,27 +16,13 @@ T = TypeVar("T")
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
-def flag(
-    default: Any = MISSING,
-    help: str = "",
-    *,
-    aliases: tuple[str, ...] = (),
-    least: float | None = None,
-    above: float | None = None,
-    below: float | None = None,
-    positional: bool = False,
-    rivals: tuple[str, ...] = (),
-    path: bool = False,
-) -> Any:
+def flag(default: Any = MISSING, help: str = "", **options: Any) -> Any:
     """Declares a dataclass field as a command-line flag, which is required if it has no default.
 
     The field's type is bool, int, float, str or a Literal, or `tuple[one of those, ...]`; any may be `| None`.
-    `least` is an inclusive bound; `above` and `below` are exclusive. `path` expands a leading `~`.
-    `rivals` are mutually exclusive flags: this flag on the command line removes them from the --config file's values.
+    `options` are the optional fields of `Flag`.
     """
-    limits = {"least": least, "above": above, "below": below}
-    details = {"help": help, "aliases": aliases, "positional": positional, "rivals": rivals, "path": path, **limits}
-    return dataclasses.field(default=default, metadata=details)
+    return dataclasses.field(default=default, metadata={"help": help, **options})
 
 
 def flag_name(name: str) -> str:
@@ -50,14 +37,14 @@ class Flag:
     choices: tuple[Any, ...]
     many: bool
     default: Any
-    help: str
-    aliases: tuple[str, ...]
-    least: float | None
-    above: float | None
-    below: float | None
-    positional: bool
-    rivals: tuple[str, ...]
-    path: bool
+    help: str = ""
+    aliases: tuple[str, ...] = ()
+    least: float | None = None  # An inclusive bound; `above` and `below` are exclusive.
+    above: float | None = None
+    below: float | None = None
+    positional: bool = False
+    rivals: tuple[str, ...] = ()  # Flags that this one, given on the command line, removes from a --config file.
+    path: bool = False  # Whether to expand a leading `~`.
 
     def read(self, entry: Any, shown_as: str | None = None) -> Any:
         """Converts and validates this flag's text. An error calls the flag `shown_as`, or else by its own name."""
@@ -81,7 +68,7 @@ class Flag:
             return BOOLEANS[text.lower()]
         if self.kind is str:
             return os.path.expanduser(text) if self.path else text  # Shells leave `~` in YAML and `--x=~`.
-        number = _parse_number(text, self.kind)
+        number = parse_number(text, self.kind)
         if number is None:
             raise UserError(f"{name} takes a {'whole ' if self.kind is int else ''}number, not {text!r}.")
         if self.least is not None and number < self.least:
@@ -93,19 +80,14 @@ class Flag:
         return number
 
 
-def _parse_number(text: str, kind: type) -> float | None:
-    try:
-        return int(text) if kind is int else _parse_finite(text)
-    except ValueError:
-        number = _parse_finite(text)
-        return int(number) if number is not None and number.is_integer() else None
-
-
-def _parse_finite(text: str) -> float | None:
-    try:
-        return float(text) if math.isfinite(float(text)) else None
-    except ValueError:
-        return None
+def parse_number(text: str, kind: type) -> float | None:
+    if kind is int:
+        with suppress(ValueError):
+            return int(text)
+    with suppress(ValueError):
+        if math.isfinite(number := float(text)) and (kind is float or number.is_integer()):
+            return number if kind is float else int(number)
+    return None
 
 
 def flags_of(settings: type) -> Iterator[Flag]:
@@ -121,35 +103,34 @@ def flags_of(settings: type) -> Iterator[Flag]:
         kind = typing.get_args(kind)[0] if many else kind
         choices = typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
         group = (settings.__doc__ or "").splitlines()[0].rstrip(".")
-        yield Flag(
-            field.name, group, type(choices[0]) if choices else kind, choices, many, field.default, **field.metadata
-        )
+        kind = type(choices[0]) if choices else kind
+        yield Flag(field.name, group, kind, choices, many, field.default, **field.metadata)
 
 
-def _fields(settings: object) -> tuple[dataclasses.Field[Any], ...]:
-    assert dataclasses.is_dataclass(settings)
-    return dataclasses.fields(settings)
+def flags_by_name(settings: type) -> dict[str, Flag]:
+    """Each flag under its name and its aliases, all spelt with underscores."""
+    flags = flags_of(settings)
+    return {name.lstrip("-").replace("-", "_"): flag for flag in flags for name in (flag.name, *flag.aliases)}
 
 
 def build_settings(settings: type[T], values: dict[str, Any]) -> T:
     """The dataclass with these flag values, and defaults for the rest."""
     arguments: dict[str, Any] = {}
-    for field in _fields(settings):
+    for field in dataclasses.fields(typing.cast(Any, settings)):
         if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
             arguments[field.name] = build_settings(field.type, values)
         elif field.name in values:
             arguments[field.name] = values[field.name]
         elif field.default is MISSING:
-            raise UserError(
-                f"{field.name.upper() if field.metadata['positional'] else flag_name(field.name)} is required."
-            )
+            shown = field.name.upper() if field.metadata.get("positional") else flag_name(field.name)
+            raise UserError(f"{shown} is required.")
     return settings(**arguments)
 
 
-def flag_values(settings: object) -> dict[str, Any]:
+def flag_values(settings: Any) -> dict[str, Any]:
     """Every flag's value, by name: the inverse of `build_settings`."""
     values: dict[str, Any] = {}
-    for field in _fields(settings):
+    for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
         values |= flag_values(value) if dataclasses.is_dataclass(value) else {field.name: value}
     return values

@@ -81,9 +81,7 @@ def differences(old: ModelConfig, new: ModelConfig) -> list[str]:
     same = {"bos_token_id", "eos_token_ids", "pad_token_id", "score_offset", "score_std"}
     same |= {"max_position_embeddings"} if old.rotary_percent else set()
     before, after = asdict(old), asdict(new)
-    return [
-        f"{name} {before[name]} -> {after[name]}" for name in before if before[name] != after[name] and name not in same
-    ]
+    return [f"{name} {was} -> {after[name]}" for name, was in before.items() if was != after[name] and name not in same]
 
 
 def _from_preset(chosen: dict[str, Any], vocab_size: int | None, seq_length: int) -> ModelConfig:

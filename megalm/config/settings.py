@@ -8,6 +8,11 @@ from megalm.config.flags import flag
 from megalm.config.model import ModelFlags
 from megalm.errors import UserError
 
+ScheduleName = Literal["1f1b", "interleaved", "zero-bubble"]
+OtherTrainersTokenizers = Literal["PretrainedFromHF", "HFTokenizer", "SPMTokenizer"]  # BigScience's and GPT-NeoX's.
+SentencePieceTokenizers = Literal["SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer"]
+TokenizerType = Literal["HuggingFaceTokenizer", "GPT2BPETokenizer", SentencePieceTokenizers, OtherTrainersTokenizers]
+
 
 @dataclass(frozen=True)
 class ReportFlags:
@@ -56,19 +61,7 @@ class ExportFlags:
 class TokenizerFlags:
     """Tokenizer."""
 
-    tokenizer_type: (
-        Literal[
-            "HuggingFaceTokenizer",
-            "GPT2BPETokenizer",
-            "SentencePieceTokenizer",
-            "GPTSentencePieceTokenizer",
-            "Llama2Tokenizer",
-            "PretrainedFromHF",  # BigScience's name for HuggingFaceTokenizer
-            "HFTokenizer",  # GPT-NeoX's name for HuggingFaceTokenizer
-            "SPMTokenizer",  # GPT-NeoX's name for SentencePieceTokenizer
-        ]
-        | None
-    ) = flag(None, "the kind of tokenizer (default: inferred from its files)")
+    tokenizer_type: TokenizerType | None = flag(None, "the kind of tokenizer (default: inferred from its files)")
     tokenizer_model: str | None = flag(
         None,
         "the tokenizer: a tokenizer.json, a SentencePiece model, a folder that holds one, or a hub name",
@@ -82,9 +75,6 @@ class TokenizerFlags:
     def given(self) -> bool:
         """Whether the flags name a tokenizer. --eod-token alone does not."""
         return any((self.tokenizer_type, self.tokenizer_model, self.vocab_file, self.merge_file))
-
-
-ScheduleName = Literal["1f1b", "interleaved", "zero-bubble"]
 
 
 @dataclass(frozen=True)

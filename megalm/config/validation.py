@@ -1,10 +1,11 @@
 """Refuses what cannot work, and fills in the defaults that depend on other settings."""
 
+import importlib.util
 import math
 from collections.abc import Iterable
 from typing import TypeVar
 
-from megalm.config.deepspeed import apply_deepspeed_config, check_installed
+from megalm.config.deepspeed import apply_deepspeed_config
 from megalm.config.flags import flag_name, flag_values, non_default, with_flags_set
 from megalm.config.settings import LayoutFlags, RunFlags, Settings, SpeedFlags
 from megalm.errors import UserError
@@ -40,8 +41,11 @@ def resolve_layout(settings: S, model: ModelConfig, world: int | None, trains: b
 
 def check_backend(settings: Settings) -> None:
     """For resolved settings that will run on this machine. Printing or planning them needs nothing installed."""
-    if settings.layout.deepspeed:
-        check_installed()
+    if settings.layout.deepspeed and importlib.util.find_spec("deepspeed") is None:
+        raise UserError(
+            "--deepspeed, --zero-stage 2 and 3 and offload need the deepspeed package, which is not installed. Run "
+            "`pip install '.[deepspeed]'` in the checkout, or use --zero-stage 1 without them."
+        )
 
 
 def _either(values: Iterable[int]) -> str:

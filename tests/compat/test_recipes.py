@@ -69,7 +69,7 @@ def calls(shared, tmp_path, monkeypatch):
 
 
 def rates(settings, steps=None):
-    run = with_flags_set(settings, train_iters=steps).run if steps else settings.training
+    run = with_flags_set(settings, train_iters=steps).training if steps else settings.training
     return build_lr_schedule(settings.optimizer, run, *run_end(run))
 
 

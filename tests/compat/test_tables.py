@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from megalm.cli.parser import parse
 from megalm.compat.run import main
-from megalm.compat.table import native_flags, read
-from megalm.config.flags import flag_values
+from megalm.compat.table import read
+from megalm.config.flags import flag_values, flags_by_name
 from megalm.errors import UserError
 from support.compat import flags, isolate, program, resolved
 
@@ -37,7 +37,7 @@ def printed(name, words=""):
 @pytest.mark.parametrize("name", LEAST)
 def test_the_printed_yaml_is_the_same_run(name, capsys, tmp_path):
     assert {option.to for option in program(name).options.values()} - {None} <= set(
-        native_flags(program(name).settings)
+        flags_by_name(program(name).settings)
     )
     assert main(program(name), shlex.split(f"{LEAST[name]} --dp 2 --print-config")) == 0
     (tmp_path / "run.yaml").write_text(capsys.readouterr().out)

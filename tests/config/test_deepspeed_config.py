@@ -38,7 +38,7 @@ def settled(flags):
 
 def rates(flags, steps):
     after = settled(flags)
-    schedule = build_lr_schedule(after.optimizer, after.run, 40, 40 * 32)
+    schedule = build_lr_schedule(after.optimizer, after.training, 40, 40 * 32)
     return [schedule.at(step, step * 32) for step in range(steps)]
 
 

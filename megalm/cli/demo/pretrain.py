@@ -5,12 +5,11 @@ import json
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from megalm.cli.main import main as run_command
-from megalm.cli.parser import parse
 from megalm.config.flags import flag
 from megalm.data.builtin_corpus import documents
 from megalm.errors import UserError
@@ -38,13 +37,15 @@ class DemoFlags:
     cpu: bool = flag(False, "train on the CPU even if there are enough GPUs")
 
 
-def main(words: Sequence[str]) -> int:
-    flags = parse(DemoFlags, words, "demo", "Trains a tokenizer and a small Llama on the text that ships with Python.")
+def main(flags: DemoFlags) -> int:
+    """Trains a tokenizer and a small Llama on the text that ships with Python."""
     folder = unused_folder(Path(flags.output))
     cpu = choose_device(flags.cpu, RANKS, demo=True, backend=None).kind == "cpu"
     if cpu and not flags.cpu:
         print(f"This machine has fewer than {RANKS} GPUs, so the demo's {RANKS} ranks train on the CPU (--cpu).")
-    _write_text(folder / "text.jsonl")
+    path = folder / "text.jsonl"
+    write_rows(path, ({"text": text} for text in documents()))
+    print(f"Wrote {path}: {path.stat().st_size / 1e6:.1f} MB of Python's own documentation and source.")
     *training, generation = commands(folder, cpu, flags.train_iters)
     for command in training:
         if status := echo_and_run(command):
@@ -89,7 +90,6 @@ def unused_folder(wanted: Path) -> Path:
     return folder
 
 
-def _write_text(path: Path) -> None:
+def write_rows(path: Path, rows: Iterable[object]) -> None:
     with atomic_write(path) as temporary:
-        temporary.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents()), encoding="ascii")
-    print(f"Wrote {path}: {path.stat().st_size / 1e6:.1f} MB of Python's own documentation and source.")
+        temporary.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="ascii")

@@ -4,15 +4,12 @@ import itertools
 import json
 import random
 import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megalm.cli.demo.pretrain import echo_and_run, unused_folder
-from megalm.cli.parser import parse
+from megalm.cli.demo.pretrain import echo_and_run, unused_folder, write_rows
 from megalm.config.flags import flag
-from megalm.files import atomic_write
 
 TOPICS = {
     "animals": ("dog", "cat", "horse", "bird", "fish", "bear"),
@@ -68,7 +65,6 @@ def _pair(prompt: str, rng: random.Random) -> dict[str, str]:
             return {"prompt": prompt, "chosen": better, "rejected": worse}
 
 
-ABOUT = "Teaches a small model to stay on topic, from preferences alone: SFT, a reward model, then PPO."
 MODEL = "--arch llama --num-layers 2 --hidden-size 64 --num-attention-heads 4 --init-method-std 0.1 --seq-length 64"
 VOCAB_SIZE = 400
 # Each stage's flags: first for the randomly initialised model, then for a pretrained one.
@@ -99,12 +95,11 @@ class DemoFlags:
     cpu: bool = flag(False, "use the CPU even if there is a GPU")
 
 
-def main(words: Sequence[str]) -> int:
-    flags = parse(DemoFlags, words, "demo-rlhf", ABOUT)
+def main(flags: DemoFlags) -> int:
+    """Teaches a small model to stay on topic, from preferences alone: SFT, a reward model, then PPO."""
     folder = unused_folder(Path(flags.output))
     for name, rows in make_rows(flags.seed).items():
-        with atomic_write(folder / f"{name}.jsonl") as temporary:
-            temporary.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="ascii")
+        write_rows(folder / f"{name}.jsonl", rows)
     print(f"Wrote the data to {folder}. Of two answers, the one with more of its words on the topic is preferred.")
     for command in commands(folder, flags):
         if status := echo_and_run(command):
