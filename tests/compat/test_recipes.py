@@ -91,7 +91,8 @@ def test_prefix_lm(calls):
     assert parameters(settings, 16) == 355_871_744 and run_end(run)[0] == 152_972
     assert [batch_size(run, 32 * steps) for steps in (0, 4166, 4167)] == [32, 32, 64]
     assert (
-        run_end(with_flags_set(settings, train_iters=13_828).run)[1] == 2_000_320 and batch_size(run, 2_000_320) == 512
+        run_end(with_flags_set(settings, train_iters=13_828).training)[1] == 2_000_320
+        and batch_size(run, 2_000_320) == 512
     )
     for samples in (0, 100_000, 183_105, 2_000_320, 40_000_000, 73_242_187):
         cosine = 1e-5 + 2.9e-4 * (1 + math.cos(math.pi * (samples - 183_105) / (73_242_187 - 183_105))) / 2
