@@ -71,7 +71,7 @@ def csv_rows(text: TextIO, name: str, flags: ReadFlags, keys: Sequence[str], hea
             advice = f"One with {header.delimiter!r} or a newline must be in double quotes"
             yield BadRow(f"{name}, line {line}", f"the header has {width} cells and this row {len(cells)}. {advice}")
         else:
-            yield Row({column: cell for column, cell in zip(names, cells, strict=False) if column}, name, line)
+            yield Row({column: cell for column, cell in zip(names, cells, strict=False) if column}, name, line, "csv")
 
 
 def _records(text: TextIO, name: str, flags: ReadFlags, header: Header) -> Iterator[tuple[int, list[str] | str]]:

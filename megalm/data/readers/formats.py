@@ -111,7 +111,7 @@ def plain_text_rows(text: TextIO, name: str, flags: ReadFlags, keys: Sequence[st
         if document is None:
             yield BadRow(f"{name}, line {number}", too_large(flags, TOO_LARGE_ADVICE))
         elif is_unicode(document):
-            yield Row({key: document}, name, number)
+            yield Row({key: document}, name, number, "text")
         else:
             offset = next(index for index, line in enumerate(document.split("\n")) if not is_unicode(line))
             yield BadRow(f"{name}, line {number + offset}", BAD_ENCODING)

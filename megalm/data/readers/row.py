@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from megalm.config.data import ReadFlags
+
+RowFormat = Literal["json", "csv", "table", "text"]  # A table is Parquet, Arrow or a data set on the hub.
 
 
 @dataclass(slots=True)
@@ -12,7 +14,11 @@ class Row:
     fields: dict[str, Any]
     file: str
     line: int  # The record's first line, from 1. In Parquet, Arrow and hub data sets, its row number.
-    unit: str = "line"
+    format: RowFormat = "json"
+
+    @property
+    def unit(self) -> str:
+        return "row" if self.format == "table" else "line"
 
     @property
     def where(self) -> str:

@@ -29,7 +29,7 @@ def table_rows(file: BinaryIO, name: str, keys: Sequence[str], only_keys: bool) 
         batches = _batches(file, name, keys, only_keys)
         slices = (batch.slice(start, BATCH_ROWS) for batch in batches for start in range(0, len(batch), BATCH_ROWS))
         for number, fields in enumerate(chain.from_iterable(map(_as_python, slices)), 1):
-            row = Row(fields or {}, name, number, "row")
+            row = Row(fields or {}, name, number, "table")
             yield row if fields is not None else BadRow(row.where, BAD_ENCODING.partition(".")[0])
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = " ".join(str(error).split())
@@ -76,7 +76,7 @@ def hub_rows(name: str, flags: ReadFlags) -> Iterator[Row]:
 
         rows = datasets.load_dataset(name, flags.dataset_config, split=flags.dataset_split or "train", streaming=True)
         for number, fields in enumerate(rows, 1):
-            yield Row(fields, name, number, "row")
+            yield Row(fields, name, number, "table")
 
 
 @contextmanager
