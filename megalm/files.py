@@ -1,11 +1,15 @@
 """Atomic writes and file locks."""
 
+import errno
 import os
 import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+TEMPORARY_ADVICE = "No finished work is lost. Free some space there or set TMPDIR, and run the command again"
 
 
 def fsync(path: Path) -> None:
@@ -33,6 +37,17 @@ def atomic_write(path: Path) -> Iterator[Path]:
             shutil.rmtree(temporary, ignore_errors=True)
         else:
             temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def explaining_full_disk(path: Path | str, advice: str) -> Iterator[None]:
+    """Adds the path, which a failed write does not name, to a full disk's error. `advice` says what is kept."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        raise OSError(f"cannot write {path}: {error.strerror}. {advice}.") from None
 
 
 @contextmanager

@@ -7,11 +7,13 @@ from pathlib import Path
 from megalm.compat.table import Call
 from megalm.config.data import ReadFlags
 from megalm.data.cache import open_cache
-from megalm.data.readers.inputs import list_inputs
-from megalm.data.readers.splits import Splits, local_splits
+from megalm.data.readers.inputs import inputs_of
+from megalm.data.readers.split_choice import has_splits
+from megalm.data.readers.splits import read_folder
 from megalm.data.readers.tables import hub_errors
 from megalm.errors import UserError
 
+Splits = dict[str, tuple[str, ...]]  # Each split's inputs, in the form PATH[@SPLIT].
 # The hub owners of data sets that older scripts name without one.
 OWNERS = {"openwebtext": "Skylion007", "wikitext": "Salesforce", "c4": "allenai"}
 
@@ -19,10 +21,10 @@ OWNERS = {"openwebtext": "Skylion007", "wikitext": "Salesforce", "c4": "allenai"
 def splits_of(call: Call, name: str, config: str | None = None, usual: tuple[str, ...] = ()) -> Splits:
     """If `usual` names splits, a hub data set is assumed to have them, and the hub is not contacted."""
     if (local := Path(name).expanduser()).exists():
-        return local_splits(local)
+        return local_splits(local, config)
     name = f"{OWNERS[name]}/{name}" if name in OWNERS else name
     try:
-        if not all(source.on_hub for source in list_inputs([name], ReadFlags())):
+        if not all(source.on_hub for source in inputs_of(name, ReadFlags())):
             return {"train": (name,)}
         names = usual or _hub_split_names(call, name, config)
     except UserError:
@@ -31,6 +33,22 @@ def splits_of(call: Call, name: str, config: str | None = None, usual: tuple[str
         names = usual or ("train",)
         call.notes.append(f"{name} cannot be read from here, so its splits are taken to be: {', '.join(names)}")
     return {split: (f"{name}@{split}",) for split in names}
+
+
+def local_splits(path: Path, config: str | None = None) -> Splits:
+    """The splits that a folder's metadata or names show. A file, or a folder without several splits, is `train`."""
+    folder = read_folder(path, config) if path.is_dir() else None
+    if config and not (folder and folder.config):
+        raise UserError(f"{path} has no configurations, so {config!r} selects nothing. Leave it out.")
+    if folder is None or (folder.strays and not has_splits(folder)):
+        return {"train": (str(path),)}
+    if folder.strays and not folder.config:
+        raise UserError(f"the name of {folder.strays[0]} does not say which split it is in, as others do. Move it.")
+    if len(folder.splits) <= 1 and not (folder.config or (path / "dataset_dict.json").is_file()):
+        return {"train": (str(path),)}
+    # The scripts look for `validation`, which shards may call `valid` or `dev`.
+    names = {split: "validation" if split in ("valid", "dev") else split for split in folder.splits}
+    return {names[split]: tuple(map(str, entries)) for split, entries in folder.splits.items() if entries}
 
 
 def split_in(splits: Splits, split: str, name: str) -> tuple[str, ...]:

@@ -4,22 +4,24 @@ import errno
 import hashlib
 import json
 import os
+import sys
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from megalm.data.pretraining.indexed import map_file
+from megalm.data.datafile import DataFile, Stamp, StoredArray
 from megalm.data.shuffle import Key
 from megalm.errors import UserError
-from megalm.files import atomic_write, file_lock
+from megalm.files import DISK_FULL, atomic_write, file_lock
 
 NAME_VERSION = 1
 ARRAY_VERSION = 2
 CHECKSUM_BYTES = 32
+BLOCK_BYTES = 1 << 22
 MIN_MAPPED_BYTES = 1 << 20  # A node's ranks share a memory map, but each map holds a file descriptor.
 T = TypeVar("T")
 
@@ -36,16 +38,24 @@ class Cache:
         with atomic_write(path) as temporary, temporary.open("wb") as file:
             file.writelines(parts)
 
-    def array(self, kind: str, key: Key, dtype: str, build: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
+    def array(
+        self, kind: str, key: Key, dtype: str, build: Callable[[], Iterable[np.ndarray]]
+    ) -> np.ndarray | StoredArray:
         """The chunks that `build` yields, concatenated. The array stays in memory if the cache cannot be written."""
         path = self.path(kind, (ARRAY_VERSION, *key))
 
         def write() -> None:
             write_checksummed(path, (chunk.astype(dtype).tobytes() for chunk in build()))
 
-        with suppress(OSError):  # No lock: an index takes seconds to build, less than many ranks take to queue.
-            return load_or_build(path, read_checksummed, write, lock=False).view(dtype)
-        return np.concatenate(list(build()), dtype=dtype)
+        try:  # No lock: an index takes seconds to build, less than many ranks take to queue.
+            content = load_or_build(path, read_checksummed, write, lock=False)
+        except OSError as error:
+            if error.errno in DISK_FULL:
+                advice = "The index is kept in memory instead. Free some space, or give another --data-cache-path"
+                print(f"warning: cannot write {path}: {error.strerror}. {advice}.", file=sys.stderr)
+            return np.concatenate(list(build()), dtype=dtype)
+        array = StoredArray(content.file, dtype, len(content) // np.dtype(dtype).itemsize)
+        return array if len(content) >= MIN_MAPPED_BYTES else array[:]
 
 
 def open_cache(chosen: str | None) -> Cache:
@@ -81,11 +91,14 @@ def write_checksummed(path: Path, parts: Iterable[bytes]) -> None:
         file.write(checksum.digest())
 
 
-def read_checksummed(path: Path) -> np.ndarray | None:
+def read_checksummed(path: Path) -> StoredArray | None:
     """The bytes that `write_checksummed` was given, or None if the file is missing, unreadable or damaged."""
+    checksum = hashlib.sha256()
     try:
-        stored = map_file(str(path)) if path.stat().st_size >= MIN_MAPPED_BYTES else np.fromfile(path, np.uint8)
-    except OSError:
+        file = DataFile(str(path), Stamp.of(path), in_cache=True)
+        content = StoredArray(file, np.uint8, max(file.stamp.size - CHECKSUM_BYTES, 0))
+        for start in range(0, len(content), BLOCK_BYTES):
+            checksum.update(content[start : start + BLOCK_BYTES])
+        return content if checksum.digest() == file.read(len(content), CHECKSUM_BYTES) else None
+    except (OSError, UserError):
         return None
-    content = stored[:-CHECKSUM_BYTES]
-    return content if hashlib.sha256(content.data).digest() == stored[-CHECKSUM_BYTES:].tobytes() else None

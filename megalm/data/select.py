@@ -26,7 +26,7 @@ from megalm.data.readers.formats import COMPRESSED, EXTENSIONS
 from megalm.data.readers.inputs import Input, list_inputs
 from megalm.data.readers.reader import BadRow, Reader, Row
 from megalm.errors import UserError
-from megalm.files import atomic_write
+from megalm.files import atomic_write, explaining_full_disk
 
 TOKENS_FIELD = "num_tokens"
 CHUNK = 1 << 16  # Documents in memory at once.
@@ -129,7 +129,12 @@ def select(config: SelectConfig) -> tuple[Tally, Tally, Candidates]:
     inputs = checked_inputs(config.input, config.read, output, config.overwrite)
     corpus, chosen = Tally(), Tally()
     candidates = Candidates(config, inputs)
-    with atomic_write(output) as path, tempfile.TemporaryFile(dir=path.parent) as entries, path.open("wb") as out:
+    with (
+        explaining_full_disk(output, "The inputs and any earlier output are unchanged. Free some space and run again"),
+        atomic_write(output) as path,
+        tempfile.TemporaryFile(dir=path.parent) as entries,
+        path.open("wb") as out,
+    ):
         for _, score, tokens in candidates:
             corpus.add(score, tokens)
             entries.write(np.array((score, tokens), ENTRY).tobytes())

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from megalm.errors import UserError
+from megalm.files import TEMPORARY_ADVICE, explaining_full_disk
 
 JOBS_PER_WORKER = 4  # Jobs in flight: enough to keep the other workers busy while one has a long document.
 Job = TypeVar("Job")
@@ -80,7 +81,9 @@ def _exit_with_parent(folder: str) -> None:
 
 def _run_job(folder: str, job: Any) -> Path:
     path = Path(folder, os.urandom(16).hex())
-    path.write_bytes(pickle.dumps(_work(job)))
+    result = pickle.dumps(_work(job))
+    with explaining_full_disk(path, TEMPORARY_ADVICE):
+        path.write_bytes(result)
     return path
 
 

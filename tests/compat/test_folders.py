@@ -16,7 +16,7 @@ from megalm.compat.run import main
 from megalm.compat.splits import splits_of
 from megalm.compat.table import read
 from megalm.config.settings import ExportFlags
-from megalm.data.pretraining.indexed import open_indexed, recent_maps
+from megalm.data.pretraining.indexed import open_indexed
 from megalm.errors import UserError
 from support.compat import flags, isolate, program, resolved
 from support.corpora import write_mds
@@ -49,7 +49,7 @@ def test_text_is_tokenized_once_and_again_when_it_changes(tokenizer, tmp_path, c
     values = flags("run_clm", CLM + "--do_eval --num_train_epochs 2")
     assert flags("run_clm", CLM + "--do_eval --num_train_epochs 2") == values
     assert capsys.readouterr().out.count("tokenizing") == 2
-    stored = open_indexed(f"{values['train_data_path'][0]}/data_body_document", recent_maps())
+    stored = open_indexed(f"{values['train_data_path'][0]}/data_body_document")
     tokens = tokenizer.encode_batch(TEXTS)
     assert [stored[n].tolist() for n in range(len(TEXTS))] == tokens
     assert values["train_iters"] == 2 * ((sum(map(len, tokens)) - 1) // 8) // 8

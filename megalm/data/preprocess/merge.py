@@ -7,17 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
-from megalm.data.pretraining.indexed import CODES, Indexed, chunks, open_indexed, recent_maps, write_index
-from megalm.data.pretraining.record import Record, read_record, record_path, write_record
+from megalm.data.datafile import recent_files
+from megalm.data.pretraining.indexed import CODES, Indexed, chunks, open_indexed, write_index
+from megalm.data.pretraining.record import Record, read_record, record_path, record_text
 from megalm.data.pretraining.sources import common_record
 from megalm.errors import UserError
-from megalm.files import atomic_write
+from megalm.files import atomic_write, explaining_full_disk, fsync
+
+KEPT = "The inputs and any earlier output are unchanged. Free some space, or choose another --output-prefix"
 
 
 def open_inputs(prefixes: Sequence[str], output: str, overwrite: bool) -> tuple[list[Indexed], Record | None]:
     """Opens the inputs and finds their common tokenizer record. Refuses a merge that would lose data."""
-    mapped = recent_maps()
-    files = [open_indexed(prefix, mapped) for prefix in prefixes]
+    opener = recent_files()
+    files = [open_indexed(prefix, opener) for prefix in prefixes]
     for suffix in (".bin", ".idx"):
         target = Path(output + suffix)
         if target.exists() and any(target.samefile(prefix + suffix) for prefix in prefixes):
@@ -41,22 +44,28 @@ def merge(files: Sequence[Indexed], record: Record | None, output: str, progress
     dtype = dtype if dtype in CODES else np.dtype("<i8")
     index_path = Path(output + ".idx")
     # The contexts exit in reverse, so the .idx is renamed last and a partial merge cannot be opened.
-    with atomic_write(index_path) as index, atomic_write(Path(output + ".bin")) as tokens:
+    with (
+        explaining_full_disk(f"{output}.bin and .idx", KEPT),
+        atomic_write(index_path) as index,
+        atomic_write(Path(output + ".bin")) as tokens,
+    ):
         for file in files:
             file.verify()
         lengths = _spooled(index.parent, "<i4", (file.lengths[part] for file in files for part in chunks(file.count)))
         write_index(index, dtype, lengths, _spooled(index.parent, "<i8", _document_indices(files)))
         with tokens.open("wb") as target:
             for file in files:
-                with open(file.prefix + ".bin", "rb") as source:
-                    while len(block := np.fromfile(source, file.dtype, 1 << 22)):
-                        target.write(block.astype(dtype, copy=False).data)
-                        progress(len(block))
-        index_path.unlink(missing_ok=True)
+                for part in chunks(file.token_count, 1 << 22):
+                    target.write(file.tokens[part].astype(dtype, copy=False).data)
+                    progress(part.stop - part.start)
+        fsync(tokens)  # Everything that needs space comes before an old data set is touched.
+        fsync(index)
         if record:
-            write_record(output, record, (tokens, index))
+            with atomic_write(record_path(output)) as temporary:
+                temporary.write_text(record_text(record, index.parent, tokens, index))
         else:
             record_path(output).unlink(missing_ok=True)
+        index_path.unlink(missing_ok=True)
 
 
 def _document_indices(files: Sequence[Indexed]) -> Iterator[np.ndarray]:
@@ -65,9 +74,9 @@ def _document_indices(files: Sequence[Indexed]) -> Iterator[np.ndarray]:
     for file in files:
         starts = file.documents
         ascending = all((np.diff(starts[part.start : part.stop + 1]) >= 0).all() for part in chunks(len(starts)))
-        if not (len(starts) and starts[0] == 0 and starts[-1] == file.count and ascending):
+        if not (len(starts) and starts[:1] == 0 and starts[-1:] == file.count and ascending):
             raise UserError(f"{file.prefix}.idx has a damaged list of documents. Copy or preprocess it again.")
-        yield from (offset + starts[1:][part] for part in chunks(len(starts) - 1))
+        yield from (offset + starts[part.start + 1 : part.stop + 1] for part in chunks(len(starts) - 1))
         offset += file.count
 
 

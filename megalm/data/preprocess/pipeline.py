@@ -17,12 +17,12 @@ from megalm.data.draft import DraftFolder
 from megalm.data.preprocess.config import PreprocessConfig
 from megalm.data.preprocess.word_cache import WordCache
 from megalm.data.pretraining.indexed import token_dtype, write_index
-from megalm.data.pretraining.record import Record, folder_name, keep_tokenizer, record_path, write_record
+from megalm.data.pretraining.record import SUFFIX, Record, folder_name, keep_tokenizer, record_path, record_text
 from megalm.data.readers.inputs import Input, list_inputs
 from megalm.data.readers.reader import Reader
 from megalm.data.workers import process_map
 from megalm.errors import UserError
-from megalm.files import fsync
+from megalm.files import explaining_full_disk, fsync
 from megalm.tokenizer.load import load_tokenizer
 
 JOB_CHARACTERS = 1 << 17
@@ -90,7 +90,7 @@ class Output:
         settings = [folder_name(encoder.tokenizer.files()), encoder.bos, encoder.eod, config.json_keys, read_flags]
         names = [f"{key}.{kind}" for key in self.keys for kind in ("tokens", "lengths")]
         locked = f"another run is writing {stem}. Wait for it, or share work by --shard."
-        self.draft = DraftFolder(stem.with_name(f".{stem.name}.preprocessing"), names, settings, locked)
+        self.draft = DraftFolder(_draft_path(stem), names, settings, locked)
         self.close = self.draft.close
 
     def resume(self) -> int:
@@ -129,14 +129,18 @@ class Output:
     def publish(self, prefixes: Sequence[Path], record: Record) -> None:
         """A data set cannot be opened without its .idx, so an old .idx goes first and the new one appears last."""
         folder = self.draft.folder
-        for key in self.keys:
-            write_index(folder / f"{key}.index", self.dtype, np.memmap(folder / f"{key}.lengths", LENGTH_DTYPE, "r"))
-            fsync(folder / f"{key}.index")
-        for key, prefix in enumerate(prefixes):
+        for key in self.keys:  # Everything that needs space comes before an old data set is touched.
+            tokens, index = folder / f"{key}.tokens", folder / f"{key}.index"
+            write_index(index, self.dtype, np.memmap(folder / f"{key}.lengths", LENGTH_DTYPE, "r"))
+            (folder / f"{key}.record").write_text(record_text(record, folder.parent, tokens, index))
+            fsync(index)
+            fsync(folder / f"{key}.record")
+        for prefix in prefixes:
             Path(f"{prefix}.idx").unlink(missing_ok=True)
-            write_record(prefix, record, (folder / f"{key}.tokens", folder / f"{key}.index"))
-        bins = {f"{key}.tokens": Path(f"{prefix}.bin") for key, prefix in enumerate(prefixes)}
-        self.draft.publish(bins | {f"{key}.index": Path(f"{prefix}.idx") for key, prefix in enumerate(prefixes)})
+        suffixes = {"record": SUFFIX, "tokens": ".bin", "index": ".idx"}
+        self.draft.publish(
+            {f"{key}.{kind}": Path(f"{prefixes[key]}{suffixes[kind]}") for kind in suffixes for key in self.keys}
+        )
 
 
 class Progress:
@@ -177,7 +181,12 @@ def preprocess(config: PreprocessConfig, summarize: bool = True) -> None:
     encoder = DocumentEncoder(config)
     tokenizer = encoder.tokenizer
     reader = Reader(config.reading, config.json_keys)
+    kept = (
+        f"Any earlier output is unchanged, and the inputs that were finished are kept in {_draft_path(stem)}. "
+        "Free some space and run the same command again"
+    )
     with (
+        explaining_full_disk(f"{prefixes[0]}.bin and .idx", kept),
         process_map(encoder, config.workers or default_workers()) as tokenize,
         closing(Output(config, stem, inputs, encoder)) as output,
     ):
@@ -205,6 +214,10 @@ def preprocess(config: PreprocessConfig, summarize: bool = True) -> None:
                 skips = f"{output.rows - documents:,} empty and {output.bad_rows:,} bad records skipped"
                 print(f"{prefix}: {documents:,} documents, {tokens:,} tokens; {skips}")
             print(f"{len(inputs):,} {'inputs' if len(inputs) > 1 else 'input'} in {time.monotonic() - start:.1f} s")
+
+
+def _draft_path(stem: Path) -> Path:
+    return stem.with_name(f".{stem.name}.preprocessing")
 
 
 def _inputs_of_shard(inputs: list[Input], shard: int, shards: int) -> list[Input]:

@@ -1,19 +1,18 @@
 """Megatron's MMIDIDX format: tokens back to back in PREFIX.bin, and their lengths and offsets in PREFIX.idx."""
 
 import hashlib
-import mmap
 import os
-import resource
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from megalm.data.datafile import DataFile, Opener, Stamp, StoredArray, recent_files, unchanged
 from megalm.errors import UserError
 
 MAGIC = b"MMIDIDX\0\0"
@@ -22,9 +21,6 @@ CODES = {np.dtype(name): code for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: 
 # DeepSpeed's data sampler has other codes under the same magic. These two can be told apart by their item size.
 TYPES = [*((code, dtype) for dtype, code in CODES.items()), (6, np.dtype("<u2")), (8, np.dtype("<u8"))]
 CHUNK = 1 << 20
-MAX_MAPS = 16_384  # Linux allows a process 65,530.
-
-Mapper = Callable[[str], np.ndarray]
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
@@ -36,7 +32,7 @@ def chunks(count: int, size: int = CHUNK) -> Iterator[slice]:
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
 
-def _byte_offsets(lengths: np.ndarray, dtype: np.dtype) -> Iterator[tuple[slice, np.ndarray]]:
+def _byte_offsets(lengths: np.ndarray | StoredArray, dtype: np.dtype) -> Iterator[tuple[slice, np.ndarray]]:
     """Where each sequence starts in the .bin, a chunk of sequences at a time."""
     total = 0
     for part in chunks(len(lengths)):
@@ -62,21 +58,9 @@ def write_index(path: Path | str, dtype: DTypeLike, lengths: ArrayLike, document
             file.write((np.arange(part.start, part.stop) if firsts is None else firsts[part]).astype("<i8").tobytes())
 
 
-def map_file(path: str) -> np.ndarray:
-    with open(path, "rb") as file:
-        empty = os.fstat(file.fileno()).st_size == 0
-        return np.frombuffer(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-
-
-def recent_maps() -> Mapper:
-    """`map_file` behind an LRU cache: each map holds a descriptor, and a corpus may exceed the open-file limit."""
-    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return lru_cache(min(allowed // 4, MAX_MAPS) if allowed > 0 else MAX_MAPS)(map_file)
-
-
 @dataclass(frozen=True)
 class Indexed:
-    """A .bin/.idx pair, as a sequence of token arrays. The files are mapped when they are first read."""
+    """A .bin/.idx pair, as a sequence of token arrays."""
 
     prefix: str
     dtype: np.dtype
@@ -85,33 +69,48 @@ class Indexed:
     token_count: int
     has_modes: bool  # Megatron's multimodal index has a mode byte for each sequence.
     fingerprint: str  # A hash of a sample of the content.
-    modified: int  # The .idx file's mtime, in nanoseconds.
-    mapped: Mapper
+    idx: DataFile
+    bin: DataFile
 
     @property
-    def lengths(self) -> np.ndarray:
-        return self._column(0, "<i4", self.count)
+    def lengths(self) -> StoredArray:
+        return StoredArray(self.idx, "<i4", self.count, HEADER.size)
 
     @property
-    def offsets(self) -> np.ndarray:
-        return self._column(4 * self.count, "<i8", self.count)
+    def offsets(self) -> StoredArray:
+        return StoredArray(self.idx, "<i8", self.count, HEADER.size + 4 * self.count)
 
     @property
-    def documents(self) -> np.ndarray:
-        return self._column(12 * self.count, "<i8", self.entries)
+    def documents(self) -> StoredArray:
+        return StoredArray(self.idx, "<i8", self.entries, HEADER.size + 12 * self.count)
+
+    @property
+    def tokens(self) -> StoredArray:
+        return StoredArray(self.bin, self.dtype, self.token_count)
 
     def __len__(self) -> int:
         return self.count
 
     def __getitem__(self, number: int) -> np.ndarray:
-        start, stop = self.span(range(self.count)[number])
-        return self.mapped(self.prefix + ".bin").view(self.dtype)[start:stop]
+        with unchanged((self.bin, self.idx)):
+            return self.read(range(self.count)[number], slice(None))
+
+    def read(self, number: int, part: slice) -> np.ndarray:
+        """A part of a sequence. The caller must check both files afterwards."""
+        tokens = range(*self.span(number))[part]
+        width = self.dtype.itemsize
+        return np.frombuffer(self.bin.read(tokens.start * width, len(tokens) * width), self.dtype)
 
     def span(self, number: int) -> tuple[int, int]:
         """A sequence's [start, stop) in tokens. Checks its stored length against the offsets."""
         width = self.dtype.itemsize
-        length = int(self.lengths[number])
-        start, stop = [*self.offsets[number : number + 2].tolist(), self.token_count * width][:2]
+        (length,) = struct.unpack("<i", self.idx.read(HEADER.size + 4 * number, 4))
+        position = HEADER.size + 4 * self.count + 8 * number
+        if number + 1 < self.count:
+            start, stop = struct.unpack("<qq", self.idx.read(position, 16))
+        else:
+            (start,) = struct.unpack("<q", self.idx.read(position, 8))
+            stop = self.token_count * width
         if not 0 <= start <= stop <= self.token_count * width or start % width or stop - start != length * width:
             raise self._damaged(number)
         return start // width, stop // width
@@ -123,18 +122,15 @@ class Indexed:
             if wrong.any():
                 raise self._damaged(part.start + int(wrong.argmax()))
 
-    def _column(self, start: int, dtype: str, count: int) -> np.ndarray:
-        return np.frombuffer(self.mapped(self.prefix + ".idx").data, dtype, count, HEADER.size + start)
-
     def _damaged(self, number: int) -> UserError:
         return _bad_index(self.prefix, f"is damaged: lengths and offsets disagree at sequence {number:,}")
 
 
-def open_indexed(prefix: Path | str, mapped: Mapper | None = None) -> Indexed:
+def open_indexed(prefix: Path | str, opener: Opener | None = None) -> Indexed:
     """Reads a few pages of each file, and refuses a pair whose sizes do not agree."""
     try:
         with open(f"{prefix}.idx", "rb") as index, open(f"{prefix}.bin", "rb") as tokens:
-            return _read_header(str(prefix), index, tokens, mapped or recent_maps())
+            return _read_header(str(prefix), index, tokens, opener or recent_files())
     except OSError as error:
         cause = f"cannot read {error.filename or prefix}: {error.strerror}"
         raise UserError(f"{cause}. A data set is a .bin and an .idx file.") from None
@@ -144,13 +140,14 @@ def _bad_index(prefix: str, cause: str) -> UserError:
     return UserError(f"{prefix}.idx {cause}. Copy or preprocess it again.")
 
 
-def _read_header(prefix: str, index: BinaryIO, tokens: BinaryIO, mapped: Mapper) -> Indexed:
+def _read_header(prefix: str, index: BinaryIO, tokens: BinaryIO, opener: Opener) -> Indexed:
     def read_int(position: int, size: int) -> int:
         return int.from_bytes(os.pread(index.fileno(), size, HEADER.size + position), "little", signed=True)
 
     refused = partial(_bad_index, prefix)
-    status = os.fstat(index.fileno())
-    token_bytes = os.fstat(tokens.fileno()).st_size
+    idx = DataFile(index.name, Stamp.of(index.fileno()), opener)
+    bin_file = DataFile(tokens.name, Stamp.of(tokens.fileno()), opener)
+    index_bytes, token_bytes = idx.stamp.size, bin_file.stamp.size
     header = index.read(HEADER.size)
     if header.startswith(b"TNTIDX"):
         raise UserError(f"{prefix}.idx is in Megatron's old lazy format. Preprocess the text again to get mmap.")
@@ -160,8 +157,8 @@ def _read_header(prefix: str, index: BinaryIO, tokens: BinaryIO, mapped: Mapper)
     if version != 1:
         raise refused(f"has version {version}, and only 1 exists")
     size = HEADER.size + 12 * count + 8 * entries
-    if status.st_size not in (size, size + count):
-        raise refused(f"is truncated or damaged: it has {status.st_size:,} bytes, and its header calls for {size:,}")
+    if index_bytes not in (size, size + count):
+        raise refused(f"is truncated or damaged: it has {index_bytes:,} bytes, and its header calls for {size:,}")
     if count and read_int(4 * count, 8) != 0:
         raise refused("is damaged: its first offset is not 0")
 
@@ -190,8 +187,8 @@ def _read_header(prefix: str, index: BinaryIO, tokens: BinaryIO, mapped: Mapper)
         count=count,
         entries=entries,
         token_count=token_bytes // fitting[0].itemsize,
-        has_modes=status.st_size != size,
+        has_modes=index_bytes != size,
         fingerprint=digest.hexdigest()[:32],
-        modified=status.st_mtime_ns,
-        mapped=mapped,
+        idx=idx,
+        bin=bin_file,
     )

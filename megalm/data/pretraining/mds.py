@@ -3,57 +3,84 @@
 import hashlib
 import json
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
 
-import numpy as np
-
 from megalm.data.cache import Cache
-from megalm.data.pretraining.indexed import Mapper
+from megalm.data.datafile import DataFile, Opener, Stamp, unchanged
 from megalm.data.pretraining.masks import Row
-from megalm.data.pretraining.mds_format import DamagedShard, Shard, check_header, read_index, read_row, shard_blocks
+from megalm.data.pretraining.mds_format import (
+    DamagedShard,
+    Read,
+    Shard,
+    check_header,
+    check_row_count,
+    read_index,
+    read_row,
+    shard_blocks,
+)
 from megalm.errors import UserError
 
 SMALL_BYTES = 32 << 20  # Folders up to this size are decompressed in memory, and raw shards' hashes are checked.
+MAX_COUNTED_SHARDS = 256  # With more, a raw shard's row count is checked only when the shard is first read.
 HASHES = hashlib.algorithms_guaranteed - {"shake_128", "shake_256"}
 
 
 class Mds:
-    """Shards are memory-mapped. A compressed shard is first decompressed into the cache, once."""
+    """Rows are read from the shards on demand. A compressed shard is first decompressed into the cache, once."""
 
     record = None
 
-    def __init__(self, name: str, folder: Path, cache: Cache, mapped: Mapper) -> None:
+    def __init__(self, name: str, folder: Path, cache: Cache, opener: Opener) -> None:
         self.name = name
         self.cache = cache
-        self._mapped = mapped
-        self.shards = read_index(folder)
+        self._opener = opener
+        listed = read_index(folder)
+        self.shards = [shard for shard in listed if shard.rows]
+        self._files = [DataFile(str(shard.path), shard.stamp, opener) for shard in self.shards]
         self._first_rows = [0, *accumulate(shard.rows for shard in self.shards)]
         self.count = self._first_rows[-1]
         self.small = sum(shard.size for shard in self.shards) <= SMALL_BYTES
         self.has_boundaries = all("indices" in shard.columns["column_names"] for shard in self.shards)
         self.packed_bytes = sum(shard.size for shard in self.shards if shard.compression)
         self.fingerprint = self._fingerprint()
-        self._loaded: dict[int, str | np.ndarray] = {}  # By shard index: a file to memory-map, or the content.
+        self._readers: dict[int, Read] = {}  # By shard index.
+        self._decompressed: dict[int, DataFile] = {}  # The shards' copies in the cache.
+        for shard in listed:
+            if not shard.rows or self.small or (not shard.compression and len(listed) <= MAX_COUNTED_SHARDS):
+                with _naming(shard):
+                    check_row_count(shard, next(shard_blocks(shard, 4)))
 
     def __getitem__(self, number: int) -> Row:
-        index = bisect_right(self._first_rows, number) - 1
-        shard, row = self.shards[index], number - self._first_rows[index]
-        if index not in self._loaded:
-            with _naming(shard):
-                self._loaded[index] = self._load(index)
-        with _naming(shard, f" in row {row}"):
-            return read_row(shard, self._content(self._loaded[index]), row)
+        return self.read([number])[0]
+
+    def read(self, numbers: Sequence[int]) -> list[Row]:
+        """The numbered rows. Each file that is touched is checked once."""
+        indices = [bisect_right(self._first_rows, number) - 1 for number in numbers]
+        rows = []
+        with unchanged(self._files_of(set(indices))):
+            for index, number in zip(indices, numbers, strict=True):
+                shard, row = self.shards[index], number - self._first_rows[index]
+                if index not in self._readers:
+                    with _naming(shard):
+                        self._readers[index] = self._load(index)
+                with _naming(shard, f" in row {row}"):
+                    rows.append(read_row(shard, self._readers[index], row))
+        return rows
 
     def scan(self) -> Iterator[Row]:
         """Every row, with each shard checked against its hash. It writes nothing and holds one shard at a time."""
-        for shard in self.shards:
+        for index, shard in enumerate(self.shards):
             with _naming(shard):
-                content = _read_whole(shard)
-                check_header(shard, content)
-                yield from (read_row(shard, content, number) for number in range(shard.rows))
+                read = self._in_memory(index)
+                check_header(shard, read)
+                yield from (read_row(shard, read, number) for number in range(shard.rows))
+
+    def _files_of(self, indices: set[int]) -> Iterator[DataFile]:
+        yield from (self._files[index] for index in indices)
+        yield from (self._decompressed[index] for index in indices if index in self._decompressed)
 
     def _fingerprint(self) -> str:
         """Hashes index.json and the start of a few shards: index.json alone may be equal for two folders."""
@@ -63,46 +90,47 @@ class Mds:
                 digest.update(next(shard_blocks(shard, min(4 * shard.rows + (1 << 16), shard.size))))
         return digest.hexdigest()[:32]
 
-    def _load(self, index: int) -> str | np.ndarray:
+    def _load(self, index: int) -> Read:
         shard = self.shards[index]
-        loaded: str | np.ndarray = str(shard.path)
-        if shard.compression:
-            loaded = _read_whole(shard) if self.small and not self.cache.chosen else self._decompress_to_cache(index)
+        read: Read = self._files[index].read
+        if shard.compression and self.small and not self.cache.chosen:
+            read = self._in_memory(index)
+        elif shard.compression:
+            self._decompressed[index] = self._decompress_to_cache(index)
+            read = self._decompressed[index].read
         elif self.small:  # Checks the hash. For large raw shards, that would make every rank read all the data.
-            _read_whole(shard)
-        check_header(shard, self._content(loaded))
-        return loaded
+            self._in_memory(index)
+        check_header(shard, read)
+        return read
 
-    def _decompress_to_cache(self, index: int) -> str:
+    def _in_memory(self, index: int) -> Read:
+        content = b"".join(self._verified_blocks(index))
+        return lambda start, size: content[start : start + size]
+
+    def _decompress_to_cache(self, index: int) -> DataFile:
         shard = self.shards[index]
-        path = self.cache.path("shard", (self.fingerprint, index, shard.path.stat().st_mtime_ns))
+        path = self.cache.path("shard", (self.fingerprint, index, shard.stamp.mtime_ns))
         try:
             if not path.is_file() or path.stat().st_size != shard.size:
-                self.cache.store(path, _verified_blocks(shard))
+                self.cache.store(path, self._verified_blocks(index))
+            return DataFile(str(path), Stamp.of(path), self._opener, in_cache=True)
         except OSError as error:
             raise UserError(
-                f"cannot decompress {shard.path} into {self.cache.folder}: {error.strerror}. "
-                f"Give --data-cache-path a folder with room for {self.packed_bytes:,} bytes."
+                f"cannot decompress {shard.path} into {self.cache.folder}: {error.strerror}. Shards that are already "
+                f"there are kept. Give --data-cache-path a folder with room for {self.packed_bytes:,} bytes."
             ) from None
-        return str(path)
 
-    def _content(self, loaded: str | np.ndarray) -> np.ndarray:
-        return self._mapped(loaded) if isinstance(loaded, str) else loaded
-
-
-def _verified_blocks(shard: Shard) -> Iterator[bytes]:
-    algorithm = min(HASHES & set(shard.hashes), default=None)
-    digest = hashlib.new(algorithm, usedforsecurity=False) if algorithm else None
-    for block in shard_blocks(shard, 1 << 20):
-        if digest:
-            digest.update(block)
-        yield block
-    if digest and digest.hexdigest() != shard.hashes[str(algorithm)]:
-        raise DamagedShard(f"its {algorithm} is not the one in index.json")
-
-
-def _read_whole(shard: Shard) -> np.ndarray:
-    return np.frombuffer(b"".join(_verified_blocks(shard)), np.uint8)
+    def _verified_blocks(self, index: int) -> Iterator[bytes]:
+        shard = self.shards[index]
+        algorithm = min(HASHES & set(shard.hashes), default=None)
+        digest = hashlib.new(algorithm, usedforsecurity=False) if algorithm else None
+        with unchanged([self._files[index]]):
+            for block in shard_blocks(shard, 1 << 20):
+                if digest:
+                    digest.update(block)
+                yield block
+        if digest and digest.hexdigest() != shard.hashes[str(algorithm)]:
+            raise DamagedShard(f"its {algorithm} is not the one in index.json")
 
 
 @contextmanager

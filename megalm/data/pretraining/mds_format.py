@@ -4,13 +4,14 @@ import io
 import json
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from megalm.data.datafile import Stamp
 from megalm.data.pretraining.masks import Row
 from megalm.errors import UserError
 
@@ -21,6 +22,7 @@ DTYPE_CODES = {bits + signed: f"{'' if signed else 'u'}int{bits}" for bits in (8
 INTEGERS = {name: np.dtype(name).newbyteorder("<") for name in DTYPE_CODES.values()}
 COMPRESSIONS = ("zstd", "gz", "bz2", "br", "snappy")
 SNAPPY_MAX_RATIO = 22  # Snappy encodes at most 64 bytes in 3.
+Read = Callable[[int, int], bytes]  # Returns a shard's decompressed bytes, given their start and size.
 
 
 class DamagedShard(Exception):
@@ -35,6 +37,7 @@ class Shard:
     size: int  # Bytes after decompression.
     hashes: dict[str, str]
     path: Path  # The raw shard if the folder has it, and otherwise the compressed one.
+    stamp: Stamp
     compression: str | None  # The compression of the file at `path`.
 
 
@@ -44,8 +47,7 @@ def read_index(folder: Path) -> list[Shard]:
         index = json.loads(path.read_bytes())
         if index["version"] != 2:
             raise UserError(f"{path} has version {index['version']!r}, and megalm reads MDS version 2.")
-        entries = _typed(index["shards"], list)
-        return [_parse_shard(path, entry) for entry in entries if _typed(entry["samples"], int)]
+        return [_parse_shard(path, entry) for entry in _typed(index["shards"], list)]
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:
@@ -53,14 +55,19 @@ def read_index(folder: Path) -> list[Shard]:
         raise UserError(f"{path} is damaged, or is no MDS index: {cause}. Copy or write the folder again.") from None
 
 
-def check_header(shard: Shard, content: np.ndarray) -> None:
-    offsets = np.frombuffer(content.data, "<u4", shard.rows + 1, 4)
-    if struct.unpack_from("<I", content.data)[0] != shard.rows:
-        raise DamagedShard(f"it does not hold the {shard.rows} rows that index.json gives it")
-    if offsets[0] < 4 * (shard.rows + 2) or offsets[-1] != len(content) or (offsets[1:] < offsets[:-1]).any():
+def check_row_count(shard: Shard, start: bytes) -> None:
+    if (rows := int.from_bytes(start[:4], "little")) != shard.rows:
+        raise DamagedShard(f"it does not hold the {shard.rows} rows that index.json gives it, but {rows}")
+
+
+def check_header(shard: Shard, read: Read) -> None:
+    check_row_count(shard, read(0, 4))
+    offsets = np.frombuffer(read(4, 4 * (shard.rows + 1)), "<u4")
+    settings_start = 4 * (shard.rows + 2)
+    if offsets[0] < settings_start or offsets[-1] != shard.size or (offsets[1:] < offsets[:-1]).any():
         raise DamagedShard("its row offsets are out of order")
     try:
-        settings = json.loads(content[4 * (shard.rows + 2) : offsets[0]].tobytes() or b"{}")
+        settings = json.loads(read(settings_start, int(offsets[0]) - settings_start) or b"{}")
         agree = all(settings.get(key, shard.columns[key]) == shard.columns[key] for key in COLUMN_KEYS)
     except (ValueError, AttributeError, RecursionError):
         agree = False
@@ -68,10 +75,11 @@ def check_header(shard: Shard, content: np.ndarray) -> None:
         raise DamagedShard("its columns are not those in index.json")
 
 
-def read_row(shard: Shard, content: np.ndarray, number: int) -> Row:
-    """The arrays are views of `content`, unless the row's documents leave gaps and have to be joined."""
-    start, stop = struct.unpack_from("<II", content.data, 4 + 4 * number)
-    arrays = _decode_columns(shard, content.data[start:stop])
+def read_row(shard: Shard, read: Read, number: int) -> Row:
+    start, stop = struct.unpack("<II", read(4 + 4 * number, 8))
+    if not start <= stop <= shard.size:
+        raise DamagedShard("its row offsets are out of order")
+    arrays = _decode_columns(shard, memoryview(read(start, stop - start)))
     tokens = arrays[shard.token_column]
     spans = arrays.get("indices")
     mask = arrays.get("mask")
@@ -105,7 +113,7 @@ def _parse_shard(index: Path, entry: dict[str, Any]) -> Shard:
             raise UserError(f"{index} stores {name} as {encoding!r}. It must be an array of integers (ndarray:uint32).")
     if token_column is None:
         raise UserError(f"{index} has no column input_ids or tokens, only {', '.join(names)}. Tokenize it first.")
-    raw, rows = entry["raw_data"], entry["samples"]
+    raw, rows = entry["raw_data"], _typed(entry["samples"], int)
     if not 4 * (rows + 2) <= _typed(raw["bytes"], int) < 2**32:
         raise ValueError(f"{raw['basename']} cannot hold {rows} rows in {raw['bytes']} bytes")
     columns = {key: entry[key] for key in COLUMN_KEYS}
@@ -113,8 +121,8 @@ def _parse_shard(index: Path, entry: dict[str, Any]) -> Shard:
     return Shard(rows, columns, token_column, raw["bytes"], hashes, *_find_file(index.parent, entry))
 
 
-def _find_file(folder: Path, entry: dict[str, Any]) -> tuple[Path, str | None]:
-    """A shard's file and that file's compression."""
+def _find_file(folder: Path, entry: dict[str, Any]) -> tuple[Path, Stamp, str | None]:
+    """A shard's file, with its stamp and compression."""
     raw = entry["raw_data"]
     for stored in filter(None, (raw, entry.get("zip_data"))):
         name = PurePosixPath(_typed(stored["basename"], str))
@@ -122,13 +130,13 @@ def _find_file(folder: Path, entry: dict[str, Any]) -> tuple[Path, str | None]:
             raise ValueError(f"the shard {stored['basename']!r} is not inside the folder")
         if not (path := folder / name).is_file():
             continue
-        if (size := path.stat().st_size) != _typed(stored["bytes"], int):
-            sizes = f"it has {size:,} bytes, and index.json gives it {stored['bytes']:,}"
+        if (stamp := Stamp.of(path)).size != _typed(stored["bytes"], int):
+            sizes = f"it has {stamp.size:,} bytes, and index.json gives it {stored['bytes']:,}"
             raise UserError(f"{path} is truncated or damaged: {sizes}. Copy it again.")
         compression = None if stored is raw else _typed(entry["compression"], str).partition(":")[0]
         if compression not in (None, *COMPRESSIONS):
             raise UserError(f"{path} is compressed with {compression!r}. Use one of {', '.join(COMPRESSIONS)}.")
-        return path, compression
+        return path, stamp, compression
     raise UserError(f"{path} is missing. Copy the whole MDS folder.")
 
 

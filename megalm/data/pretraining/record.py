@@ -60,17 +60,22 @@ def read_record(prefix: str | Path) -> Record | None:
     return Record(**{name: entries[name] for name in FIELDS}, tokenizer_folder=folder)
 
 
-def write_record(prefix: str | Path, record: Record, data: tuple[Path, Path] | None = None) -> None:
-    """Writes the record for the pair at `prefix`, or for the .bin and .idx in `data` that will be renamed to it."""
+def write_record(prefix: str | Path, record: Record) -> None:
+    """Writes the record for the pair at `prefix`."""
+    with atomic_write(record_path(prefix)) as temporary:
+        temporary.write_text(record_text(record, temporary.parent, Path(f"{prefix}.bin"), Path(f"{prefix}.idx")))
+
+
+def record_text(record: Record, folder: Path, tokens: Path, index: Path) -> str:
+    """The record for a .bin and an .idx that are in `folder` or will be moved there. Copies the tokenizer there."""
     files = record.tokenizer_files()
     entries = {
         "version": VERSION,
         **{name: getattr(record, name) for name in FIELDS},
-        "tokenizer": keep_tokenizer(files, record_path(prefix).parent).name if files else None,
-        "data": _stamp(*(data or (Path(f"{prefix}.bin"), Path(f"{prefix}.idx")))),
+        "tokenizer": keep_tokenizer(files, folder).name if files else None,
+        "data": _stamp(tokens, index),
     }
-    with atomic_write(record_path(prefix)) as temporary:
-        temporary.write_text(json.dumps(entries, indent=2) + "\n")
+    return json.dumps(entries, indent=2) + "\n"
 
 
 def keep_tokenizer(files: Mapping[str, bytes], parent: Path) -> Path:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, islice
 
 import numpy as np
 
+from megalm.data.datafile import StoredArray
 from megalm.data.pretraining.indexed import chunks
 from megalm.data.pretraining.masks import Row
 from megalm.data.pretraining.mds import Mds
@@ -44,7 +45,7 @@ class PackedSamples:
     def _documents(self, epoch: int, slots: np.ndarray) -> np.ndarray:
         return self.numbers.start + self._shuffle(len(self.numbers), (*self.key, "documents", epoch))[slots]
 
-    def _load_epoch_index(self, epoch: int) -> np.ndarray:
+    def _load_epoch_index(self, epoch: int) -> np.ndarray | StoredArray:
         """The token offset of each block of the epoch's shuffled documents, followed by the total."""
 
         def build() -> Iterator[np.ndarray]:
@@ -56,6 +57,7 @@ class PackedSamples:
                 blocks = np.add.reduceat(shuffled, np.arange(0, len(shuffled), BLOCK), dtype=np.int64)
                 sums = sums[-1] + np.cumsum(blocks)
                 yield sums
+            self.source.check_indices()
 
         if len(self.numbers) < MIN_CACHED_DOCUMENTS and not (self.source.cache.chosen and epoch == 0):
             return np.concatenate(list(build()))
@@ -64,7 +66,7 @@ class PackedSamples:
 
     def _cut(self, epoch: int, starts: np.ndarray) -> list[Row]:
         """The seq_length + 1 tokens from each of `starts`, which are offsets into the concatenated documents."""
-        block_offsets = self._epoch_index(epoch)
+        block_offsets = np.asarray(self._epoch_index(epoch))
         count = len(self.numbers)
         edges = np.stack([starts, starts + self.seq_length], axis=1)
         reached = (block_offsets.searchsorted(edges, "right") - 1).tolist()
@@ -74,19 +76,20 @@ class PackedSamples:
         lengths = self.source.lengths[documents] * (slots < count)
         ends = block_offsets[blocks, None] + lengths.cumsum(axis=1, dtype=np.int64)
         if (ends[:, -1] != block_offsets[blocks + 1]).any():
+            self.source.check_indices()
             raise UserError(f"{self.source.name} has changed since it was indexed. Copy or preprocess it again.")
 
         numbers, begins, sizes = (array.ravel().tolist() for array in (documents, ends - lengths, lengths))
-        rows = []
-        for start, (first, last) in zip(starts.tolist(), ends.ravel().searchsorted(edges, "right"), strict=True):
-            stop = start + self.seq_length + 1
-            pieces = [
-                self.source[numbers[slot]][max(start - begins[slot], 0) : stop - begins[slot]]
+        samples = [
+            [
+                (numbers[slot], slice(max(start - begins[slot], 0), start + self.seq_length + 1 - begins[slot]))
                 for slot in range(first, last + 1)
                 if sizes[slot]
             ]
-            rows.append(Row(np.concatenate(pieces, dtype=np.int64)))
-        return rows
+            for start, (first, last) in zip(starts.tolist(), ends.ravel().searchsorted(edges, "right"), strict=True)
+        ]
+        tokens = iter(self.source.read([piece for pieces in samples for piece in pieces]))
+        return [Row(np.concatenate(list(islice(tokens, len(pieces))), dtype=np.int64)) for pieces in samples]
 
 
 class RowSamples:
@@ -103,7 +106,7 @@ class RowSamples:
         rows = []
         for epoch, group in groupby(indices, lambda index: index // self.size):
             order = self._shuffle(self.size, (*self.key, "rows", epoch))[np.array([i % self.size for i in group])]
-            rows += [self.source[self.numbers[number]] for number in order.tolist()]
+            rows += self.source.read([self.numbers[number] for number in order.tolist()])
         return rows
 
 

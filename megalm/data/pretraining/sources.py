@@ -16,7 +16,8 @@ import numpy as np
 from megalm.config.data import SPLITS, DataFlags, split_shares, weighted_paths
 from megalm.config.flags import flag_name
 from megalm.data.cache import Cache, open_cache
-from megalm.data.pretraining.indexed import Indexed, Mapper, chunks, open_indexed, recent_maps
+from megalm.data.datafile import Opener, StoredArray, recent_files, unchanged
+from megalm.data.pretraining.indexed import Indexed, chunks, open_indexed
 from megalm.data.pretraining.mds import Mds
 from megalm.data.pretraining.record import Record, read_record
 from megalm.errors import UserError
@@ -35,25 +36,27 @@ class Documents:
         self.cache = cache
         self.fingerprint = _digest([file.fingerprint for file in files])
         # The fingerprint samples the content, so cached indices also depend on the modification times.
-        self.cache_key = _digest([(file.fingerprint, file.modified) for file in files])
+        self.cache_key = _digest([(file.fingerprint, file.idx.stamp.mtime_ns) for file in files])
         self._first_documents = [0, *accumulate(file.count for file in files)]
         self._first_tokens = [0, *accumulate(file.token_count for file in files)]
         self.count = self._first_documents[-1]
         self._verified = False
 
-    def __getitem__(self, number: int) -> np.ndarray:
-        part = bisect_right(self._first_documents, number) - 1
-        return self.files[part][number - self._first_documents[part]]
+    def read(self, pieces: Sequence[tuple[int, slice]]) -> list[np.ndarray]:
+        """The given part of each numbered document. Each file that is touched is checked once."""
+        located = [(*self._locate(number), part) for number, part in pieces]
+        pairs = (self.files[index] for index in {index for index, _, _ in located})
+        with unchanged(file for pair in pairs for file in (pair.bin, pair.idx)):
+            return [self.files[index].read(number, part) for index, number, part in located]
 
     @cached_property
-    def _all_lengths(self) -> np.ndarray:
-        if self.cache.chosen or self.count >= MIN_CACHED_DOCUMENTS:
+    def lengths(self) -> np.ndarray | StoredArray:
+        large = self.count >= MIN_CACHED_DOCUMENTS
+        if len(self.files) == 1 and large:
+            return self.files[0].lengths
+        if len(self.files) > 1 and (large or self.cache.chosen):
             return self.cache.array("lengths", (self.cache_key,), "<i4", self.length_chunks)
         return np.concatenate(list(self.length_chunks()))
-
-    @property
-    def lengths(self) -> np.ndarray:
-        return self.files[0].lengths if len(self.files) == 1 else self._all_lengths
 
     def length_chunks(self) -> Iterator[np.ndarray]:
         self.verify()
@@ -68,11 +71,21 @@ class Documents:
                 file.verify()
             self._verified = True
 
+    def check_indices(self) -> None:
+        for file in self.files:
+            file.idx.check()
+
     def _tokens_before(self, number: int) -> int:
         if number == self.count:
             return self._first_tokens[-1]
-        part = bisect_right(self._first_documents, number) - 1
-        return self._first_tokens[part] + self.files[part].span(number - self._first_documents[part])[0]
+        index, number = self._locate(number)
+        with unchanged([self.files[index].idx]):
+            return self._first_tokens[index] + self.files[index].span(number)[0]
+
+    def _locate(self, number: int) -> tuple[int, int]:
+        """The index of a document's file, and the document's number in that file."""
+        index = bisect_right(self._first_documents, number) - 1
+        return index, number - self._first_documents[index]
 
 
 def _digest(parts: Sequence[object]) -> str:
@@ -101,11 +114,11 @@ def open_sources(data: DataFlags) -> Sources:
     if not (data.data_path or data.train_data_path):
         raise UserError("there is no data to train on. Give --data-path, such as the prefix that preprocess printed.")
     cache = open_cache(data.data_cache_path)
-    mapped = recent_maps()
+    opener = recent_files()
 
     def opened(name: str) -> list[tuple[Fraction | None, DataSource]]:
         paths = weighted_paths(getattr(data, name), flag_name(name))
-        return [(weight, open_data_source(path, cache, mapped)) for weight, path in paths]
+        return [(weight, open_data_source(path, cache, opener)) for weight, path in paths]
 
     parts: dict[str, list[WeightedSource]] = {}
     divided = opened("data_path")
@@ -119,12 +132,12 @@ def open_sources(data: DataFlags) -> Sources:
     return Sources(parts, common_record(records))
 
 
-def open_data_source(path: str, cache: Cache, mapped: Mapper) -> DataSource:
+def open_data_source(path: str, cache: Cache, opener: Opener) -> DataSource:
     folder = Path(os.path.expanduser(path))
     if (folder / "index.json").is_file() and not os.path.isfile(f"{folder}.idx"):
-        return Mds(path, folder, cache, mapped)
+        return Mds(path, folder, cache, opener)
     prefixes = find_prefixes(path)
-    files = [open_indexed(prefix, mapped) for prefix in prefixes]
+    files = [open_indexed(prefix, opener) for prefix in prefixes]
     return Documents(path, files, common_record((prefix, read_record(prefix)) for prefix in prefixes), cache)
 
 

@@ -12,7 +12,7 @@ from megalm.errors import UserError
 
 EDGES = 2 ** np.arange(33, dtype=np.int64)
 PROBES = 32
-PROBED_TOKENS = 1 << 20
+PROBED_PARTS = (slice(1), slice(-(1 << 20), None))  # A document's first token, and its end.
 COUNTED_ROWS = 4096
 
 
@@ -62,11 +62,12 @@ def check_boundaries(source: DataSource, masks: MaskFlags, eod: int | None) -> N
         probed = (source[number].tokens for number in _probed_rows(range(source.count)))
     else:
         evenly_spaced = ((source.count - 1) * probe // PROBES for probe in range(PROBES + 1))
-        probed = (source[number] for number in sorted({*range(min(source.count, PROBES)), *evenly_spaced}))
+        numbers = sorted({*range(min(source.count, PROBES)), *evenly_spaced})
+        probed = (np.concatenate(source.read([(number, part) for part in PROBED_PARTS])) for number in numbers)
     # Without --append-eod, the token marks boundaries only if every document has it, for example as its BOS.
     record = source.record
     enough = all if record and record.eod == eod and not record.appended_eod else any
-    if not enough((tokens[-PROBED_TOKENS:] == eod).any() or tokens[0] == eod for tokens in probed if len(tokens)):
+    if not enough((tokens == eod).any() for tokens in probed if len(tokens)):
         raise UserError(
             f"the documents of {source.name} do not end with token {eod}, so {flags} cannot find them. "
             "Preprocess with --append-eod, or give the right --eod-token."

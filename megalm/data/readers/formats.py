@@ -31,6 +31,7 @@ NOT_TEXT = {
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 OBJECT_START = re.compile(r'\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1a]")
 OBJECT_LINE = re.compile(r"^" + OBJECT_START.pattern, re.MULTILINE)
 Documents = Iterator[tuple[int, str | None]]  # Each document's first line number, and its text (None if too long).
 TOO_LARGE_ADVICE = "Cut the text with --text-unit paragraph or line, or raise the limit with --max-record-mb"
@@ -55,6 +56,7 @@ def text_file_rows(stream: io.BufferedReader, name: str, flags: ReadFlags, keys:
     try:
         start = codecs.getincrementaldecoder(text.encoding)(text.errors or "strict").decode(head)
         start = re.sub(r"\r\n?", "\n", start).removeprefix(BOM)
+        _check_encoding(start, name, text.encoding, flags)
         kind = flags.input_format or _detect_format(start, name, keys, whole_file=len(head) < HEAD_BYTES)
         if reader := {"jsonl": jsonl_rows, "json": json_rows, "text": plain_text_rows}.get(kind):
             yield from reader(text, name, flags, keys)
@@ -67,12 +69,29 @@ def text_file_rows(stream: io.BufferedReader, name: str, flags: ReadFlags, keys:
         yield BadRow(f"{name}, last line", "the file ends in the middle of a character")
 
 
-def _detect_format(start: str, name: str, keys: Sequence[str], whole_file: bool) -> str:
-    if start.count("\0") * 100 > len(start) and not OBJECT_START.match(start):
+def _check_encoding(start: str, name: str, encoding: str, flags: ReadFlags) -> None:
+    """Refuses a file whose decoded start looks like binary data, or like UTF-16 that was decoded wrongly."""
+    requested = flags.encoding and codecs.lookup(flags.encoding).name
+    if OBJECT_START.match(start.lstrip("[ \n")) or (requested and flags.input_format and requested != "utf-16"):
+        return
+    nuls = start.count("\0")
+    suspect = nuls * 100 > len(start)
+    if encoding in ("utf-16-le", "utf-16-be") and requested != encoding:  # The first character gave the byte order.
+        spaces, swapped = (sum(map(start.count, characters)) for characters in (" \n", "\u2000\u0a00"))
+        mostly_latin = len(start.encode("latin-1", "ignore")) >= 0.9 * len(start)
+        suspect |= swapped > spaces or not (spaces or mostly_latin or requested)
+    elif encoding == "utf-8" and not requested:
+        # UTF-16 has a NUL in each line break and space, and a control byte in each letter of most alphabets.
+        suspect |= nuls > 0 and (nuls * 2 >= start.count("\n") or not is_unicode(start))
+        suspect |= len(CONTROL_CHARACTER.findall(start)) * 4 > len(start)
+    if suspect:
         raise UserError(
-            f"{name} is not text, Parquet or Arrow. If it is UTF-16 without a byte-order mark, give --encoding "
-            "utf-16-le or utf-16-be. If it is other text, give --input-format."
+            f"{name} is not text, Parquet or Arrow, or its encoding is unclear. If it is UTF-16 without a byte-order "
+            "mark, give --encoding utf-16-le or utf-16-be. If it is other text, give --encoding and --input-format."
         )
+
+
+def _detect_format(start: str, name: str, keys: Sequence[str], whole_file: bool) -> str:
     by_name = EXTENSIONS.get(extension_of(name))
     body = start.lstrip()
     if by_name == "table" and not body:

@@ -15,6 +15,7 @@ from megalm.data.readers.row import BadRow, Row, Rows, missing_keys, too_large
 from megalm.data.readers.streams import decompressed, is_unicode
 from megalm.data.readers.tables import hub_rows, is_table, table_rows
 from megalm.errors import UserError
+from megalm.files import TEMPORARY_ADVICE, explaining_full_disk
 
 MAX_EXAMPLES = 3  # The number of skipped rows that are shown to the user.
 
@@ -39,7 +40,7 @@ class Reader:
     def rows(self, source: Input, only_keys: bool = False) -> Iterator[Row]:
         """The rows that have every key. With `only_keys`, the other columns of Parquet and Arrow are not read."""
         wanted = set(self.keys)
-        for row in hub_rows(source.name, self.flags) if source.on_hub else self._file_rows(source.name, only_keys):
+        for row in hub_rows(source) if source.on_hub else self._file_rows(source.name, only_keys):
             if isinstance(row, BadRow):
                 self.reject(row)
             elif not wanted <= row.fields.keys():
@@ -77,8 +78,11 @@ class Reader:
             elif not is_table((stream := decompressed(file, name, self.on_bytes)).peek()):
                 yield from text_file_rows(stream, name, self.flags, self.keys)
             else:
-                with tempfile.TemporaryFile() as copy:  # Parquet's footer is read first, which needs a seekable file.
+                # Parquet's footer is read first, which needs a seekable file.
+                where = f"a copy of {name} in {tempfile.gettempdir()}"
+                with explaining_full_disk(where, TEMPORARY_ADVICE), tempfile.TemporaryFile() as copy:
                     shutil.copyfileobj(stream, copy)
+                    copy.flush()
                     yield from table_rows(copy, name, self.keys, only_keys)
 
     def _with_progress(self, rows: Rows, file: BinaryIO) -> Rows:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any, BinaryIO
 
-from megalm.config.data import ReadFlags
+from megalm.data.readers.inputs import Input
 from megalm.data.readers.row import BadRow, Row, Rows, missing_keys
 from megalm.data.readers.streams import BAD_ENCODING
 from megalm.errors import UserError
@@ -69,14 +69,14 @@ def _as_python(batch: Any) -> list[dict[str, Any] | None]:
         return [None] if len(batch) == 1 else [_as_python(batch.slice(row, 1))[0] for row in range(len(batch))]
 
 
-def hub_rows(name: str, flags: ReadFlags) -> Iterator[Row]:
+def hub_rows(source: Input) -> Iterator[Row]:
     """Streams a data set from the hub, without storing it on disk."""
-    with hub_errors(name, "Check the name, --dataset-config and --dataset-split"):
+    with hub_errors(source.name, "Check the name, --dataset-config and --dataset-split"):
         import datasets
 
-        rows = datasets.load_dataset(name, flags.dataset_config, split=flags.dataset_split or "train", streaming=True)
+        rows = datasets.load_dataset(source.name, source.config, split=source.split, streaming=True)
         for number, fields in enumerate(rows, 1):
-            yield Row(fields, name, number, "table")
+            yield Row(fields, source.name, number, "table")
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 import pytest
 
-from megalm.data.readers.splits import local_splits
+from megalm.compat.splits import local_splits
 from megalm.errors import UserError
 
 
