@@ -10,7 +10,7 @@ from megalm.compat import trainer
 from megalm.compat.run import NEVER, run
 from megalm.compat.table import Call, Option, Program, Values
 from megalm.data.cache import open_cache
-from megalm.data.pretraining.indexed import recent_maps
+from megalm.data.datafile import recent_files
 from megalm.data.pretraining.sources import open_data_source
 from megalm.errors import UserError
 
@@ -76,8 +76,8 @@ def _data_blend(call: Call, name: str) -> tuple[str, ...]:
     if "#" not in marks:
         return tuple(source["path"] for source in sources)
     cache = open_cache(call.native.get("data_cache_path"))
-    maps = recent_maps()
-    rows = [open_data_source(source["path"], cache, maps).count * float(source["amount"] or 1) for source in sources]
+    opener = recent_files()
+    rows = [open_data_source(source["path"], cache, opener).count * float(source["amount"] or 1) for source in sources]
     return tuple(word for n, source in zip(rows, sources, strict=True) for word in (f"{n:.12g}", source["path"]))
 
 

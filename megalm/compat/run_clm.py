@@ -20,9 +20,8 @@ from megalm.data.preprocess.config import PreprocessConfig
 from megalm.data.preprocess.pipeline import default_workers, preprocess
 from megalm.data.pretraining.samples import samples_of
 from megalm.data.pretraining.sources import open_sources
-from megalm.data.readers.inputs import list_inputs
+from megalm.data.readers.inputs import inputs_of, split_of
 from megalm.data.readers.reader import read_rows
-from megalm.data.rows.encode import split_of
 from megalm.errors import UserError
 from megalm.tokenizer.load import load_tokenizer
 
@@ -60,7 +59,7 @@ def _cache_key(name: str) -> str:
     """An input's part of the cache key: a hub data set's name, or the paths, sizes and times of local files."""
     if not os.path.exists(name):
         return name
-    files = sorted(os.path.realpath(source.name) for source in list_inputs([name], ReadFlags()))
+    files = sorted(os.path.realpath(source.name) for source in inputs_of(name, ReadFlags()))
     return repr([(file, os.stat(file).st_size, os.stat(file).st_mtime_ns) for file in files])
 
 
@@ -131,7 +130,7 @@ def _data_flags(call: Call) -> Values:
         raise UserError("there is no data. Give --dataset_name or --train_file.")
     flags = {name: call.native.get(name) for name in ("tokenizer_type", "vocab_file", "merge_file")}
     flags["tokenizer_model"] = call["tokenizer_name"] or (None if flags["vocab_file"] else call["model_name_or_path"])
-    flags["dataset_config"] = name and call["dataset_config_name"]
+    flags["dataset_config"] = name and not Path(name).expanduser().exists() and call["dataset_config_name"]
     workers = call["preprocessing_num_workers"]
     train = tokenized(call, split_in(splits, "train", name), flags, workers)
     if "validation" not in splits:

@@ -109,7 +109,7 @@ def _number(word: str) -> Fraction | None:
     return None if value is None else Fraction(repr(value))
 
 
-INPUT_HELP = "input files, folders, quoted globs, or Hugging Face data sets; read in sorted order"
+INPUT_HELP = "input files, folders, quoted globs, or Hugging Face data sets, as PATH[@SPLIT]; read in sorted order"
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Encoded fine-tuning examples in a memory-mapped cache file, their held-out split, and their order in each epoch.
+"""Encoded fine-tuning examples in a cache file, their held-out split, and their order in each epoch.
 
 The file holds each array's concatenated values and its offsets, then a JSON footer and the footer's length.
 """
@@ -8,7 +8,7 @@ import json
 import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from megalm.data.cache import load_or_build, read_checksummed, write_checksummed
-from megalm.data.pretraining.indexed import map_file
+from megalm.data.datafile import DataFile, Stamp, StoredArray, changed_error
 from megalm.data.shuffle import Shuffle
 from megalm.errors import UserError
 
@@ -33,6 +33,7 @@ class Rows:
     """A sequence of examples, each a few named flat arrays. Pickling sends the path and not the data."""
 
     path: Path
+    stamp: Stamp
     size: int
     digest: str  # SHA-256 of the examples, without the footer. Checkpoints store it.
     notes: dict[str, Any]  # Counts of truncated, dropped and bad rows, and a hash of the inputs.
@@ -42,21 +43,30 @@ class Rows:
         return self.size
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        """One example, as read-only views of the file."""
-        return {name: values[offsets[index] : offsets[index + 1]] for name, (values, offsets) in self.columns.items()}
+        """One example, as read-only arrays."""
+        return {name: values[slice(*offsets[index : index + 2])] for name, (values, offsets) in self.columns.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "columns"}
 
     @cached_property
-    def columns(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    def columns(self) -> dict[str, tuple[StoredArray, StoredArray]]:
         """For each name, all examples' values concatenated, and the `size + 1` offsets that divide them."""
-        content = map_file(str(self.path))
+        file = DataFile(str(self.path), self._current_stamp(), in_cache=True)
         columns = {}
         for name, (dtype, values_start, offsets_start) in self.places.items():
-            offsets = np.frombuffer(content, "<i8", self.size + 1, offsets_start)
-            columns[name] = np.frombuffer(content, dtype, int(offsets[-1]), values_start), offsets
+            offsets = StoredArray(file, "<i8", self.size + 1, offsets_start)
+            columns[name] = StoredArray(file, dtype, int(offsets[-1:][0]), values_start), offsets
         return columns
+
+    def _current_stamp(self) -> Stamp:
+        """Another job may have rebuilt the cache entry since it was loaded, which is harmless if the rows are equal."""
+        with suppress(OSError):
+            if Stamp.of(self.path).matches(self.stamp):
+                return self.stamp
+        if (rebuilt := _load(self.path)) is None or rebuilt.digest != self.digest:
+            raise changed_error(self.path)
+        return rebuilt.stamp
 
 
 def cached_rows(path: Path, dtypes: Mapping[str, str], build: Callable[[dict[str, Any]], Iterable[Arrays]]) -> Rows:
@@ -65,7 +75,8 @@ def cached_rows(path: Path, dtypes: Mapping[str, str], build: Callable[[dict[str
         return load_or_build(path, _load, lambda: write_checksummed(path, _serialize(path.parent, dtypes, build)))
     except OSError as error:
         raise UserError(
-            f"cannot write the encoded rows in {path.parent}: {error.strerror}. Use another --data-cache-path."
+            f"cannot write the encoded rows in {path.parent}: {error.strerror}. Nothing of them is kept, and the "
+            "cache's other entries are unchanged. Free some space, or use another --data-cache-path."
         ) from None
 
 
@@ -100,7 +111,7 @@ def _load(path: Path) -> Rows | None:
         return None
     length = int.from_bytes(content[-LENGTH_BYTES:].tobytes(), "little")
     footer = json.loads(content[-LENGTH_BYTES - length : -LENGTH_BYTES].tobytes())
-    return Rows(path, **footer) if footer.pop("version") == VERSION else None
+    return Rows(path, content.file.stamp, **footer) if footer.pop("version") == VERSION else None
 
 
 @dataclass(frozen=True)

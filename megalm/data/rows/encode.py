@@ -17,7 +17,7 @@ from typing import Any, Protocol
 from megalm.config.data import ReadFlags
 from megalm.data.cache import Cache
 from megalm.data.readers.formats import EXTENSIONS, extension_of
-from megalm.data.readers.inputs import Input, list_inputs
+from megalm.data.readers.inputs import Input, inputs_of
 from megalm.data.readers.reader import BadRow, Reader, Row
 from megalm.data.readers.row import missing_keys
 from megalm.data.rows.dataset import VERSION, Arrays, Rows, cached_rows
@@ -73,26 +73,16 @@ class Reading:
 @dataclass(frozen=True)
 class RowInput:
     source: Input
-    flags: ReadFlags  # With the split that the input's name selects.
+    flags: ReadFlags
 
 
-def find_inputs(names: Sequence[str], flags: ReadFlags) -> list[RowInput]:
-    """The named inputs in order, without duplicates. `PATH@SPLIT` is a split of a Hugging Face data set."""
-    found: dict[tuple[str, str | None], RowInput] = {}
+def find_inputs(names: Sequence[str], flags: ReadFlags, evaluating: bool = False) -> list[RowInput]:
+    """The inputs of each PATH[@SPLIT] in order, without duplicates."""
+    found: dict[tuple[str, ...], RowInput] = {}
     for name in names:
-        path, split = split_of(name)
-        split_flags = replace(flags, dataset_split=split or flags.dataset_split)
-        for source in list_inputs([path], replace(split_flags, dataset_config=None)):
-            key = (source.name, split_flags.dataset_split) if source.on_hub else (os.path.abspath(source.name), None)
-            found.setdefault(key, RowInput(source, split_flags))
+        for source in inputs_of(name, flags, evaluating):
+            found.setdefault(source.key, RowInput(source, flags))
     return list(found.values())
-
-
-def split_of(name: str) -> tuple[str, str | None]:
-    """Parses PATH[@SPLIT]."""
-    path, _, split = name.rpartition("@")
-    plain = not path or "/" in split or "." in split or os.path.exists(os.path.expanduser(name))
-    return (name, None) if plain else (path, split)
 
 
 def encode_rows(inputs: Sequence[RowInput], encoder: Encoder, reading: Reading) -> Rows:
@@ -123,7 +113,7 @@ def _cache_key(row_input: RowInput) -> list[str | None] | None:
     """An input's part of the cache key: a file's hash, a hub data set's name, or None for a pipe."""
     name = row_input.source.name
     if row_input.source.on_hub:
-        return [name, row_input.flags.dataset_config, row_input.flags.dataset_split or "train"]
+        return [name, row_input.source.config, row_input.source.split]
     if not os.path.isfile(name):
         return None
     try:

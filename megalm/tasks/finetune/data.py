@@ -16,9 +16,10 @@ from megalm.checkpoint.load import open_model
 from megalm.config.flags import with_flags_set
 from megalm.config.validation import check_backend, resolve_settings
 from megalm.data.cache import open_cache
+from megalm.data.readers.inputs import check_dataset_flags, notes_of, split_of
 from megalm.data.rows.chat import CHATML, CHATML_TOKENS, Chat
 from megalm.data.rows.dataset import Rows, Subset, hold_out
-from megalm.data.rows.encode import Encoder, MalformedRow, Reading, counts_of, encode_rows, find_inputs, split_of
+from megalm.data.rows.encode import Encoder, MalformedRow, Reading, counts_of, encode_rows, find_inputs
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
 from megalm.tasks.finetune.config import HELD_OUT, FinetuneSettings, SampleFlags, check_finetune, last_step
@@ -52,14 +53,15 @@ def encode_data(
     settings: FinetuneSettings, reading: Reading, encoder: Encoder, extra: ExtraSets, resources: ResourcesT
 ) -> RowData[ResourcesT]:
     data = settings.data
-    lines = []
     others = replace(reading.flags, dataset_split=None)  # --dataset-split is the training data's.
     training = find_inputs(data.train_data, reading.flags)
-    sets = {name: find_inputs(paths, others) for name, paths in named_sets(data.eval_data).items()}
+    sets = {name: find_inputs(paths, others, evaluating=True) for name, paths in named_sets(data.eval_data).items()}
     more = {name: find_inputs(paths, others) for name, (paths, _) in extra.items()}
-    everything = [named for inputs in (training, *sets.values(), *more.values()) for named in inputs]
-    if others.dataset_config and not any(named.source.on_hub for named in everything):
-        raise UserError("--dataset-config is for a data set on the hub, and no input is one.")
+    everything = [named.source for inputs in (training, *sets.values(), *more.values()) for named in inputs]
+    check_dataset_flags(everything, others)
+    if training:
+        check_dataset_flags([named.source for named in training], replace(reading.flags, dataset_config=None))
+    lines = [note if note.startswith("warning") else f"data: {note}" for note in notes_of(everything)]
     if data.eval_share and HELD_OUT in sets:
         raise UserError(f"--eval-share makes the set {HELD_OUT!r}. Give the one in --eval-data another NAME=.")
 
@@ -81,6 +83,8 @@ def encode_data(
         evaluation[name] = Subset(counted(f"--eval-data {name}", encode_rows(inputs, encoder, reading)))
         if train and evaluation[name].rows.digest == train.rows.digest:
             lines.append(f"warning: --eval-data {name} is the training data. PATH@SPLIT names another split.")
+        elif {named.source.key for named in inputs} & {named.source.key for named in training}:
+            lines.append(f"warning: --eval-data {name} includes training data. PATH@SPLIT names another split.")
     parts = {name: Subset(counted(name, encode_rows(more[name], extra[name][1], reading))) for name in extra}
     first = (train or next(iter(evaluation.values()))).rows[0]
     return RowData(train, evaluation, parts, [*lines, *encoder.show(first)], resources)
