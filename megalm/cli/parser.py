@@ -1,15 +1,21 @@
 """Reads a command line, and the YAML file that it names, into a command's settings."""
 
 import argparse
-import difflib
 import re
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import MISSING
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from megalm.config import megatron
+from megalm.config.deepspeed import read_entries
 from megalm.config.flags import Flag, build_settings, flag_name, flag_values, flags_by_name, flags_of
+from megalm.config.refusals import Refusals, read_settings_file, spellings_of
+from megalm.config.settings import Settings
 from megalm.errors import UserError
+from megalm.launch.environment import launcher_ranks
+from megalm.limits import SETTINGS_FILE_BYTES
 
 T = TypeVar("T")
 Advice = Mapping[str, str]  # For flags that other trainers have, what to use here.
@@ -30,25 +36,31 @@ def parse(settings: type[T], words: Sequence[str], command: str, about: str, rep
 def given_flags(
     settings: type, words: Sequence[str], command: str, about: str, replaced: Advice = NO_ADVICE, as_text: bool = False
 ) -> dict[str, Any]:
-    """The flags that the words and their --config file give. With `as_text`, the words' values stay as typed."""
-    names = flags_by_name(settings)
-    negated = [f"no_{name}" for name, flag in names.items() if flag.kind is bool]
-    known = {*names, *negated, "config", "help", "local_rank"}
-    cleaned = []
-    for word in words:
-        if word.startswith("--") and len(word) > 2:
-            typed, equals, value = word[2:].partition("=")
-            name = typed.replace("-", "_")
-            if name not in known:
-                raise UserError(_unknown(name, known, replaced))
-            word = flag_name(name) + equals + value
-        cleaned.append(word)
-    given = vars(_parser(settings, command, about).parse_args(cleaned))
-    given.pop("local_rank", None)  # Added by launchers, which also set LOCAL_RANK.
-    values = _read_file(Path(given.pop("config")), names, replaced) if "config" in given else {}
-    displaced = {rival for name, text in given.items() if text for rival in names[name].rivals}
+    """The flags that the words and their --config file give. With `as_text`, the words' values stay as typed.
+
+    A training command also takes Megatron's flags, and names those that have no effect in one line.
+    """
+    ours = flags_by_name(settings)
+    trains = issubclass(settings, Settings)
+    names = megatron.FLAGS | ours if trains else ours
+    refusals = Refusals(replaced)
+    parser = _parser(settings, command, about, [flag for name, flag in names.items() if name not in ours])
+    typed = _read_words(parser, words, names, refusals)
+    values = _read_file(Path(typed.pop("config")), names, refusals) if "config" in typed else {}
+    displaced = {rival for name, text in typed.items() if text for rival in names[name].rivals}
     values = {name: value for name, value in values.items() if name not in displaced}
-    return values | (given if as_text else {name: names[name].read(text) for name, text in given.items()})
+    for name, text in typed.items():
+        with refusals.collecting():
+            values[name] = text if as_text else names[name].read(text)
+    theirs = {name: values.pop(name) for name in list(values) if name not in ours}
+    values, idle = megatron.translate(theirs, values, refusals) if trains and not as_text else (values, [])
+    if refusals and values.get("deepspeed_config"):
+        with refusals.collecting():
+            read_entries(values["deepspeed_config"])
+    refusals.raise_any()
+    if idle and not ((ranks := launcher_ranks()) and ranks.rank):
+        print(f"note: these flags change nothing here: {' '.join(idle)}.", file=sys.stderr)
+    return values
 
 
 def as_yaml(settings: object) -> str:
@@ -59,15 +71,34 @@ def as_yaml(settings: object) -> str:
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
-def _unknown(name: str, known: set[str], replaced: Advice) -> str:
-    if name in replaced:
-        return f"{flag_name(name)} is not a flag of megalm: {replaced[name]}"
-    close = sorted(other for other in known if other.startswith(name))[:3] or difflib.get_close_matches(name, known, 1)
-    hint = f" Did you mean {' or '.join(map(flag_name, close))}?" if close else ""
-    return f"unknown flag {flag_name(name)}.{hint}"
+def _read_words(parser: Parser, words: Sequence[str], names: Mapping[str, Flag], refusals: Refusals) -> dict[str, Any]:
+    """The text of each known flag. An unknown flag is recorded, and skipped with its values."""
+    listed = {name: flag for name, flag in names.items() if flag.group}  # Megatron's have no group, nor a --no- form.
+    negated = [f"no_{name}" for name, flag in listed.items() if flag.kind is bool]
+    known = spellings_of([*names, *negated, "config", "help", "local_rank"])
+    kept = []
+    skipping = False
+    for word in words:
+        if word.startswith("--") and len(word) > 2:
+            typed, equals, value = word[2:].partition("=")
+            name = typed.replace("-", "_")
+            word = flag_name(name) + equals + value
+            if skipping := name not in known:
+                refusals.add_unknown(typed.replace("_", "-"), known)
+        if not skipping:
+            kept.append(word)
+    if {"-h", "--help"} & set(kept):
+        refusals.raise_any()
+    try:
+        given = vars(parser.parse_args(kept))
+    except UserError:
+        refusals.raise_any()  # The skipped words may have held a positional argument.
+        raise
+    given.pop("local_rank", None)  # Added by launchers, which also set LOCAL_RANK.
+    return given
 
 
-def _parser(settings: type, command: str, about: str) -> Parser:
+def _parser(settings: type, command: str, about: str, unlisted: Iterable[Flag]) -> Parser:
     flags = list(flags_of(settings))
     usage = "".join(f" {flag.name.upper()}{'...' if flag.many else ''}" for flag in flags if flag.positional)
     parser = Parser(
@@ -97,35 +128,56 @@ def _parser(settings: type, command: str, about: str) -> Parser:
         choices = "{" + ",".join(map(str, flag.choices)) + "}"
         metavar = choices if flag.choices else {int: "N", float: "X", str: "TEXT"}[flag.kind]
         groups[flag.group].add_argument(*spellings, dest=flag.name, metavar=metavar, **options)
+    for flag in unlisted:
+        if flag.kind is bool:
+            parser.add_argument(flag_name(flag.name), action="store_true", help=argparse.SUPPRESS)
+        else:
+            parser.add_argument(flag_name(flag.name), nargs="*" if flag.many else None, help=argparse.SUPPRESS)
     return parser
 
 
-def _read_file(path: Path, names: Mapping[str, Flag], replaced: Advice) -> dict[str, Any]:
+def _read_file(path: Path, names: Mapping[str, Flag], refusals: Refusals) -> dict[str, Any]:
+    import yaml
+
+    values = {}
+    known = spellings_of(names)
+    size = 0
+    for name, line, node in _entries(path):
+        place = f"{path}, line {line}"
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        size += sum(1 + len(item.value) for item in items)
+        if size > SETTINGS_FILE_BYTES:
+            raise UserError(f"{place}: aliases expand this file beyond {SETTINGS_FILE_BYTES:,} characters.")
+        flag = names.get(name.replace("-", "_"))
+        if node.tag.endswith(":null") and flag:
+            continue
+        if flag is None:
+            refusals.add_unknown(name.replace("_", "-"), known, place)
+        elif not all(isinstance(item, yaml.ScalarNode) for item in items):
+            refusals.add(f"{flag_name(name)} takes {'a list of values' if flag.many else 'one value'}.", place)
+        else:
+            entry = [item.value for item in items] if isinstance(node, yaml.SequenceNode) else node.value
+            if flag.many and isinstance(entry, str) and NUMBER_FIRST.match(entry):
+                entry = entry.split()  # As on a command line: `32 32 1000`, or `0.7 web 0.3 code`.
+            with refusals.collecting(place):
+                values[flag.name] = flag.read(entry)
+    return values
+
+
+def _entries(path: Path) -> Iterator[tuple[str, int, Any]]:
+    """Each key of the YAML file, with its line and its value's node."""
     import yaml
 
     try:
         # Nodes keep every scalar as it was typed: YAML 1.1 would read 1e-4 as text and 010 as eight.
-        document = yaml.compose(path.read_bytes(), yaml.SafeLoader)
-    except OSError as error:
-        raise UserError(f"cannot read --config {path}: {error.strerror}.") from None
+        document = yaml.compose(read_settings_file(path, "--config"), yaml.SafeLoader)
     except yaml.YAMLError as error:
         raise UserError(f"--config {path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(document, yaml.MappingNode | None):
+    except RecursionError:
+        raise UserError(f"--config {path} is nested too deeply. Use lines of the form `flag-name: value`.") from None
+    pairs = document.value if isinstance(document, yaml.MappingNode) else []
+    keys_are_text = all(isinstance(key, yaml.ScalarNode) for key, _ in pairs)
+    if not (isinstance(document, yaml.MappingNode | None) and keys_are_text):
         raise UserError(f"--config {path} must hold lines of the form `flag-name: value`.")
-    values = {}
-    for key, node in document.value if document else ():
-        name = str(key.value).lstrip("-").replace("-", "_")
-        try:
-            if name not in names:
-                raise UserError(_unknown(name, set(names), replaced))
-            flag, items = names[name], node.value if isinstance(node, yaml.SequenceNode) else [node]
-            if not all(isinstance(item, yaml.ScalarNode) for item in items):
-                raise UserError(f"{flag_name(name)} takes {'a list of values' if flag.many else 'one value'}.")
-            entry = [item.value for item in items] if isinstance(node, yaml.SequenceNode) else node.value
-            if flag.many and isinstance(entry, str) and NUMBER_FIRST.match(entry):
-                entry = entry.split()  # As on a command line: `32 32 1000`, or `0.7 web 0.3 code`.
-            if not node.tag.endswith(":null"):
-                values[flag.name] = flag.read(entry)
-        except UserError as error:
-            raise UserError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
-    return values
+    for key, node in pairs:
+        yield key.value.lstrip("-"), key.start_mark.line + 1, node

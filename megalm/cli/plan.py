@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from megalm.cli.parser import given_flags, parse
+from megalm.cli.parser import given_flags
 from megalm.config.flags import build_settings, flags_of
 from megalm.config.megatron import REPLACED
 from megalm.errors import UserError
@@ -20,13 +20,15 @@ ABOUT = (
 
 
 def main(words: Sequence[str]) -> int:
-    everything = parse(PlanSettings, words, "plan", ABOUT, REPLACED)
+    given = given_flags(PlanSettings, words, "plan", ABOUT, REPLACED)
+    everything = build_settings(PlanSettings, given)
     from megalm.plan.advice import no_plan, record_of, table_of  # After parsing, so that --help is quick.
     from megalm.plan.candidate import Problem
     from megalm.plan.problem import find_machine, find_model, with_deepspeed_file
     from megalm.plan.search import best_plans
 
-    flags, given = everything.plan, given_values(words)
+    flags = everything.plan
+    given = _of_pretraining(given)
     if everything.training.print_config:
         raise UserError("plan prints a command, not settings. Add --print-config to that command.")
     if flags.device.lower() == "cpu":
@@ -48,5 +50,8 @@ def main(words: Sequence[str]) -> int:
 
 def given_values(words: Sequence[str]) -> dict[str, Any]:
     """The flags of pretraining that these words and their --config file give. The planner keeps them fixed."""
-    given = given_flags(PlanSettings, words, "plan", ABOUT, REPLACED)
+    return _of_pretraining(given_flags(PlanSettings, words, "plan", ABOUT, REPLACED))
+
+
+def _of_pretraining(given: dict[str, Any]) -> dict[str, Any]:
     return {flag.name: given[flag.name] for flag in flags_of(PretrainSettings) if flag.name in given}

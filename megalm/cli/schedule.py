@@ -7,6 +7,7 @@ from megalm.config.settings import ScheduleName
 from megalm.distributed.pipeline.schedules import BACKWARD, FORWARD, WEIGHTS, schedule
 from megalm.distributed.pipeline.simulator import Timeline, simulate
 from megalm.errors import UserError
+from megalm.limits import SCHEDULE_PASSES
 
 LETTERS = {FORWARD: "F", BACKWARD: "B", WEIGHTS: "W"}
 
@@ -29,6 +30,8 @@ def main(flags: ScheduleFlags) -> None:
     if flags.pipeline_schedule != "1f1b" and flags.pp == 1:
         raise UserError(f"--pipeline-schedule {flags.pipeline_schedule} needs a pipeline. Use --pp 2 or more.")
     chunks = flags.pipeline_chunks or (2 if interleaved else 1)
+    if flags.pp * chunks * flags.micro_batches > SCHEDULE_PASSES:
+        raise UserError(f"that is too much to draw. Make stages x --micro-batches at most {SCHEDULE_PASSES:,}.")
     timeline = simulate(schedule(flags.pipeline_schedule, flags.pp, flags.micro_batches, chunks))
     print(_draw(timeline, chunks, len(str(flags.micro_batches - 1))))
     legend = "F forward, B backward, W weight gradients, then the micro-batch"

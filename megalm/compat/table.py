@@ -1,14 +1,14 @@
 """Parses another trainer's command line, in which megalm's own flags may also appear."""
 
-import difflib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
 from megalm.cli.main import COMMANDS
+from megalm.config import megatron
 from megalm.config.flags import BOOLEANS, Flag, flag_name, flags_by_name
-from megalm.config.megatron import REPLACED
+from megalm.config.refusals import Refusals, spellings_of
 from megalm.errors import UserError
 
 Values = dict[str, Any]  # Values by megalm flag name. None leaves the flag at its default.
@@ -49,6 +49,7 @@ class Call:
     native: Values
     notes: list[str] = field(default_factory=list)
     used: set[str] = field(default_factory=set)
+    idle: list[str] = field(default_factory=list)  # Megatron's flags that were given and have no effect.
 
     def __getitem__(self, name: str) -> Any:
         self.used.add(name)
@@ -70,7 +71,7 @@ class Call:
         flags = flags_by_name(self.program.settings)
         displaced = {rival for name, value in self.native.items() if value for rival in flags[name].rivals}
         values = {name: value for name, value in values.items() if name not in displaced} | self.native
-        if unused := [f"--{name}" for name in self.given if name not in self.used]:
+        if unused := [f"--{name}" for name in self.given if name not in self.used] + self.idle:
             self.notes.append(f"these flags change nothing here: {' '.join(unused)}")
         return {name: value for name, value in values.items() if value not in (None, ())}
 
@@ -79,6 +80,9 @@ def read(program: Program, words: Sequence[str]) -> Call:
     call = Call(program, {}, {})
     ours = flags_by_name(program.settings)
     switches = {name: Option(bool) for name, native in ours.items() if native.kind is bool}
+    spellings = spellings_of(ours) | {_snake(name): f"--{name}" for name in program.options}
+    refusals = Refusals(megatron.REPLACED)
+    megatron_values = {}
     for typed, texts in _flags_with_values(words):
         if _snake(typed) == "local_rank":  # Added by launchers, which also set LOCAL_RANK.
             continue
@@ -87,13 +91,19 @@ def read(program: Program, words: Sequence[str]) -> Call:
         native = ours.get(own or _snake(typed))
         if name and native and program.options[name].kind is bool and native.kind is not bool and texts:
             name = name if texts[0].lower() in BOOLEANS else None  # `--push-to-hub REPO` is megalm's flag.
-        if native and not name:
-            call.native[native.name] = _value(typed, texts, native, turned_off)
-            continue
-        name = name or _expand_abbreviation(typed, program, ours)
-        option = program.options[name]
-        spec = Flag(name, "", option.kind, option.choices, option.many, None, least=option.least)
-        call.given[name] = _value(typed, texts, spec, negated)
+        with refusals.collecting():
+            if native and not name:
+                call.native[native.name] = _value(typed, texts, native, turned_off)
+            elif name := name or _expand_abbreviation(typed, program):
+                option = program.options[name]
+                spec = Flag(name, "", option.kind, option.choices, option.many, None, least=option.least)
+                call.given[name] = _value(typed, texts, spec, negated)
+            elif theirs := megatron.FLAGS.get(_snake(typed)):
+                megatron_values[theirs.name] = _value(typed, texts, theirs, negated=False) or False
+            else:
+                refusals.add_unknown(typed, spellings)
+    call.native, call.idle = megatron.translate(megatron_values, call.native, refusals)
+    refusals.raise_any()
     return call
 
 
@@ -135,7 +145,7 @@ def _find_option(typed: str, options: Mapping[str, Option]) -> tuple[str | None,
     return (name, True) if name and options[name].kind is bool else (None, False)
 
 
-def _expand_abbreviation(typed: str, program: Program, ours: Mapping[str, Flag]) -> str:
+def _expand_abbreviation(typed: str, program: Program) -> str | None:
     plain = _snake(typed)
     if plain == "config":
         raise UserError(f"a YAML file takes the place of this command line. Use `megalm {program.command} --config`.")
@@ -144,11 +154,7 @@ def _expand_abbreviation(typed: str, program: Program, ours: Mapping[str, Flag])
         return longer[0]
     if program.abbreviations and longer:
         raise UserError(f"--{typed} is ambiguous. Use {' or '.join(f'--{name}' for name in longer)}.")
-    if plain in REPLACED:
-        raise UserError(f"--{typed} is not a flag of megalm: {REPLACED[plain]}")
-    spellings = {name: flag_name(name) for name in ours} | {_snake(name): f"--{name}" for name in program.options}
-    close = difflib.get_close_matches(plain, spellings, 1)
-    raise UserError(f"unknown flag --{typed}." + (f" Did you mean {spellings[close[0]]}?" if close else " See --help."))
+    return None
 
 
 def _value(typed: str, texts: list[str], spec: Flag, negated: bool) -> Any:

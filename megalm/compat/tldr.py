@@ -43,6 +43,11 @@ OPTIONS = {
     # Accepted for compatibility. accelerate's configuration, not --deepspeed, decides whether DeepSpeed is used.
     **dict.fromkeys(("deepspeed", "load_from_cache_file"), Option(bool)),
     **dict.fromkeys(("local_eval_batch_size", "print_sample_output_freq"), Option(int)),
+    **dict.fromkeys(("truncate_token", "task.truncate_token"), Option(choices=("eos",))),
+    # Upstream computes these itself, whatever the command line says.
+    **dict.fromkeys(("world_size", "num_updates", "batch_size", "local_batch_size"), Option(int)),
+    **dict.fromkeys(("truncate_token_id", "task.truncate_token_id"), Option(int)),
+    **dict.fromkeys(("run_name", "hf_repo_url"), Option()),
 }
 
 

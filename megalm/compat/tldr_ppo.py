@@ -18,7 +18,7 @@ OPTIONS = tldr.stage_options("ppo_left_padding", "models/ppo_model", accumulatio
     "temperature": Option(float, 0.7),
     "penalty_reward_value": Option(float, -1),
     "non_eos_penalty": Option(bool, True),
-    "reward.kl_coef": Option(float, 0.05, "kl_coef"),
+    "ppo.kl_coef": Option(float, 0.05, least=0),
     "reward.use_adaptive_kl": Option(bool),
     "reward.adaptive_kl.target": Option(float, 6.0),
     "reward.adaptive_kl.horizon": Option(int, 10000),
@@ -30,13 +30,13 @@ OPTIONS = tldr.stage_options("ppo_left_padding", "models/ppo_model", accumulatio
     "ppo.lam": Option(float, 0.95, "gae_lambda"),
     "ppo.whiten_rewards": Option(bool, False, "whiten_rewards"),
     # The names in upstream's earlier versions.
+    "reward.kl_coef": Option(float, least=0),
     "task.query_length": Option(int, 512, least=1),
     "task.response_length": Option(int, least=1),
     "task.temperature": Option(float),
     "task.penalty_reward_value": Option(float),
     # Accepted for compatibility, with no effect.
-    **dict.fromkeys(("truncate_token", "task.truncate_token"), Option(choices=("eos",))),
-    "ppo.nminibatches": Option(int),
+    **dict.fromkeys(("ppo.nminibatches", "mini_batch_size", "local_mini_batch_size"), Option(int)),
 }
 
 
@@ -59,6 +59,7 @@ def translate(call: Call) -> Values:
         "seq_length": call["task.query_length"] + new_tokens,
         "max_new_tokens": new_tokens,
         "temperature": call.first("task.temperature", "temperature"),
+        "kl_coef": call.first("reward.kl_coef", "ppo.kl_coef"),
         "missing_eos_penalty": penalty,
         "minibatches": call["nminibatches"],
         "lr_decay_style": "linear",  # Upstream's PPO ignores --scheduler.

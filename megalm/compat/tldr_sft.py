@@ -8,6 +8,9 @@ from megalm.tasks.reward.data import REFERENCE_TOKENS
 OPTIONS = tldr.stage_options("sft", "models/sft_model", accumulation=16) | {
     "response_length": Option(int, tldr.RESPONSE_LENGTH, least=1),
     "task.response_length": Option(int, least=1),
+    "temperature": Option(float, tldr.EVAL_TEMPERATURE, least=0),
+    "task.temperature": Option(float, least=0),
+    "total_episodes": Option(int),  # Upstream replaces it with the data set's size.
 }
 
 
@@ -15,7 +18,8 @@ def translate(call: Call) -> Values:
     values = tldr.stage_values(call, call["base_model"]) | tldr.schedule(call)
     values |= tldr.data_values(call, tldr.queries(call), ("validation", "test"))
     if call["run_eval"]:
-        values |= {"prompt_column": tldr.QUERY_TOKENS, "eval_temperature": tldr.EVAL_TEMPERATURE}
+        values["prompt_column"] = tldr.QUERY_TOKENS
+        values["eval_temperature"] = call.first("task.temperature", "temperature")
         values["eval_new_tokens"] = call.first("task.response_length", "response_length")
     return values | {"token_column": REFERENCE_TOKENS, "loss_on": "all", "epochs": call["num_train_epochs"]}
 

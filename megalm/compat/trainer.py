@@ -9,7 +9,7 @@ from typing import Any
 
 from megalm.compat.run import FSDP_STAGES, NEVER, fsdp_stage, global_batch, outputs_in, run_in
 from megalm.compat.table import Call, Option, Values
-from megalm.config.flags import BOOLEANS
+from megalm.config.flags import BOOLEANS, shortened
 from megalm.errors import UserError
 
 SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
@@ -137,16 +137,16 @@ def schedule(call: Call, steps: int | None) -> Values:
 def json_overrides(text: str | None) -> Values:
     try:
         entries = dict(json.loads(text or "{}"))
-    except (ValueError, TypeError):
-        raise UserError(f"--config_overrides_json takes a JSON object, not {text!r}.") from None
+    except (ValueError, TypeError, RecursionError):
+        raise UserError(f"--config_overrides_json takes a JSON object, not {shortened(text or '')!r}.") from None
     if "rope_scaling" in entries and isinstance(entries["rope_scaling"], dict | None):
         entries |= {f"rope_scaling.{key}": v for key, v in (entries.pop("rope_scaling") or {"type": "none"}).items()}
     return _overrides(entries, "--config_overrides_json")
 
 
 def _overrides(entries: dict[str, Any], flag: str) -> Values:
-    for key in entries.keys() - CONFIG_KEYS.keys():
-        raise UserError(f"{flag} cannot change {key!r}. It takes {', '.join(CONFIG_KEYS)}.")
+    if unknown := ", ".join(repr(key) for key in entries if key not in CONFIG_KEYS):
+        raise UserError(f"{flag} cannot change {unknown}. It takes {', '.join(CONFIG_KEYS)}.")
     return {CONFIG_KEYS[key]: value for key, value in entries.items()}
 
 

@@ -91,7 +91,7 @@ def weighted_paths(words: Sequence[str], name: str) -> list[tuple[Fraction | Non
 def split_shares(data: DataFlags) -> list[Fraction]:
     """The fraction of each source's documents that goes to each of SPLITS. The fractions sum to 1."""
     text = "1" if data.train_data_path else DEFAULT_SPLIT if data.split is None else data.split
-    words = re.split("[,/]", text)
+    words = re.split("[,/]", text.strip("'\""))  # Scripts that expand an array unquoted pass the quotes on.
     shares = [share for share in map(_number, words) if share is not None and share >= 0]
     if len(shares) != len(words) or len(shares) > len(SPLITS):
         raise UserError(f"--split takes up to three numbers of 0 or more, such as {DEFAULT_SPLIT}, not {text!r}.")

@@ -11,6 +11,7 @@ from dataclasses import MISSING, dataclass
 from typing import Any, Literal, TypeVar
 
 from megalm.errors import UserError
+from megalm.limits import LIMITS, WHOLE_NUMBER
 
 T = TypeVar("T")
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -27,6 +28,12 @@ def flag(default: Any = MISSING, help: str = "", **options: Any) -> Any:
 
 def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def shortened(text: str) -> str:
+    """A user's text as an error message may quote it."""
+    text = text if text.isprintable() else ascii(text[:100])
+    return text if len(text) <= 100 else f"{text[:100]}..."
 
 
 @dataclass(frozen=True)
@@ -56,27 +63,30 @@ class Flag:
     def _read_one(self, entry: Any, name: str) -> Any:
         text = str(entry)
         if isinstance(entry, list | dict):
-            raise UserError(f"{name} takes one value, not {text}.")
+            raise UserError(f"{name} takes one value, not {shortened(text)}.")
         if self.choices:
             for choice in self.choices:
                 if str(choice).lower() == text.lower():
                     return choice
-            raise UserError(f"{name} cannot be {text!r}. Use one of {', '.join(map(str, self.choices))}.")
+            raise UserError(f"{name} cannot be {shortened(text)!r}. Use one of {', '.join(map(str, self.choices))}.")
         if self.kind is bool:
             if text.lower() not in BOOLEANS:
-                raise UserError(f"{name} takes true or false, not {text!r}.")
+                raise UserError(f"{name} takes true or false, not {shortened(text)!r}.")
             return BOOLEANS[text.lower()]
         if self.kind is str:
             return os.path.expanduser(text) if self.path else text  # Shells leave `~` in YAML and `--x=~`.
         number = parse_number(text, self.kind)
         if number is None:
-            raise UserError(f"{name} takes a {'whole ' if self.kind is int else ''}number, not {text!r}.")
+            raise UserError(f"{name} takes a {'whole ' if self.kind is int else ''}number, not {shortened(text)!r}.")
         if self.least is not None and number < self.least:
             raise UserError(f"{name} must be at least {self.least}, not {text}.")
         if self.above is not None and number <= self.above:
             raise UserError(f"{name} must be above {self.above}, not {text}.")
         if self.below is not None and number >= self.below:
             raise UserError(f"{name} must be below {self.below}, not {text}.")
+        limit = LIMITS.get(self.name, WHOLE_NUMBER if self.kind is int and self.name != "seed" else math.inf)
+        if number > limit:
+            raise UserError(f"{name} {shortened(text)} is beyond megalm's limit. Use at most {limit:,}.")
         return number
 
 

@@ -1,5 +1,6 @@
 """The model's flags, and how they resolve to a ModelConfig."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -7,6 +8,11 @@ from megalm.config.flags import flag, flag_name, flag_values
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig, RotaryScaling
 from megalm.models.families import families
+from megalm.models.hf_config import to_hf
+
+# Without --arch, any of these flags starts the model from Megatron's defaults, and the result decides its family.
+DESCRIBING_FLAGS = ("position_embedding_type", "disable_bias_linear", "add_qkv_bias", "qk_layernorm")
+MEGATRON_FAMILIES = ("gpt2", "neox", "llama", "qwen2", "qwen3", "mistral")
 
 if TYPE_CHECKING:
     Arch = str
@@ -18,20 +24,41 @@ else:
 class ModelFlags:
     """Model."""
 
-    arch: Arch | None = flag(None, "the model family, which sets the defaults of these flags (default: gpt2)")
+    arch: Arch | None = flag(
+        None,
+        "the model family, which sets the defaults of these flags (default: gpt2, or the family that they describe)",
+    )
     num_layers: int | None = flag(None, "number of transformer layers (default: 12)", least=1)
     hidden_size: int | None = flag(None, "width of the hidden states (default: 768)", least=1)
     ffn_hidden_size: int | None = flag(None, "width of the MLP (default: 4 x hidden; 8/3 x with SwiGLU)", least=1)
     num_attention_heads: int | None = flag(None, "number of query heads (default: hidden size / 64)", least=1)
-    num_query_groups: int | None = flag(None, "number of key/value heads (default: one for each query head)", least=1)
+    num_query_groups: int | None = flag(
+        None,
+        "number of key/value heads (default: one for each query head)",
+        aliases=("num-key-value-heads", "num-kv-heads"),
+        least=1,
+    )
     kv_channels: int | None = flag(None, "size of an attention head (default: hidden size / heads)", least=1)
     vocab_size: int | None = flag(None, "number of rows in the embedding (default: the tokenizer's size)", least=1)
+    make_vocab_size_divisible_by: int | None = flag(
+        None, "round the vocabulary up to a multiple of N; the added rows are trained and exported", least=1
+    )
     max_position_embeddings: int | None = flag(None, "the model's context length (default: --seq-length)", least=1)
     normalization: Literal["LayerNorm", "RMSNorm"] | None = flag(None, "the kind of norm (default: the family's)")
     norm_epsilon: float | None = flag(
         None, "added to the variance in each norm (default: the family's)", aliases=("layernorm-epsilon",), above=0
     )
     swiglu: bool | None = flag(None, "use a gated SwiGLU MLP in place of GELU (default: the family's)")
+    openai_gelu: bool | None = flag(
+        None, "use GELU's tanh approximation, not the exact function (default: the family's)"
+    )
+    disable_bias_linear: bool | None = flag(None, "give the linear layers no biases (default: the family's)")
+    add_qkv_bias: bool | None = flag(None, "give the query, key and value projections biases (default: the family's)")
+    qk_layernorm: bool | None = flag(None, "apply RMSNorm to each head's queries and keys (default: the family's)")
+    parallel_residual: bool | None = flag(None, "run attention and the MLP side by side (default: for neox only)")
+    position_embedding_type: Literal["learned_absolute", "rope"] | None = flag(
+        None, "learned position embeddings, or rotary ones (default: the family's)"
+    )
     rotary_percent: float | None = flag(
         None, "share of each head that rotary embeddings rotate; 0 uses learned position embeddings", least=0
     )
@@ -69,11 +96,60 @@ def resolve_model(flags: ModelFlags, base: ModelConfig | None, vocab_size: int |
     if base and flags.arch not in (None, base.arch):
         raise UserError(f"--arch {flags.arch} does not match the {base.arch} model that the run starts from. Drop it.")
     config = replace(base, **chosen) if base else _from_preset(chosen, vocab_size, seq_length)
+    described = base is None and _describes_family(flags)
+    if described and config.activation == "gelu_tanh":
+        config = replace(config, activation="gelu")
+    config = replace(config, **_layer_fields(flags, config))
+    if multiple := flags.make_vocab_size_divisible_by:
+        config = replace(config, vocab_size=-(-config.vocab_size // multiple) * multiple)
     config = replace(config, rotary_scaling=_scaling(flags, base or config))
     if config.rotary_percent and flags.max_position_embeddings is None:
         config = replace(config, max_position_embeddings=max(config.max_position_embeddings, seq_length))
     _check(config, flags, seq_length)
-    return config
+    return replace(config, arch=_family_of(config)) if described else config
+
+
+def implied_flags(flags: ModelFlags, config: ModelConfig) -> dict[str, bool]:
+    """The flags that give `config` again once --arch names its family, whose defaults may differ from Megatron's."""
+    if not _describes_family(flags):
+        return {}
+    implied = {"add_qkv_bias": config.qkv_bias, "qk_layernorm": config.qk_norm}
+    if config.attention_output_bias == config.mlp_bias:
+        implied["disable_bias_linear"] = not config.mlp_bias
+    if config.activation != "swiglu":
+        implied["openai_gelu"] = config.activation == "gelu_tanh"
+    return implied
+
+
+def _describes_family(flags: ModelFlags) -> bool:
+    return flags.arch is None and any(getattr(flags, name) is not None for name in DESCRIBING_FLAGS)
+
+
+def _family_of(config: ModelConfig) -> str:
+    """The first family as which transformers can load this model. If there is none, the model cannot be exported."""
+    for arch in MEGATRON_FAMILIES:
+        with suppress(UserError):
+            to_hf(replace(config, arch=arch, vocab_size=config.vocab_size or 1), "float32")
+            return arch
+    return config.arch
+
+
+def _layer_fields(flags: ModelFlags, config: ModelConfig) -> dict[str, Any]:
+    """The fields of ModelConfig that follow from the flags for biases, QK norms, GELU and positions."""
+    fields: dict[str, Any] = {}
+    if flags.disable_bias_linear is not None:
+        fields |= dict.fromkeys(("qkv_bias", "attention_output_bias", "mlp_bias"), not flags.disable_bias_linear)
+    if flags.add_qkv_bias is not None:
+        fields["qkv_bias"] = flags.add_qkv_bias or fields.get("attention_output_bias", config.attention_output_bias)
+    if flags.qk_layernorm is not None:
+        fields["qk_norm"] = flags.qk_layernorm
+    if flags.openai_gelu is not None and config.activation != "swiglu":
+        fields["activation"] = "gelu_tanh" if flags.openai_gelu else "gelu"
+    if kind := flags.position_embedding_type:
+        if flags.rotary_percent is not None and bool(flags.rotary_percent) != (kind == "rope"):
+            raise UserError(f"--rotary-percent {flags.rotary_percent} contradicts --position-embedding-type {kind}.")
+        fields["rotary_percent"] = (config.rotary_percent or 1.0) if kind == "rope" else 0.0
+    return fields
 
 
 def differences(old: ModelConfig, new: ModelConfig) -> list[str]:
@@ -130,6 +206,10 @@ def _check(config: ModelConfig, flags: ModelFlags, seq_length: int) -> None:
     if heads % groups:
         fitting = ", ".join(str(n) for n in range(1, heads + 1) if heads % n == 0)
         raise UserError(f"--num-query-groups {groups} does not divide --num-attention-heads {heads}. Use {fitting}.")
+    if flags.qk_layernorm and config.normalization != "RMSNorm":
+        raise UserError("--qk-layernorm is supported only with --normalization RMSNorm. Add that, or drop it.")
+    if flags.openai_gelu and config.activation == "swiglu":
+        raise UserError("--openai-gelu has no effect on a SwiGLU MLP. Drop it, or add --no-swiglu.")
     if config.rotary_percent > 1:
         raise UserError(f"--rotary-percent is a share from 0 to 1, not {config.rotary_percent}.")
     if config.rotary_percent and (config.rotary_channels % 2 or not config.rotary_channels):
@@ -140,7 +220,9 @@ def _check(config: ModelConfig, flags: ModelFlags, seq_length: int) -> None:
     if not config.rotary_percent:
         for name in ("rotary_base", "rotary_scaling"):
             if getattr(flags, name) not in (None, "none"):
-                raise UserError(f"{flag_name(name)} has no effect on learned positions. Use --arch llama or neox.")
+                raise UserError(
+                    f"{flag_name(name)} has no effect on learned positions. Use --position-embedding-type rope."
+                )
         if seq_length > config.max_position_embeddings:
             raise UserError(
                 f"--seq-length {seq_length} is more than the model's {config.max_position_embeddings} learned "

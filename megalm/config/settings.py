@@ -196,7 +196,11 @@ class LayoutFlags:
     deepspeed_config: str | None = flag(
         None, 'a DeepSpeed JSON config, whose values override flags unless "auto"; implies --deepspeed', path=True
     )
-    offload_optimizer: bool = flag(False, "keep and update the optimizer state on the CPU; implies --deepspeed")
+    offload_optimizer: bool = flag(
+        False,
+        "keep and update the optimizer state on the CPU; implies --deepspeed",
+        aliases=("optimizer-cpu-offload", "cpu-optimizer"),
+    )
     offload_parameters: bool = flag(False, "with --zero-stage 3, keep the weights in CPU memory between uses")
     distributed_backend: Literal["nccl", "gloo"] | None = flag(
         None, "torch.distributed's backend (default: nccl on GPUs, gloo on CPUs)"
@@ -217,7 +221,9 @@ class SpeedFlags:
     recompute_granularity: Literal["full", "selective"] | None = flag(
         None, "activation checkpointing: full recomputes whole layers, selective norms and activation functions"
     )
-    offload_activations: bool = flag(False, "with full activation checkpointing, keep layer inputs in CPU memory")
+    offload_activations: bool = flag(
+        False, "with full activation checkpointing, keep layer inputs in CPU memory", aliases=("checkpoint-in-cpu",)
+    )
     mlp_tiles: int = flag(1, "run the MLP on N chunks of the sequence in turn, to save activation memory", least=1)
     profile: bool = flag(False, "write a torch profiler trace for each rank")
     profile_dir: str = flag("profile", "folder for the traces of --profile", path=True)

@@ -105,7 +105,7 @@ def test_printed_settings_resolve_to_themselves(tmp_path, capsys, flags):
         ("--lr nan", "takes a number"),
         ("--tp 1.5", "whole number"),
         ("--micro-batch 2", "Did you mean --micro-batch-size?"),
-        ("--use-distributed-optimizer", "--zero-stage 1"),
+        ("--finetune", "use --init-from"),
     ],
 )
 def test_refusals_come_before_the_data_and_say_what_would_do(capsys, flags, words):

@@ -159,15 +159,72 @@ def test_translations(using, config, flags, expected):
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "exclude each other"),
         ({"zero_optimization": {"stage": 4}}, "stage cannot be '4'"),
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, "Use cpu or none"),
-        ({"zero_optimization": {"zero_hpz_partition_size": 8}}, "hpZ"),
+        ({"zero_optimization": {"zero_quantized_weights": True}}, "quantizing"),
         ({"zero_optimization": {"reduce_bucket_size": "big"}}, "takes a number"),
-        ({"data_types": {"grad_accum_dtype": "bf16"}}, "always summed in fp32"),
+        ({"gradient_allreduce_op": "sum"}, "always a mean"),
+        ({"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2**22}, "beyond megalm's limit"),
+        pytest.param('{"a":' * 5000 + "1" + "}" * 5000, "nested too deeply", id="deep"),
         ({"amp": {"enabled": True}}, "amp.enabled is not supported"),
     ],
 )
 def test_files_that_cannot_be_honoured(using, config, message):
     with pytest.raises(UserError, match=f"ds.json.*{message}"):
         settled(using(config))
+
+
+REAL_KEYS = {
+    "_comment": "from a colleague",
+    "compile": {"deepcompile": True},
+    "comms_config": {"enabled": True, "verbose": False},
+    "elastic_checkpoint": True,
+    "communication_data_type": "bf16",
+    "data_types": {"grad_accum_dtype": "bf16"},
+    "tensorboard": {"enabled": True, "output_path": "logs"},
+    "activation_checkpointing": {"partition_activations": True, "number_checkpoints": 4},
+    "aio": {"block_size": 1048576},
+    "optimizer": {"type": "Adam", "params": {"max_grad_norm": 0.5}},
+    "zero_optimization": {
+        "stage": 3,
+        "sub_group_size": 0,
+        "gather_16bit_weights_on_model_save": True,
+        "zero_hpz_partition_size": 8,
+        "offload_optimizer": {"device": "cpu", "buffer_count": 4, "nvme_path": "/local"},
+    },
+}
+
+
+def test_keys_for_speed_memory_and_logging_are_accepted_and_named_in_one_line(using):
+    flags = using(REAL_KEYS)
+    assert_has(settled(flags), zero_stage=3, offload_optimizer=True, clip_grad=0.5)
+    assert tuning_in(flags.split()[1]) == {"sub_group_size": 0}
+    (line,) = [line for line in notices(asked(flags), 1) if "no effect" in line]
+    named = "compile comms_config elastic_checkpoint gather_16bit buffer_count hpz grad_accum_dtype tensorboard aio"
+    assert all(key in line for key in named.split()) and "_comment" not in line
+
+
+def test_every_key_of_deepspeeds_zero_section_is_accepted_at_its_default(using):
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    zero = DeepSpeedZeroConfig(stage=3, offload_param={"device": "cpu"}, offload_optimizer={"device": "cpu"})
+    for by_alias in (True, False):
+        section = zero.model_dump(mode="json", by_alias=by_alias)
+        assert_has(settled(using({"zero_optimization": section})), zero_stage=3, offload_parameters=True)
+
+
+def test_all_faults_of_a_file_are_refused_together(using, capsys):
+    config = {
+        "amp": {"enabled": True},
+        "optimizer": {"type": "Lamb"},
+        "scheduler": {"type": "OneCycle", "params": {"warmup_num_steps": 1}},
+        "train_batch_size": 2.5,
+        "zero_optimization": {"stage": 4},
+    }
+    assert main(["pretrain", *shlex.split(MODEL + using(config)), "--print-config"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert all(word in line for word in ("amp.enabled", "Lamb", "OneCycle", "train_batch_size", "stage cannot", "(5)"))
+    assert main(["pretrain", *shlex.split(MODEL + using(config)), "--fp8-format", "hybrid"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "--fp8-format" in line and "Lamb" in line
 
 
 def deepspeed_rates(kind, params, steps):

@@ -8,6 +8,7 @@ import pytest
 from megalm.cli.main import COMMANDS, main, training_commands
 from megalm.cli.parser import parse
 from megalm.compat.table import read
+from megalm.config import megatron
 from megalm.config.flags import flags_of
 from megalm.errors import UserError
 from megalm.launch.slurm import options as submit
@@ -26,6 +27,7 @@ THEIRS = {
     "accelerate": "config-file",
     "deepspeed": "module",
     "refused, from QuRater": "single-label-ablation",
+    "refused, from Megatron": "fp8-format",
     "placeholders": "name",
 }
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -47,6 +49,7 @@ def known_flags():
     ours = {"config", "help", plain(submit.THEN), *submit.OURS, *(name for each in settings for name in names_of(each))}
     programs = [file.stem for file in (ROOT / "megalm/compat").glob("*.py") if "\nPROGRAM = " in file.read_text()]
     stood_in_for = {plain(option) for name in programs for option in program(name).options}
+    stood_in_for |= set(map(plain, [*megatron.FLAGS, *megatron.REPLACED]))
     return ours | stood_in_for | set(" ".join(THEIRS.values()).split())
 
 
