@@ -12,6 +12,7 @@ from megalm.checkpoint.run_folder import peek
 from megalm.checkpoint.tensor_files import read_json_or_empty
 from megalm.cli.parser import as_yaml
 from megalm.config.flags import flag_values, with_flags_set
+from megalm.config.model import implied_flags
 from megalm.config.validation import check_backend
 from megalm.files import atomic_write
 from megalm.launch.devices import Devices, choose_device
@@ -45,6 +46,7 @@ def print_config(recipe: Recipe[SettingsT, DataT], settings: SettingsT) -> int:
         "rotary_scaling": run.settings.model.rotary_scaling,
         "hidden_dropout": config.hidden_dropout if config.hidden_dropout == config.embedding_dropout else None,
         "untie_embeddings_and_output_weights": not config.tied,
+        **implied_flags(run.settings.model, config),
     }
     balanced = balanced_layers(config, run.seq_length, len(layout.pipeline_layers))
     implied = {

@@ -30,7 +30,7 @@ OPTIONS = tldr.stage_options("ppo_left_padding", "models/ppo_model", accumulatio
     "ppo.lam": Option(float, 0.95, "gae_lambda"),
     "ppo.whiten_rewards": Option(bool, False, "whiten_rewards"),
     # The names in upstream's earlier versions.
-    "reward.kl_coef": Option(float, least=0),
+    "reward.kl_coef": Option(float, 0.05, least=0),
     "task.query_length": Option(int, 512, least=1),
     "task.response_length": Option(int, least=1),
     "task.temperature": Option(float),

@@ -79,7 +79,7 @@ IGNORED = (
     *_keys(ZERO, "memory_efficient_linear override_module_apply log_trace_cache_warnings enable_sanity_checks"),
     *_keys(ZERO, "*module_granularity_threshold *use_all_reduce_for_fetch_params *allgather_sequential leaf_module.*"),
     *_keys(ZERO, "zero_hpz_partition_size mics_shard_size mics_hierarchical_params_gather parameter_alignment"),
-    *_keys(ZERO, "retain_gpu_grad_partition_until_step compute_grad_norm"),
+    *_keys(ZERO, "retain_gpu_grad_partition_until_step compute_grad_norm save_muon_momentum_buffer_in_memory"),
     *_keys(ZERO + "offload_param.", "nvme_path buffer_count buffer_size max_in_cpu"),
     *_keys(ZERO + "offload_optimizer.", "nvme_path buffer_count fast_init pipeline_read pipeline_write ratio"),
     *_keys(ZERO + "offload_optimizer.", "super_offload cpuadam_cores_perc"),

@@ -26,7 +26,7 @@ class ModelFlags:
 
     arch: Arch | None = flag(
         None,
-        "the model family, which sets the defaults of these flags (default: gpt2, or the family that they describe)",
+        "the model family, which sets these flags' defaults, unless Megatron's flags describe another (default: gpt2)",
     )
     num_layers: int | None = flag(None, "number of transformer layers (default: 12)", least=1)
     hidden_size: int | None = flag(None, "width of the hidden states (default: 768)", least=1)

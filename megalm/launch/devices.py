@@ -11,6 +11,7 @@ from typing import Literal
 
 from megalm.errors import UserError
 from megalm.launch.environment import gpus_bound_to_tasks
+from megalm.limits import LOCAL_RANKS
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Devices:
 
 
 def choose_device(force_cpu: bool, local_ranks: int, demo: bool, backend: str | None) -> Devices:
+    if local_ranks > LOCAL_RANKS:
+        raise UserError(f"{local_ranks:,} ranks are too many for one machine. Use at most {LOCAL_RANKS} on each.")
     gpus = [] if force_cpu else find_gpus()
     if not gpus:
         reason = "--cpu was given" if force_cpu else "there is no GPU"

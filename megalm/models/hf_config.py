@@ -4,9 +4,11 @@ import dataclasses
 import json
 import math
 import re
+import sys
 from typing import Any
 
 from megalm.errors import UserError
+from megalm.limits import LIMITS, WHOLE_NUMBER
 from megalm.models.config import ModelConfig, RotaryScaling
 from megalm.models.families import Family, families
 
@@ -93,7 +95,7 @@ def _unsupported(key: str, value: Any, supported: str) -> UserError:
 
 
 def _positive(key: str, value: Any) -> float:
-    if type(value) not in (int, float) or not 0 < value < math.inf:
+    if type(value) not in (int, float) or not 0 < value <= sys.float_info.max:
         raise _unsupported(key, value, "a positive number")
     return float(value)
 
@@ -121,6 +123,9 @@ def _read(name: str, key: str, value: Any, family: Family) -> Any:
         return _positive(key, value)
     if value is None and name in _NULLABLE:
         return None
+    limit = LIMITS.get(name, WHOLE_NUMBER)
+    if type(value) in (int, float) and value > limit:
+        raise _unsupported(key, value, f"at most {limit:,}")
     if not _positive(key, value).is_integer():
         raise _unsupported(key, value, "a whole number")
     return int(value)
@@ -200,8 +205,8 @@ def head_from_hf(entries: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(labels, dict) or set(labels) != set(map(str, range(len(labels)))):
         raise _unsupported("id2label", labels, "a name for each number from 0")
     count = entries.get("num_labels") or len(labels) or 2  # transformers leaves out its default of two.
-    if type(count) is not int or count < 1:
-        raise _unsupported("num_labels", count, "a positive whole number")
+    if type(count) is not int or not 1 <= count <= LIMITS["num_labels"]:
+        raise _unsupported("num_labels", count, f"a positive whole number of at most {LIMITS['num_labels']:,}")
     if type(offset) not in (int, float) or not math.isfinite(offset):
         raise _unsupported("score_offset", offset, "a number")
     names = tuple(str(labels[str(number)]) for number in range(len(labels)))

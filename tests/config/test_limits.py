@@ -8,6 +8,7 @@ import pytest
 
 from megalm.cli.main import COMMANDS, main
 from megalm.config.flags import flag_name, flags_by_name
+from megalm.errors import UserError
 from megalm.limits import LIMITS
 from tools.flag_reference import grammar
 
@@ -41,7 +42,8 @@ def test_every_limit_guards_a_flag_and_is_in_the_manual():
     settings = filter(None, (grammar(command)[0] for command in COMMANDS))
     flags = {name: flag for each in settings for name, flag in flags_by_name(each).items()}
     for name in LIMITS.keys() - {"num_labels"}:
-        assert flags[name].read(LIMITS[name]) == LIMITS[name]
+        with pytest.raises(UserError):
+            flags[name].read(2 * LIMITS[name])
         assert f"`{flag_name(name)}`" in rows.get(f"{LIMITS[name]:,}", rows["2^127"])
 
 
