@@ -31,7 +31,7 @@ NOT_TEXT = {
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 OBJECT_START = re.compile(r'\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
-CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1a]")
+UTF_16_LETTERS = re.compile(r"([\x01-\x08\x0b\x0c\x0e-\x1a])(?:.\1){2,}", re.DOTALL)  # One high byte, in every letter.
 OBJECT_LINE = re.compile(r"^" + OBJECT_START.pattern, re.MULTILINE)
 Documents = Iterator[tuple[int, str | None]]  # Each document's first line number, and its text (None if too long).
 TOO_LARGE_ADVICE = "Cut the text with --text-unit paragraph or line, or raise the limit with --max-record-mb"
@@ -83,7 +83,7 @@ def _check_encoding(start: str, name: str, encoding: str, flags: ReadFlags) -> N
     elif encoding == "utf-8" and not requested:
         # UTF-16 has a NUL in each line break and space, and a control byte in each letter of most alphabets.
         suspect |= nuls > 0 and (nuls * 2 >= start.count("\n") or not is_unicode(start))
-        suspect |= len(CONTROL_CHARACTER.findall(start)) * 4 > len(start)
+        suspect |= 2 * sum(len(run[0]) for run in UTF_16_LETTERS.finditer(start)) > len(start)
     if suspect:
         raise UserError(
             f"{name} is not text, Parquet or Arrow, or its encoding is unclear. If it is UTF-16 without a byte-order "

@@ -201,6 +201,33 @@ def test_memory_does_not_grow_with_the_file(form, tmp_path):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("flags", [{}, {"input_format": "text"}, {"text_unit": "line", "skip_bad_lines": True}])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Привет мир\nдля",
+        "Привет",
+        "“Hi” there\n",
+        "नमस्ते जी",
+        "中" * 300 + "\n",
+        "一二三",
+        "\u3000日本語の本\nです\n",
+        "Āa b\n",
+    ],
+)
+def test_utf_16_without_a_byte_order_mark_is_never_misread(text, encoding, flags, tmp_path):
+    path = written(tmp_path, "a.txt", text.encode(encoding))
+    with pytest.raises(UserError, match="--encoding utf-16-le or utf-16-be"):
+        texts_of(path, **flags)
+    assert texts_of(path, encoding=encoding) == [text]
+
+
+@pytest.mark.parametrize("text", ["A stray \0 in a long enough file\n" + "of lines\n" * 20, "\x1b[1mbold\x1b[0m\x07"])
+def test_a_few_control_characters_are_not_taken_for_utf_16(text, tmp_path):
+    assert texts_of(written(tmp_path, "a.txt", text)) == [text]
+
+
 def test_a_pipe(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_bytes, args=[zstandard.compress(jsonl(TEXTS).encode())], daemon=True).start()
