@@ -208,6 +208,14 @@ def test_arguments_are_written_as_json_once_whichever_form_the_template_needs(ca
     assert chat_with(LOOP % calls).render(TOOL_CHAT) == '{"room": "café"}'
 
 
+def test_a_result_gets_its_functions_name_only_if_the_template_needs_one():
+    calls = "{% for c in m.tool_calls %}{{ c.function.arguments|tojson }}{% endfor %}"
+    needed = chat_with(LOOP % (calls + "{{ ' from ' + m.name if m.role == 'tool' }}"))
+    optional = chat_with(LOOP % (calls + "{{ m.name }}{{ m.tool_call_id }}"))
+    assert needed.render(TOOL_CHAT) == '{"room": "café"} from lamp'
+    assert optional.render(TOOL_CHAT) == '{"room": "café"}'
+
+
 def test_chatml_renders_a_plain_chat_as_released_models_saw_it():
     expected = "".join(f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in MESSAGES)
     assert chat_with(CHATML).render(CHAT) == expected
@@ -386,12 +394,18 @@ def test_a_long_chat_is_refused_where_its_cost_would_be_quadratic(template, word
     [
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
+        ("{% set ns = namespace(a=1) %}{{ ns.a }}{{ ns.__class__.__mro__ }}", "unsafe"),
         ("{{ raise_exception('Roles must alternate.') }}", "Roles must alternate"),
     ],
 )
 def test_a_template_runs_in_a_sandbox_and_its_failure_is_the_rows(template, words):
     with pytest.raises(MalformedRow, match=words):
         chat_with(template).render(CHAT)
+
+
+def test_a_chat_of_too_many_messages_is_refused():
+    with pytest.raises(MalformedRow, match=r"has 50,001 messages.* the limit is 50,000"):
+        chat_with(CHATML).dropped(Conversation((QUESTION,) * 50_001))
 
 
 def test_half_a_surrogate_pair_is_the_rows_failure():

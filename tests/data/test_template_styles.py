@@ -2,6 +2,9 @@
 
 import json
 import random
+import re
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +12,7 @@ import transformers
 
 from megalm.data.rows.conversation import Conversation, Message, ToolCall
 from megalm.data.rows.template import ChatTemplate
-from support.chat_templates import STYLES, untagged
+from support.chat_templates import STYLES, Style, untagged
 from support.finetuning import END, byte_tokenizer
 
 TOOL = {
@@ -27,7 +30,7 @@ ODD_TEXTS = ("", " ", "\n padded \n", "{{ messages }}{% endfor %}", "<think>alou
 
 def random_conversation(rng, style, texts):
     messages = [Message("system", rng.choice(texts))] if rng.random() < 0.5 else []
-    has_tools = rng.random() < 0.6
+    has_tools = style.tools and rng.random() < 0.6
 
     def answer(content, calls=()):
         reasoning = rng.choice(PLAIN_TEXTS) if rng.random() < 0.4 else None
@@ -56,12 +59,13 @@ def openai_form(message, style):
     return entry
 
 
-def check_against_transformers(folder, style, templates, texts, count):
+def check_against_transformers(folder, style, templates, texts, count, tags_take_newline=False):
     """`style.template` has generation tags, from which transformers makes the mask that `templates` must give."""
     special = (END, "<s>", *style.special_tokens)
     byte_tokenizer(folder, special, bos_token="<s>", chat_template=style.template)
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     chats = [ChatTemplate(byte_tokenizer(None, special, bos_token="<s>", chat_template=text)) for text in templates]
+    (newline,) = theirs.encode("\n")
     rng = random.Random(0)
     for _ in range(count):
         conversation = random_conversation(rng, style, texts)
@@ -69,6 +73,9 @@ def check_against_transformers(folder, style, templates, texts, count):
         tools = list(conversation.tools) or None
         expected = theirs.apply_chat_template(messages, tools, return_assistant_tokens_mask=True)
         mask = np.array(expected["assistant_masks"])
+        # TRL's tags include the newline after an end token, which the model never generates.
+        for last in np.flatnonzero(np.diff(mask, append=0) == -1) if tags_take_newline else ():
+            mask[last] = expected.input_ids[last] != newline
         turns = np.cumsum(np.diff(mask, prepend=0) == 1) * mask
         prompt = theirs.apply_chat_template(messages[:-1], tools, add_generation_prompt=True).input_ids
         for chat in chats:
@@ -87,3 +94,33 @@ def test_ids_are_transformers_and_exactly_the_assistants_tokens_are_scored(tmp_p
     style = STYLES[name]
     texts = (*PLAIN_TEXTS, *ODD_TEXTS, "".join(style.special_tokens), f"a{END}b")
     check_against_transformers(tmp_path, style, [untagged(style.template), style.template], texts, count=60)
+
+
+# Real templates that TRL ships together with a tagged twin, and how each differs from the default Style.
+REAL_TEMPLATES = {
+    "qwen2_5": {},
+    "qwen3": {},
+    "qwen3_coder": {},
+    "llama3": {},
+    "llama3_1": {"parallel_calls": False},
+    "gptoss": {"parallel_calls": False, "tools": False},
+    "deepseekv3": {},
+    "mistral": {"tools": False},
+    "gemma3": {"tools": False},
+    "phi4": {},
+    "smollm2": {},
+}
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("name", REAL_TEMPLATES)
+def test_real_templates_score_what_their_tagged_twins_in_trl_do(tmp_path, name):
+    trl = find_spec("trl") or pytest.skip("needs trl")
+    folder = Path(trl.origin).parent / "chat_templates"
+    if not (folder / f"{name}_training.jinja").is_file():
+        pytest.skip("this version of trl lacks the template")
+    tagged = (folder / f"{name}_training.jinja").read_text("utf-8")
+    tagged = re.sub(r"\A\{#.*?#\}\n?", "", tagged, flags=re.DOTALL)  # The opening comment quotes the tags.
+    special = sorted(set(re.findall(r"<[|\uff5c][^<>\s'\"]+>|<\w+_of_turn>", tagged)) - {END})
+    style = Style(tagged, tuple(special), **REAL_TEMPLATES[name])
+    check_against_transformers(tmp_path, style, [untagged(tagged)], PLAIN_TEXTS, count=30, tags_take_newline=True)

@@ -11,13 +11,13 @@ from typing import NamedTuple
 class Style(NamedTuple):
     template: str
     special_tokens: tuple[str, ...]
+    tools: bool = True
     parallel_calls: bool = True
     text_arguments: bool = False
-    short_ids: bool = False
 
 
 def untagged(template):
-    return re.sub(r"\{%(-?) (end)?generation %\}", r"{#\1 #}", template)
+    return re.sub(r"\{%(-?) (?:end)?generation (-?)%\}", r"{#\1 \2#}", template)
 
 
 CHATML = r"""
@@ -197,7 +197,7 @@ STYLES = {
         LLAMA3, ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|eom_id|>"), parallel_calls=False
     ),
     "qwen3": Style(QWEN3, ("<|im_start|>", "<|im_end|>")),
-    "mistral": Style(MISTRAL, ("[INST]", "[/INST]", "[TOOL_CALLS]", "[TOOL_RESULTS]"), short_ids=True),
+    "mistral": Style(MISTRAL, ("[INST]", "[/INST]", "[TOOL_CALLS]", "[TOOL_RESULTS]")),
     "gemma": Style(GEMMA, ("<start_of_turn>", "<end_of_turn>", "<start_of_call>", "<end_of_call>")),
     "deepseek": Style(DEEPSEEK, ("<|User|>", "<|Assistant|>", "<|call|>", "<|outputs_end|>"), text_arguments=True),
 }

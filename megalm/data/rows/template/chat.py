@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from megalm.data.rows.conversation import Conversation
+from megalm.data.rows.encode import MalformedRow
 from megalm.data.rows.template.dropped import Dropped, dropped_fields
 from megalm.data.rows.template.prefix import encode_prefix, encode_prefix_with_offsets
 from megalm.data.rows.template.renderer import RESERVED_VARIABLES, Renderer
@@ -15,6 +16,9 @@ from megalm.data.rows.template.sources import named_templates
 from megalm.data.rows.template.spans import SpanFinder
 from megalm.errors import UserError
 from megalm.tokenizer.backends import NAMED_TOKENS, Tokenizer
+
+# The limit on a chat's messages, tool calls and tools together, which bounds the time that one row takes.
+MAX_ITEMS = 50_000
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class ChatTemplate:
     `arguments` are variables for the template, such as `enable_thinking`; a conversation's own outrank them.
     A conversation with tools uses the tokenizer's template named `tool_use`, if it has one.
     A missing template is a UserError, but only once a chat is rendered. An error about one chat is a MalformedRow.
+    A chat is refused if it has more than 50,000 messages, tool calls and tools, or if one rendering of it takes more
+    than 300,000 loop iterations.
     """
 
     def __init__(self, tokenizer: Tokenizer, arguments: Mapping[str, Any] = MappingProxyType({})) -> None:
@@ -82,6 +88,13 @@ class ChatTemplate:
         return self.tokenizer.vocabulary.get(finder.stop_token) if finder and finder.stop_token else None
 
     def _finder(self, conversation: Conversation) -> SpanFinder:
+        """The conversation's template. Refuses a conversation that is too large to render."""
+        items = len(conversation.tools) + sum(1 + len(message.tool_calls) for message in conversation.messages)
+        if items > MAX_ITEMS:
+            raise MalformedRow(
+                f"the chat has {items:,} messages, tool calls and tools, and the limit is {MAX_ITEMS:,}. "
+                "Split it into shorter chats"
+            )
         name = "tool_use" if conversation.tools and "tool_use" in self._finders else "default"
         if name not in self._finders:
             raise UserError(

@@ -12,15 +12,15 @@ MARKER_PREFIX = "80417296350271"
 MARKER = re.compile(MARKER_PREFIX + r"(\d{8})")
 THINK_TAG = re.compile("(</?think>)")
 # A marker goes after a text's leading spaces and tags, which templates trim and test.
-LEADING_TAGS = re.compile(r"(?:\s|<[^<>]{1,40}>)*+")
+LEADING_TAGS = re.compile(r"(?:\s+|<[^<>]{1,40}>){0,16}")
 MAX_THINK_TAGS = 16  # Text after this many tags in one message shares a marker.
 
 OTHER_TEMPLATE = "Give a --chat-template that renders them, such as chatml"
 REMEDIES = {
     "system prompt": "Move it into the first user message, or give a --chat-template that renders it, such as chatml",
     "reasoning": (
-        "Many templates keep reasoning only after the last user message: end a row at each turn whose reasoning "
-        "matters, or give a --chat-template that keeps all of it, such as chatml"
+        "Give a --chat-template that keeps all reasoning, such as chatml. If the template keeps only the reasoning "
+        "after the last user message, as Qwen3's does, you can also write one row for each answer"
     ),
 }
 

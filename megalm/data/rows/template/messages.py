@@ -36,20 +36,21 @@ class CallForm(NamedTuple):
     null_content: bool = False  # A turn with only tool calls has the content None, as for DeepSeek-R1's.
     text_arguments: bool = False  # Arguments are JSON text and not an object, as for DeepSeek's.
     id_pattern: re.Pattern[str] | None = None  # Every call and result has such an id, as for Mistral's.
+    result_names: bool = False  # Every tool result has the name of its function. Needs an `id_pattern`.
 
 
 def find_call_form(render: Callable[[Conversation, CallForm], str]) -> CallForm:
     """The first form in which a template writes a probe's tool calls, and not as Python's `repr` of the arguments."""
     messages = []
-    for call_id in ("call_with_a_long_id", None):
+    for call_id, name in (("call_with_a_long_id", PROBE_CALL.name), (None, None)):
         messages += [
             Message("user", "Call it."),
             Message("assistant", tool_calls=(replace(PROBE_CALL, id=call_id),)),
-            Message("tool", "Called.", extra={"name": PROBE_CALL.name, "tool_call_id": call_id}),
+            Message("tool", "Called.", extra={"name": name, "tool_call_id": call_id}),
             Message("assistant", "Done."),
         ]
     probe = Conversation(tuple(messages), (PROBE_TOOL,))
-    for options in product((False, True), (False, True), ID_PATTERNS):
+    for options in product((False, True), (False, True), ID_PATTERNS, (False, True)):
         form = CallForm(*options)
         try:
             text = render(probe, form)
@@ -62,8 +63,12 @@ def find_call_form(render: Callable[[Conversation, CallForm], str]) -> CallForm:
 
 
 def template_messages(messages: Sequence[Message], form: CallForm) -> list[dict[str, Any]]:
+    if form.id_pattern:
+        messages = list(_with_ids(messages, form.id_pattern))
+    if form.id_pattern and form.result_names:
+        messages = list(_with_result_names(messages))
     entries = []
-    for message in _with_ids(messages, form.id_pattern) if form.id_pattern else messages:
+    for message in messages:
         entry: dict[str, Any] = {"role": message.role, "content": message.content}
         if message.reasoning is not None:
             entry |= dict.fromkeys(REASONING_KEYS, message.reasoning)
@@ -115,4 +120,13 @@ def _with_ids(messages: Sequence[Message], pattern: re.Pattern[str]) -> Iterator
             call_id = unanswered[0] if unanswered and str(given) not in replaced else valid_id(given)
             answered.add(call_id)
             message = replace(message, extra={**message.extra, "tool_call_id": call_id})
+        yield message
+
+
+def _with_result_names(messages: Sequence[Message]) -> Iterator[Message]:
+    names: dict[str | None, str] = {}
+    for message in messages:
+        names |= {call.id: call.name for call in message.tool_calls}
+        if message.role == "tool" and not message.extra.get("name"):
+            message = replace(message, extra={**message.extra, "name": names.get(message.extra["tool_call_id"])})
         yield message

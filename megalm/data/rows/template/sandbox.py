@@ -10,10 +10,10 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 import jinja2
-from jinja2 import ext, nodes, sandbox, visitor
+from jinja2 import ext, nodes, sandbox, utils, visitor
 
 from megalm.data.readers.streams import is_unicode
 from megalm.data.rows.encode import MalformedRow
@@ -184,7 +184,7 @@ class _Instrumenter(visitor.NodeTransformer):
     def visit_For(self, node: nodes.For) -> list[nodes.Node]:
         self.generic_visit(node)
         if node.test:
-            node.iter = _hook("_counted", "_counter", node.iter)
+            node.iter = _hook("_counted", "_counter", cast(nodes.Expr, node.iter))
         else:
             node.body.insert(0, nodes.ExprStmt(_hook("_count", "_counter")))
         if not (isinstance(node.target, nodes.Name) and node.find(nodes.Output)):
@@ -211,6 +211,21 @@ def _separate_captured_marks(tree: nodes.Template) -> bool:
     return bool(tracers)
 
 
+class _Environment(sandbox.ImmutableSandboxedEnvironment):
+    """Caches Jinja's check of each attribute of a namespace, which takes most of a template's time otherwise."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._is_safe_in_namespace: dict[str, bool] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) is not utils.Namespace:
+            return super().is_safe_attribute(obj, attr, value)
+        if attr not in self._is_safe_in_namespace:  # The check reads only the object's type and the name.
+            self._is_safe_in_namespace[attr] = super().is_safe_attribute(obj, attr, value)
+        return self._is_safe_in_namespace[attr]
+
+
 def _environment() -> jinja2.Environment:
     def raise_exception(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
@@ -222,9 +237,7 @@ def _environment() -> jinja2.Environment:
     def mark(tracer: Callable[..., str] | None, *arguments: Any) -> str:
         return tracer(*arguments) if tracer else ""
 
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
-    )
+    environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols])
     environment.filters |= {"tojson": tojson, "_mark": mark}
     environment.filters |= {"_count": _IterationCounter.add, "_counted": _IterationCounter.counted}
     environment.globals |= {"raise_exception": raise_exception, "strftime_now": datetime.now().strftime}
