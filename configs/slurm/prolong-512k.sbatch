@@ -3,6 +3,7 @@
 #SBATCH --job-name=prolong-512k --time=20:00:00
 #SBATCH --nodes=1 --ntasks-per-node=8 --gpus-per-node=8
 #SBATCH --signal=B:USR1@300 --requeue --open-mode=append
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-1800}  # Seconds to save, under torchrun.
 data=${DATASET:-datasets/long-context-524288}
 exec megalm requeue srun --kill-on-bad-exit \
     megalm pretrain --config configs/prolong-512k.yaml --data-path \

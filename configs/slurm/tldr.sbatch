@@ -4,6 +4,7 @@
 #SBATCH --nodes=1 --ntasks-per-node=8 --gpus-per-node=8
 #SBATCH --signal=B:USR1@300 --requeue --open-mode=append
 #SBATCH --array=0-3
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-1800}  # Seconds to save, under torchrun.
 set -eu
 seeds=(44413 55513 66613 77713)
 seed=${seeds[SLURM_ARRAY_TASK_ID]}
@@ -15,7 +16,7 @@ warned=
 stage() {
     # Slurm sends its time-limit signal only once. If a stage finished after it, requeue before starting the next.
     if [ -n "$warned" ]; then
-        scontrol requeue "$SLURM_JOB_ID"
+        scontrol requeue "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"  # One task's SLURM_JOB_ID names the whole array.
         exit 75
     fi
     megalm requeue srun --kill-on-bad-exit megalm "$@" --seed "$seed" --save "$out/$1" --export-to "$out/$1-model" &

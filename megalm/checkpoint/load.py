@@ -4,7 +4,7 @@ from pathlib import Path
 
 from megalm.checkpoint.format import INDEX
 from megalm.checkpoint.hf.load import open_huggingface
-from megalm.checkpoint.run_folder import peek
+from megalm.checkpoint.run_folder import check_not_superseded, peek
 from megalm.checkpoint.source import ModelSource
 from megalm.errors import UserError
 
@@ -18,4 +18,7 @@ def open_model(name: str, weights: bool = True) -> ModelSource:
     if path.is_file() and path.suffix != ".json":
         raise UserError(f"{name} is one file of a model. Give its folder, {path.parent}.")
     folder = path.parent if path.name == INDEX else path
-    return (peek(folder) if name and folder.is_dir() else None) or open_huggingface(name, weights)
+    source = peek(folder) if name and folder.is_dir() else None
+    if source and weights:
+        check_not_superseded(folder, source)
+    return source or open_huggingface(name, weights)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from megalm.checkpoint.run_folder import remove_leftovers
+from megalm.checkpoint.run_folder import how_to_go_on, remove_leftovers
 from megalm.checkpoint.tensor_files import read_json_or_empty
 from megalm.errors import UserError
 from megalm.files import atomic_write, file_lock
@@ -46,7 +46,8 @@ class Lease:
                 with atomic_write(self.path) as temporary:
                     temporary.write_text(json.dumps(me))
         except OSError as error:
-            raise UserError(f"cannot save checkpoints in {folder}: {error.strerror}. Use another --save.") from None
+            advice = how_to_go_on(folder, error)
+            raise UserError(f"cannot save checkpoints in {folder}: {error.strerror}. {advice}") from None
         self._released = threading.Event()
         self._heartbeat = threading.Thread(target=self._beat, name="megalm-lease", daemon=True)
         self._heartbeat.start()

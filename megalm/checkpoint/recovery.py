@@ -7,13 +7,11 @@ from pathlib import Path
 from megalm.checkpoint.format import open_step
 from megalm.checkpoint.run_folder import candidates, first_intact
 from megalm.checkpoint.source import ModelSource
-from megalm.checkpoint.tensor_files import BLOCK, Damaged
+from megalm.checkpoint.tensor_files import Damaged
 from megalm.distributed.collectives import on_all_ranks, on_rank_zero
 from megalm.distributed.mesh import Group
 from megalm.errors import UserError
 from megalm.files import fsync
-
-CHUNK = 16 * BLOCK  # The bytes that one rank verifies at a time.
 
 
 def newest_intact(folder: Path, host: Group, repair: bool) -> tuple[ModelSource | None, list[str]]:
@@ -50,9 +48,7 @@ def _open_verified(path: Path, host: Group) -> ModelSource:
     def verify_own_chunks() -> str | None:
         try:
             opened.append(open_step(path))
-            chunks = [(file, start) for file in opened[0].shard_files for start in range(0, file.size, CHUNK)]
-            for file, start in chunks[host.rank :: host.size]:
-                file.read(start, min(start + CHUNK, file.size))
+            opened[0].verify(host.rank, host.size)
         except Damaged as error:
             return str(error)
         return None

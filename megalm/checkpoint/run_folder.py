@@ -1,5 +1,6 @@
 """A run's --save folder: how its checkpoints are named, found and deleted."""
 
+import errno
 import os
 import re
 import shutil
@@ -14,6 +15,8 @@ from megalm.errors import UserError
 
 STEP = re.compile(r"step-([0-9]+)")
 LEFTOVER = re.compile(r"\.step-([0-9]+)\.[0-9a-f]+\.(partial|deleted)")
+FINISHED = "finished.json"
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def step_folder(run: Path, step: int) -> Path:
@@ -70,6 +73,28 @@ def peek(folder: Path) -> ModelSource | None:
     if source:
         source.notices += [f"{fault} Using step {source.step} instead." for fault in faults.values()]
     return source
+
+
+def check_not_superseded(folder: Path, source: ModelSource) -> None:
+    """Refuses `source`, the newest intact checkpoint in `folder`, if the run there had finished at a later step."""
+    note = read_json_or_empty(folder / FINISHED)
+    if source.state and note.get("run") == source.state.get("run") and note.get("step", 0) > source.step:
+        raise UserError(
+            f"the run in {folder} finished at step {note['step']}, but that checkpoint is damaged or missing. Run its "
+            f"training command again to repeat the steps after {source.step}, or name {source.folder} to use that step."
+        )
+
+
+def how_to_go_on(run: Path, error: OSError) -> str:
+    """After a failed write: what is safe in a run's folder, and how to continue the same run."""
+    saves = saves_in(run) if os.path.isdir(run) and os.access(run, os.R_OK) else []
+    full = error.errno in DISK_FULL
+    if not saves:
+        return "Free some space, and run the same command again." if full else "Use another --save."
+    return (
+        f"The run is safe up to step {saves[0][0]}. {'Free some space' if full else f'Make {run} writable'}, or move "
+        f"that folder to another disk and give its new place as --save; the same command then resumes from that step."
+    )
 
 
 def remove_leftovers(run: Path) -> list[str]:

@@ -1,6 +1,5 @@
 """Saves checkpoints in the background: atomic, durable, and never at the cost of an earlier checkpoint."""
 
-import errno
 import json
 import math
 import os
@@ -20,7 +19,7 @@ from torch import Tensor
 
 from megalm.checkpoint.format import INDEX, MODEL, Json, build_index
 from megalm.checkpoint.lock import Lease
-from megalm.checkpoint.run_folder import partial_folder, prune, step_folder
+from megalm.checkpoint.run_folder import DISK_FULL, how_to_go_on, partial_folder, prune, step_folder
 from megalm.checkpoint.tensor_files import bytes_of, dtype_name, header, plain_name, write_file
 from megalm.distributed.collectives import on_all_ranks, on_rank_zero
 from megalm.distributed.mesh import Group
@@ -176,8 +175,9 @@ class Checkpointer:
         """Each phase ends with a collective, so that a failure on any rank is raised on all of them."""
         group = self._group
         partial = partial_folder(self.folder, step, self._token)
-        unsaved = _as_user_error(f"step {step} was not saved in {self.folder} (earlier checkpoints are unchanged)")
-        unpruned = _as_user_error(f"step {step} was saved, but older checkpoints in {self.folder} could not be deleted")
+        folder = self.folder
+        unsaved = _as_user_error(folder, f"step {step} was not saved in {folder} (earlier checkpoints are unchanged)")
+        unpruned = _as_user_error(folder, f"step {step} was saved, but older ones in {folder} could not be deleted")
         try:
             on_all_ranks(group, unsaved(lambda: self._check(step, copies)))
             written = on_all_ranks(group, unsaved(lambda: _write_shards(partial, group.rank, copies)), first_only=True)
@@ -234,14 +234,14 @@ def _write_shards(partial: Path, rank: int, copies: list[HostCopy]) -> Json:
 
 
 @contextmanager
-def _as_user_error(outcome: str) -> Iterator[None]:
+def _as_user_error(run: Path, outcome: str) -> Iterator[None]:
     """A decorator that turns any failure into a UserError, the only kind that `on_all_ranks` passes to other ranks."""
     try:
         yield
     except UserError as error:
         raise UserError(f"{outcome}: {error}") from error
     except OSError as error:
-        advice = " Free some space, or lower --keep-last." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
-        raise UserError(f"{outcome}: {error.strerror or error}.{advice}") from error
+        fewer = " A lower --keep-last needs less space." if error.errno in DISK_FULL else ""
+        raise UserError(f"{outcome}: {error.strerror or error}. {how_to_go_on(run, error)}{fewer}") from error
     except Exception as error:
         raise UserError(f"{outcome}: {error!r}.") from error

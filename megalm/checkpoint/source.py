@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from megalm.checkpoint.tensor_files import File, Shape, TensorReader
+from megalm.checkpoint.tensor_files import BLOCK, File, Shape, TensorReader
 from megalm.distributed.sharding import WEIGHT, TensorShard
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 BAND = 1 << 22  # How many elements are read at a time, which bounds the memory that loading needs.
+CHUNK = 16 * BLOCK  # The bytes that one rank verifies at a time.
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,12 @@ class ModelSource:
     def files(self) -> dict[str, bytes]:
         """The tokenizer's files, by name."""
         return {file.path.name: bytes(file.read(0, file.size)) for file in self.attachments}
+
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+        """Reads one rank's share of the shard files, and raises `Damaged` at a wrong checksum."""
+        chunks = [(file, start) for file in self.shard_files for start in range(0, file.size, CHUNK)]
+        for file, start in chunks[rank::ranks]:
+            file.read(start, min(start + CHUNK, file.size))
 
     def read_into(self, shards: Iterable[TensorShard]) -> None:
         """Fills each shard's view, on any device and in any dtype, reading only the rows that the shard covers."""

@@ -38,11 +38,13 @@ def main(words: Sequence[str]) -> None:
     from megalm.checkpoint.hf.export import check_destination, export
     from megalm.checkpoint.load import open_model
     from megalm.checkpoint.recovery import newest_intact
+    from megalm.checkpoint.run_folder import check_not_superseded
     from megalm.distributed.mesh import Group
 
     check_destination(out, load, flags.overwrite)
     source, notices = newest_intact(load, Group(), repair=False) if flags.load and load.is_dir() else (None, [])
     source = source or open_model(flags.load)
+    check_not_superseded(load, source)
     dtype = flags.dtype or source.dtype
     config = source.config
     exported = from_hf(to_hf(config, dtype))

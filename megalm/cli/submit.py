@@ -17,6 +17,7 @@ from megalm.errors import UserError
 from megalm.launch.slurm import sbatch
 from megalm.launch.slurm.options import Stage, count, seeds_of, stages_of
 from megalm.launch.slurm.sbatch import SEED, per_seed, with_flags
+from megalm.training.ownership import check_task
 from megalm.training.start import find_start
 
 USAGE = """usage: megalm submit --nodes N --gpus-per-node G [SLURM OPTIONS] [TASK] FLAGS [--then TASK FLAGS]...
@@ -113,6 +114,8 @@ def _check(stage: Stage, settings: Settings, demo: bool, world: int, earlier_out
     if unwritten(settings.start.init_from) or unwritten(settings.saving.load):
         return
     recipe = import_module(f"{COMMANDS[stage.task].module}.data").RECIPE
-    recipe.outline(settings, find_start(settings), world)
+    start = find_start(settings)
+    check_task(settings, start, recipe.name)
+    recipe.outline(settings, start, world)
     if not (demo or dependent or unwritten(settings.tokenizer.tokenizer_model)):
         recipe.check_data(settings, world)

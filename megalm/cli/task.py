@@ -6,7 +6,7 @@ from typing import Any
 
 from megalm.cli.parser import given_flags, parse
 from megalm.config import megatron
-from megalm.config.flags import build_settings
+from megalm.config.flags import build_settings, flag_values
 from megalm.config.settings import Settings
 from megalm.launch.start import fail_together
 from megalm.tasks.pretrain.config import PretrainSettings
@@ -49,4 +49,4 @@ def inference_command(name: str, package: str, words: Sequence[str]) -> int:
     from megalm.cli import train
 
     run = fail_together(import_module(f"{package}.data").prepare, settings, train.launcher_world())
-    return train.launch_run(run, f"{package}.task:main")
+    return train.launch_run(run, f"{package}.task:main", flags=flag_values(settings))

@@ -1,11 +1,12 @@
 """What the tasks' commands do once their flags are parsed: print the settings, or start the ranks and upload."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from megalm.checkpoint.hf.publish import check_publishing, exported_from, upload, warning_for
 from megalm.checkpoint.run_folder import peek
@@ -17,16 +18,16 @@ from megalm.config.validation import check_backend
 from megalm.files import atomic_write
 from megalm.launch.devices import Devices, choose_device
 from megalm.launch.environment import launcher_ranks
+from megalm.launch.memory import check_host_memory, memory_advice
 from megalm.launch.start import fail_together, launch
-from megalm.models.spec import balanced_layers
-from megalm.training.finished import is_finished
+from megalm.models.spec import balanced_layers, parameter_count
+from megalm.training.finished import finished_message, is_finished, result_is_intact
 from megalm.training.run import DataT, Recipe, Run, SettingsT
 from megalm.training.start import find_start
 
 if TYPE_CHECKING:
     import torch
 
-TRAIN = "megalm.training.trainer:train"
 UPLOAD_NOTE, UPLOAD_VERSION = "uploaded.json", 1
 
 
@@ -65,21 +66,37 @@ def start(run: Run, task: str, demo: bool = False) -> int:
     """Trains. `task` is `module:Class`, which only the ranks import: the launcher never loads torch."""
     fail_together(check_publishing, run.settings.reports, run.settings.export.folder is not None)
     run, devices = fail_together(_choose_devices, run, demo)
-    if not is_finished(run):
-        minutes = run.settings.layout.distributed_timeout_minutes
-        if status := launch(run.layout.world, devices, minutes, _call, run, TRAIN, task, tp=run.layout.tp):
+    finished = is_finished(run)
+    shared = launcher_world() is not None  # A launcher's ranks verify the last checkpoint together.
+    if finished and not shared and result_is_intact(run):
+        print(finished_message(run.step))
+    else:
+        entry = "train_unless_intact" if finished and shared else "train"
+        if status := _launch(run, devices, flag_values(run.settings), f"megalm.training.trainer:{entry}", task):
             return status
-    elif _is_first_rank():
-        print(f"the run is finished at step {run.step}; to go on, make it longer")
     _push_if_finished(run)
     return 0
 
 
-def launch_run(run: Run, entry: str, demo: bool = False) -> int:
-    """Calls `entry(device, run)` on every rank. `entry` is `module:function`, which only the ranks import."""
+def launch_run(run: Run, entry: str, demo: bool = False, flags: Mapping[str, Any] = {}) -> int:
+    """Calls `entry(device, run)` on every rank. `entry` is `module:function`, which only the ranks import.
+
+    `flags` are the command's own, among which a message about running out of memory chooses.
+    """
     fail_together(check_backend, run.settings)
     run, devices = fail_together(_choose_devices, run, demo)
-    return launch(run.layout.world, devices, run.settings.layout.distributed_timeout_minutes, _call, run, entry)
+    return _launch(run, devices, flags, entry)
+
+
+def _launch(run: Run, devices: Devices, flags: Mapping[str, Any], *names: str) -> int:
+    world, minutes = run.layout.world, run.settings.layout.distributed_timeout_minutes
+    advice = memory_advice(run, flags, devices.kind)
+    if devices.kind == "cpu":
+        # Training holds a weight, a gradient and Adam's two moments in fp32. Inference may hold 16-bit weights alone.
+        size = parameter_count(run.config) * (16 if flags.get("skip_train") is False else 2)
+        ranks = launcher_ranks()
+        fail_together(check_host_memory, size * ranks.local_world // world if ranks else size, advice)
+    return launch(world, devices, minutes, _call, run, *names, tp=run.layout.tp, memory_advice=advice)
 
 
 def _choose_devices(run: Run, demo: bool) -> tuple[Run, Devices]:

@@ -32,7 +32,7 @@ def threads_for(ranks: Ranks) -> int:
     requested = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     # torchrun sets OMP_NUM_THREADS=1 for several ranks, unless it was itself started with the variable.
     imposed = requested == "1" and under_torchrun() and ranks.local_world > 1
-    imposed = imposed and "\0OMP_NUM_THREADS=" not in "\0" + _read(f"/proc/{os.getppid()}/environ")
+    imposed = imposed and "\0OMP_NUM_THREADS=" not in "\0" + read_or_empty(f"/proc/{os.getppid()}/environ")
     if requested.isdecimal() and int(requested) > 0 and not imposed:
         return int(requested)
     per_task = os.environ.get("SLURM_CPUS_PER_TASK", "")
@@ -44,12 +44,13 @@ def threads_for(ranks: Ranks) -> int:
 def usable_cores() -> int:
     """The number of physical cores in the affinity mask, capped by the container's CPU quota."""
     mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    cores = len({_read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in mask})
-    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = len({read_or_empty(siblings.format(cpu)) or cpu for cpu in mask})
+    quota, _, period = read_or_empty("/sys/fs/cgroup/cpu.max").partition(" ")
     return min(cores, math.ceil(int(quota) / int(period))) if quota.isdecimal() else cores
 
 
-def _read(path: str) -> str:
+def read_or_empty(path: str) -> str:
     try:
         return Path(path).read_text(errors="replace").strip()
     except OSError:

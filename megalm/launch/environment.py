@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from megalm.errors import UserError
@@ -33,6 +34,8 @@ def launcher_ranks() -> Ranks | None:
     for rank_name, world_name, local_name, size_names in LAUNCHERS:
         if not (os.environ.get(rank_name) and os.environ.get(world_name)):
             continue
+        if rank_name == "SLURM_PROCID" and _in_srun_shell():
+            return None
         rank, world, local_rank = map(_number, (rank_name, world_name, local_name))
         if not 0 <= rank < world:
             raise UserError(f"{rank_name}={rank} does not fit {world_name}={world}. Unset both to run one process.")
@@ -70,7 +73,7 @@ def gpus_bound_to_tasks() -> bool:
     """Whether srun shows each task only its own GPUs."""
     bindings = [os.environ.get(name, "") for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")]
     unbound = any(text.endswith("none") for text in bindings)
-    return any(bindings) and not unbound and not under_torchrun() and _slurm_tasks_here() > 1
+    return any(bindings) and not unbound and not (under_torchrun() or _in_srun_shell()) and _slurm_tasks_here() > 1
 
 
 def without_torchrun() -> dict[str, str]:
@@ -82,6 +85,18 @@ def variables_of(ranks: Ranks) -> dict[str, str]:
     """The environment variables from which DeepSpeed and other libraries read the rank and world size."""
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     return dict(zip(names, map(str, (ranks.rank, ranks.world, ranks.local_rank, ranks.local_world)), strict=True))
+
+
+def _in_srun_shell() -> bool:
+    """Whether this command was typed in the shell of `srun --pty`, whose other tasks do not run it.
+
+    SLURM_PTY_PORT is also set if srun runs this program itself, and the tasks of an srun in that shell inherit it.
+    """
+    task = _number("SLURM_TASK_PID")
+    if "SLURM_PTY_PORT" not in os.environ or _number("SLURM_PROCID") or task == os.getpid():
+        return False
+    task_input = Path(f"/proc/{task}/fd/0")
+    return not os.path.exists(task_input) or task_input.is_char_device()  # A terminal; srun's other tasks read a pipe.
 
 
 def _slurm_tasks_here() -> int:
@@ -113,3 +128,4 @@ class LaunchSpec:
     entry: Callable[..., None]
     args: tuple[Any, ...]
     tp: int = 1
+    memory_advice: str = ""  # Ends the message about a rank that has run out of memory.

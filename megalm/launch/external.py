@@ -113,7 +113,7 @@ def run(spec: LaunchSpec, ranks: Ranks) -> int:
     except KeyboardInterrupt:
         _fail(store, ranks, 130, "interrupted")
     except Exception as error:
-        _fail(store, ranks, *_cause(error, store, ranks))
+        _fail(store, ranks, *_cause(error, store, ranks, spec.memory_advice))
     return 0
 
 
@@ -123,7 +123,7 @@ def abort_all(error: Exception, ranks: Ranks) -> None:
         _fail(check_in(ranks).connection(timedelta(minutes=1)), ranks, *rank.describe_failure(error, ranks.rank))
 
 
-def _cause(error: Exception, store: dist.Store, ranks: Ranks) -> tuple[int, str]:
+def _cause(error: Exception, store: dist.Store, ranks: Ranks, memory_advice: str) -> tuple[int, str]:
     """The exit status and message for an error. A lost connection is reported as the death of the peer."""
     if isinstance(error, RuntimeError) and LOST_PEER.search(str(error)):
         try:
@@ -131,8 +131,9 @@ def _cause(error: Exception, store: dist.Store, ranks: Ranks) -> tuple[int, str]
         except dist.DistError:
             dead = [] if rendezvous.torchrun_hosts_store() else [0]
         if dead:
-            return 1, f"error: {format_ranks(dead)} died. If the launcher says it was killed, memory may have run out."
-    return rank.describe_failure(error, ranks.rank)
+            hint = f"If the launcher says it was killed, memory may have run out. {memory_advice}"
+            return 1, f"error: {format_ranks(dead)} died. {hint}".rstrip()
+    return rank.describe_failure(error, ranks.rank, memory_advice)
 
 
 def _fail(store: dist.Store, ranks: Ranks, status: int, message: str) -> NoReturn:

@@ -9,6 +9,7 @@ from megalm.distributed.environ import temporary_environ
 from megalm.errors import UserError
 from megalm.launch import cpu
 from megalm.launch.environment import LaunchSpec, Ranks, gpus_bound_to_tasks, variables_of
+from megalm.launch.memory import describe_out_of_memory
 from megalm.training.callbacks.stop import GRACE
 
 
@@ -40,10 +41,12 @@ def finish(spec: LaunchSpec) -> None:
     dist.destroy_process_group()
 
 
-def describe_failure(error: BaseException, rank: int) -> tuple[int, str]:
+def describe_failure(error: BaseException, rank: int, memory_advice: str = "") -> tuple[int, str]:
     """The exit status and the message for an exception that was raised on a rank."""
     if isinstance(error, UserError):
         return 2, f"error: {error}"
+    if message := describe_out_of_memory(error, rank, memory_advice):
+        return 1, message
     if isinstance(error, OSError):  # Such as a full disk or a missing permission, which need no traceback.
         return 1, f"error: rank {rank}: {error}"
     return 1, f"rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"

@@ -18,6 +18,8 @@ from megalm.launch import environment
 from megalm.launch.cpu import restart_if_on_cpu, start_up_variables
 from megalm.launch.devices import Devices
 from megalm.launch.environment import HANDLED_SIGNALS, STOP_SIGNALS, LaunchSpec, Ranks, launcher_ranks
+from megalm.launch.memory import describe_out_of_memory, describe_signal
+from megalm.metrics.streams import survive_lost_output
 
 T = TypeVar("T")
 
@@ -26,8 +28,9 @@ SUPERVISOR = "import sys; sys.path[:] = sys.argv[2:]; from megalm.launch.supervi
 
 
 def begin() -> None:
-    """Tunes malloc and starts heartbeats. Call it first in a training program, before any slow per-rank set-up."""
+    """Tunes malloc, guards the log and starts heartbeats. Call it first in a training program."""
     restart_if_on_cpu()
+    survive_lost_output()
     with suppress(UserError):  # `launch` reports a bad environment.
         if ranks := launcher_ranks():
             from megalm.launch import external
@@ -36,7 +39,13 @@ def begin() -> None:
 
 
 def launch(
-    world: int, devices: Devices, timeout_minutes: float, entry: Callable[..., None], *args: Any, tp: int = 1
+    world: int,
+    devices: Devices,
+    timeout_minutes: float,
+    entry: Callable[..., None],
+    *args: Any,
+    tp: int = 1,
+    memory_advice: str = "",
 ) -> int:
     """Calls `entry(device, *args)` on `world` ranks with the default process group up. Returns the exit status.
 
@@ -48,7 +57,7 @@ def launch(
         device = torch.device("cuda", torch.cuda.current_device()) if devices.kind == "cuda" else torch.device("cpu")
         entry(device, *args)
         return 0
-    spec = LaunchSpec(devices.kind, timedelta(minutes=timeout_minutes), entry, args, tp)
+    spec = LaunchSpec(devices.kind, timedelta(minutes=timeout_minutes), entry, args, tp, memory_advice)
     if environment.under_torchrun():
         threading.Thread(target=_stop_when_orphaned, args=(os.getppid(),), daemon=True).start()
     if ranks := launcher_ranks():
@@ -97,6 +106,11 @@ def _run_single_rank(spec: LaunchSpec) -> int:
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except Exception as error:
+        if not (message := describe_out_of_memory(error, 0, spec.memory_advice)):
+            raise
+        print(message, file=sys.stderr)
+        return 1
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -105,7 +119,7 @@ def _run_single_rank(spec: LaunchSpec) -> int:
 
 def _run_local_ranks(spec: LaunchSpec, world: int) -> int:
     """Pipes the spec to a supervisor, which kills the ranks when the pipe closes, even if this process is killed."""
-    payload = pickle.dumps((world, spec.device_type, pickle.dumps(spec)))
+    payload = pickle.dumps((world, spec.device_type, spec.memory_advice, pickle.dumps(spec)))
     sys.stdout.flush()
     read_fd, write_fd = os.pipe()
     # The supervisor inherits this mask, so signals stay pending until both processes have their handlers.
@@ -129,7 +143,7 @@ def _run_local_ranks(spec: LaunchSpec, world: int) -> int:
         for number, handler in previous.items():
             signal.signal(number, handler)
     if status < 0:
-        print(f"error: the ranks were ended by {signal.Signals(-status).name}.", file=sys.stderr)
+        print(f"error: the ranks were {describe_signal(-status, spec.memory_advice)}", file=sys.stderr)
     return 128 - status if status < 0 else status
 
 

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from megalm.launch.environment import HANDLED_SIGNALS, STOP_SIGNALS, Ranks
+from megalm.launch.memory import describe_signal
 
 
 def main(parent_fd: int) -> NoReturn:
@@ -28,19 +29,23 @@ def main(parent_fd: int) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED_SIGNALS)
     with open(parent_fd, "rb", closefd=False) as pipe:
-        world, device_type, spec = pickle.load(pipe)
+        world, device_type, memory_advice, spec = pickle.load(pipe)
     # Optimizers and custom operators import dynamo on first use. Preload it only for CPU runs: it may initialise CUDA.
     importlib.import_module("torch._dynamo" if device_type == "cpu" else "torch")
     signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)
-    with tempfile.TemporaryDirectory(prefix="megalm-") as folder:
-        status, message = _supervise(parent_fd, world, spec, Path(folder) / "store")
+    try:
+        with tempfile.TemporaryDirectory(prefix="megalm-") as folder:
+            status, message = _supervise(parent_fd, world, spec, Path(folder) / "store", memory_advice)
+    except OSError as error:
+        status, message = 1, f"error: cannot start the ranks: {error}. They need memory, and some space in TMPDIR."
     if message:
-        # On a terminal, the newline ends an unfinished progress bar.
-        print(f"\n{message}" if sys.stderr.isatty() else message, file=sys.stderr, flush=True)
+        with suppress(OSError):  # The exit status must get through even if stderr is closed.
+            # On a terminal, the newline ends an unfinished progress bar.
+            print(f"\n{message}" if os.isatty(2) else message, file=sys.stderr, flush=True)
     os._exit(status)
 
 
-def _supervise(parent_fd: int, world: int, spec: bytes, store: Path) -> tuple[int, str]:
+def _supervise(parent_fd: int, world: int, spec: bytes, store: Path, memory_advice: str) -> tuple[int, str]:
     context = multiprocessing.get_context("fork")
     processes: list[BaseProcess] = []
     pipes = [context.Pipe(duplex=False) for _ in range(world)]
@@ -59,7 +64,7 @@ def _supervise(parent_fd: int, world: int, spec: bytes, store: Path) -> tuple[in
         for number in STOP_SIGNALS:
             signal.signal(number, forward)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED_SIGNALS)
-        return _watch(parent_fd, processes, [receiver for receiver, _ in pipes])
+        return _watch(parent_fd, processes, [receiver for receiver, _ in pipes], memory_advice)
     finally:
         # Stop every rank before killing any, or the survivors would report lost connections.
         for ending in (signal.SIGSTOP, signal.SIGKILL):
@@ -68,7 +73,9 @@ def _supervise(parent_fd: int, world: int, spec: bytes, store: Path) -> tuple[in
             started.join()
 
 
-def _watch(parent_fd: int, processes: list[BaseProcess], reports: list[Connection]) -> tuple[int, str]:
+def _watch(
+    parent_fd: int, processes: list[BaseProcess], reports: list[Connection], memory_advice: str
+) -> tuple[int, str]:
     while True:
         # The timeout catches a dead rank whose child processes still hold its sentinel open.
         running = [process.sentinel for process in processes if process.exitcode is None]
@@ -79,19 +86,13 @@ def _watch(parent_fd: int, processes: list[BaseProcess], reports: list[Connectio
         if failed:
             time.sleep(0.2)  # A peer's lost-connection error can arrive before the death that caused it.
         for rank, process in enumerate(processes):
-            if process.exitcode:
-                return _describe_exit(rank, process.exitcode)
+            if code := process.exitcode:
+                ending = f"exited with status {code}." if code > 0 else f"was {describe_signal(-code, memory_advice)}"
+                return code if code > 0 else 128 - code, f"error: rank {rank} {ending}"
         if failed:
             return failed.recv()
         if not running:
             return 0, ""
-
-
-def _describe_exit(rank: int, code: int) -> tuple[int, str]:
-    if code > 0:
-        return code, f"error: rank {rank} exited with status {code}."
-    hint = " The kernel does that when memory runs out." if -code == signal.SIGKILL else ""
-    return 128 - code, f"error: rank {rank} was ended by {signal.Signals(-code).name}.{hint}"
 
 
 def _run_rank(pickled_spec: bytes, ranks: Ranks, store: Path, report: Connection) -> None:
@@ -105,8 +106,10 @@ def _run_rank(pickled_spec: bytes, ranks: Ranks, store: Path, report: Connection
     faulthandler.enable()
     orphan_guard = threading.Thread(target=_die_with_supervisor, daemon=True)
     orphan_guard.start()
+    memory_advice = ""
     try:
         spec = pickle.loads(pickled_spec)
+        memory_advice = spec.memory_advice
         file_store = dist.FileStore(str(store), ranks.world)
         file_store.set_timeout(spec.timeout)
         # The watchdog has its own store, since a store that is waiting for a key blocks its other users.
@@ -119,7 +122,7 @@ def _run_rank(pickled_spec: bytes, ranks: Ranks, store: Path, report: Connection
     except BaseException as error:
         with suppress(OSError):
             sys.stdout.flush()
-        report.send(rank.describe_failure(error, ranks.rank))
+        report.send(rank.describe_failure(error, ranks.rank, memory_advice))
         orphan_guard.join()  # Wait to be killed: exiting would bury the cause under peers' connection errors.
 
 

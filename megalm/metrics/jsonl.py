@@ -1,8 +1,10 @@
 """Metrics records, and the --metrics-file that holds each as a line of strict JSON."""
 
 import codecs
+import errno
 import json
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +12,10 @@ from typing import Any
 
 from megalm.errors import UserError
 from megalm.files import atomic_write
+from megalm.metrics.marks import Entry, Mark, mark_in
 
 VERSION = 1
+TAIL_BYTES = 1 << 14  # Enough of the file's end to hold its last training step.
 Record = dict[str, Any]
 Keep = Callable[[int, str], bool]  # Whether to keep a record, given its step and its kind.
 
@@ -35,10 +39,23 @@ def scalars_of(record: Record) -> Iterator[tuple[str, float]]:
 @dataclass
 class MetricsFile:
     path: Path
+    mark: Mark
 
     def append(self, record: Record) -> None:
+        if self._last_run() not in (None, self.mark.run):  # Two new runs can both find the file empty at their start.
+            raise OSError(errno.EBUSY, "another run is writing there")
+        # Evaluations have no timings, and no mark, so that equal results are equal lines in any run's file.
+        mark = self.mark._asdict() if kind_of(record) == "train" else {}
         with self.path.open("a", encoding="ascii") as file:
-            file.write(_line(record | {"version": VERSION}))
+            file.write(_line(record | {"version": VERSION} | mark))
+
+    def _last_run(self) -> str | None:
+        if not self.path.is_file():
+            return None
+        with self.path.open("rb") as file:
+            file.seek(max(0, self.path.stat().st_size - TAIL_BYTES))
+            runs = re.findall(rb'"run": "(\w+)"', file.read())
+        return runs[-1].decode() if runs else None
 
     def rewrite(self, keep: Keep) -> set[tuple[int, str]]:
         """Atomically drops the records that `keep` rejects. Returns the step and kind of those that remain."""
@@ -51,6 +68,11 @@ class MetricsFile:
             with atomic_write(self.path.resolve()) as temporary:
                 temporary.write_bytes(kept)
         return {(record["step"], kind_of(record)) for record in records}
+
+
+def entries_in(path: Path) -> list[Entry]:
+    records = read_metrics(path) if path.is_file() else []
+    return [Entry(record["step"], kind_of(record), mark_in(record)) for record in records]
 
 
 def read_metrics(path: Path) -> list[Record]:

@@ -2,43 +2,55 @@
 
 import importlib.util
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from megalm.config.settings import ReportFlags
 from megalm.errors import UserError
 from megalm.metrics.console import Console
-from megalm.metrics.jsonl import MetricsFile, Record, kind_of, read_metrics
+from megalm.metrics.jsonl import MetricsFile, Record, kind_of
+from megalm.metrics.marks import UNMARKED, Entry, Mark
+from megalm.metrics.samples import mark_folder
 from megalm.metrics.wandb import WandbLog
 
 
 class Reporter:
-    """Exists on rank 0 only. Metrics that an earlier run logged after step `first_step` are dropped."""
+    """Exists on rank 0 only. The caller has checked that the records that exist are the run's own, or may be replaced.
+
+    Records after step `last_kept` are dropped, as are all those of the flags in `replaced`.
+    """
 
     def __init__(
         self,
         flags: ReportFlags,
-        first_step: int,
+        last_kept: int,
         last_step: int,
-        overwrite: bool = False,
-        run: str = "",
+        mark: Mark = UNMARKED,
+        replaced: Collection[str] = (),
         settings: Mapping[str, Any] = {},
     ) -> None:
-        check_outputs(flags, fresh=first_step == 0, overwrite=overwrite)
         self.console = Console(last_step)
         self.logs: dict[str, Any] = {}  # A MetricsFile and a TensorBoardLog, by path.
+        self.logged: dict[str, set[tuple[int, str]]] = {}  # The step and kind of each record, by path.
         self.failing: set[str] = set()
         if flags.metrics_file:
-            self.logs[flags.metrics_file] = MetricsFile(Path(flags.metrics_file))
+            metrics_file = MetricsFile(Path(flags.metrics_file), mark)
+            self._open(flags.metrics_file, metrics_file, -1 if "metrics_file" in replaced else last_kept)
         if flags.tensorboard_dir:
             from megalm.metrics.tensorboard import TensorBoardLog
 
-            self.logs[flags.tensorboard_dir] = TensorBoardLog(Path(flags.tensorboard_dir))
-        self.logged = {
-            name: log.rewrite(lambda step, _: first_step > 0 and step <= first_step) for name, log in self.logs.items()
-        }
-        self.wandb = WandbLog(flags, run, settings, self.console.say) if flags.wandb else None
+            board = TensorBoardLog(Path(flags.tensorboard_dir), mark)
+            self._open(flags.tensorboard_dir, board, -1 if "tensorboard_dir" in replaced else last_kept)
+        if samples_dir := settings.get("samples_dir"):
+            mark_folder(Path(samples_dir), mark, settings.get("save"), replace="samples_dir" in replaced)
+        # An evaluation gets a W&B run of its own, since it would otherwise end the training run's.
+        wandb_id = f"{mark.run}-eval" if settings.get("skip_train") else mark.run
+        self.wandb = WandbLog(flags, wandb_id, settings, self.console.say) if flags.wandb else None
+
+    def _open(self, name: str, log: Any, last_kept: int) -> None:
+        self.logs[name] = log
+        self.logged[name] = log.rewrite(lambda step, _: step <= last_kept)
 
     def step(self, record: Record) -> None:
         self._write(record)
@@ -70,20 +82,19 @@ class Reporter:
                 self.failing.add(name)
 
 
-def check_outputs(flags: ReportFlags, fresh: bool, overwrite: bool) -> None:
-    """Refuses metrics outputs that cannot be written, or that would replace another run's. Changes nothing."""
-    if flags.metrics_file:
-        path = Path(flags.metrics_file)
-        _check_writable("--metrics-file", path, folder=False)
-        if path.is_file() and read_metrics(path) and fresh and not overwrite:
-            raise UserError(f"--metrics-file {path} holds an earlier run. Name another file, or add --overwrite.")
-    if flags.tensorboard_dir:
-        from megalm.metrics.tensorboard import event_files
+def entries_in(flag: str, path: Path) -> list[Entry]:
+    """The records that `path` holds. `flag` is metrics_file, tensorboard_dir or samples_dir."""
+    module = {"metrics_file": "jsonl", "tensorboard_dir": "tensorboard", "samples_dir": "samples"}[flag]
+    return importlib.import_module(f"megalm.metrics.{module}").entries_in(path)  # TensorBoard is slow to import.
 
-        path = Path(flags.tensorboard_dir)
-        _check_writable("--tensorboard-dir", path, folder=True)
-        if event_files(path) and fresh and not overwrite:
-            raise UserError(f"--tensorboard-dir {path} holds an earlier run. Name another folder, or add --overwrite.")
+
+def check_outputs(flags: ReportFlags, samples_dir: str | None = None) -> None:
+    """Refuses outputs that cannot be written. Changes nothing."""
+    if flags.metrics_file:
+        _check_writable("--metrics-file", Path(flags.metrics_file), folder=False)
+    for flag, folder in (("--tensorboard-dir", flags.tensorboard_dir), ("--samples-dir", samples_dir)):
+        if folder:
+            _check_writable(flag, Path(folder), folder=True)
     if flags.wandb:
         if not (flags.wandb_project or os.environ.get("WANDB_PROJECT")):
             raise UserError("the other --wandb flags need a project. Give --wandb-project, or set WANDB_PROJECT.")

@@ -1,14 +1,19 @@
 """Generated samples: their ROUGE scores, and writing them safely to a CSV file or a terminal."""
 
 import csv
+import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from megalm.files import atomic_write
+from megalm.metrics.marks import Entry, Mark, mark_in
 
 VERSION = 1
+MARK_FILE = ".run.json"
+TABLES = f"step-{'[0-9]' * 8}.csv"
 NAMES = ("rouge1", "rouge2", "rougeL")
 WORD = re.compile(r"[a-z0-9]+")  # ASCII only, as in published ROUGE scores. Text in other scripts scores 0.
 FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r']")
@@ -27,6 +32,23 @@ def write_samples(path: Path, columns: Mapping[str, Sequence[object]]) -> None:
         table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         table.writerow(map(_cell, [*columns, "version"]))
         table.writerows([*map(_cell, row), VERSION] for row in zip(*columns.values(), strict=True))
+
+
+def entries_in(folder: Path) -> list[Entry]:
+    """The folder of a run with --save has an entry for step 0, since it is taken even before the first table."""
+    note = {}
+    with suppress(OSError, ValueError):
+        note = json.loads((folder / MARK_FILE).read_bytes())
+    steps = [int(table.stem.removeprefix("step-")) for table in folder.glob(TABLES)]
+    return [Entry(step, "eval", mark_in(note)) for step in ([0, *steps] if note.get("save") else steps)]
+
+
+def mark_folder(folder: Path, mark: Mark, save: str | None, replace: bool) -> None:
+    """With `replace`, an earlier run's tables are deleted first, so that none passes for this run's."""
+    for table in list(folder.glob(TABLES)) if replace else ():
+        table.unlink()
+    with atomic_write(folder / MARK_FILE) as temporary:
+        temporary.write_text(json.dumps({"version": VERSION, "save": save} | mark._asdict()) + "\n")
 
 
 def _cell(value: object) -> object:

@@ -4,6 +4,7 @@ A resume copies the events that it keeps into a new file, because TensorBoard's 
 withdraw a single evaluation, and not every reader obeys it.
 """
 
+import json
 import struct
 import time
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from megalm.files import atomic_write
 from megalm.metrics.jsonl import Keep, Record, scalars_of
+from megalm.metrics.marks import UNMARKED, Entry, Mark, mark_in
 
 HEADER = struct.Struct("<QI")  # Before each event: its length, and a checksum of the length.
 FOOTER = 4  # The size of the checksum after each event.
@@ -27,6 +29,7 @@ class TensorBoardLog:
     """Has the interface of `MetricsFile`. `rewrite` starts the event file, so it must be called first."""
 
     folder: Path
+    mark: Mark
 
     def append(self, record: Record) -> None:
         event = Event(wall_time=time.time(), step=record["step"])
@@ -42,11 +45,11 @@ class TensorBoardLog:
         kept = set()
         with atomic_write(event_file) as temporary, temporary.open("wb") as file:
             # The START event makes a TensorBoard that is already running forget the previous file.
-            for opening in ({"file_version": "brain.Event:2"}, {"session_log": SessionLog(status=SessionLog.START)}):
+            start = SessionLog(status=SessionLog.START, msg=json.dumps(self.mark._asdict()))
+            for opening in ({"file_version": "brain.Event:2"}, {"session_log": start}):
                 RecordWriter(file).write(Event(wall_time=time.time(), **opening).SerializeToString())
             for event, framed in _events(earlier[-1].read_bytes() if earlier else b""):
-                kind = event.summary.value[0].tag.partition("/")[0] if event.summary.value else None
-                if kind and keep(event.step, kind):
+                if (kind := _kind_of(event)) and keep(event.step, kind):
                     file.write(framed)
                     kept.add((event.step, kind))
         self.event_file = event_file
@@ -57,6 +60,19 @@ class TensorBoardLog:
 
 def event_files(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"events.out.tfevents.{'[0-9]' * 6}.megalm"))
+
+
+def entries_in(folder: Path) -> list[Entry]:
+    """The last entry stands for the START event, which holds the mark of the whole file."""
+    files = event_files(folder)
+    events = [event for event, _ in _events(files[-1].read_bytes())] if files else []
+    marks = [mark_in(json.loads(event.session_log.msg)) for event in events if event.session_log.msg]
+    entries = [Entry(event.step, kind, UNMARKED) for event in events if (kind := _kind_of(event))]
+    return entries + [Entry(0, "train", mark) for mark in marks]
+
+
+def _kind_of(event: Any) -> str | None:
+    return event.summary.value[0].tag.partition("/")[0] if event.summary.value else None
 
 
 def _events(content: bytes) -> Iterator[tuple[Any, bytes]]:

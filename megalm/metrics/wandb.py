@@ -47,7 +47,7 @@ class WandbLog:
         self.say(f"warning: Weights & Biases failed ({first_line(error)}). {outcome}")
 
 
-def _start(flags: ReportFlags, run: str, settings: Mapping[str, Any], mode: str | None) -> Any:
+def _start(flags: ReportFlags, run: str, settings: Mapping[str, Any], mode: Any) -> Any:
     """The W&B client reads a WANDB_* variable for each argument that is None."""
     import wandb
 

@@ -1,6 +1,5 @@
 """A run: everything that is resolved before the ranks start. It reads only metadata, and needs no torch."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,8 +7,6 @@ from typing import Generic, NamedTuple, cast
 
 from typing_extensions import TypeVar  # For defaults, which typing's has only from Python 3.13.
 
-from megalm.checkpoint.run_folder import is_step, saves_in
-from megalm.checkpoint.tensor_files import read_json_or_empty
 from megalm.config import deepspeed
 from megalm.config.flags import with_flags_set
 from megalm.config.model import differences, resolve_model
@@ -17,14 +14,12 @@ from megalm.config.settings import Settings
 from megalm.config.validation import resolve_layout, resolve_settings
 from megalm.distributed.layout import Layout
 from megalm.errors import UserError
-from megalm.files import atomic_write
-from megalm.metrics.reporter import check_outputs
 from megalm.models.config import ModelConfig
 from megalm.models.spec import balanced_layers, global_shapes
 from megalm.optim.lr_schedule import LRSchedule, build_lr_schedule
 from megalm.tokenizer.resolve import Vocabulary
 from megalm.training.progress import run_end
-from megalm.training.start import Origin, Start, State
+from megalm.training.start import Origin, Start
 
 S = TypeVar("S", bound=Settings, default=Settings, covariant=True)
 D = TypeVar("D", default=object, covariant=True)
@@ -50,7 +45,7 @@ class Run(Generic[S, D]):
     resume: str | None  # The folder to resume from.
     step: int  # The steps that the checkpoint in `resume` has taken.
     notices: tuple[str, ...]  # Opening lines for the log.
-    replaces_reports: bool = False  # Whether an existing metrics file or TensorBoard folder may be replaced.
+    task: str = ""  # The training command, such as `sft`. Checkpoints and records name it.
 
     @property
     def layout(self) -> Layout:
@@ -87,6 +82,11 @@ class Recipe(Generic[SettingsT, DataT]):
     """
 
     task: str  # `module:Class` of the Task, which only the ranks import.
+
+    @property
+    def name(self) -> str:
+        """The command, which is also the name of the task's folder."""
+        return self.task.partition(":")[0].split(".")[-2]
 
     def outline(self, settings: SettingsT, start: Start, world: int | None) -> Run[SettingsT, None]:
         """Validates the flags, and resolves all that needs neither the data nor the tokenizer."""
@@ -155,32 +155,6 @@ def _build_run(
 
 def without_dropout(config: ModelConfig) -> ModelConfig:
     return replace(config, embedding_dropout=0.0, hidden_dropout=0.0, attention_dropout=0.0)
-
-
-def check_reports(run: Run[SettingsT, DataT]) -> Run[SettingsT, DataT]:
-    """Refuses to replace another run's metrics or TensorBoard events, and sets `replaces_reports`."""
-    settings, save = run.settings, run.settings.saving.save
-    restarted = bool(save and read_json_or_empty(Path(save, START_NOTE)) == _start_note(settings))
-    run = replace(run, replaces_reports=settings.training.overwrite or restarted)
-    # A branch from one of another run's earlier steps would cut that run's reports short.
-    folder = Path(run.resume or "")
-    branches = is_step(folder) and any(step > run.step for step, _ in saves_in(folder.parent))
-    check_outputs(settings.reports, fresh=run.resume is None or branches, overwrite=run.replaces_reports)
-    return run
-
-
-START_NOTE = "run.json"
-
-
-def write_start_note(settings: Settings, folder: Path) -> None:
-    """Records the run's reports in its folder, so that after a kill before the first save it may replace them."""
-    with atomic_write(folder / START_NOTE) as temporary:
-        temporary.write_text(json.dumps(_start_note(settings), indent=2) + "\n")
-
-
-def _start_note(settings: Settings) -> State:
-    paths = (settings.reports.metrics_file, settings.reports.tensorboard_dir)
-    return {"version": 1, "reports": [path and str(Path(path).resolve()) for path in paths]}
 
 
 def _check_vocabulary(vocabulary: Vocabulary | None, config: ModelConfig, start: Start) -> None:

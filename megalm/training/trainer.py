@@ -1,21 +1,28 @@
 """Assembles a run on each rank: its mesh, model, task and callbacks, and the loop that drives them."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 
+from megalm.checkpoint.run_folder import DISK_FULL, how_to_go_on
 from megalm.checkpoint.source import ModelSource
+from megalm.distributed.collectives import on_all_ranks
 from megalm.distributed.mesh import Mesh, build_mesh
+from megalm.errors import UserError
+from megalm.metrics.streams import survive_lost_output
 from megalm.training.callbacks.checkpoint import Checkpoint, changed_settings, find_source, open_checkpointer
 from megalm.training.callbacks.evaluate import Evaluate, KeepBest
 from megalm.training.callbacks.export import Export
 from megalm.training.callbacks.log import Log
 from megalm.training.callbacks.profile import Profile
 from megalm.training.callbacks.stop import GRACE, Stop
+from megalm.training.finished import finished_message, result_is_intact
 from megalm.training.loop import Callback, Trainer
 from megalm.training.model import Model, warm_start
+from megalm.training.ownership import write_start_note
 from megalm.training.progress import progress_from
 from megalm.training.run import Run
 from megalm.training.task import Task
@@ -28,13 +35,16 @@ def mesh_for(run: Run, device: torch.device) -> Mesh:
 
 def train(device: torch.device, run: Run, task_class: type[Task], callbacks: Sequence[Callback] = ()) -> None:
     """One rank's whole run. The given callbacks come after a step's evaluation and before its save."""
-    with ExitStack() as stack:
+    survive_lost_output()
+    with _advice_on_a_full_disk(run), ExitStack() as stack:
         stop = stack.enter_context(closing(Stop(run.settings.saving)))  # First: a signal may come during start-up.
         mesh = mesh_for(run, device)
         export = Export(run, mesh.host)
         checkpointer = open_checkpointer(run, mesh.host)
         if checkpointer:
             stack.enter_context(closing(checkpointer))
+            if mesh.world.rank == 0:
+                write_start_note(run, checkpointer.folder)
         source, notices = find_source(run, checkpointer, mesh.host)
         state = source.state if source and run.resume else None
         progress = progress_from(state["progress"] if state else None, run.settings)
@@ -49,11 +59,31 @@ def train(device: torch.device, run: Run, task_class: type[Task], callbacks: Seq
             trained = (model, *task.other_models.values())
             checkpointer.prepare(shard for each in trained for shard in each.backend.shards())
 
-        log = Log(task, progress, notices) if mesh.world.rank == 0 else Callback()
+        log = Log(task, progress, state, notices) if mesh.world.rank == 0 else Callback()
         ordered = [log, Profile(), Evaluate(), keep_best, *callbacks, Checkpoint()]
         for callback in ordered:
             stack.enter_context(closing(callback))
         Trainer(task, progress, checkpointer, [*ordered, stop, export]).fit()
+
+
+def train_unless_intact(device: torch.device, run: Run, task_class: type[Task]) -> None:
+    """For a finished run under an external launcher, whose ranks share the work of verifying the last checkpoint."""
+    host = mesh_for(run, device).host
+    if not all(on_all_ranks(host, lambda: result_is_intact(run, host.rank, host.size))):
+        train(device, run, task_class)
+    elif host.rank == 0:
+        print(finished_message(run.step))
+
+
+@contextmanager
+def _advice_on_a_full_disk(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in DISK_FULL or not run.settings.saving.save:
+            raise
+        advice = how_to_go_on(Path(run.settings.saving.save), error)
+        raise UserError(f"cannot write {error.filename or 'a file of the run'}: {error.strerror}. {advice}") from None
 
 
 def _load_start(model: Model, run: Run, source: ModelSource | None) -> list[str]:

@@ -23,6 +23,7 @@ def started(script, folder, body):
     (folder / "megalm").write_text(f"#!/bin/bash\n{body}\n")
     (folder / "megalm").chmod(0o755)
     variables = {"PATH": f"{folder}:{os.defpath}", "SLURM_ARRAY_TASK_ID": "1", "SLURM_JOB_ID": "7"}
+    variables["SLURM_ARRAY_JOB_ID"] = "7"
     command = ["bash", script, "--wandb-project", "a b"]
     return subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True)
 
@@ -39,7 +40,12 @@ def test_each_command_parses_and_saves(script, tmp_path, monkeypatch):
         assert settings.saving.save and settings.export.export_to
 
 
-@pytest.mark.parametrize(("status", "then"), [(75, []), (0, ["requeue 7\n"])])
+@pytest.mark.parametrize("script", sorted(ROOT.glob("configs/slurm/*.sbatch")), ids=lambda path: path.stem)
+def test_torchrun_gets_time_to_save(script, tmp_path):
+    assert set(started(script, tmp_path, "echo $TORCH_ELASTIC_SHUTDOWN_TIMEOUT").communicate()[0].split()) == {"1800"}
+
+
+@pytest.mark.parametrize(("status", "then"), [(75, []), (0, ["requeue 7_1\n"])])
 def test_a_warned_stage_is_waited_for_and_the_next_starts_only_after_a_requeue(tmp_path, status, then):
     (tmp_path / "scontrol").write_text('#!/bin/bash\necho "$@"\n')
     (tmp_path / "scontrol").chmod(0o755)

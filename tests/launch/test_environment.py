@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 
 import pytest
@@ -8,12 +9,13 @@ from hypothesis import strategies as st
 from megalm.errors import UserError
 from megalm.launch import cpu, devices
 from megalm.launch.devices import Devices, choose_device
-from megalm.launch.environment import Ranks, first_host, launcher_ranks, rendezvous_address
+from megalm.launch.environment import Ranks, first_host, gpus_bound_to_tasks, launcher_ranks, rendezvous_address
 
 SRUN = (
     "SLURM_PROCID=9 SLURM_NTASKS=11 SLURM_STEP_NUM_TASKS=11 SLURM_LOCALID=1 SLURM_NODEID=2 SLURM_JOB_ID=77 "
     "SLURM_STEP_ID=0 SLURM_STEP_TASKS_PER_NODE=4(x2),3 SLURM_STEP_NUM_NODES=3 SLURM_STEP_NODELIST=gpu[07-08,11]"
 )
+PTY = "SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2 SLURM_PTY_PORT=40001"
 TORCHRUN = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4 TORCHELASTIC_RUN_ID=x"
 
 
@@ -34,11 +36,29 @@ def environment(monkeypatch):
         (f"{SRUN} {TORCHRUN}", Ranks(5, 8, 1, 4)),
         (f"{SRUN} RANK=0 WORLD_SIZE=1", None),
         ("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0 SLURM_TASKS_PER_NODE=8", None),
+        (PTY, None),
+        (f"{PTY} {TORCHRUN}", Ranks(5, 8, 1, 4)),
+        (f"{PTY} SLURM_PROCID=1 SLURM_LOCALID=1", Ranks(1, 2, 1, 2)),
     ],
 )
 def test_ranks_come_from_the_innermost_launcher(environment, variables, expected):
     environment(variables)
     assert launcher_ranks() == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_only_the_shell_of_srun_pty_is_no_launcher(environment):
+    """An srun that is typed in that shell passes SLURM_PTY_PORT on to tasks that read a pipe."""
+    terminal, other_end = os.openpty()
+    with subprocess.Popen(["cat"], stdin=other_end) as shell, subprocess.Popen(["cat"], stdin=subprocess.PIPE) as task:
+        found = []
+        for pid in (shell.pid, task.pid, os.getpid()):
+            environment(f"{PTY} SLURM_GPUS_PER_TASK=1 SLURM_TASK_PID={pid}")
+            found.append((launcher_ranks(), gpus_bound_to_tasks()))
+        shell.kill()
+    os.close(terminal)
+    os.close(other_end)
+    assert found == [(None, False), (Ranks(0, 2, 0, 2), True), (Ranks(0, 2, 0, 2), True)]
 
 
 @pytest.mark.parametrize(
@@ -85,14 +105,14 @@ def test_first_host(parts, ranges):
 def test_cores_are_shared_unless_the_user_chose(environment, monkeypatch, variables, parent, expected):
     environment(variables)
     monkeypatch.setattr(cpu, "usable_cores", lambda: 16)
-    monkeypatch.setattr(cpu, "_read", lambda path: parent)
+    monkeypatch.setattr(cpu, "read_or_empty", lambda path: parent)
     assert cpu.threads_for(Ranks(5, 8, 1, 4)) == expected
 
 
 @pytest.mark.parametrize(("quota", "expected"), [("max 100000", 3), ("150000 100000", 2)])
 def test_cores_are_physical_and_within_mask_and_quota(monkeypatch, quota, expected):
     files = {f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)}
-    monkeypatch.setattr(cpu, "_read", (files | {"/sys/fs/cgroup/cpu.max": quota}).get)
+    monkeypatch.setattr(cpu, "read_or_empty", (files | {"/sys/fs/cgroup/cpu.max": quota}).get)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2, 4, 5}, raising=False)
     assert cpu.usable_cores() == expected
 

@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from megalm.config.settings import ReportFlags
 from megalm.errors import UserError
+from megalm.metrics.marks import Mark
 from megalm.metrics.reporter import Reporter, check_outputs
 
 
@@ -71,14 +72,20 @@ def test_json_stays_strict(flags):
     assert written(flags, "loss", "train/loss") == written(flags, "eval_loss", "eval/loss") == [(1, None)]
 
 
-def test_a_fresh_run_needs_overwrite(flags):
+def test_replaced_records_start_empty(flags):
     train(flags, 0, 3, 3.0)
-    for one in (ReportFlags(metrics_file=flags.metrics_file), ReportFlags(tensorboard_dir=flags.tensorboard_dir)):
-        with pytest.raises(UserError, match="--overwrite"):
-            Reporter(one, 0, 1)
-    assert len(written(flags, "loss", "train/loss")) == 3
-    train(flags, 0, 1, 1.0, overwrite=True)
-    assert written(flags, "loss", "train/loss") == [(1, 1)]
+    train(flags, 2, 3, 1.0, replaced=["metrics_file", "tensorboard_dir"])
+    assert written(flags, "loss", "train/loss") == [(3, 1)]
+
+
+def test_of_two_runs_that_start_together_only_the_first_to_write_has_the_file(tmp_path, capsys):
+    flags = ReportFlags(metrics_file=str(tmp_path / "m"))
+    first, second = (Reporter(flags, 0, 2, Mark(run, "sft")) for run in "ab")
+    for number in (1, 2):
+        first.step(step(number))
+        second.step(step(number))
+    assert [json.loads(line)["run"] for line in (tmp_path / "m").read_text().splitlines()] == ["a", "a"]
+    assert capsys.readouterr().out.count("another run is writing there") == 1
 
 
 @pytest.mark.parametrize("content", ['{"text": "my corpus"}\n', "notes", '{"step": 1, "version": 2}\n'])
@@ -86,7 +93,7 @@ def test_a_fresh_run_needs_overwrite(flags):
 def test_another_kind_of_file_is_never_replaced(tmp_path, content, first_step):
     (path := tmp_path / "file").write_text(content)
     with pytest.raises(UserError, match=r"not a metrics file|version 2"):
-        Reporter(ReportFlags(metrics_file=str(path)), first_step, 9, overwrite=True)
+        Reporter(ReportFlags(metrics_file=str(path)), first_step, 9, replaced=["metrics_file"])
     assert path.read_text() == content
 
 
@@ -98,7 +105,7 @@ def test_impossible_outputs_are_refused_before_training(tmp_path):
         (ReportFlags(tensorboard_dir=str(tmp_path / "file")), "is a file"),
     ]:
         with pytest.raises(UserError, match=cause):
-            check_outputs(flags, True, False)
+            check_outputs(flags)
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")

@@ -176,7 +176,7 @@ def test_only_a_finished_model_is_pushed_and_a_failure_loses_nothing(hub, tmp_pa
 
 def test_flags_that_could_do_nothing_are_refused():
     with pytest.raises(UserError, match="need a project"):
-        check_outputs(ReportFlags(wandb_exp_name="n"), fresh=True, overwrite=False)
+        check_outputs(ReportFlags(wandb_exp_name="n"))
     with pytest.raises(UserError, match="not a repository's name"):
         check_publishing(ReportFlags(push_to_hub="a/b/c"), exports=True)
     with pytest.raises(UserError, match="needs --push-to-hub"):

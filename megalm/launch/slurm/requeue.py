@@ -11,12 +11,16 @@ from pathlib import Path
 
 from megalm.errors import UserError
 from megalm.launch.environment import STOP_SIGNALS
+from megalm.metrics.streams import survive_lost_output
 from megalm.training.mailbox import SIGTERM, STOP_FILE, VARIABLE, WARNING, Stop, collect
 
 UNFINISHED = 75  # The exit status of an unfinished run. 0 would start the jobs that depend on this one.
+# torchrun kills its workers so many seconds after SIGTERM. Its default of 30 is too short to save a large model.
+TORCHRUN_GRACE, GRACE_SECONDS = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 1800
 
 
 def run_and_requeue(command: Sequence[str]) -> int:
+    survive_lost_output()
     job = _job_id()
     signals = set()
     with tempfile.TemporaryDirectory(prefix=f".megalm-{job}-", dir=".") as folder:
@@ -29,7 +33,8 @@ def run_and_requeue(command: Sequence[str]) -> int:
 
         for number in STOP_SIGNALS:
             signal.signal(number, warn)
-        status = subprocess.run(command, env=os.environ | {VARIABLE: str(mailbox)}, check=False).returncode
+        environment = {TORCHRUN_GRACE: str(GRACE_SECONDS), **os.environ, VARIABLE: str(mailbox)}
+        status = subprocess.run(command, env=environment, check=False).returncode
         stop = collect(mailbox)
     if status or stop is None:
         return 128 - status if status < 0 else status

@@ -13,6 +13,7 @@ from pathlib import Path
 from megalm.errors import UserError
 from megalm.files import atomic_write
 from megalm.launch.slurm.options import OURS, Options, Stage, count, minutes_of
+from megalm.launch.slurm.requeue import GRACE_SECONDS, TORCHRUN_GRACE
 
 SEED = "{seed}"
 FOLDER_FLAGS = ("export-links", "save", "export-to", "tensorboard-dir", "profile-dir", "samples-dir")
@@ -81,6 +82,7 @@ def script(stage: Stage, tasks_per_node: int, seeds: Sequence[int], saves: bool)
         "#!/bin/bash",
         *(f"#SBATCH --{name}{value}" for name, value in values.items()),
         "set -eu",
+        f"export {TORCHRUN_GRACE}=${{{TORCHRUN_GRACE}:-{GRACE_SECONDS}}}",
         f"cd {shlex.quote(str(Path.cwd()))}",
         *([f"seeds=({' '.join(map(str, seeds))})", "seed=${seeds[SLURM_ARRAY_TASK_ID]}"] if seeds else []),
         " \\\n    ".join(command),

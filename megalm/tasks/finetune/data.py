@@ -22,10 +22,11 @@ from megalm.data.rows.dataset import Rows, Subset, hold_out
 from megalm.data.rows.encode import Encoder, MalformedRow, Reading, counts_of, encode_rows, find_inputs
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
-from megalm.tasks.finetune.config import HELD_OUT, FinetuneSettings, SampleFlags, check_finetune, last_step
+from megalm.tasks.finetune.config import HELD_OUT, FinetuneSettings, check_finetune, last_step
 from megalm.tokenizer.load import Tokenizer
 from megalm.tokenizer.resolve import Vocabulary, generation_stop_tokens, prompt_bos, resolve_tokenizer
-from megalm.training.run import Recipe, Run, check_reports, resolve_run
+from megalm.training.ownership import claim_outputs
+from megalm.training.run import Recipe, Run, resolve_run
 from megalm.training.start import Start, State, find_start
 
 NAMED = re.compile(r"([\w.+-]+)=(.+)", re.DOTALL)
@@ -251,7 +252,7 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
         if not (settings.data.train_data or (settings.training.skip_train and not settings.data.eval_share)):
             raise UserError("there is no data. Give --train-data.")
         tokenizer, vocabulary = open_tokenizer(settings, start, self.has_prompts)
-        outline = check_reports(self.outline(settings, start, world, vocabulary))
+        outline = claim_outputs(self.outline(settings, start, world, vocabulary), start, self.name)
         resources = self.resources(outline, start, tokenizer)
 
         files = hashlib.sha256(b"".join(tokenizer.files().values()) if tokenizer else b"").hexdigest()
@@ -270,14 +271,3 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
         sized = resolve_settings(run.settings, run.config, longest + self.generated_tokens(settings), run.layout.world)
         run.schedule(start.step, start.samples)
         return run.with_flags(micro_batch_size=sized.training.micro_batch_size)
-
-
-def check_samples_dir(run: Run, flags: SampleFlags) -> None:
-    if flags.samples_dir is None:
-        return
-    folder = Path(flags.samples_dir)
-    nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise UserError(f"cannot write --samples-dir {folder}: {nearest} is no folder that can be changed.")
-    if any(folder.glob("step-*.csv")) and not (run.resume or run.settings.training.overwrite):
-        raise UserError(f"--samples-dir {folder} holds an earlier run. Name another folder, or add --overwrite.")

@@ -10,7 +10,8 @@ from megalm.data.pretraining.sources import open_sources
 from megalm.errors import UserError
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tokenizer.resolve import Vocabulary, resolve_tokenizer
-from megalm.training.run import Recipe, Run, check_reports, resolve_run
+from megalm.training.ownership import claim_outputs
+from megalm.training.run import Recipe, Run, resolve_run
 from megalm.training.start import Start, State, find_start
 
 DEFAULT_SEQ_LENGTH = 1024
@@ -45,7 +46,7 @@ def prepare(settings: PretrainSettings, world: int | None) -> Run[PretrainSettin
     flags = run.settings.training
     if not (flags.train_iters or flags.train_samples or flags.skip_train):
         raise UserError("the run has no length. Give --train-iters, such as 1000, or --train-samples.")
-    run = check_reports(run)
+    run = claim_outputs(run, start, RECIPE.name)
     return replace(run, notices=(*run.notices, *_check_splits(run.settings, open_corpus(run, start.state))))
 
 

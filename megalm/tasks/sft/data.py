@@ -12,7 +12,7 @@ from megalm.data.rows.dataset import Arrays
 from megalm.data.rows.encode import Dropped, Encoded, Fields, MalformedRow
 from megalm.data.rows.fields import integers_of, list_of, messages_of, real_span, shortened, text_of
 from megalm.errors import UserError
-from megalm.tasks.finetune.data import RowRecipe, TextEncoder, check_samples_dir
+from megalm.tasks.finetune.data import RowRecipe, TextEncoder
 from megalm.tasks.sft.config import SftSettings
 from megalm.tokenizer.load import Tokenizer
 from megalm.tokenizer.resolve import with_bos
@@ -127,7 +127,6 @@ class SftRecipe(RowRecipe[SftSettings, Tokenizer | None]):
         """The ranks need the tokenizer only to decode generated answers."""
         if not run.settings.sft.eval_new_tokens:
             return None
-        check_samples_dir(run, run.settings.samples)
         if tokenizer is None:
             raise UserError("--eval-new-tokens compares texts, and so needs a tokenizer. Give --tokenizer-model.")
         return tokenizer

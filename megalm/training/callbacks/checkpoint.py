@@ -15,7 +15,7 @@ from megalm.distributed.collectives import on_rank_zero
 from megalm.distributed.mesh import Group
 from megalm.errors import UserError
 from megalm.training.loop import Callback, Trainer
-from megalm.training.run import Run, write_start_note
+from megalm.training.run import Run
 from megalm.training.start import State
 
 
@@ -45,6 +45,7 @@ def _save(trainer: Trainer, checkpointer: Checkpointer) -> None:
     with trainer.paused():
         state = {
             "run": run.id,
+            "task": run.task,
             "origin": run.origin,
             "progress": asdict(progress),
             "optimizer_step": task.model.backend.optimizer_step(),
@@ -63,10 +64,7 @@ def open_checkpointer(run: Run, host: Group) -> Checkpointer | None:
     if not flags.save or run.settings.training.skip_train:
         return None
     folder, protect = Path(flags.save), [Path(run.origin["folder"])] if run.origin else []
-    checkpointer = Checkpointer(folder, host, keep_last=flags.keep_last, keep_every=flags.keep_every, protect=protect)
-    if host.rank == 0:
-        write_start_note(run.settings, folder)
-    return checkpointer
+    return Checkpointer(folder, host, keep_last=flags.keep_last, keep_every=flags.keep_every, protect=protect)
 
 
 def find_source(run: Run, checkpointer: Checkpointer | None, host: Group) -> tuple[ModelSource | None, list[str]]:

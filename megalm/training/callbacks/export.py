@@ -62,7 +62,8 @@ class Export(Callback):
             try:
                 export(source, self.folder, overwrite=self._may_replace(self.folder), flag="--export-to")
             except UserError as error:
-                raise UserError(f"{error} The model is safe in {source.folder}.") from None
+                advice = f"The model is safe in {source.folder}, and the same command will repeat only the export."
+                raise UserError(f"{error} {advice}") from None
             trainer.say(f"exported step {source.step} to {self.folder}")
         if self.folder and self.links:
             check_links(self.links, self._may_replace(self.links))

@@ -1,5 +1,6 @@
 """Logs a run on rank 0: its opening summary, its metrics and its messages."""
 
+import sys
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -8,9 +9,12 @@ from megalm.config.flags import flag_values
 from megalm.metrics.hardware import cpu_has_bf16
 from megalm.metrics.reporter import Reporter
 from megalm.models.spec import parameter_count
+from megalm.training.finished import finished_message
 from megalm.training.loop import Callback, Trainer
 from megalm.training.objective import Metrics
+from megalm.training.ownership import Use, mark_of, record_uses
 from megalm.training.progress import Progress
+from megalm.training.start import State
 from megalm.training.task import Task
 from megalm_kernels.attention import describe
 
@@ -18,19 +22,22 @@ DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 class Log(Callback):
-    def __init__(self, task: Task, progress: Progress, notices: Sequence[str]) -> None:
-        """`notices` follow the opening summary."""
+    def __init__(self, task: Task, progress: Progress, state: State | None, notices: Sequence[str]) -> None:
+        """`state` is that of the checkpoint that the run resumes from. `notices` follow the opening summary."""
         run, step = task.run, progress.step
         last_step, last_sample, _ = run.schedule(step, progress.samples)
-        settings = flag_values(run.settings)
-        self.reporter = Reporter(run.settings.reports, step, last_step, run.replaces_reports, run.id, settings)
+        # Checked again, since another run may have started while this one's ranks did.
+        replaced = [flag for flag, use in record_uses(run, state).items() if use is Use.REPLACE]
+        last_kept = sys.maxsize if run.settings.training.skip_train else step
+        flags = flag_values(run.settings)
+        self.reporter = Reporter(run.settings.reports, last_kept, last_step, mark_of(run, state), replaced, flags)
         self.opening = [*run.notices, *_summary(task, last_step), *task.describe(last_sample), *notices]
 
     def on_train_start(self, trainer: Trainer) -> None:
         for line in self.opening:
             trainer.say(line)
         if trainer.finished and not trainer.run.settings.training.skip_train:
-            trainer.say(f"the run is finished at step {trainer.progress.step}; to go on, make it longer")
+            trainer.say(finished_message(trainer.progress.step))
 
     def on_log(self, trainer: Trainer, metrics: Metrics) -> None:
         self.reporter.step(metrics)

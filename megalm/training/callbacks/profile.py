@@ -20,10 +20,13 @@ class Profile(Callback):
         path = Path(flags.profile_dir, name)
 
         def write(profile: profiler.profile) -> None:
-            with atomic_write(path) as temporary:
-                profile.export_chrome_trace(str(temporary))
             self.written = True
-            trainer.say(f"wrote a trace for each rank, such as {path}")
+            try:
+                with atomic_write(path) as temporary:
+                    profile.export_chrome_trace(str(temporary))
+                trainer.say(f"wrote a trace for each rank, such as {path}")
+            except OSError as error:
+                trainer.say(f"warning: cannot write {path} ({error.strerror}). Training goes on.")
 
         before = flags.profile_step_start - 1
         active = flags.profile_step_end - before

@@ -20,7 +20,7 @@ from megalm.errors import UserError
 from megalm.inference.config import longest_text
 from megalm.models.config import ModelConfig
 from megalm.models.spec import balanced_layers
-from megalm.tasks.finetune.data import RowRecipe, TextEncoder, check_samples_dir
+from megalm.tasks.finetune.data import RowRecipe, TextEncoder
 from megalm.tasks.rl.ppo.config import PpoSettings, frozen_settings
 from megalm.tasks.rl.rewards import Prompt, check_function
 from megalm.tokenizer.load import Tokenizer, tokenizer_in
@@ -117,7 +117,6 @@ class PPOModels:
 
 def resolve_models(run: Run[PpoSettings], start: Start, tokenizer: Tokenizer | None) -> PPOModels:
     settings, scoring = run.settings, run.settings.scoring
-    check_samples_dir(run, settings.samples)
     saved = start.state["data"].get("ppo") if start.state else {}
     if saved is None:
         raise UserError("that checkpoint is not of a PPO run. Give it as --init-from, with a new --save folder.")

@@ -1,0 +1,132 @@
+"""Keeps a run's --save folder and its records (metrics, TensorBoard events, samples) from other runs. No torch."""
+
+import json
+from dataclasses import replace
+from enum import Enum, auto
+from pathlib import Path
+
+from megalm.checkpoint.tensor_files import read_json_or_empty
+from megalm.config.flags import flag_name, flag_values
+from megalm.config.settings import Settings
+from megalm.errors import UserError
+from megalm.files import atomic_write
+from megalm.metrics.marks import UNMARKED, Entry, Mark
+from megalm.metrics.reporter import check_outputs, entries_in
+from megalm.training.run import DataT, Run, SettingsT
+from megalm.training.start import Start, State
+
+START_NOTE = "run.json"
+RECORD_FLAGS = ("metrics_file", "tensorboard_dir", "samples_dir")
+# The first release's checkpoints do not name their task. Each of these flags belonged to one task only.
+TASK_BY_FLAG = dict(data_path="pretrain", loss_on="sft", accuracy_by="reward", label_field="rater", ppo_epochs="ppo")
+
+
+class Use(Enum):
+    """What a run does with records that already exist."""
+
+    APPEND = auto()
+    REPLACE = auto()
+    LEAVE = auto()  # --skip-train was given the records of the training run that it evaluates.
+
+
+def check_task(settings: Settings, start: Start, task: str) -> None:
+    """Refuses to train in the --save folder of another task's run."""
+    save, state = settings.saving.save, start.state
+    if state is None or start.resume != save or settings.training.skip_train:
+        return
+    inferred = next((name for flag, name in TASK_BY_FLAG.items() if flag in state["settings"]), task)
+    if (stored := state.get("task") or inferred) != task:
+        raise UserError(
+            f"--save {save} holds a run of `megalm {stored}`, which `megalm {task}` cannot continue. To start from "
+            f"its weights, give --init-from {save} and a new --save."
+        )
+
+
+def claim_outputs(run: Run[SettingsT, DataT], start: Start, task: str) -> Run[SettingsT, DataT]:
+    """Names the run's task, and refuses another run's folder or records. Changes nothing on the disk."""
+    check_task(run.settings, start, task)
+    run = replace(run, task=task)
+    check_outputs(run.settings.reports, flag_values(run.settings).get("samples_dir"))
+    for flag, use in record_uses(run, start.state).items():
+        if use is Use.LEAVE:
+            note = f"note: {flag_name(flag)} belongs to the training run, so --skip-train does not write there."
+            run = run.with_flags(**{flag: None}).with_notices(f"{note} To keep these results, name another.")
+    return run
+
+
+def mark_of(run: Run, state: State | None) -> Mark:
+    """Evaluations of one run's checkpoints share a mark, so that they can collect in one file."""
+    if run.settings.training.skip_train:
+        return Mark(state["run"] if state else run.id, f"{run.task} --skip-train")
+    return Mark(run.id, run.task)
+
+
+def record_uses(run: Run, state: State | None) -> dict[str, Use]:
+    """By flag, for the records that exist. `state` is that of the checkpoint that the run resumes from."""
+    flags = flag_values(run.settings)
+    save = run.settings.saving.save
+    note = read_json_or_empty(Path(save, START_NOTE)) if save else {}
+    uses = {}
+    for flag in filter(flags.get, RECORD_FLAGS):
+        path = Path(flags[flag])
+        if entries := entries_in(flag, path):
+            uses[flag] = _use(run, state, note, flag, entries)
+        elif flags["skip_train"] and _is_noted(note, path):  # The training run may be about to write its first record.
+            uses[flag] = Use.LEAVE
+    return uses
+
+
+def _use(run: Run, state: State | None, note: State, flag: str, entries: list[Entry]) -> Use:
+    save, training = run.settings.saving.save, run.settings.training
+    path = Path(flag_values(run.settings)[flag])
+    in_place = state is not None and run.resume == save
+    owner = next((entry.mark for entry in reversed(entries) if entry.mark != UNMARKED), UNMARKED)
+    if owner == mark_of(run, state):
+        return Use.APPEND
+
+    if owner == UNMARKED:
+        named_by_checkpoint = state is not None and _is_named_by(state, flag, path, run.resume)
+        of_save_folder = _is_noted(note, path) or (in_place and named_by_checkpoint)
+        evaluations_only = flag != "samples_dir" and all(entry.kind != "train" for entry in entries)
+        if training.skip_train and state and evaluations_only and not of_save_folder:
+            return Use.APPEND
+        cuts_nothing = all(entry.step <= run.step for entry in entries)
+        if not training.skip_train and (of_save_folder if in_place else named_by_checkpoint and cuts_nothing):
+            return Use.APPEND
+    else:
+        same_folder = owner.run in (run.id, *note.get("runs", ()))
+        of_save_folder = same_folder and (training.skip_train or owner.task == run.task)
+
+    if of_save_folder and training.skip_train:
+        return Use.LEAVE
+    # Records of this --save folder that no checkpoint matches are from a start that was killed before its first save.
+    if training.overwrite or (of_save_folder and not in_place):
+        return Use.REPLACE
+    whose = f" (`megalm {owner.task}`, run {owner.run[:8]})" if owner != UNMARKED else ""
+    kind = "file" if flag == "metrics_file" else "folder"
+    raise UserError(
+        f"{flag_name(flag)} {path} holds an earlier run{whose}. Name another {kind}, or add --overwrite to replace it."
+    )
+
+
+def _is_noted(note: State, path: Path) -> bool:
+    return str(path.resolve()) in note.get("reports", ())
+
+
+def _is_named_by(state: State, flag: str, path: Path, run_folder: str | None) -> bool:
+    """Whether unmarked records are those that the checkpoint's run wrote, though they may have been moved since."""
+    stored = state["settings"].get(flag)
+    if not stored:
+        return False
+    in_run_folder = run_folder is not None and path.resolve().is_relative_to(Path(run_folder).resolve())
+    return in_run_folder or not Path(stored).exists() or path.samefile(stored)
+
+
+def write_start_note(run: Run, folder: Path) -> None:
+    """Records each start in the --save folder, so that its records are recognised after a kill before any save."""
+    earlier = read_json_or_empty(folder / START_NOTE).get("runs", [])
+    paths = (run.settings.reports.metrics_file, run.settings.reports.tensorboard_dir)
+    reports = [path and str(Path(path).resolve()) for path in paths]
+    note = {"version": 1, "reports": reports, "task": run.task, "runs": list(dict.fromkeys([*earlier, run.id]))}
+    with atomic_write(folder / START_NOTE) as temporary:
+        temporary.write_text(json.dumps(note, indent=2) + "\n")
