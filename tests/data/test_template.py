@@ -424,6 +424,16 @@ def test_templates_that_cannot_be_used_are_refused(tmp_path):
         read_template(str(tmp_path / "absent"))
 
 
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [("\n", "is empty"), ('{"chat_template": "x"\n]', "not valid JSON at line 2"), ("{}", "JSON with a chat_template")],
+)
+def test_a_bad_template_file_is_refused_with_the_cause(tmp_path, content, words):
+    (tmp_path / "a.json").write_text(content)
+    with pytest.raises(UserError, match=words):
+        read_template(str(tmp_path / "a.json"))
+
+
 def test_a_template_file_is_read_as_it_was_saved(tmp_path):
     (tmp_path / "a.jinja").write_bytes(TAGGED.replace("\n", "\r\n").encode("utf-8-sig"))
     (tmp_path / "a.json").write_text(json.dumps({"chat_template": [{"name": "default", "template": TAGGED}]}))

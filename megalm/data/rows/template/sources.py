@@ -19,9 +19,13 @@ def read_template(name: str) -> str:
     try:
         content = Path(name).expanduser().read_bytes()
         text = content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+        if not text.strip():
+            raise UserError(f"--chat-template {name} is empty. Give a Jinja template, or chatml.")
         return _combined(named_templates(json.loads(text)["chat_template"])) if name.lower().endswith(".json") else text
     except OSError as error:
         raise UserError(f"cannot read --chat-template {name}: {error.strerror}. Give a file, or chatml.") from None
+    except json.JSONDecodeError as error:
+        raise UserError(f"--chat-template {name} is not valid JSON at line {error.lineno}: {error.msg}.") from None
     except (ValueError, KeyError, TypeError, RecursionError):
         raise UserError(f"--chat-template {name} is neither Jinja in UTF-8 nor JSON with a chat_template.") from None
 
