@@ -2,7 +2,7 @@
 
 WHOLE_NUMBER = 2**63 - 1  # The limit of every other whole number, except a seed.
 LOCAL_RANKS = 512
-SCHEDULE_PASSES = 100_000  # Stages x micro-batches in a drawing of `megalm schedule`.
+SCHEDULE_PASSES = 20_000  # Stages x micro-batches in a drawing of `megalm schedule`.
 SETTINGS_FILE_BYTES = 16 * 2**20
 
 # The names are those of flags, or of ModelConfig's fields for config.json.

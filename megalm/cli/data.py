@@ -131,8 +131,10 @@ def inspect(flags: InspectFlags) -> None:
             continue
         length = flags.seq_length or min(SHOWN_LENGTH, census.tokens - 1)
         vocab_size = vocabulary.size or 2**63  # Without a tokenizer, any id is accepted.
-        options = {"seq_length": length, "seed": flags.seed, "vocab_size": vocab_size}
-        (example,) = Corpus(sources, data, flags.masks, eod=vocabulary.eod, **options).train([flags.sample])
+        corpus = Corpus(
+            sources, data, flags.masks, seq_length=length, seed=flags.seed, vocab_size=vocab_size, eod=vocabulary.eod
+        )
+        (example,) = corpus.train([flags.sample])
         hint = "" if tokenizer else "; name a tokenizer to see text in place of ids"
         scored = np.count_nonzero(example.weights)
         print(f"  sample {flags.sample}: {len(example.tokens):,} positions, {scored:,} scored{hint}")

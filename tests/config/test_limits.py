@@ -29,7 +29,7 @@ def refusal(words, capsys):
         ("pretrain --distributed-timeout-minutes 1e30", "16,777,216"),
         ("pretrain --train-iters 1e300", "9,223,372,036,854,775,807"),
         ("pretrain --cpu --dp 1024 --global-batch-size 1024", "512"),
-        ("schedule --pp 1000 --micro-batches 1000", "100,000"),
+        ("schedule --pp 1000 --micro-batches 1000", "20,000"),
     ],
 )
 def test_a_size_beyond_its_limit_is_refused_with_the_limit(words, limit, capsys):

@@ -11,6 +11,8 @@ from megalm.config.model import resolve_model
 from megalm.models.hf_config import to_hf
 from megalm.models.spec import parameter_count
 from megalm.tasks.pretrain.config import PretrainSettings
+from support.corpora import write_pair
+from support.training import pretrain
 
 # The flags of examples/gpt3/train_gpt3_175b_distributed.sh, as the shell passes them.
 GPT3 = """
@@ -218,3 +220,27 @@ def test_refusals(flags, words, capsys):
 )
 def test_no_suggestion_leads_to_another_model(flag, capsys):
     assert refusal(f"{SMALL} {flag} 2", capsys) == f"error: unknown flag {flag}."
+
+
+@pytest.mark.parametrize(
+    ("flags", "architecture"),
+    [
+        (LIKE_LLAMA + "--add-qkv-bias", "Qwen2ForCausalLM"),
+        pytest.param("--position-embedding-type rope", "GPTNeoXForCausalLM", marks=pytest.mark.slow),
+    ],
+)
+def test_a_described_model_trains_and_transformers_gives_its_loss(flags, architecture, tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    tokens = [*range(1, 17), 0]  # Exactly one sample.
+    data = write_pair(tmp_path / "data", [tokens])
+    run = (
+        f"{SMALL} {flags} --train-data-path {data} --valid-data-path {data} --eod-token 0 --global-batch-size 1 "
+        f"--init-method-std 0.3 --save {tmp_path}/run --export-to {tmp_path}/hf --metrics-file {tmp_path}/metrics"
+    )
+    *_, evaluation = pretrain(run)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
+    ids = torch.tensor([tokens])
+    assert type(model).__name__ == architecture
+    assert model(ids, labels=ids).loss.item() == pytest.approx(evaluation["eval_loss"], rel=1e-5)
