@@ -47,5 +47,10 @@ def run_end(flags: RunFlags, step: int = 0, samples: int = 0) -> tuple[int, int]
         left = flags.train_iters - step if flags.train_iters else ((flags.train_samples or 0) - samples) // size
         if left <= 0 or flags.skip_train:
             return step, samples
-        count = left if size == flags.global_batch_size else 1
+        count = left
+        if size != flags.global_batch_size:  # Skip to the ramp-up's next batch size.
+            start, increment, ramp = flags.rampup_batch_size
+            rises = (flags.global_batch_size - start) // increment
+            next_rise = -(-((size - start) // increment + 1) * ramp // rises)
+            count = min(left, -(-(next_rise - samples) // size))
         step, samples = step + count, samples + count * size

@@ -2,14 +2,19 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from megalm.cli.main import COMMANDS, main
 from megalm.config.flags import flag_name, flags_by_name
+from megalm.config.settings import RunFlags
 from megalm.errors import UserError
 from megalm.limits import LIMITS
+from megalm.training.progress import batch_size, run_end
 from tools.flag_reference import grammar
 
 
@@ -39,8 +44,8 @@ def test_a_size_beyond_its_limit_is_refused_with_the_limit(words, limit, capsys)
 def test_every_limit_guards_a_flag_and_is_in_the_manual():
     page = (Path(__file__).parents[2] / "docs/training.md").read_text(encoding="utf-8")
     rows = dict(re.findall(r"^\| ([\d,^]+) \| (.*)", page.partition("## Limits")[2], re.MULTILINE))
-    settings = filter(None, (grammar(command)[0] for command in COMMANDS))
-    flags = {name: flag for each in settings for name, flag in flags_by_name(each).items()}
+    commands = filter(None, (grammar(command)[0] for command in COMMANDS))
+    flags = {name: flag for each in commands for name, flag in flags_by_name(each).items()}
     for name in LIMITS.keys() - {"num_labels"}:
         with pytest.raises(UserError):
             flags[name].read(2 * LIMITS[name])
@@ -67,6 +72,19 @@ def test_the_limits_hold_for_config_json(entries, tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **entries}))
     line = refusal(f"pretrain --model-config {tmp_path} --print-config", capsys)
     assert f'"{list(entries)[-1]}"' in line and "at most" in line
+
+
+@given(st.integers(1, 4), st.integers(1, 4), st.integers(0, 6), st.integers(1, 200), st.integers(1, 300))
+@settings(derandomize=True, deadline=None)
+def test_the_end_of_a_ramp_up_is_found_without_visiting_every_step(start, increment, rises, ramp, length):
+    flags = RunFlags(global_batch_size=start + rises * increment, rampup_batch_size=(start, increment, ramp))
+    ends = [0]
+    for _ in range(length):
+        ends.append(ends[-1] + batch_size(flags, ends[-1]))
+    assert run_end(replace(flags, train_iters=length)) == (length, ends[-1])
+    assert run_end(replace(flags, train_samples=length)) == max(pair for pair in enumerate(ends) if pair[1] <= length)
+    long_ramp = replace(flags, rampup_batch_size=(start, increment, 10**18), train_iters=10**12)
+    assert run_end(long_ramp) == (10**12, start * 10**12)
 
 
 def doubling(levels):
