@@ -1,5 +1,6 @@
 """Finds the files of a model or tokenizer: in a local folder, or on the Hugging Face hub."""
 
+import os
 import re
 from functools import partialmethod
 from pathlib import Path
@@ -8,6 +9,12 @@ from megalm.errors import UserError
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 FILE_ENDINGS = (".json", ".yaml", ".txt", ".model", ".bin", ".pt", ".safetensors")
+# The variables that name a cache of models, in order of preference. compat's --cache_dir sets the first.
+CACHE_VARIABLE = "MEGALM_MODEL_CACHE"
+CACHE_VARIABLES = (CACHE_VARIABLE, "TRANSFORMERS_CACHE")
+# Without one of these files a tokenizer still opens, but is silently another one.
+SETTINGS = ["tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"]
+OLDER_SETTINGS = ["special_tokens_map.json", "added_tokens.json"]  # A tokenizer.json has their tokens too.
 
 
 def resolve_folder(name_or_path: str, patterns: list[str]) -> Path:
@@ -28,7 +35,34 @@ def resolve_folder(name_or_path: str, patterns: list[str]) -> Path:
 
 
 def _snapshot(name: str, patterns: list[str]) -> Path:
-    """If the hub cannot be reached, its client falls back on the local cache."""
+    try:
+        cache = _cache_for(name, patterns)
+        # Settings come first, so that a download that fails never leaves a vocabulary in the cache without them.
+        if settings := [pattern for pattern in patterns if pattern in SETTINGS + OLDER_SETTINGS]:
+            _download(name, ["config.json", *settings], cache)
+        return _download(name, patterns, cache)
+    except Exception as error:  # The client raises its own errors, its HTTP library's and the system's.
+        raise UserError(
+            f"{name} is not a local folder, and it could not be fetched from the Hugging Face hub or its cache "
+            f"({first_line(error)}). Check the name, run `hf auth login` if the model is gated, set HF_HUB_OFFLINE=1 "
+            "to use the cache alone, or give a folder."
+        ) from None
+
+
+def _cache_for(name: str, patterns: list[str]) -> str:
+    """The first cache that has any of the files, or else the preferred one."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    named = [os.path.expanduser(os.environ[variable]) for variable in CACHE_VARIABLES if os.environ.get(variable)]
+    caches = [*named, constants.HF_HUB_CACHE]
+    for cache in caches:
+        if any(isinstance(try_to_load_from_cache(name, file, cache), str) for file in patterns):
+            return cache
+    return caches[0]
+
+
+def _download(name: str, patterns: list[str], cache: str) -> Path:
+    """If the hub cannot be reached, its client falls back on the cache."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 
@@ -38,13 +72,17 @@ def _snapshot(name: str, patterns: list[str]) -> Path:
         __init__ = partialmethod(tqdm.__init__, delay=2)
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=DelayedBar))
-    except Exception as error:  # The client raises its own errors, its HTTP library's and the system's.
-        raise UserError(
-            f"{name} is not a local folder, and it could not be fetched from the Hugging Face hub or its cache "
-            f"({first_line(error)}). Check the name, run `hf auth login` if the model is gated, set HF_HUB_OFFLINE=1 "
-            "to use the cache alone, or give a folder."
-        ) from None
+        return Path(snapshot_download(name, allow_patterns=patterns, cache_dir=cache, tqdm_class=DelayedBar))
+    except OSError as error:
+        # Newer clients refuse a cached snapshot that lacks any of the files, though transformers fetches only some.
+        if not (incomplete := getattr(error, "snapshot_path", None)):
+            raise
+    folder = Path(incomplete)
+    has_json = (folder / "tokenizer.json").is_file()
+    if has_json or (folder / "vocab.json").is_file() or any(folder.glob("*.model")):
+        needed = [pattern for pattern in patterns if pattern in (SETTINGS if has_json else SETTINGS + OLDER_SETTINGS)]
+        snapshot_download(name, allow_patterns=needed, cache_dir=cache, local_files_only=True)
+    return folder
 
 
 def first_line(error: Exception) -> str:

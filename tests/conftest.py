@@ -1,4 +1,7 @@
+import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,3 +17,14 @@ def shared():
     if not (folder / "data").is_dir():
         pytest.skip("../shared is not here")
     return folder
+
+
+@pytest.fixture(scope="session")
+def transformers_4(tmp_path_factory):
+    """The variables under which a new process imports transformers 4 and its hub client, beside today's torch."""
+    folder = tmp_path_factory.mktemp("transformers-4")
+    packages = ["transformers>=4.57,<5", "huggingface_hub>=0.36,<1", "tokenizers>=0.22,<=0.23.0", "requests"]
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", folder, *packages]
+    if (done := subprocess.run(install, capture_output=True, text=True)).returncode:
+        pytest.skip(f"pip cannot install transformers 4: {done.stderr.strip()[-200:]}")
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}

@@ -11,6 +11,7 @@ from megalm.cli.parser import parse
 from megalm.config.flags import flag
 from megalm.errors import UserError
 from megalm.models.hf_config import DROPOUTS, from_hf, to_hf
+from megalm.tokenizer.files import VOCABULARY_FILES
 
 ABOUT = "Writes a checkpoint as a Hugging Face folder: safetensors, config.json and the tokenizer."
 SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?")
@@ -40,6 +41,7 @@ def main(words: Sequence[str]) -> None:
     from megalm.checkpoint.recovery import newest_intact
     from megalm.checkpoint.run_folder import check_not_superseded
     from megalm.distributed.mesh import Group
+    from megalm.tokenizer.export import export_warnings
 
     check_destination(out, load, flags.overwrite)
     source, notices = newest_intact(load, Group(), repair=False) if flags.load and load.is_dir() else (None, [])
@@ -53,10 +55,12 @@ def main(words: Sequence[str]) -> None:
         for name in DROPOUTS
         if getattr(exported, name) != getattr(config, name)
     ]
-    if not source.files().keys() - {"generation_config.json"}:
+    if not source.files().keys() & VOCABULARY_FILES:
         notices.append(f"{source.folder} has no tokenizer, so neither has the export.")
     for notice in notices:
         print(f"notice: {notice}", file=sys.stderr)
+    for warning in export_warnings(source.files(), config.arch):
+        print(warning, file=sys.stderr)
     export(source, out, dtype, shard_bytes, flags.overwrite)
     print(f"Exported {flags.load if source.state is None else source.folder} to {out} in {dtype}.")
 

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import sys
+from contextlib import suppress
 from typing import Any
 
 from megalm.errors import UserError
@@ -25,6 +26,12 @@ SCALING_KEYS = {
     "yarn": ("beta_fast", "beta_slow", "truncate", "attention_factor"),
 }
 DROPOUTS = ("embedding_dropout", "hidden_dropout", "attention_dropout")
+# Keys of a source's config.json that an export drops. They point to code or paths, describe the tool that wrote the
+# file, or are another spelling of something that training may change.
+STALE_KEYS = re.compile(
+    r"_.*|auto_map|custom_pipelines|transformers_(version|weights)|tokenizer_class|rope_parameters|layer_types"
+    r"|num_labels|id2label|label2id|problem_type|score_offset"
+)
 CLASSIFIER = "ForSequenceClassification"
 _NULLABLE = ("num_query_groups", "kv_channels", "ffn_hidden_size", "sliding_window")
 _TYPES = {entry.name: entry.type for entry in dataclasses.fields(ModelConfig)}
@@ -63,6 +70,7 @@ def to_hf(config: ModelConfig, dtype: Any) -> dict[str, Any]:
     precision = str(dtype).removeprefix("torch.")
     entries: dict[str, Any] = {"architectures": [family.architecture], "model_type": family.model_type}
     entries |= {key: getattr(config, name) for name, (key, _) in family.keys.items()}
+    entries |= {key: getattr(config, name) for key, name in family.copies.items()}
     spellings = [theirs for theirs, ours in family.activations.items() if ours == config.activation]
     entries[family.keys["activation"][0]] = (spellings or list(family.activations))[0]
     ends = config.eos_token_ids
@@ -78,6 +86,18 @@ def to_hf(config: ModelConfig, dtype: Any) -> dict[str, Any]:
     return entries | {"torch_dtype": precision, "dtype": precision}
 
 
+def with_source_keys(entries: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
+    """Adds the keys of `source`, the config.json that the weights first came with, that leave the model as it is."""
+    if source.get("model_type") != entries["model_type"]:
+        return entries
+    config = from_hf(entries)
+    for key, value in source.items():
+        with suppress(UserError):
+            if key not in entries and not STALE_KEYS.fullmatch(key) and from_hf(entries | {key: value}) == config:
+                entries = entries | {key: value}
+    return entries
+
+
 def _check_nothing_lost(config: ModelConfig, theirs: ModelConfig) -> None:
     harmless = {*DROPOUTS, "rotary_scaling", "label_names", "score_std", "score_bias"}  # The bias joins the offset.
     harmless |= set() if config.rotary_percent else {"rotary_base"}
@@ -86,7 +106,7 @@ def _check_nothing_lost(config: ModelConfig, theirs: ModelConfig) -> None:
         settings = ", ".join(f"{name} {getattr(config, name)} (it has {getattr(theirs, name)})" for name in lost)
         raise UserError(
             f"transformers' {families()[config.arch].model_type} cannot express this model's {settings}. "
-            "The checkpoint still works in megalm; to export, train with an --arch that has these settings."
+            "Such a model works only in megalm. To export one, train with an --arch that has these settings."
         )
 
 

@@ -11,11 +11,29 @@ from typing import Any
 import numpy as np
 
 from megalm.errors import UserError
+from megalm.tokenizer.files import (
+    DEFAULT_TOKENS,
+    NAMED_TOKENS,
+    ORDINARY_TOKENS,
+    TOKENIZER_CONFIG,
+    TOKENIZER_JSON,
+    Files,
+    json_bytes,
+    json_in,
+    settings_in,
+    with_added_tokens,
+    with_settings,
+)
 
-# The keys of tokenizer_config.json that are saved. The others name classes, code or paths, or repeat tokenizer.json.
-BATCH_SETTINGS = ("model_max_length", "padding_side", "truncation_side")
-KEPT_SETTINGS = (*BATCH_SETTINGS, "chat_template", "clean_up_tokenization_spaces", "split_special_tokens")
-NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+# The keys of `Tokenizer.config` that are saved, beside the named tokens and the chat template.
+BATCH_SETTINGS = ("model_max_length", "padding_side", "truncation_side", "model_input_names")
+KEPT_SETTINGS = (
+    *BATCH_SETTINGS,
+    "clean_up_tokenization_spaces",
+    "split_special_tokens",
+    "add_bos_token",
+    "add_eos_token",
+)
 
 
 class Tokenizer(ABC):
@@ -70,12 +88,14 @@ class Tokenizer(ABC):
         """Whether transformers starts each text with the BOS token."""
         return bool(self.config.get("add_bos_token"))
 
-    def _config_file(self, **settings: Any) -> bytes:
+    def _named_tokens(self) -> dict[str, str | None]:
         named = {name: token if (token := self.config.get(name)) in self.vocabulary else None for name in NAMED_TOKENS}
         # An explicit null keeps a config.json in the same folder from supplying the token.
-        named = {name: token for name, token in named.items() if token or name in ("bos_token", "eos_token")}
-        kept = {name: self.config[name] for name in KEPT_SETTINGS if self.config.get(name) is not None}
-        return json.dumps(kept | named | settings, indent=2, sort_keys=True).encode() + b"\n"
+        return {name: token for name, token in named.items() if token or name in ("bos_token", "eos_token")}
+
+    def json_files(self) -> Files:
+        """Like `files`, but always with a tokenizer.json."""
+        return self.files()
 
     @abstractmethod
     def special_tokens(self) -> list[str]: ...
@@ -96,32 +116,29 @@ class Tokenizer(ABC):
         """The text, with special tokens shown. Ids outside the vocabulary are left out."""
 
     @abstractmethod
-    def files(self) -> dict[str, bytes]:
-        """Hugging Face's files for this tokenizer, by name."""
+    def files(self) -> Files:
+        """Hugging Face's files for this tokenizer, by name. They give this tokenizer in any folder."""
 
 
 class JsonTokenizer(Tokenizer):
-    """Any tokenizer that a tokenizer.json can describe. `backend` is a `tokenizers.Tokenizer`."""
+    """Any tokenizer that a tokenizer.json can describe. `backend` is a `tokenizers.Tokenizer`.
 
-    def __init__(self, backend: Any, config: Mapping[str, Any]) -> None:
-        from tokenizers import AddedToken
+    `stored` are the files that it was read from, if any, which `files` patches only where `config` differs from them.
+    """
 
+    def __init__(self, backend: Any, config: Mapping[str, Any], stored: Files | None = None) -> None:
         backend.no_truncation()
         backend.no_padding()
         if getattr(backend.model, "dropout", None):
             backend.model.dropout = None
-        known = {token.content for token in backend.get_added_tokens_decoder().values()}
-        for number, entry in sorted(config.get("added_tokens_decoder", {}).items()):
-            if entry["content"] not in known:
-                backend.add_tokens([AddedToken(**entry)])
-            if (found := backend.token_to_id(entry["content"])) != number:
-                raise UserError(f"its configuration gives {entry['content']!r} the id {number}, but its id is {found}")
         backend.encode_special_tokens = bool(config.get("split_special_tokens"))
         self.backend = backend
+        self.stored = stored
         super().__init__(backend.get_vocab(with_added_tokens=True), config)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.backend, self.config)  # Pickling the backend alone loses `encode_special_tokens`.
+        # Pickling the backend alone loses `encode_special_tokens`.
+        return type(self), (self.backend, self.config, self.stored)
 
     def adds_bos(self) -> bool:
         return self.backend.encode("a", add_special_tokens=True).ids[:1] == [self.bos]
@@ -140,19 +157,51 @@ class JsonTokenizer(Tokenizer):
 
     def with_special_tokens(self, tokens: Sequence[str]) -> Tokenizer:
         backend, known = type(self.backend).from_str(self.backend.to_str()), self.special_tokens()
-        backend.add_special_tokens([token for token in tokens if token not in known])
-        return JsonTokenizer(backend, self.config | {"split_special_tokens": None})
+        stored = self.stored
+        if new := [token for token in tokens if token not in known]:
+            backend.add_special_tokens(new)
+            stored = stored and with_added_tokens(stored, json.loads(backend.to_str())["added_tokens"])
+        return JsonTokenizer(backend, self.config | {"split_special_tokens": False}, stored)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode([int(i) for i in ids if 0 <= i < self.vocab_size], skip_special_tokens=False)
 
-    def files(self) -> dict[str, bytes]:
-        # transformers' generic class runs tokenizer.json unchanged; a model's own class would rebuild parts of it.
-        settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
-        if not self.special_tokens():  # Otherwise transformers would start to match the named tokens in text.
-            settings["split_special_tokens"] = True
-        config = self._config_file(**settings)
-        return {"tokenizer.json": self.backend.to_str().encode(), "tokenizer_config.json": config}
+    def files(self) -> Files:
+        from megalm.tokenizer.convert import generic_settings
+
+        files = self.stored or {TOKENIZER_JSON: self.backend.to_str().encode()}
+        stored = settings_in(files)
+        changes = {name: value for name in KEPT_SETTINGS if (value := self.config.get(name)) != stored.get(name)}
+        if not (stored.get("split_special_tokens") or self.config.get("split_special_tokens")):
+            changes.pop("split_special_tokens", None)
+        changes |= self._token_changes(stored)
+        if not stored.get("tokenizer_class"):  # transformers would choose a class by the model beside the tokenizer.
+            kind = self.config.get("tokenizer_class")
+            changes |= {"tokenizer_class": kind} if kind else generic_settings(self.backend)
+        if (template := self.config.get("chat_template")) != stored.get("chat_template"):
+            changes["chat_template"] = template
+        return with_settings(files, dict(sorted(changes.items())))
+
+    def _token_changes(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings that name this tokenizer's BOS, EOS and other tokens, where the `stored` ones do not."""
+        implied: dict[str, str | None] = {}
+        if kind := stored.get("tokenizer_class"):
+            implied = dict.fromkeys(NAMED_TOKENS) | DEFAULT_TOKENS.get(kind.removesuffix("Fast"), {})
+        current = implied | dict(stored)
+        changes: dict[str, Any] = {
+            name: token
+            for name, token in self._named_tokens().items()
+            if name not in current or (token and token != current[name])
+        }
+        added = {token.content for token in self.backend.get_added_tokens_decoder().values()}
+        ordinary = {name: token for name, token in changes.items() if token and token not in added}
+        earlier = {name: token for name, token in stored.get(ORDINARY_TOKENS, {}).items() if name not in changes}
+        if ordinary and not self.special_tokens():  # Keeps transformers from splitting text around the named tokens.
+            return changes | {"split_special_tokens": True}
+        if ordinary or ORDINARY_TOKENS in stored:
+            changes = {name: token for name, token in changes.items() if name not in ordinary}
+            changes[ORDINARY_TOKENS] = earlier | ordinary
+        return changes
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -229,11 +278,26 @@ class SentencePieceTokenizer(Tokenizer):
                 run = []
         return text + self.backend.DecodeIds(run)
 
-    def files(self) -> dict[str, bytes]:
-        added = {str(number): {"content": token, "special": False} for token, number in self.added.items()}
-        config = self._config_file(
-            tokenizer_class="SentencePieceBackend",
-            added_tokens_decoder=added,
-            split_special_tokens=not (added or self.config.get("chat_template")),
-        )
-        return {"tokenizer.model": self.model, "tokenizer_config.json": config}
+    def files(self) -> Files:
+        config = self._named_tokens() | {
+            **{
+                name: value
+                for name in (*KEPT_SETTINGS, "chat_template")
+                if (value := self.config.get(name)) is not None
+            },
+            "tokenizer_class": "SentencePieceBackend",
+            "added_tokens_decoder": {str(at): {"content": token, "special": False} for token, at in self.added.items()},
+            "split_special_tokens": not (self.added or self.config.get("chat_template")),
+        }
+        return {"tokenizer.model": self.model, TOKENIZER_CONFIG: json_bytes(dict(sorted(config.items())))}
+
+    def json_files(self) -> Files:
+        from megalm.tokenizer import convert
+
+        files = self.files()
+        backend = convert.from_sentencepiece(self.model, {}, llama=False)
+        added = {number: {"content": token, "normalized": False} for token, number in self.added.items()}
+        convert.add_tokens(backend, added, self._named_tokens(), update=False)
+        convert.add_bos_and_eos(backend, self.config)
+        config = json_in(files, TOKENIZER_CONFIG) | convert.generic_settings(backend) | {"added_tokens_decoder": added}
+        return files | {TOKENIZER_JSON: backend.to_str().encode(), TOKENIZER_CONFIG: json_bytes(config)}

@@ -1,21 +1,41 @@
 """Opens the tokenizer that flags or a folder name."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megalm.config.settings import TokenizerFlags
 from megalm.errors import UserError
 from megalm.hub import resolve_folder
-from megalm.tokenizer.backends import NAMED_TOKENS, JsonTokenizer, SentencePieceTokenizer, Tokenizer
+from megalm.tokenizer.backends import JsonTokenizer, SentencePieceTokenizer, Tokenizer
+from megalm.tokenizer.files import (
+    DEFAULT_TOKENS,
+    END_OF_TEXT,
+    SENTENCEPIECE_FILES,
+    TEMPLATE_FOLDER,
+    TOKENIZER_CONFIG,
+    TOKENIZER_FILES,
+    TOKENIZER_JSON,
+    Files,
+    Json,
+    json_in,
+    read_files,
+    settings_in,
+    stated_settings,
+    without_settings,
+)
 
-END_OF_TEXT = "<|endoftext|>"
-SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.model", "sentencepiece.bpe.model")
-SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
-TOKENIZER_FILES = ("tokenizer.json", *SENTENCEPIECE_FILES, "vocab.json", "merges.txt", *SETTINGS_FILES)
-ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+HUB_FILES = ("config.json", *TOKENIZER_FILES, f"{TEMPLATE_FOLDER}/*.jinja")
+# The class that transformers chooses by config.json's `model_type`, for a folder that names none.
+MODEL_CLASSES = {
+    "gpt2": "GPT2Tokenizer",
+    "gpt_neox": "GPTNeoXTokenizer",
+    "qwen2": "Qwen2Tokenizer",
+    "qwen3": "Qwen2Tokenizer",
+}
+RESAVE = "Load the tokenizer in transformers and save it again, which writes a tokenizer.json"
 SENTENCEPIECE_TYPES = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer", "SPMTokenizer")
 
 
@@ -33,11 +53,11 @@ def load_tokenizer(flags: TokenizerFlags) -> Tokenizer | None:
 
 def tokenizer_in(folder: Path) -> Tokenizer | None:
     """The tokenizer of a Hugging Face or checkpoint folder, or None if it has no tokenizer files."""
-    for name in ("tokenizer.json", *SENTENCEPIECE_FILES):
+    for name in (TOKENIZER_JSON, *SENTENCEPIECE_FILES):
         if (folder / name).is_file():
-            return _from_file(folder / name)
+            return _from_file(folder / name, whole_folder=True)
     if (folder / "vocab.json").is_file() and (folder / "merges.txt").is_file():
-        configured = (folder / "tokenizer_config.json").is_file()
+        configured = (folder / TOKENIZER_CONFIG).is_file() or (folder / "config.json").is_file()
         return _from_merges(folder / "vocab.json", folder / "merges.txt", folder if configured else None)
     return None
 
@@ -59,14 +79,14 @@ def _from_flags(flags: TokenizerFlags) -> Tokenizer:
     if not path.exists():
         if flags.vocab_file or path.suffix.lower() in (".json", ".model"):
             raise UserError(f"the tokenizer file {name} does not exist.")
-        path = resolve_folder(name, [*TOKENIZER_FILES, "config.json"])
+        path = resolve_folder(name, list(HUB_FILES))
     if kind == "GPT2BPETokenizer":
         if not path.is_dir():
             raise UserError("a GPT2BPETokenizer needs --vocab-file and --merge-file. Or leave out --tokenizer-type.")
         return _from_merges(path / "vocab.json", path / "merges.txt", None)
     if kind in SENTENCEPIECE_TYPES and path.is_dir():
         path = next((path / model for model in SENTENCEPIECE_FILES if (path / model).is_file()), path)
-    tokenizer = tokenizer_in(path) if path.is_dir() else _from_file(path)
+    tokenizer = tokenizer_in(path) if path.is_dir() else _from_file(path, megatron=kind in SENTENCEPIECE_TYPES)
     if tokenizer is None:
         raise UserError(f"{name} has no tokenizer.json, tokenizer.model, or vocab.json with merges.txt.")
     if kind in SENTENCEPIECE_TYPES and not isinstance(tokenizer, SentencePieceTokenizer):
@@ -74,42 +94,117 @@ def _from_flags(flags: TokenizerFlags) -> Tokenizer:
     return tokenizer
 
 
-def _from_file(path: Path) -> Tokenizer:
-    # The configuration files in the folder apply only to a file that has its usual Hugging Face name.
-    folder = path.parent if path.name in TOKENIZER_FILES else None
+class Context(NamedTuple):
+    """What the folder around a vocabulary file says about the tokenizer."""
+
+    files: Files
+    config: Json
+    model: Json  # The model's config.json.
+    kind: str  # transformers' class without its "Fast", or "" if the folder does not tell.
+
+
+def _context(folder: Path | None) -> Context:
+    files = read_files(folder) if folder else {}
+    path = folder and folder / "config.json"
+    model = json_in({"config.json": path.read_bytes()}, "config.json") if path and path.is_file() else {}
+    config = settings_in(files)
+    kind = (
+        config.get("tokenizer_class") or model.get("tokenizer_class") or MODEL_CLASSES.get(model.get("model_type", ""))
+    )
+    return Context(files, config, model, (kind or "").removesuffix("Fast"))
+
+
+def _from_file(path: Path, whole_folder: bool = False, megatron: bool = False) -> Tokenizer:
+    """With `megatron`, a SentencePiece model is run by its own library, whatever class its folder names."""
     with _reading(path):
         content = path.read_bytes()
-        config = _settings(folder)
+        # The configuration files in the folder apply only to a file that has its usual Hugging Face name.
+        context = _context(path.parent if path.name in TOKENIZER_FILES else None)
         if content.startswith(b"version https://git-lfs"):
             raise UserError("it is a Git LFS pointer; run `git lfs pull`")
         text = content.decode(json.detect_encoding(content), "replace")
-        if not text.lstrip().startswith("{"):
-            return _with_model_tokens(SentencePieceTokenizer(content, config), folder)
-        if not isinstance(json.loads(text).get("model"), dict):
-            raise UserError("it is no tokenizer.json; a GPT-2 vocabulary goes in --vocab-file, with --merge-file")
-        import tokenizers
+        if text.lstrip().startswith("{"):
+            return _from_json(text, context)
+        llama = context.kind == "LlamaTokenizer" or (
+            not context.kind and ("legacy" in context.config or context.model.get("model_type") in ("llama", "mistral"))
+        )
+        if llama and not megatron:
+            return _from_llama_model(content, context)
+        if whole_folder and context.kind not in ("", "SentencePieceBackend"):
+            raise UserError(
+                f"its folder has no tokenizer.json, and megalm does not know the rules of a {context.kind}. {RESAVE}; "
+                f"or give --tokenizer-model {path} for the ids of the SentencePiece model alone"
+            )
+        return _with_model_tokens(SentencePieceTokenizer(content, context.config), context.model)
 
-        return _with_model_tokens(JsonTokenizer(tokenizers.Tokenizer.from_str(text), config), folder)
+
+def _from_json(text: str, context: Context) -> Tokenizer:
+    if not isinstance(json.loads(text).get("model"), dict):
+        raise UserError("it is no tokenizer.json; a GPT-2 vocabulary goes in --vocab-file, with --merge-file")
+    from megalm.tokenizer import convert
+
+    backend = convert.Tokenizer.from_str(text)
+    convert.apply_prefix_space(backend, context.kind, context.config, "tokenizer.model" in context.files)
+    return _finish(backend, context, text)
+
+
+def _from_llama_model(model: bytes, context: Context) -> Tokenizer:
+    from megalm.tokenizer import convert
+
+    # transformers 5 has no LlamaTokenizer for Mistral, nor for a folder that does not ask for one by name.
+    generic = not context.kind or context.model.get("model_type") == "mistral"
+    llama = not generic or context.config.get("add_prefix_space") is not None
+    backend = convert.from_sentencepiece(model, context.config, llama)
+    backend.add_special_tokens(convert.control_pieces(model))
+    return _finish(backend, context, defaults=DEFAULT_TOKENS["LlamaTokenizer"])
 
 
 def _from_merges(vocab_file: Path, merge_file: Path, folder: Path | None) -> Tokenizer:
-    import tokenizers
+    from megalm.tokenizer import convert
 
     with _reading(vocab_file):
         vocabulary = json.loads(vocab_file.read_bytes())
         if not isinstance(vocabulary, dict) or not all(type(number) is int for number in vocabulary.values()):
             raise UserError("it does not map tokens to ids; a tokenizer.json goes in --tokenizer-model")
-        # Megatron's tokenizer encodes <|endoftext|> in a document as plain text, and Hugging Face's as one token.
-        config = _settings(folder) if folder else {"split_special_tokens": True}
+        context = _context(folder)
+        if folder is None:  # Megatron encodes <|endoftext|> in a document as plain text, and Hugging Face as one token.
+            context.config["split_special_tokens"] = True
+        kind = context.kind or "GPT2Tokenizer"
+        if kind not in convert.BYTE_LEVEL_CLASSES:
+            raise UserError(
+                f"its folder has no tokenizer.json, and megalm does not know how a {kind} splits text. {RESAVE}; or "
+                "give --tokenizer-type GPT2BPETokenizer for GPT-2's rules"
+            )
     with _reading(merge_file):
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, list(_merges(merge_file))))
-        prefix_space = bool(config.get("add_prefix_space"))
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
-        backend.decoder = tokenizers.decoders.ByteLevel()
-        if END_OF_TEXT in vocabulary:
-            backend.add_special_tokens([END_OF_TEXT])
-            config = {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT} | config
-        return _with_model_tokens(JsonTokenizer(backend, config), folder)
+        backend = convert.from_merges(vocabulary, list(_merges(merge_file)), kind, context.config)
+        return _finish(backend, context, defaults=DEFAULT_TOKENS[kind])
+
+
+def _finish(backend: Any, context: Context, text: str | None = None, defaults: Json | None = None) -> Tokenizer:
+    """Applies the folder's added and special tokens. `text` is the tokenizer.json that `backend` was read from."""
+    from megalm.tokenizer import convert
+
+    files, config, model, kind = context
+    defaults = defaults or DEFAULT_TOKENS.get(kind, {})
+    numbered = {entry["content"] for entry in config["added_tokens_decoder"].values()}
+    defaults = {
+        name: token for name, token in defaults.items() if token in numbered or backend.token_to_id(token) is not None
+    }
+    stated = stated_settings(files)
+    convert.add_tokens(backend, config["added_tokens_decoder"], defaults | stated, "added_tokens_decoder" in stated)
+    if "auto_map" in config:  # The code that it points to is neither run nor copied.
+        files = without_settings(files, "auto_map", *(() if kind in DEFAULT_TOKENS else ("tokenizer_class",)))
+    kept_class = kind if kind in DEFAULT_TOKENS else None
+    # The defaults of a class that the folder names outrank config.json's token ids, and those of any other do not.
+    named = defaults | config if config.get("tokenizer_class") else config
+    tokenizer = JsonTokenizer(backend, named | {"tokenizer_class": kept_class})
+    tokenizer.config = defaults | _with_model_tokens(tokenizer, model).config
+    if text is None:
+        convert.add_bos_and_eos(backend, tokenizer.config)
+    # A tokenizer.json with no class or model beside it is not yet a transformers tokenizer, and is written afresh.
+    if kind or model or files.keys() - {TOKENIZER_JSON, TOKENIZER_CONFIG}:
+        tokenizer.stored = files | {TOKENIZER_JSON: (text or backend.to_str()).encode()}
+    return tokenizer
 
 
 def _merges(path: Path) -> Iterator[tuple[str, str]]:
@@ -122,40 +217,13 @@ def _merges(path: Path) -> Iterator[tuple[str, str]]:
             raise UserError(f"line {number} is not two tokens with a space between them")
 
 
-def _settings(folder: Path | None) -> dict[str, Any]:
-    """tokenizer_config.json, merged with the files that other versions of transformers keep beside it."""
-    if folder is None:
-        return {}
-    config = _json_in(folder, "tokenizer_config.json")
-    if "added_tokens_decoder" not in config:  # In transformers' older format, the next two files take precedence.
-        config |= _json_in(folder, "special_tokens_map.json")
-        added = _json_in(folder, "added_tokens.json")
-        config["added_tokens_decoder"] = {number: {"content": token} for token, number in added.items()}
-    config["added_tokens_decoder"] = {
-        int(number): {name: entry[name] for name in ADDED_TOKEN_FIELDS if name in entry}
-        for number, entry in config["added_tokens_decoder"].items()
-    }
-    if (folder / "chat_template.jinja").is_file():
-        config["chat_template"] = (folder / "chat_template.jinja").read_text("utf-8-sig")
-    return config | {name: config[name]["content"] for name in NAMED_TOKENS if isinstance(config.get(name), Mapping)}
-
-
-def _with_model_tokens(tokenizer: Tokenizer, folder: Path | None) -> Tokenizer:
-    """Some folders, GPT-2's among them, name their BOS and EOS tokens only in the model's config.json."""
+def _with_model_tokens(tokenizer: Tokenizer, model: Json) -> Tokenizer:
+    """Some folders, GPT-2's among them, name their BOS and EOS tokens only in `model`, the model's config.json."""
     for name in ("bos_token", "eos_token"):
-        if folder and name not in tokenizer.config:
-            number = _json_in(folder, "config.json").get(f"{name}_id")
-            tokenizer.config[name] = tokenizer.token(number) if type(number) is int else None
+        number = model.get(f"{name}_id")
+        if name not in tokenizer.config and type(number) is int:
+            tokenizer.config[name] = tokenizer.token(number)
     return tokenizer
-
-
-def _json_in(folder: Path, name: str) -> dict[str, Any]:
-    if not (folder / name).is_file():
-        return {}
-    try:
-        return dict(json.loads((folder / name).read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{folder / name} is not a JSON object ({error})") from None
 
 
 @contextmanager

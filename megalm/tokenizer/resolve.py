@@ -4,12 +4,14 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from megalm.checkpoint.hf.load import GENERATION, model_files
 from megalm.checkpoint.hf.publish import exported_from
 from megalm.checkpoint.source import ModelSource
 from megalm.config.settings import TokenizerFlags
 from megalm.data.pretraining.record import Record
 from megalm.data.rows.chat import read_template
 from megalm.errors import UserError
+from megalm.tokenizer.files import with_entries
 from megalm.tokenizer.load import Tokenizer, load_tokenizer, tokenizer_in
 
 Use = Literal["ids", "text", "inference"]
@@ -43,7 +45,8 @@ def resolve_tokenizer(
             f"the data was made with another tokenizer ({record.vocab_size:,} tokens) than the one named "
             f"({named.vocab_size:,}). Drop the tokenizer flags, since the data records its own, or preprocess it again."
         )
-    if record and source and not named and inherited.fingerprint not in (None, record.fingerprint):
+    differs = bool(record and not named and inherited.fingerprint not in (None, record.fingerprint))
+    if record and source and differs and not _extends(record.tokenizer(), source):
         raise UserError(
             f"the data was made with another tokenizer than the model in {source.folder}. Preprocess it with "
             f"--tokenizer-model {source.folder}, or name the data's tokenizer to say that the change is meant."
@@ -53,8 +56,15 @@ def resolve_tokenizer(
 
     vocabulary = _vocabulary(named) if named else inherited
     if record and not named:  # The model's copy of the tokenizer's files comes first: it may hold a chat template.
-        files = (inherited.files if inherited.fingerprint else None) or record.tokenizer_files() or {}
+        files = (inherited.files if inherited.fingerprint and not differs else None) or record.tokenizer_files() or {}
         vocabulary = Vocabulary(record.vocab_size, record.eod, record.fingerprint, files=files)
+    if source:
+        new_ids = range(source.config.vocab_size, vocabulary.size or 0)
+        files = model_files(source)
+        extends = differs or (bool(new_ids or GENERATION in files) and _extends(named, source))
+        if named and not extends:
+            files.pop(GENERATION, None)  # Its token ids are another tokenizer's.
+        vocabulary = replace(vocabulary, files=vocabulary.files | files, added=tuple(new_ids) if extends else ())
     eod_is_text = flags.eod_token is not None and not flags.eod_token.isdecimal()
     if not named and (use != "ids" or eod_is_text):
         tokenizer = (record.tokenizer() if record else None) or (tokenizer_in(source.folder) if source else None)
@@ -73,6 +83,15 @@ def resolve_tokenizer(
     return tokenizer, replace(vocabulary, eod=tokenizer.eod if tokenizer else int(flags.eod_token))
 
 
+def _extends(tokenizer: Tokenizer | None, source: ModelSource) -> bool:
+    """Whether `tokenizer` has all the tokens of the model's own tokenizer, under the same ids."""
+    try:
+        own = tokenizer and tokenizer_in(source.folder)
+    except UserError:  # A tokenizer that megalm refuses is a reason to name another one.
+        return False
+    return bool(tokenizer and own and own.vocabulary.items() <= tokenizer.vocabulary.items())
+
+
 def _vocabulary(tokenizer: Tokenizer) -> Vocabulary:
     return Vocabulary(tokenizer.vocab_size, tokenizer.eod, tokenizer.fingerprint, files=tokenizer.files())
 
@@ -81,7 +100,7 @@ def _model_vocabulary(source: ModelSource) -> Vocabulary:
     if source.state:
         return Vocabulary(**source.state["vocabulary"], files=source.files())
     tokenizer = tokenizer_in(source.folder)  # A Hugging Face folder stores no fingerprint, so the tokenizer is read.
-    return replace(_vocabulary(tokenizer) if tokenizer else Vocabulary(), files=source.files())
+    return _vocabulary(tokenizer) if tokenizer else Vocabulary()
 
 
 def prompt_bos(prepend_bos: bool | None, source: ModelSource | None, tokenizer: Tokenizer) -> int | None:
@@ -99,10 +118,23 @@ def generation_stop_tokens(source: ModelSource | None) -> list[int]:
     if source is None:
         return []
     try:
-        listed = json.loads(source.files().get("generation_config.json", b"{}")).get("eos_token_id")
+        listed = json.loads(source.files().get(GENERATION, b"{}")).get("eos_token_id")
     except (ValueError, AttributeError):
         raise UserError(f"{source.folder}/generation_config.json is not a JSON object. Fix or remove it.") from None
     return [token for token in (listed if isinstance(listed, list) else [listed]) if type(token) is int]
+
+
+def checkpoint_files(tokenizer: Tokenizer, source: ModelSource | None, stops: tuple[int, ...]) -> dict[str, bytes]:
+    """The files that a fine-tuning run's checkpoints carry: the tokenizer's and the starting model's.
+
+    `stops` are added to generation_config.json, since transformers takes them from there and not from config.json.
+    """
+    files = tokenizer.files() | (model_files(source) if source else {})
+    listed = generation_stop_tokens(source)
+    if GENERATION not in files or set(stops) <= set(listed):
+        return files
+    entries = {name: value for name, value in json.loads(files[GENERATION]).items() if name != "_from_model_config"}
+    return with_entries(files, GENERATION, entries | {"eos_token_id": list(dict.fromkeys((*stops, *listed)))})
 
 
 def with_bos(tokens: list[int], bos: int | None) -> list[int]:

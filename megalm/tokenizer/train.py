@@ -12,7 +12,7 @@ from megalm.data.readers.reader import Reader
 from megalm.errors import UserError
 from megalm.files import atomic_write
 from megalm.tokenizer.backends import JsonTokenizer, SentencePieceTokenizer, Tokenizer
-from megalm.tokenizer.load import END_OF_TEXT, TOKENIZER_FILES
+from megalm.tokenizer.files import END_OF_TEXT, MODEL_INPUTS, TOKENIZER_FILES
 
 BUILT_IN_TOKENS = {"bpe": (END_OF_TEXT,), "sentencepiece": ("<unk>", "<s>", "</s>")}
 SENTENCE_CHARACTERS = 1000  # SentencePiece drops a sentence of over 4,192 bytes.
@@ -85,7 +85,9 @@ def _bpe(texts: Sequence[str], vocab_size: int, extra: Sequence[str]) -> Tokeniz
         show_progress=sys.stderr.isatty(),
     )
     backend.train_from_iterator(texts, trainer, length=len(texts))
-    return JsonTokenizer(backend, {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT})
+    return JsonTokenizer(
+        backend, {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT, "model_input_names": MODEL_INPUTS}
+    )
 
 
 def _sentencepiece(texts: Sequence[str], vocab_size: int, extra: Sequence[str]) -> Tokenizer:

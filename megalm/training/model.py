@@ -100,6 +100,7 @@ def warm_start(model: Model, source: ModelSource, new_tokens: tuple[int, ...] = 
     A head that does not fit is randomly initialised. Returns a notice for each such tensor.
     """
     config, old = model.config, source.config
+    new_tokens = tuple(sorted({*new_tokens, *range(old.vocab_size, config.vocab_size)}))
     same_head = (old.num_labels, old.score_bias) == (config.num_labels, config.score_bias)
     if old.label_names and config.label_names and old.label_names != config.label_names:
         if sorted(old.label_names) == sorted(config.label_names):

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from megalm.checkpoint.hf import export as hf_export
 from megalm.checkpoint.load import open_model
 from megalm.cli.main import main
 from megalm.errors import UserError
+from megalm.files import file_lock
 from megalm.hub import resolve_folder
 from support.checkpoints import (
     STATE,
@@ -156,6 +158,33 @@ def test_a_failed_export_leaves_the_earlier_one(run, tmp_path, monkeypatch, caps
     assert export(run, tmp_path / "out", "--overwrite") == 2
     assert "No space left" in capsys.readouterr().err
     assert contents(tmp_path) == before
+
+
+KILLED = """
+import os, signal, sys
+from megalm.cli.main import main
+os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+main(sys.argv[1:])
+"""
+
+
+def test_the_next_export_clears_what_a_killed_one_left(run, tmp_path):
+    out = tmp_path / "out"
+    assert export(run / "step-00000001", out) == 0
+    before = contents(out)
+    flags = ["export", "--load", run, "--to-hf", out, "--overwrite"]
+    assert subprocess.run([sys.executable, "-c", KILLED, *flags], cwd=ROOT).returncode == -signal.SIGKILL
+    assert not out.exists() and list(tmp_path.glob(".out.*.partial"))
+    assert export(run, out) == 2  # The earlier export is back, and needs --overwrite again.
+    assert contents(out) == before and names_in(tmp_path) == ["out", "run"]
+
+
+def test_a_running_export_s_partial_folder_is_left_alone(run, tmp_path, capsys):
+    (tmp_path / ".out.0123abcd.partial").mkdir()
+    with file_lock(tmp_path / "out", wait=False):
+        assert export(run, tmp_path / "out") == 2
+    assert "another export is writing it" in capsys.readouterr().err
+    assert names_in(tmp_path) == [".out.0123abcd.partial", "run"]
 
 
 def test_what_is_left_out_is_said(tmp_path, capsys):

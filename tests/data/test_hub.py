@@ -19,10 +19,11 @@ def cache(tmp_path, monkeypatch):
 
     def recorded(name, **options):
         asked.append(name)
-        return download(name, cache_dir=tmp_path / "cache", **options)
+        return download(name, **options)
 
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", recorded)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
     return asked
 

@@ -1,27 +1,29 @@
 """Writes any `ModelSource` as a Hugging Face folder, holding one tensor in memory at a time."""
 
-import json
 import math
 import os
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from megalm.checkpoint.hf.load import CONFIG
-from megalm.checkpoint.hf.names import Fused, their_tensors
-from megalm.checkpoint.hf.publish import MANIFEST
+from megalm.checkpoint.hf.load import CONFIG, GENERATION, SOURCE_CONFIG, model_files
+from megalm.checkpoint.hf.names import Fused, check_exportable, their_tensors
+from megalm.checkpoint.hf.publish import MANIFEST, entries_of
 from megalm.checkpoint.run_folder import is_step
 from megalm.checkpoint.source import ModelSource, some_of
 from megalm.checkpoint.tensor_files import DTYPES, bytes_of, header, read_json_or_empty, write_file
 from megalm.distributed.sharding import WEIGHT, TensorShard
 from megalm.errors import UserError
-from megalm.files import atomic_write
+from megalm.files import atomic_write, file_lock
 from megalm.models.config import ModelConfig
-from megalm.models.hf_config import to_hf
+from megalm.models.hf_config import to_hf, with_source_keys
+from megalm.tokenizer.export import exported_files
+from megalm.tokenizer.files import Files, json_bytes, json_in, read_files, with_settings
 from megalm.tokenizer.load import Tokenizer, tokenizer_in
 
 MANIFEST_VERSION = 1
@@ -40,36 +42,62 @@ def export(
     out = out.resolve()
     dtype = dtype or source.dtype
     check_destination(out, source.folder, overwrite, flag=flag)
-    config, files = _as_classifier(source) if source.config.num_labels else (source.config, source.files())
-    files |= {CONFIG: _json(to_hf(config, dtype))}
+    check_exportable(source.config)
+    files = (source.files() if source.state else read_files(source.folder)) | model_files(source)
+    source_config = json_in(files, SOURCE_CONFIG)
+    files.pop(SOURCE_CONFIG, None)
+    files = exported_files(files, source.folder, source.config.arch)
+    config, files = _as_classifier(source, files) if source.config.num_labels else (source.config, files)
+    files[CONFIG] = json_bytes(with_source_keys(to_hf(config, dtype), source_config))
     tensors = their_tensors(config)
     sizes = {name: math.prod(fused.shape) * DTYPES[dtype][1] for name, fused in tensors.items()}
     shards = _shards(sizes, shard_bytes)
     if len(shards) > 1:
         weight_map = {name: file for file, names in shards.items() for name in names}
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
-        files["model.safetensors.index.json"] = _json(index)
+        files["model.safetensors.index.json"] = json_bytes(index)
     origin = {"identity": source.identity, "step": source.step, "run": (source.state or {}).get("run")}
     if source.state:  # Records whether training used a BOS token, which the tokenizer's files do not tell.
         origin["bos"] = source.state.get("vocabulary", {}).get("bos")
-    files[MANIFEST] = _json({"version": MANIFEST_VERSION, "source": origin, "files": [*shards, *files, MANIFEST]})
-    replaced = out.with_name(f"{out.name}.replaced-{os.urandom(4).hex()}")
+    files[MANIFEST] = json_bytes({"version": MANIFEST_VERSION, "source": origin, "files": [*shards, *files, MANIFEST]})
     try:
-        with atomic_write(out) as temporary:
-            temporary.mkdir()
+        with _replacing(out, lambda: check_destination(out, source.folder, overwrite, flag=flag)) as temporary:
             for file, names in shards.items():
                 write_file(temporary / file, _contents(source, {name: tensors[name] for name in names}, dtype))
             for file, data in files.items():
+                (temporary / file).parent.mkdir(exist_ok=True)
                 (temporary / file).write_bytes(data)
-            check_destination(out, source.folder, overwrite, flag=flag)  # Again: a large export takes minutes.
-            if out.exists() and any(out.iterdir()):
-                out.rename(replaced)
     except OSError as error:
-        raise UserError(f"cannot write {out}: {error.strerror}.") from None
-    finally:
-        if replaced.exists() and not out.exists():
-            replaced.rename(out)
-    shutil.rmtree(replaced, ignore_errors=True)
+        cause = error.strerror if error.errno else "another export is writing it"
+        raise UserError(f"cannot write {out}: {cause}.") from None
+
+
+@contextmanager
+def _replacing(out: Path, check: Callable[[], None]) -> Iterator[Path]:
+    """Yields a new folder, which takes the place of `out` if the block succeeds and `check` does not refuse."""
+    with file_lock(out, wait=False):
+        _clean_up(out)
+        check()
+        try:
+            with atomic_write(out) as temporary:
+                temporary.mkdir()
+                yield temporary
+                check()  # A large export takes minutes, in which the folder may have changed.
+                if out.exists() and any(out.iterdir()):
+                    out.rename(out.with_name(f"{out.name}.replaced-{os.urandom(4).hex()}"))
+        finally:
+            _clean_up(out)
+
+
+def _clean_up(out: Path) -> None:
+    """Removes what exports to `out` have left beside it, even killed ones. An export that nothing replaced returns."""
+    name = re.escape(out.name)
+    for path in sorted(out.parent.iterdir()):
+        replaced = re.fullmatch(rf"{name}\.replaced-[0-9a-f]{{8}}", path.name)
+        if replaced and not out.exists():
+            path.rename(out)
+        elif replaced or re.fullmatch(rf"\.{name}\.[0-9a-f]{{8}}\.partial", path.name):
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def check_destination(out: Path, source: Path, overwrite: bool, *, flag: str = "--to-hf") -> None:
@@ -84,7 +112,7 @@ def check_destination(out: Path, source: Path, overwrite: bool, *, flag: str = "
     if not out.is_dir():
         raise UserError(f"{flag} {out} is a file. Use a new or empty folder.")
     exported = read_json_or_empty(out / MANIFEST).get("files", [])
-    if others := sorted(path.name for path in out.iterdir() if path.name not in exported or path.is_dir()):
+    if others := sorted(name for name in entries_of(out) if name not in exported or (out / name).is_dir()):
         raise UserError(
             f"{flag} {out} holds {some_of(others)}, which no export wrote and even --overwrite does not discard. "
             "Use a new or empty folder."
@@ -122,18 +150,13 @@ def _contents(source: ModelSource, tensors: dict[str, Fused], dtype: str) -> Ite
         yield bytes_of(tensor)
 
 
-def _json(entries: dict[str, Any]) -> bytes:
-    return (json.dumps(entries, indent=2) + "\n").encode()
-
-
-def _as_classifier(source: ModelSource) -> tuple[ModelConfig, dict[str, bytes]]:
+def _as_classifier(source: ModelSource, files: Files) -> tuple[ModelConfig, Files]:
     """The config and tokenizer files of a sequence classifier, made to agree on the padding token."""
-    files = source.files()
-    files.pop("generation_config.json", None)
-    pad, token = _padding(source.config, tokenizer_in(source.folder))
-    for name in files.keys() & {"tokenizer_config.json", "special_tokens_map.json"}:
-        entries = {key: value for key, value in json.loads(files[name]).items() if key != "pad_token"}
-        files[name] = _json(entries | ({"pad_token": token} if token else {}))
+    files = {name: content for name, content in files.items() if name != GENERATION}
+    tokenizer = tokenizer_in(source.folder)
+    pad, token = _padding(source.config, tokenizer)
+    if tokenizer and token != tokenizer.config.get("pad_token"):
+        files = with_settings(files, {"pad_token": token})
     return replace(_without_score_bias(source), pad_token_id=pad), files
 
 
@@ -157,8 +180,6 @@ def _without_score_bias(source: ModelSource) -> ModelConfig:
     config = source.config
     if not config.score_bias:
         return config
-    if config.num_labels > 1:
-        raise UserError(f"transformers cannot express the bias of each of the {config.num_labels} outputs.")
     bias = torch.empty(1, dtype=torch.float64, device="cpu")
     source.read_into([TensorShard(WEIGHT, "score.bias", (1,), (0,), bias, True)])
     return replace(config, score_bias=False, score_offset=config.score_offset - bias.item())

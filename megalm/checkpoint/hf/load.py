@@ -5,7 +5,9 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from megalm.checkpoint.hf.names import their_tensors
 from megalm.checkpoint.source import ModelSource, OptimizerState, StoredShard, StoredTensor, mismatch
@@ -14,11 +16,14 @@ from megalm.errors import UserError
 from megalm.hub import resolve_folder
 from megalm.models.config import ModelConfig
 from megalm.models.families import families
-from megalm.models.hf_config import from_hf
-from megalm.tokenizer.load import TOKENIZER_FILES
+from megalm.models.hf_config import CLASSIFIER, from_hf, head_from_hf, head_to_hf
+from megalm.tokenizer.files import TOKENIZER_FILES
+from megalm.tokenizer.load import HUB_FILES
 
 CONFIG = "config.json"
-ATTACHMENTS = (*TOKENIZER_FILES, "generation_config.json")
+GENERATION = "generation_config.json"
+SOURCE_CONFIG = "source_config.json"  # A checkpoint's copy of the config.json that its weights first came with.
+ATTACHMENTS = (*TOKENIZER_FILES, GENERATION)
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In order of preference; each may be sharded.
 OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin")
 # Attention masks and rotary frequencies, which older versions of transformers saved although they are not learned.
@@ -32,7 +37,7 @@ def open_huggingface(name: str, weights: bool) -> ModelSource:
     if path.is_file():
         name = str(path.parent)
     else:
-        path = resolve_folder(name, [CONFIG, *ATTACHMENTS]) / CONFIG
+        path = resolve_folder(name, [*HUB_FILES, GENERATION]) / CONFIG
         if not path.is_file():
             raise UserError(f"{name} holds neither a megalm checkpoint nor a Hugging Face {CONFIG}.")
     entries = read_json(path)
@@ -45,6 +50,7 @@ def open_huggingface(name: str, weights: bool) -> ModelSource:
     dtype = "float32"
     if weights:
         stored = _with_hf_names(_read_weights(name), config, name)
+        config = _with_stored_head(config, entries, stored, name)
         tensors = _match(stored, config, f"the tensors in {name} do not fit its {CONFIG}")
         for key in sorted(stored):
             digest.update(key.encode() + _sample(stored[key]))
@@ -61,6 +67,38 @@ def open_huggingface(name: str, weights: bool) -> ModelSource:
         open_optimizer_state=lambda: _open_adam_state(name, config),
         attachments=[File(file, file.stat().st_size) for file in attached],
     )
+
+
+def model_files(source: ModelSource) -> dict[str, bytes]:
+    """The model's own settings files, which checkpoints pass on from the starting point to the export."""
+    files = {name: content for name, content in source.files().items() if name in (GENERATION, SOURCE_CONFIG)}
+    if source.state is None and (source.folder / CONFIG).is_file():
+        files[SOURCE_CONFIG] = (source.folder / CONFIG).read_bytes()
+    return files
+
+
+def _with_stored_head(
+    config: ModelConfig, entries: dict[str, Any], stored: Mapping[str, TensorReader], name: str
+) -> ModelConfig:
+    """Many reward models' config.json is their base model's. The weights then tell that there is a scalar head."""
+    head = f"{families()[config.arch].tensors.head}.weight"
+    if "score.weight" not in stored or head in stored or len(stored["score.weight"].shape) != 2:
+        return config
+    if config.tied and entries.get("architectures") and not config.num_labels:  # It may be a language model as well.
+        classifier = head_to_hf(config, families()[config.arch].architecture)["architectures"]
+        raise UserError(
+            f"the tensors in {name} do not fit its {CONFIG} (unused: score.weight). If it is a reward model, set "
+            f'"architectures": {json.dumps(classifier)} there.'
+        )
+    outputs = stored["score.weight"].shape[0]
+    stated = {"num_labels": outputs} if not (entries.get("num_labels") or entries.get("id2label")) else {}
+    config = replace(config, **head_from_hf(entries | stated | {"architectures": [CLASSIFIER]}))
+    if config.num_labels != outputs:
+        raise UserError(
+            f"score.weight in {name} has {outputs} outputs, but its {CONFIG} describes {config.num_labels}. Set "
+            f'"num_labels": {outputs} there, and remove "id2label" and "label2id".'
+        )
+    return replace(config, score_bias="score.bias" in stored)
 
 
 def _read_weights(name: str) -> dict[str, TensorReader]:

@@ -1,12 +1,14 @@
 """Maps megalm's tensors to transformers' fused and transposed ones, for both import and export."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 from megalm.checkpoint.tensor_files import Shape
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
 from megalm.models.families import TensorNames, families
+from megalm.models.hf_config import to_hf
 from megalm.models.spec import global_shapes
 
 
@@ -51,6 +53,15 @@ def their_tensors(config: ModelConfig) -> dict[str, Fused]:
     return tensors
 
 
+def check_exportable(config: ModelConfig) -> None:
+    """Refuses a model that transformers cannot express. The size of its vocabulary may still be unknown, and so 0."""
+    config = replace(config, vocab_size=config.vocab_size or 1)
+    if config.score_bias and config.num_labels > 1:
+        raise UserError(f"transformers cannot express the bias of each of the {config.num_labels} outputs.")
+    to_hf(config, "float32")
+    their_tensors(config)
+
+
 def _their_name(naming: TensorNames, name: str) -> str:
     module, _, kind = name.rpartition(".")
     if module == "score":
@@ -62,5 +73,5 @@ def _their_name(naming: TensorNames, name: str) -> str:
         _, layer, module = module.split(".", 2)
         prefix += f".{naming.layers}.{layer}"
     if module not in naming.modules:
-        raise UserError(f"this model's family has no name in transformers for {name}. The checkpoint works in megalm.")
+        raise UserError(f"this model's family has no name in transformers for {name}. The model works only in megalm.")
     return f"{prefix}.{naming.modules[module]}.{kind}"

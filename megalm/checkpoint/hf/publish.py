@@ -13,10 +13,11 @@ from megalm.config.settings import ReportFlags
 from megalm.errors import UserError
 from megalm.files import atomic_write, fsync
 from megalm.hub import first_line
+from megalm.tokenizer.files import TEMPLATE_FOLDER
 
 MANIFEST = "megalm_export.json"  # Lists an export's files, and names the checkpoint that it was made from.
 SHARD_FILES = ["model*.safetensors", "model.safetensors.index.json"]
-MODEL_FILES = (CONFIG, *ATTACHMENTS, *SHARD_FILES)
+MODEL_FILES = (CONFIG, *ATTACHMENTS, f"{TEMPLATE_FOLDER}/*.jinja", *SHARD_FILES)
 
 
 def exported_from(folder: Path) -> dict[str, Any]:
@@ -27,7 +28,14 @@ def exported_from(folder: Path) -> dict[str, Any]:
 def linked_files(folder: Path) -> list[Path]:
     """The files that the folder's manifest lists, in a safe order for deletion: config.json first, manifest last."""
     names = read_json_or_empty(folder / MANIFEST).get("files", [])
-    return [folder / name for name in sorted(filter(plain_name, names), key=lambda n: (n != CONFIG, n == MANIFEST))]
+    names = [name for name in names if plain_name(str(name).removeprefix(f"{TEMPLATE_FOLDER}/"))]
+    return [folder / str(name) for name in sorted(names, key=lambda name: (name != CONFIG, name == MANIFEST))]
+
+
+def entries_of(folder: Path) -> list[str]:
+    """The names in a folder as a manifest lists them, with the files of the one subfolder that an export may have."""
+    paths = [path for path in folder.iterdir() if not (path.name == TEMPLATE_FOLDER and path.is_dir())]
+    return [path.relative_to(folder).as_posix() for path in (*paths, *folder.glob(f"{TEMPLATE_FOLDER}/*"))]
 
 
 def check_links(folder: Path, may_replace: bool) -> None:
@@ -51,7 +59,7 @@ def link(export: Path, folder: Path) -> None:
         if folder.exists():
             fsync(folder)
         for path in reversed(linked_files(export)):
-            with atomic_write(folder / path.name) as temporary:
+            with atomic_write(folder / path.relative_to(export)) as temporary:
                 try:
                     os.link(path, temporary)
                 except OSError:  # Another file system, or one without hard links.

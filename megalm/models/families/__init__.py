@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from megalm.errors import UserError
 from megalm.models.blocks import LayerSpec
 
 # For each field of ModelConfig: its key in config.json, and transformers' default for that key.
@@ -39,15 +40,24 @@ class Family:
     layer: Callable[[LayerSpec, int], LayerSpec] = lambda standard, number: standard
     fixed: dict[str, Any] = field(default_factory=dict)  # Keys of config.json for which megalm computes one value only.
     aliases: dict[str, str] = field(default_factory=dict)  # Other spellings of keys, which outrank the usual ones.
+    copies: dict[str, str] = field(default_factory=dict)  # Keys that other tools need, and the field that each repeats.
     heads_divide_hidden_size: bool = False  # transformers refuses any other model of this family.
     window_is_optional: bool = False  # `use_sliding_window` and `max_window_layers` say which layers have a window.
 
 
+class Families(dict[str, Family]):
+    def __missing__(self, arch: str) -> Family:
+        raise UserError(
+            f"the model's family is {arch!r}, and this megalm has only {', '.join(self)}. Use the megalm that "
+            f"trained it, or copy {arch}.py from there to megalm/models/families/."
+        )
+
+
 @cache
-def families() -> dict[str, Family]:
+def families() -> Families:
     """By --arch."""
     names = sorted(module.name for module in pkgutil.iter_modules(__path__))
-    return {name: importlib.import_module(f"{__name__}.{name}").FAMILY for name in names}
+    return Families({name: importlib.import_module(f"{__name__}.{name}").FAMILY for name in names})
 
 
 def common_keys(vocab: int, hidden: int, layers: int, heads: int, ffn: int | None, positions: int) -> ConfigKeys:

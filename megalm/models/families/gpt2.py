@@ -35,6 +35,7 @@ FAMILY = Family(
         "n_head": "num_attention_heads",
         "n_positions": "max_position_embeddings",
     },
+    copies={"n_ctx": "max_position_embeddings"},  # For llama.cpp's converter.
     activations=ACTIVATIONS,
     tensors=TensorNames(
         body="transformer",

@@ -1,0 +1,76 @@
+"""Prepares a tokenizer's files for an export, so that transformers 4 and 5 both load them."""
+
+import sys
+from pathlib import Path
+
+from megalm.errors import UserError
+from megalm.tokenizer.files import (
+    DEFAULT_TOKENS,
+    GENERIC_CLASS,
+    MODEL_INPUTS,
+    TEMPLATE_FOLDER,
+    TEMPLATE_PREFIX,
+    TOKENIZER_CONFIG,
+    TOKENIZER_JSON,
+    VOCABULARY_FILES,
+    Files,
+    json_in,
+    stated_settings,
+    with_settings,
+    without_settings,
+)
+from megalm.tokenizer.load import tokenizer_in
+
+
+def exported_files(files: Files, folder: Path, arch: str) -> Files:
+    """The `files` of the tokenizer in `folder`, by their paths in an export. Most tokenizers need no change."""
+    if TOKENIZER_JSON not in files and files.keys() & VOCABULARY_FILES:
+        try:
+            files = files | (tokenizer.json_files() if (tokenizer := tokenizer_in(folder)) else {})
+        except UserError as error:
+            print(f"warning: the export has no {TOKENIZER_JSON}, which transformers 4 needs: {error}", file=sys.stderr)
+    if TOKENIZER_JSON in files and TOKENIZER_CONFIG in files:
+        files = _for_transformers_4(files)
+        if arch == "mistral":
+            files = _with_default_tokens(files, folder)
+    return {name.replace(TEMPLATE_PREFIX, f"{TEMPLATE_FOLDER}/", 1): content for name, content in files.items()}
+
+
+def _with_default_tokens(files: Files, folder: Path) -> Files:
+    """Names the tokens that the class would supply. transformers 5 uses its generic class for any Mistral model."""
+    stated = stated_settings(files)
+    kind = str(stated.get("tokenizer_class")).removesuffix("Fast")
+    implied = [name for name in DEFAULT_TOKENS.get(kind, {}) if name not in stated]
+    if implied and (tokenizer := tokenizer_in(folder)):
+        return with_settings(files, {name: tokenizer.config[name] for name in implied if name in tokenizer.config})
+    return files
+
+
+def _for_transformers_4(files: Files) -> Files:
+    """Respells what transformers 5 saves and 4 cannot read. Version 5 reads both spellings."""
+    config = json_in(files, TOKENIZER_CONFIG)
+    kind = config.get("tokenizer_class")
+    if isinstance(extra := config.get("extra_special_tokens"), list):
+        listed = [*(config.get("additional_special_tokens") or []), *extra]
+        files = with_settings(without_settings(files, "extra_special_tokens"), {"additional_special_tokens": listed})
+    # With `add_prefix_space`, version 4 rebuilds a Llama tokenizer from its tokenizer.model.
+    llama = str(kind).startswith("LlamaTokenizer")
+    lacks_model = llama and config.get("add_prefix_space") is not None and "tokenizer.model" not in files
+    if lacks_model or kind in (GENERIC_CLASS, "TokenizersBackend") or "auto_map" in config:
+        # Version 4's generic class returns token_type_ids by default, which GPT-2 embeds and other models refuse.
+        inputs = config.get("model_input_names") or MODEL_INPUTS
+        generic = {"tokenizer_class": GENERIC_CLASS, "model_input_names": inputs}
+        files = with_settings(without_settings(files, "auto_map"), generic)
+    return files
+
+
+def export_warnings(files: Files, arch: str) -> list[str]:
+    """Lines for the user, if transformers will not run this tokenizer beside a model of this family."""
+    if arch != "qwen2" or not files.keys() & VOCABULARY_FILES:
+        return []
+    if str(json_in(files, TOKENIZER_CONFIG).get("tokenizer_class")).startswith("Qwen2Tokenizer"):
+        return []
+    return [
+        "warning: transformers 5's AutoTokenizer applies Qwen2's rules to any qwen2 model's tokenizer, and would give "
+        f"other ids than this one. Load the export's tokenizer with {GENERIC_CLASS}, or train another --arch."
+    ]

@@ -1,0 +1,86 @@
+"""Each kind of tokenizer folder gives transformers' ids, or is refused with the reason."""
+
+import json
+import pickle
+
+import pytest
+import sentencepiece
+from transformers import AutoTokenizer
+
+from megalm.config.settings import TokenizerFlags
+from megalm.data.pretraining.record import Record, keep_tokenizer
+from megalm.errors import UserError
+from megalm.tokenizer.load import load_tokenizer, tokenizer_in
+from support.tokenizer_folders import END, KINDS, SPACED_TEXTS, TEMPLATE, TEXTS, write_tokenizer
+
+ALL_TEXTS = TEXTS + SPACED_TEXTS
+
+
+def folder_of(folder, kind, **settings):
+    arch = write_tokenizer(folder, kind)
+    (folder / "config.json").write_text(json.dumps({"model_type": {"neox": "gpt_neox"}.get(arch, arch)}))
+    if settings:
+        config = folder / "tokenizer_config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    return folder
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_ids_are_those_of_transformers(kind, tmp_path):
+    folder = folder_of(tmp_path / "in", kind)
+    ours, theirs = tokenizer_in(folder), AutoTokenizer.from_pretrained(folder)
+    ids = theirs(ALL_TEXTS, add_special_tokens=False).input_ids
+    assert ours.encode_batch(ALL_TEXTS) == ids
+    assert [ours.encode_with_places(text)[0] for text in ALL_TEXTS] == ids
+    assert (ours.vocabulary, ours.eod) == (theirs.get_vocab(), theirs.eos_token_id)
+    assert ours.adds_bos() == (theirs("a").input_ids[0] == theirs.bos_token_id)
+
+    # The copy beside preprocessed data has no config.json to go by.
+    copy = Record("", 0, None, False, keep_tokenizer(ours.files(), tmp_path)).tokenizer()
+    for again in copy, pickle.loads(pickle.dumps(ours)):
+        assert again.encode_batch(ALL_TEXTS) == ids
+        assert (again.fingerprint, again.eod, again.bos) == (ours.fingerprint, ours.eod, ours.bos)
+        assert again.files() == ours.files()
+
+
+def test_named_templates_are_read_from_their_files(tmp_path):
+    named = tokenizer_in(folder_of(tmp_path, "json")).config["chat_template"]
+    assert named == [{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "template": f"tools\n{TEMPLATE}"}]
+
+
+def test_megatrons_types_keep_the_ids_of_sentencepiece_and_the_same_fingerprint(tmp_path):
+    folder = folder_of(tmp_path, "both")
+    ours = load_tokenizer(TokenizerFlags(tokenizer_model=str(folder), tokenizer_type="Llama2Tokenizer"))
+    theirs = sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
+    assert ours.encode_batch(ALL_TEXTS) == theirs.encode(ALL_TEXTS)
+    assert ours.fingerprint == tokenizer_in(folder).fingerprint
+    (folder / "tokenizer.json").unlink()
+    assert ours.fingerprint == tokenizer_in(folder).fingerprint
+
+
+def test_an_ordinary_end_token_changes_no_ids(tmp_path):
+    flags = TokenizerFlags(tokenizer_model=str(folder_of(tmp_path / "in", "json")), eod_token="a")
+    ours = load_tokenizer(flags)
+    folder = keep_tokenizer(ours.files(), tmp_path)
+    ids = tokenizer_in(tmp_path / "in").encode_batch(TEXTS)
+    assert tokenizer_in(folder).encode_batch(TEXTS) == AutoTokenizer.from_pretrained(folder)(TEXTS).input_ids == ids
+    assert tokenizer_in(folder).eod == ours.vocabulary["a"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        ("model", {"tokenizer_class": "T5Tokenizer"}, "rules of a T5Tokenizer.*--tokenizer-model .*tokenizer.model"),
+        ("neox merges", {"tokenizer_class": "CLIPTokenizer"}, "how a CLIPTokenizer splits text.*save it again"),
+        ("json", {"additional_special_tokens": [END, "<new>"]}, "special token '<new>', which has no id"),
+        ("model", {"added_tokens_decoder": {"777": {"content": "<new>"}}}, "the id 777, but its id is 500"),
+    ],
+)
+def test_a_folder_whose_ids_would_differ_is_refused(kind, settings, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        tokenizer_in(folder_of(tmp_path, kind, **settings))
+
+
+def test_a_padding_token_without_an_id_leaves_the_fingerprint_alone(tmp_path):
+    plain, padded = folder_of(tmp_path / "a", "json"), folder_of(tmp_path / "b", "json", pad_token="[PAD]")
+    assert tokenizer_in(plain).fingerprint == tokenizer_in(padded).fingerprint
