@@ -20,7 +20,9 @@ from megalm.compat.table import Call, Program, Values, read, words_of
 from megalm.config.deepspeed import apply_deepspeed_config
 from megalm.config.flags import flag_name, with_flags_set
 from megalm.config.settings import Settings
+from megalm.distributed.environ import temporary_environ
 from megalm.errors import UserError
+from megalm.hub import CACHE_VARIABLE
 from megalm.launch.environment import launcher_ranks
 from megalm.launch.start import fail_together
 
@@ -157,7 +159,8 @@ def _translate_and_run(program: Program, words: Sequence[str]) -> int:
     for note in call.notes if first else ():
         print(textwrap.indent(f"note: {note}.", "# " if call.printing else ""), flush=True)
     if not call.printing or all(os.path.exists(values[name]) for name in MODELS if name in values):
-        return cli.dispatch([program.command, *words_of(values)])
+        with temporary_environ(_cache_variables(call)):
+            return cli.dispatch([program.command, *words_of(values)])
     # The model would have to be downloaded, or is an earlier stage's that has yet to run.
     settings = fail_together(settings_of, call, values)
     if first:
@@ -167,7 +170,15 @@ def _translate_and_run(program: Program, words: Sequence[str]) -> int:
 
 def translate(program: Program, words: Sequence[str]) -> tuple[Call, Values]:
     call = read(program, words)
-    return call, call.values()
+    with temporary_environ(_cache_variables(call)):
+        return call, call.values()
+
+
+def _cache_variables(call: Call) -> dict[str, str]:
+    """--cache_dir, as a variable, so that the ranks also find the hub's models there."""
+    return (
+        {CACHE_VARIABLE: os.path.abspath(os.path.expanduser(call["cache_dir"]))} if call.given.get("cache_dir") else {}
+    )
 
 
 def settings_of(call: Call, values: Values) -> Settings:

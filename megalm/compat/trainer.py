@@ -77,9 +77,10 @@ OPTIONS = {
     "run_name": Option(),
     "push_to_hub": Option(bool),
     "hub_model_id": Option(),
+    "cache_dir": Option(),
     # Accepted for compatibility, with no effect.
     "optim": Option(choices=("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused")),
-    **dict.fromkeys(("cache_dir", "log_level", "log_level_replica"), Option()),
+    **dict.fromkeys(("log_level", "log_level_replica"), Option()),
     **dict.fromkeys(("per_device_eval_batch_size", "eval_accumulation_steps", "dataloader_num_workers"), Option(int)),
     **dict.fromkeys(("use_fast_tokenizer", "disable_tqdm", "logging_first_step", "bf16_full_eval"), Option(bool)),
     **dict.fromkeys(("remove_unused_columns", "ddp_find_unused_parameters", "dataloader_pin_memory"), Option(bool)),

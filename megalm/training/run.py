@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, cast
 
 from typing_extensions import TypeVar  # For defaults, which typing's has only from Python 3.13.
 
+from megalm.checkpoint.hf.names import check_exportable
 from megalm.config import deepspeed
 from megalm.config.flags import with_flags_set
 from megalm.config.model import differences, resolve_model
@@ -17,6 +18,7 @@ from megalm.errors import UserError
 from megalm.models.config import ModelConfig
 from megalm.models.spec import balanced_layers, global_shapes
 from megalm.optim.lr_schedule import LRSchedule, build_lr_schedule
+from megalm.tokenizer.export import export_warnings
 from megalm.tokenizer.resolve import Vocabulary
 from megalm.training.progress import run_end
 from megalm.training.start import Origin, Start
@@ -115,12 +117,12 @@ def resolve_run(
     config = resolve_model(settings.model, start.architecture, vocabulary.size if vocabulary else 0, seq_length)
     if start.source is None and vocabulary and vocabulary.eod is not None:
         config = replace(config, bos_token_id=None, eos_token_ids=(vocabulary.eod,), pad_token_id=None)
-    trained = configure(config)
+    trained = configure(_with_new_rows(config, vocabulary, start) if vocabulary else config)
     _check_start(settings, start, trained if start.resume else config, trained)
-    _check_export(settings)
+    export_notices = _check_export(settings, trained, vocabulary)
     _check_vocabulary(vocabulary, trained, start)
     resolved = resolve_settings(settings, trained, seq_length, world)
-    notices = deepspeed.notices(settings, resolved.layout.dp)
+    notices = deepspeed.notices(settings, resolved.layout.dp) + export_notices
     return _build_run(resolved, start, trained, vocabulary, seq_length, notices)
 
 
@@ -157,25 +159,43 @@ def without_dropout(config: ModelConfig) -> ModelConfig:
     return replace(config, embedding_dropout=0.0, hidden_dropout=0.0, attention_dropout=0.0)
 
 
+def _with_new_rows(config: ModelConfig, vocabulary: Vocabulary, start: Start) -> ModelConfig:
+    """The model, with an embedding row for each token that the run adds, or had added before it was resumed."""
+    # A tokenizer that was too large before any token was added is still refused.
+    adds = vocabulary.added and vocabulary.added[0] <= config.vocab_size
+    had_added = start.resume and start.source and start.source.config.vocab_size == vocabulary.size
+    return replace(config, vocab_size=max(config.vocab_size, vocabulary.size or 0)) if adds or had_added else config
+
+
 def _check_vocabulary(vocabulary: Vocabulary | None, config: ModelConfig, start: Start) -> None:
     needed = max(vocabulary.size or 0, (vocabulary.eod or 0) + 1) if vocabulary else 0
     if needed > config.vocab_size:
         raise UserError(
             f"the tokenizer's ids go up to {needed - 1}, but the model's vocabulary has {config.vocab_size}. "
-            + ("Use the model's own tokenizer." if start.source else f"Use --vocab-size {needed}.")
+            + (
+                "Use the model's own tokenizer, or one that extends it."
+                if start.source
+                else f"Use --vocab-size {needed}."
+            )
         )
 
 
-def _check_export(settings: Settings) -> None:
+def _check_export(settings: Settings, config: ModelConfig, vocabulary: Vocabulary | None) -> list[str]:
+    """Refuses an export that would fail after the last step. Returns warnings about one that would not."""
     out = settings.export.folder
     if out is None:
-        return
+        return []
     if not settings.saving.save or settings.training.skip_train:
         raise UserError("--export-to publishes what a run saves. It needs --save, and no --skip-train.")
     written = {"--save": settings.saving.save, "--metrics-file": settings.reports.metrics_file}
     for name, path in (written | {"--tensorboard-dir": settings.reports.tensorboard_dir}).items():
         if path and Path(path).resolve().is_relative_to(out.resolve()):
             raise UserError(f"--export-to {out} is written whole, so {name} cannot be in it. Use {out / 'model'}, say.")
+    try:
+        check_exportable(config)
+    except UserError as error:
+        raise UserError(f"--export-to cannot be written: {error} Or drop --export-to.") from None
+    return export_warnings(vocabulary.files if vocabulary else {}, config.arch)
 
 
 def _check_start(settings: Settings, start: Start, config: ModelConfig, trained: ModelConfig) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from megalm.errors import UserError
 from megalm.files import atomic_write
+from megalm.tokenizer.files import read_files
 from megalm.tokenizer.load import Tokenizer, tokenizer_in
 
 VERSION = 1
@@ -101,7 +102,7 @@ def folder_name(files: Mapping[str, bytes]) -> str:
 
 
 def _intact_files(folder: Path) -> dict[str, bytes] | None:
-    files = {path.name: path.read_bytes() for path in folder.glob("tokenizer*") if path.is_file()}
+    files = read_files(folder)
     return files if folder_name(files) == folder.name else None
 
 

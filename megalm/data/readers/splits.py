@@ -12,7 +12,7 @@ from megalm.data.pretraining.record import SUFFIX, TOKENIZER_FOLDER
 from megalm.data.readers.card import Configuration, read_configurations
 from megalm.data.readers.formats import EXTENSIONS, extension_of
 from megalm.errors import UserError
-from megalm.tokenizer.load import TOKENIZER_FILES
+from megalm.tokenizer.files import TOKENIZER_FILES
 
 NOT_DATA = re.compile(r"(readme|licen[cs]e|(md5|sha\d*)sums?)(\.\w+)?|_success|dataset_infos?\.json", re.IGNORECASE)
 KEYWORDS = {

@@ -24,14 +24,13 @@ from megalm.errors import UserError
 from megalm.models.config import ModelConfig
 from megalm.tasks.finetune.config import HELD_OUT, FinetuneSettings, check_finetune, last_step
 from megalm.tokenizer.load import Tokenizer
-from megalm.tokenizer.resolve import Vocabulary, generation_stop_tokens, prompt_bos, resolve_tokenizer
+from megalm.tokenizer.resolve import Vocabulary, checkpoint_files, generation_stop_tokens, prompt_bos, resolve_tokenizer
 from megalm.training.ownership import claim_outputs
 from megalm.training.run import Recipe, Run, resolve_run
 from megalm.training.start import Start, State, find_start
 
 NAMED = re.compile(r"([\w.+-]+)=(.+)", re.DOTALL)
 CHANGES = {"examples": "the examples (rows, columns, tokenizer or length)", "share": "--eval-share", "seed": "--seed"}
-GENERATION = "generation_config.json"
 LONGEST_DEFAULT = 2048
 
 F = TypeVar("F", bound=FinetuneSettings, default=FinetuneSettings, covariant=True)
@@ -153,24 +152,14 @@ def open_tokenizer(settings: FinetuneSettings, start: Start, has_prompts: bool) 
     ends = (template_stop, tokenizer.eod, *generation_stop_tokens(source))
     stops = tuple(dict.fromkeys(token for token in ends if token is not None))
 
-    files = tokenizer.files()
-    if source and GENERATION in (inherited := source.files()):
-        # transformers takes the stop tokens from this file, when there is one, and not from config.json.
-        entries = json.loads(inherited[GENERATION]) | {"eos_token_id": list(stops) or None}
-        entries.pop("_from_model_config", None)
-        files[GENERATION] = json.dumps(entries, indent=2).encode()
-    added = tuple(range(size, tokenizer.vocab_size))
+    files = checkpoint_files(tokenizer, source, stops)
+    added = (*vocabulary.added, *range(size, tokenizer.vocab_size))
     bos = prompt_bos(chat.prepend_bos, source, tokenizer) if has_prompts else None
     return tokenizer, Vocabulary(tokenizer.vocab_size, tokenizer.eod, tokenizer.fingerprint, bos, files, added, stops)
 
 
-def with_tokens(config: ModelConfig, vocabulary: Vocabulary) -> ModelConfig:
-    """The model, with an embedding row for each added token and with the tokenizer's stop tokens."""
-    # A tokenizer that was too large before any token was added is still refused.
-    fits = vocabulary.added and vocabulary.added[0] <= config.vocab_size
-    size = max(config.vocab_size, vocabulary.added[-1] + 1) if fits else config.vocab_size
-    stops = tuple(dict.fromkeys((*vocabulary.stops, *config.eos_token_ids)))
-    return replace(config, vocab_size=size, eos_token_ids=stops)
+def with_stop_tokens(config: ModelConfig, vocabulary: Vocabulary) -> ModelConfig:
+    return replace(config, eos_token_ids=tuple(dict.fromkeys((*vocabulary.stops, *config.eos_token_ids))))
 
 
 class TextEncoder:
@@ -237,7 +226,7 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
         seq_length = settings.data.seq_length or start.seq_length or settings.model.max_position_embeddings or default
 
         def configure(config: ModelConfig) -> ModelConfig:
-            return self.configure(settings, with_tokens(config, vocabulary) if vocabulary else config)
+            return self.configure(settings, with_stop_tokens(config, vocabulary) if vocabulary else config)
 
         sized = with_flags_set(settings, seq_length=seq_length)
         run = resolve_run(sized, start, vocabulary, seq_length, world, configure)
