@@ -9,6 +9,7 @@ from megalm.config import megatron
 from megalm.config.flags import build_settings, flag_values
 from megalm.config.settings import Settings
 from megalm.launch.start import fail_together
+from megalm.tasks.finetune.config import FinetuneSettings
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tasks.pretrain.demo import DEMO_FLAGS, DEMO_NOTICE, DEMO_STEPS, is_demo, with_demo_data
 
@@ -35,6 +36,8 @@ def train_command(name: str, package: str, words: Sequence[str]) -> int:
     recipe, world = import_module(f"{package}.data").RECIPE, train.launcher_world()
     if settings.training.print_config:
         return train.print_config(recipe, settings)
+    if isinstance(settings, FinetuneSettings) and settings.data.preview:
+        return train.print_lines(fail_together(recipe.preview, settings, world))
     if demo and isinstance(settings, PretrainSettings):
         with with_demo_data(settings) as settings:
             run = fail_together(recipe.prepare, settings, world)

@@ -62,6 +62,12 @@ def print_config(recipe: Recipe[SettingsT, DataT], settings: SettingsT) -> int:
     return 0
 
 
+def print_lines(lines: list[str]) -> int:
+    if _is_first_rank():
+        print(*lines, sep="\n")
+    return 0
+
+
 def start(run: Run, task: str, demo: bool = False) -> int:
     """Trains. `task` is `module:Class`, which only the ranks import: the launcher never loads torch."""
     fail_together(check_publishing, run.settings.reports, run.settings.export.folder is not None)

@@ -9,7 +9,7 @@ from megalm.checkpoint.hf.publish import exported_from
 from megalm.checkpoint.source import ModelSource
 from megalm.config.settings import TokenizerFlags
 from megalm.data.pretraining.record import Record
-from megalm.data.rows.chat import read_template
+from megalm.data.rows.template import read_template
 from megalm.errors import UserError
 from megalm.tokenizer.files import with_entries
 from megalm.tokenizer.load import Tokenizer, load_tokenizer, tokenizer_in

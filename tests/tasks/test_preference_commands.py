@@ -10,19 +10,20 @@ import transformers
 
 from megalm.checkpoint.load import open_model
 from megalm.cli.main import main
-from megalm.data.rows.chat import CHATML, CHATML_TOKENS
+from megalm.data.rows.template import read_template, special_tokens_of
 from megalm.errors import UserError
 from megalm.tasks.reward.data import texts_of
 from support.finetuning import END, WORDS, finetune, finetune_job, write_rows
 from support.preferences import CLASSIFIER, RATER, REWARD, their_scores, tiny_folder
 
+CHATML = read_template("chatml")
 USER, GOOD, BAD = ({"role": r, "content": c} for r, c in (("user", "q"), ("assistant", "a"), ("assistant", "b")))
 
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     folder = tmp_path_factory.mktemp("base")
-    return folder, tiny_folder(folder, special=(END, *CHATML_TOKENS, "<unk>"), chat_template=CHATML)
+    return folder, tiny_folder(folder, special=(END, *special_tokens_of(CHATML), "<unk>"), chat_template=CHATML)
 
 
 def flags_for(base, folder, rows):
@@ -104,7 +105,7 @@ def test_a_reward_run_is_evaluated_normalized_and_exported(base, tmp_path):
     )
 
     def tokens(prompt, answer):
-        return [*sum(base[1].encode_batch([prompt, answer]), []), 0]  # noqa: RUF017
+        return [*base[1].encode_batch([prompt + answer])[0], 0]
 
     texts = [tokens(row["prompt"], row[side]) for row in rows for side in ("chosen", "rejected")]
     scores = their_scores(tmp_path / "out", texts)

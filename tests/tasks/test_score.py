@@ -8,7 +8,7 @@ import pytest
 from megalm.cli.main import main
 from megalm.cli.parser import parse
 from megalm.data.draft import Draft
-from megalm.data.rows.chat import CHATML
+from megalm.data.rows.template import read_template
 from megalm.errors import UserError
 from megalm.tasks.score.config import ScoreConfig
 from megalm.tasks.score.data import prepare
@@ -85,12 +85,12 @@ def test_overwrite_starts_an_unfinished_output_again(rater, tmp_path):
 
 
 def test_a_reward_model_reads_answers_and_chats_at_their_ends(tmp_path):
-    tokenizer = tiny_folder(tmp_path / "model", labels=1, chat_template=CHATML)
+    tokenizer = tiny_folder(tmp_path / "model", labels=1, chat_template=read_template("chatml"))
     config = tmp_path / "model/config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"score_offset": 2}))
     rows = [{"prompt": "th", "completion": "e end"}, {"messages": [{"role": "user", "content": "x"}]}]
-    prompt, answer, chat = tokenizer.encode_batch(["th", "e end", "<|im_start|>user\nx<|im_end|>\n"])
-    expected = their_scores(tmp_path / "model", [[*prompt, *answer, 0], chat[-8:]])[:, 0] - 2
+    joined, chat = tokenizer.encode_batch(["the end", "<|im_start|>user\nx<|im_end|>\n"])
+    expected = their_scores(tmp_path / "model", [[*joined, 0], chat[-8:]])[:, 0] - 2
     scored = run_score(flags_for(tmp_path / "model", tmp_path, rows))
     np.testing.assert_allclose([row["score"] for row in scored], expected, atol=1e-5)
 

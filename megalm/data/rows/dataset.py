@@ -21,7 +21,7 @@ from megalm.data.datafile import DataFile, Stamp, StoredArray, changed_error
 from megalm.data.shuffle import Shuffle
 from megalm.errors import UserError
 
-VERSION = 1
+VERSION = 2
 LENGTH_BYTES = 8
 ALIGNMENT = 8
 Arrays = Mapping[str, np.ndarray]
@@ -36,7 +36,7 @@ class Rows:
     stamp: Stamp
     size: int
     digest: str  # SHA-256 of the examples, without the footer. Checkpoints store it.
-    notes: dict[str, Any]  # Counts of truncated, dropped and bad rows, and a hash of the inputs.
+    notes: dict[str, Any]  # Counts of truncated, dropped and bad rows, warnings, and a hash of the inputs.
     places: dict[str, tuple[str, int, int]]  # For each array: its dtype, and where its values and its offsets start.
 
     def __len__(self) -> int:

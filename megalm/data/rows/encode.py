@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, groupby
 from typing import Any, Protocol
 
 from megalm.config.data import ReadFlags
@@ -19,25 +19,36 @@ from megalm.data.cache import Cache
 from megalm.data.readers.formats import EXTENSIONS, extension_of
 from megalm.data.readers.inputs import Input, inputs_of
 from megalm.data.readers.reader import BadRow, Reader, Row
-from megalm.data.readers.row import missing_keys
+from megalm.data.readers.row import RowFormat, missing_keys
 from megalm.data.rows.dataset import VERSION, Arrays, Rows, cached_rows
 from megalm.data.workers import ordered_map
 from megalm.errors import UserError
+from megalm.metrics.samples import printable
 
 JOB_ROWS = 128
+JOB_CHARACTERS = 1 << 19  # A job ends early at this size, and a larger row is encoded with no other in memory.
 MAX_THREADS = 8
 PROGRESS_SECONDS = 30
-Fields = Mapping[str, Any]
+MAX_WARNINGS = 20  # Kinds of warning for one input. A warning may quote a role or a key, which can differ in every row.
 
 
 class MalformedRow(Exception):
     """An invalid row. The message has no final full stop, and the reader adds the file and line to it."""
 
 
+class Fields(dict[str, Any]):
+    """A row's values by column. `format` is its file's: a CSV cell holds JSON as text, and a table adds nulls."""
+
+    def __init__(self, values: Mapping[str, Any], format: RowFormat = "json") -> None:
+        super().__init__(values)
+        self.format = format
+
+
 @dataclass(frozen=True)
 class Encoded:
     arrays: Arrays
     truncated: bool = False
+    warnings: Sequence[str] = ()  # What the row holds that is not used as written, each with its remedy.
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,10 @@ class Dropped:
     """A valid row that has nothing to train on."""
 
     reason: str  # Logged after a count: "3 dropped: the answer starts after --seq-length 512".
+    warnings: Sequence[str] = ()
+
+
+Outcome = Encoded | Dropped | str  # Text says why the row is malformed.
 
 
 class Encoder(Protocol):
@@ -55,9 +70,6 @@ class Encoder(Protocol):
 
     def encode(self, fields: Fields) -> Encoded | Dropped:
         """Encodes one row, or raises MalformedRow. Must be thread-safe."""
-
-    def show(self, arrays: Arrays) -> list[str]:
-        """Log lines that show one example."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +121,20 @@ def counts_of(rows: Rows) -> str:
     return "; ".join(counts)
 
 
+def count_warnings(counts: dict[str, list[Any]], warnings: Iterable[str], where: str) -> None:
+    """Adds one row's warnings to `counts`, which has each warning's number of rows and its first row's place."""
+    for warning in warnings:
+        is_listed = warning in counts or len(counts) < MAX_WARNINGS
+        counts.setdefault(warning if is_listed else "there are more kinds of warning", [0, where])[0] += 1
+
+
+def warning_lines(counts: Mapping[str, Sequence[Any]], title: str) -> list[str]:
+    return [
+        printable(f"warning: {title}: in {count:,} {'row' if count == 1 else 'rows'} (first: {where}), {warning}.")
+        for warning, (count, where) in counts.items()
+    ]
+
+
 def _cache_key(row_input: RowInput) -> list[str | None] | None:
     """An input's part of the cache key: a file's hash, a hub data set's name, or None for a pipe."""
     name = row_input.source.name
@@ -128,18 +154,21 @@ def _examples(inputs: Sequence[RowInput], encoder: Encoder, reading: Reading, no
     truncated = 0
     reported = time.monotonic()
     dropped: Counter[str] = Counter()
+    notes["warnings"] = {}
     forms = [[reading.columns.get(name, name) for name in form] for form in getattr(encoder, "forms", ())]
     rows = (row for named in inputs for row in read_rows(reader, named, forms))
-    for count, (row, outcome) in enumerate(_outcomes(rows, encoder, reading.columns), 1):
-        if isinstance(outcome, MalformedRow):
-            reader.reject(BadRow(row.where, str(outcome)))
-        elif isinstance(outcome, Dropped):
+    for count, (where, outcome) in enumerate(_outcomes(rows, encoder, reading.columns), 1):
+        if isinstance(outcome, str):
+            reader.reject(BadRow(where, outcome))
+            continue
+        count_warnings(notes["warnings"], outcome.warnings, where)
+        if isinstance(outcome, Dropped):
             dropped[outcome.reason] += 1
         else:
             truncated += outcome.truncated
             yield outcome.arrays
         if time.monotonic() - reported > PROGRESS_SECONDS:
-            print(f"encoded {count:,} rows, up to {row.where}", file=sys.stderr)
+            print(f"encoded {count:,} rows, up to {where}", file=sys.stderr)
             reported = time.monotonic()
     notes |= {"truncated": truncated, "dropped": dict(dropped), "skipped": reader.skipped, "bad": reader.examples}
 
@@ -149,26 +178,61 @@ def read_rows(reader: Reader, row_input: RowInput, forms: Iterable[Sequence[str]
     source = row_input.source
     reader.flags = row_input.flags
     reader.keys = ()
-    for keys in forms if EXTENSIONS.get(extension_of(source.name)) in ("csv", "tsv") and source.size() else ():
+    kind = reader.flags.input_format or EXTENSIONS.get(extension_of(source.name))
+    for keys in forms if kind not in ("jsonl", "json", "table") and source.size() else ():
         with suppress(UserError):
-            if next(Reader(replace(reader.flags, skip_bad_lines=False), keys).rows(source), None):
+            first = next(Reader(replace(reader.flags, skip_bad_lines=False), keys).rows(source), None)
+            if first and first.format == "csv":
                 reader.keys = keys
                 break
     return reader.rows(source)
 
 
-def _outcomes(rows: Iterator[Row], encoder: Encoder, columns: Mapping[str, str]) -> Iterator[tuple[Row, Any]]:
-    """Each row with its encoding or its error, in order. Threads suffice, because tokenizers release the GIL."""
+def _outcomes(rows: Iterator[Row], encoder: Encoder, columns: Mapping[str, str]) -> Iterator[tuple[str, Outcome]]:
+    """Each row's place and outcome, in order. Threads suffice, because tokenizers release the GIL."""
 
-    def encode(row: Row) -> tuple[Row, Encoded | Dropped | MalformedRow]:
+    def encode(row: Row) -> tuple[str, Outcome]:
+        if not row.fields.keys() >= set(columns.values()):
+            return row.where, missing_keys(columns.values(), row.fields)
+        renamed = {ours: row.fields[theirs] for ours, theirs in columns.items()}
         try:
-            if not row.fields.keys() >= set(columns.values()):
-                raise MalformedRow(missing_keys(columns.values(), row.fields))
-            return row, encoder.encode(row.fields | {ours: row.fields[theirs] for ours, theirs in columns.items()})
+            return row.where, encoder.encode(Fields(row.fields | renamed, row.format))
         except MalformedRow as error:
-            return row, error
+            return row.where, str(error)
 
     threads = min(MAX_THREADS, os.cpu_count() or 1)
-    jobs = iter(lambda: list(islice(rows, JOB_ROWS)), [])
+    sized = ((row, _characters(row.fields)) for row in rows)
     with ThreadPoolExecutor(threads, "megalm-encoder") as pool:
-        yield from chain.from_iterable(ordered_map(pool, lambda job: list(map(encode, job)), jobs, threads))
+        for are_large, group in groupby(sized, lambda entry: entry[1] > JOB_CHARACTERS):
+            if are_large:
+                yield from (encode(row) for row, _ in group)
+            else:
+                jobs = ordered_map(pool, lambda job: list(map(encode, job)), _jobs(group), threads)
+                yield from chain.from_iterable(jobs)
+
+
+def _jobs(sized_rows: Iterable[tuple[Row, int]]) -> Iterator[list[Row]]:
+    job: list[Row] = []
+    characters = 0
+    for row, size in sized_rows:
+        job.append(row)
+        characters += size
+        if len(job) == JOB_ROWS or characters >= JOB_CHARACTERS:
+            yield job
+            job = []
+            characters = 0
+    yield job
+
+
+def _characters(fields: Mapping[str, Any]) -> int:
+    """Roughly the row's length as JSON."""
+    total = 0
+    pending: list[Any] = [fields]
+    while pending:
+        value = pending.pop()
+        total += len(value) if isinstance(value, str | bytes | list) else 1
+        if isinstance(value, dict):
+            pending += [*value, *value.values()]
+        elif isinstance(value, list) and not set(map(type, value)) <= {int, float}:
+            pending += value
+    return total

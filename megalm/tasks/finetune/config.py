@@ -1,7 +1,9 @@
 """The flags of the commands that train on rows: SFT, reward models, raters and PPO."""
 
+import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from megalm.config.data import ReadFlags
 from megalm.config.flags import flag, flag_name, non_default
@@ -10,6 +12,7 @@ from megalm.errors import UserError
 from megalm.training.progress import batch_size, run_end
 
 HELD_OUT = "validation"  # The name of the set that --eval-share makes.
+TEMPLATE_KWARGS_HELP = 'variables for the chat template, as JSON, such as {"enable_thinking": false}'
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,9 @@ class RowFlags:
     seq_length: int | None = flag(None, "truncate texts to N tokens (default: the model's length, up to 2048)", least=1)
     data_cache_path: str | None = flag(None, "folder for the encoded rows (default: ~/.cache/megalm/data)")
     allow_data_change: bool = flag(False, "resume with other data, held-out share, seed or sequence length")
+    preview: tuple[str, ...] = flag(
+        (), "[SET:]N ...: print example N (from 1) of --train-data or of an evaluation set token by token, and exit"
+    )
 
     def renamed_columns(self) -> dict[str, str]:
         pairs = [word.partition("=")[::2] for word in self.columns]
@@ -52,6 +58,7 @@ class ChatFlags:
 
     prepend_bos: bool | None = flag(None, "start each text prompt with BOS (default: as the model was trained)")
     chat_template: str | None = flag(None, "the chat template: a Jinja file, or chatml (default: the tokenizer's own)")
+    chat_template_kwargs: str | None = flag(None, TEMPLATE_KWARGS_HELP)
     add_special_tokens: tuple[str, ...] = flag((), "tokens to add to the tokenizer; the embedding grows if it must")
 
 
@@ -76,6 +83,18 @@ class SampleFlags:
         return Path(self.samples_dir, f"step-{step:08d}.csv") if self.samples_dir else None
 
 
+def template_arguments(text: str | None) -> dict[str, Any]:
+    """Parses --chat-template-kwargs."""
+    try:
+        arguments = json.loads("{}" if text is None else text)
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        example = """'{"enable_thinking": false}'"""
+        raise UserError(f"--chat-template-kwargs takes a JSON object, such as {example}, not {text!r:.200}.")
+    return arguments
+
+
 def check_evaluated(settings: FinetuneSettings, names: list[str]) -> None:
     """`names` are given flags that need an evaluation. Refuses them in a run that never evaluates."""
     if names and not ((settings.data.eval_data or settings.data.eval_share) and settings.training.eval_iters != 0):
@@ -88,6 +107,7 @@ def check_finetune(settings: FinetuneSettings) -> None:
     """Refuses flags that cannot work or would have no effect. Reads nothing."""
     run = settings.training
     settings.data.renamed_columns()
+    template_arguments(settings.chat.chat_template_kwargs)
     if run.epochs and (run.train_iters or run.train_samples):
         other = "--train-iters" if run.train_iters else "--train-samples"
         raise UserError(f"--epochs and {other} both set the run's length. Give one.")

@@ -7,22 +7,23 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Generic, cast
+from typing import Generic, cast
 
 import numpy as np
 from typing_extensions import TypeVar
 
 from megalm.checkpoint.load import open_model
-from megalm.config.flags import with_flags_set
+from megalm.config.flags import flag_name, non_default, with_flags_set
 from megalm.config.validation import check_backend, resolve_settings
 from megalm.data.cache import open_cache
 from megalm.data.readers.inputs import check_dataset_flags, notes_of, split_of
-from megalm.data.rows.chat import CHATML, CHATML_TOKENS, Chat
-from megalm.data.rows.dataset import Rows, Subset, hold_out
-from megalm.data.rows.encode import Encoder, MalformedRow, Reading, counts_of, encode_rows, find_inputs
+from megalm.data.rows.dataset import Arrays, Rows, Subset, hold_out
+from megalm.data.rows.encode import Encoder, Reading, counts_of, encode_rows, find_inputs, warning_lines
+from megalm.data.rows.template import ChatTemplate, special_tokens_of
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
 from megalm.tasks.finetune.config import HELD_OUT, FinetuneSettings, check_finetune, last_step
+from megalm.tasks.finetune.preview import Decoder, ScoredText, preview_lines, scored_at_end
 from megalm.tokenizer.load import Tokenizer
 from megalm.tokenizer.resolve import Vocabulary, checkpoint_files, generation_stop_tokens, prompt_bos, resolve_tokenizer
 from megalm.training.ownership import claim_outputs
@@ -37,6 +38,7 @@ F = TypeVar("F", bound=FinetuneSettings, default=FinetuneSettings, covariant=Tru
 R = TypeVar("R", default=object, covariant=True)
 FlagsT = TypeVar("FlagsT", bound=FinetuneSettings, default=FinetuneSettings)
 ResourcesT = TypeVar("ResourcesT", default=None)
+T = TypeVar("T")
 ExtraSets = Mapping[str, tuple[Sequence[str], Encoder]]  # By a name for the log: the paths, and their encoder.
 
 
@@ -50,8 +52,8 @@ class RowData(Generic[R]):
 
 
 def encode_data(
-    settings: FinetuneSettings, reading: Reading, encoder: Encoder, extra: ExtraSets, resources: ResourcesT
-) -> RowData[ResourcesT]:
+    settings: FinetuneSettings, reading: Reading, encoder: Encoder, extra: ExtraSets, resources: T
+) -> RowData[T]:
     data = settings.data
     others = replace(reading.flags, dataset_split=None)  # --dataset-split is the training data's.
     training = find_inputs(data.train_data, reading.flags)
@@ -66,9 +68,11 @@ def encode_data(
         raise UserError(f"--eval-share makes the set {HELD_OUT!r}. Give the one in --eval-data another NAME=.")
 
     def counted(title: str, rows: Rows) -> Rows:
+        warnings = warning_lines(rows.notes["warnings"], title)
         if not rows:
-            raise UserError(f"there is nothing to learn or measure in {title} ({counts_of(rows)}).")
-        lines.append(f"data: {title}: {counts_of(rows)}")
+            problem = f"there is nothing to learn or measure in {title} ({counts_of(rows)})."
+            raise UserError("\n".join([problem, *warnings]))
+        lines.extend([f"data: {title}: {counts_of(rows)}", *warnings])
         return rows
 
     train, evaluation = None, {}
@@ -86,8 +90,7 @@ def encode_data(
         elif {named.source.key for named in inputs} & {named.source.key for named in training}:
             lines.append(f"warning: --eval-data {name} includes training data. PATH@SPLIT names another split.")
     parts = {name: Subset(counted(name, encode_rows(more[name], extra[name][1], reading))) for name in extra}
-    first = (train or next(iter(evaluation.values()))).rows[0]
-    return RowData(train, evaluation, parts, [*lines, *encoder.show(first)], resources)
+    return RowData(train, evaluation, parts, lines, resources)
 
 
 def named_sets(words: Sequence[str]) -> dict[str, list[str]]:
@@ -139,17 +142,16 @@ def open_tokenizer(settings: FinetuneSettings, start: Start, has_prompts: bool) 
         source = open_model(settings.start.model_config, weights=False)
     tokenizer, vocabulary = resolve_tokenizer(settings.tokenizer, None, source, "text", chat.chat_template)
     if tokenizer is None:
-        if chat.add_special_tokens or chat.prepend_bos is not None:
-            raise UserError("--add-special-tokens and --prepend-bos need a tokenizer. Give --tokenizer-model.")
+        if given := non_default(chat):
+            raise UserError(f"{flag_name(given[0])} needs a tokenizer. Give --tokenizer-model.")
         return None, vocabulary
 
     size = tokenizer.vocab_size
     wanted = chat.add_special_tokens
-    if chat.chat_template and tokenizer.config["chat_template"] == CHATML:
-        wanted += CHATML_TOKENS
+    if chat.chat_template:
+        wanted += special_tokens_of(tokenizer.config["chat_template"])
     tokenizer = tokenizer.with_special_tokens(wanted) if wanted else tokenizer
-    template_stop = Chat(tokenizer).stop_token() if tokenizer.config.get("chat_template") else None
-    ends = (template_stop, tokenizer.eod, *generation_stop_tokens(source))
+    ends = (ChatTemplate(tokenizer).stop_token(), tokenizer.eod, *generation_stop_tokens(source))
     stops = tuple(dict.fromkeys(token for token in ends if token is not None))
 
     files = checkpoint_files(tokenizer, source, stops)
@@ -160,37 +162,6 @@ def open_tokenizer(settings: FinetuneSettings, start: Start, has_prompts: bool) 
 
 def with_stop_tokens(config: ModelConfig, vocabulary: Vocabulary) -> ModelConfig:
     return replace(config, eos_token_ids=tuple(dict.fromkeys((*vocabulary.stops, *config.eos_token_ids))))
-
-
-class TextEncoder:
-    """The base class of encoders whose rows may hold text, chats or token ids."""
-
-    def __init__(self, run: Run[FinetuneSettings], tokenizer: Tokenizer | None) -> None:
-        self.seq_length = run.seq_length
-        self.vocab_size = run.config.vocab_size
-        self.chat = Chat(tokenizer) if tokenizer else None
-        self.eod = next((token for token in (run.vocabulary.eod, *run.config.eos_token_ids) if token is not None), None)
-        self.bos = run.vocabulary.bos
-        self.bos_flagged = run.settings.chat.prepend_bos is not None
-        self.key: Any = [type(self).__name__, self.seq_length, self.vocab_size, self.eod, self.bos, self.bos_flagged]
-
-    def check_ids(self, tokens: np.ndarray, name: str, advice: str = "") -> np.ndarray:
-        if len(wrong := tokens[(tokens < 0) | (tokens >= self.vocab_size)]):
-            last = self.vocab_size - 1
-            raise MalformedRow(f"{name!r} has the id {wrong[0]}, but the model's go from 0 to {last}{advice}")
-        return tokens
-
-    def require_chat(self) -> Chat:
-        if self.chat is None:
-            raise UserError("the rows are text, but the model comes with no tokenizer. Give --tokenizer-model.")
-        return self.chat
-
-    def refuse_bos_flag(self) -> None:
-        if self.bos_flagged:
-            raise UserError("--prepend-bos is for prompts that are text: templates and token ids bring their own.")
-
-    def decode(self, ids: list[int]) -> str:
-        return self.chat.tokenizer.decode(ids) if self.chat else json.dumps(ids)[1:-1]
 
 
 class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
@@ -210,6 +181,10 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
     def resources(self, run: Run[FlagsT], start: Start, tokenizer: Tokenizer | None) -> ResourcesT:
         """Whatever else the ranks need, for `run.data.resources`. It is resolved before any row is read."""
         return cast(ResourcesT, None)
+
+    def scored_texts(self, arrays: Arrays) -> list[ScoredText]:
+        """An example's texts, for the log and for --preview. By default it has one, which a scalar head reads."""
+        return [scored_at_end("", arrays["tokens"])]
 
     def generated_tokens(self, settings: FlagsT) -> int:
         """The most tokens that training appends to a row."""
@@ -242,13 +217,9 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
             raise UserError("there is no data. Give --train-data.")
         tokenizer, vocabulary = open_tokenizer(settings, start, self.has_prompts)
         outline = claim_outputs(self.outline(settings, start, world, vocabulary), start, self.name)
-        resources = self.resources(outline, start, tokenizer)
-
-        files = hashlib.sha256(b"".join(tokenizer.files().values()) if tokenizer else b"").hexdigest()
-        cache = open_cache(settings.data.data_cache_path)
-        reading = Reading(settings.reading, settings.data.renamed_columns(), cache, files)
-        encoder, extra = self.encoder(outline, tokenizer), self.extra_sets(outline, tokenizer)
-        data = encode_data(settings, reading, encoder, extra, resources)
+        data = self._encode(settings, outline, tokenizer, self.resources(outline, start, tokenizer))
+        first = (data.train or next(iter(data.evaluation.values()))).rows[0]
+        data.lines.extend(Decoder(tokenizer).first_example(self.scored_texts(first)))
         run = outline.with_data(data)
 
         flags = run.settings.training
@@ -260,3 +231,18 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
         sized = resolve_settings(run.settings, run.config, longest + self.generated_tokens(settings), run.layout.world)
         run.schedule(start.step, start.samples)
         return run.with_flags(micro_batch_size=sized.training.micro_batch_size)
+
+    def preview(self, settings: FlagsT, world: int | None) -> list[str]:
+        """What --preview prints. It writes only the cache, so it may be given with the flags of a live run."""
+        start = find_start(settings)
+        tokenizer, vocabulary = open_tokenizer(settings, start, self.has_prompts)
+        data = self._encode(settings, self.outline(settings, start, world, vocabulary), tokenizer, None)
+        sets = {name: part.rows for name, part in data.evaluation.items() if part.span is None}
+        sets |= {"": data.train.rows} if data.train else {}
+        return data.lines + preview_lines(settings.data.preview, sets, self.scored_texts, Decoder(tokenizer))
+
+    def _encode(self, settings: FlagsT, run: Run[FlagsT], tokenizer: Tokenizer | None, resources: T) -> RowData[T]:
+        files = hashlib.sha256(b"".join(tokenizer.files().values()) if tokenizer else b"").hexdigest()
+        cache = open_cache(settings.data.data_cache_path)
+        reading = Reading(settings.reading, settings.data.renamed_columns(), cache, files)
+        return encode_data(settings, reading, self.encoder(run, tokenizer), self.extra_sets(run, tokenizer), resources)

@@ -7,6 +7,7 @@ from megalm.config.data import INPUT_HELP, ReadFlags
 from megalm.config.flags import flag, flag_name, non_default
 from megalm.config.settings import LayoutFlags, RunFlags, SpeedFlags, TokenizerFlags
 from megalm.errors import UserError
+from megalm.tasks.finetune.config import TEMPLATE_KWARGS_HELP
 
 
 @dataclass(frozen=True)
@@ -14,11 +15,12 @@ class PromptFlags:
     """Prompts and output."""
 
     prompt: str | None = flag(None, "a text for the model to continue")
-    input: tuple[str, ...] = flag((), f"rows with `messages`, `prompt` or `text`: {INPUT_HELP}")
+    input: tuple[str, ...] = flag((), f"rows with `messages`, `prompt`, `instruction` or `text`: {INPUT_HELP}")
     prompt_key: str | None = flag(None, "the key or column of --input that holds the text or the messages")
     chat: bool = flag(False, "wrap each text prompt in the chat template, as a user's message")
     system: str | None = flag(None, "a system message for every chat, replacing the chat's own")
     chat_template: str | None = flag(None, "the chat template: chatml, or a Jinja file (default: the tokenizer's)")
+    chat_template_kwargs: str | None = flag(None, TEMPLATE_KWARGS_HELP)
     prepend_bos: bool | None = flag(None, "start text prompts with BOS (default: as the model was trained)")
     output: str | None = flag(None, "a JSONL file for the completions, in order (default: print them)")
     overwrite: bool = flag(False, "replace an existing --output")

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,19 +14,20 @@ from megalm.config.flags import build_settings, flag_values
 from megalm.config.settings import Settings
 from megalm.data.readers.inputs import Input, list_inputs
 from megalm.data.readers.reader import Reader
-from megalm.data.readers.row import BadRow, missing_keys
-from megalm.data.rows.chat import Chat
-from megalm.data.rows.encode import MalformedRow
-from megalm.data.rows.fields import Message, list_of, messages_of, text_of
+from megalm.data.readers.row import BadRow, Row
+from megalm.data.rows.encode import Fields, MalformedRow, RowInput, count_warnings, read_rows, warning_lines
+from megalm.data.rows.forms import CHAT_COLUMNS, PROMPT_HEADERS, RowParser
+from megalm.data.rows.template import ChatTemplate, encode_prefix
 from megalm.errors import UserError
-from megalm.inference.config import SamplingParams, prompt_problem
+from megalm.inference.config import SamplingParams, longest_text, prompt_problem
+from megalm.tasks.finetune.config import template_arguments
 from megalm.tasks.generate.config import GenerateSettings, PromptFlags
 from megalm.tokenizer.load import Tokenizer
 from megalm.tokenizer.resolve import generation_stop_tokens, prompt_bos, resolve_tokenizer, with_bos
 from megalm.training.run import Run, resolve_inference_run
 from megalm.training.start import find_start
 
-KEYS = ("messages", "prompt", "text")
+COLUMNS = (*CHAT_COLUMNS, "prompt", "instruction", "text", "chosen")  # A row's prompt is in the first that it has.
 SEQ_LENGTH = 1  # Pipeline stages are balanced for one token at a time.
 
 
@@ -57,9 +59,10 @@ def prepare(flags: GenerateSettings, world: int | None) -> Run[Settings, Request
     stops = _stop_tokens(flags, start.source, tokenizer)
     reader = _PromptReader(flags, run, tokenizer, bos)
     prompts = reader.prompts(inputs)
-    stops |= {reader.chat.stop_token() if reader.chat else None}
+    stops |= {reader.template.stop_token() if reader.has_chats else None}
     chosen: dict[str, Any] = flag_values(flags.sampling)
     chosen["stop_tokens"] = tuple(sorted(stop for stop in stops if stop is not None))
+    run = run.with_notices(*warning_lines(reader.warnings, "--input" if inputs else "--prompt"))
     return run.with_data(Request(prompts, SamplingParams(**chosen), tokenizer, output))
 
 
@@ -92,21 +95,24 @@ def _stop_tokens(flags: GenerateSettings, source: ModelSource, tokenizer: Tokeni
 
 class _PromptReader:
     def __init__(self, flags: GenerateSettings, run: Run, tokenizer: Tokenizer, bos: int | None) -> None:
-        self.flags, self.config, self.tokenizer = flags.prompts, run.config, tokenizer
+        self.flags = flags.prompts
+        self.config = run.config
+        self.template = ChatTemplate(tokenizer, template_arguments(self.flags.chat_template_kwargs))
         self.reader = Reader(flags.reading, [self.flags.prompt_key] if self.flags.prompt_key else [])
         self.bos = bos
-        self.chat: Chat | None = None  # Built on first use, so that plain text never compiles the chat template.
+        self.has_chats = False
+        self.warnings: dict[str, list[Any]] = {}
 
     def prompts(self, inputs: list[Input]) -> list[Prompt]:
         if self.flags.prompt is not None:
             try:
-                return [self._prompt({"prompt": self.flags.prompt})]
+                return [self._prompt(Row({"prompt": self.flags.prompt}, "the command", 1))]
             except MalformedRow as error:
                 raise UserError(f"--prompt: {error}.") from None
         prompts = []
-        for row in (row for source in inputs for row in self.reader.rows(source)):
+        for row in (row for source in inputs for row in self._rows(source)):
             try:
-                prompts.append(self._prompt(row.fields))
+                prompts.append(self._prompt(row))
             except MalformedRow as error:
                 self.reader.reject(BadRow(row.where, str(error)))
         if self.reader.skipped:
@@ -115,30 +121,30 @@ class _PromptReader:
             raise UserError("--input holds no prompts. Check the path.")
         return prompts
 
-    def _prompt(self, fields: dict[str, Any]) -> Prompt:
-        key = self.flags.prompt_key or next((key for key in KEYS if fields.get(key) is not None), None)
-        if key is None:
-            raise MalformedRow(f"{missing_keys(KEYS, (key for key in fields if key not in KEYS))}. Give --prompt-key")
-        value = fields[key]
-        if isinstance(value, list) or key == "messages":
-            tokens, shown = self._chat(messages_of(value, key), fields.get("tools")), ""
-        elif self.flags.chat:
-            tokens, shown = self._chat([{"role": "user", "content": text_of(value, key)}], None), ""
-        elif self.flags.system is not None or self.flags.chat_template:
-            raise UserError("--system and --chat-template are for chats, and a prompt is plain text. Add --chat.")
+    def _rows(self, source: Input) -> Iterator[Row]:
+        if self.flags.prompt_key:
+            return self.reader.rows(source)
+        return read_rows(self.reader, RowInput(source, self.reader.flags), PROMPT_HEADERS)
+
+    def _prompt(self, row: Row) -> Prompt:
+        flags, limit = self.flags, longest_text(self.config)
+        parser = RowParser(Fields(row.fields, row.format), self.template)
+        columns = [flags.prompt_key] if flags.prompt_key else COLUMNS
+        content = parser.prompt(columns, bool(flags.prompt_key), flags.chat, flags.system).content
+        if isinstance(content, str):
+            if flags.system is not None or flags.chat_template or flags.chat_template_kwargs:
+                raise UserError("--system and --chat-template are for chats, and a prompt is plain text. Add --chat.")
+            text = content
+        elif flags.prepend_bos is not None:
+            raise UserError("a chat's template decides about its BOS token. Drop --prepend-bos or --no-prepend-bos.")
         else:
-            tokens, shown = with_bos(self.tokenizer.encode_batch([text_of(value, key)])[0], self.bos), value
+            self.has_chats = True
+            text = self.template.render(content, add_generation_prompt=True)
+        tokens, truncated = encode_prefix(self.template.tokenizer, text, limit)
+        if limit and truncated:
+            raise MalformedRow(f"the prompt is longer than the model's {limit} positions. Use at most {limit - 1}")
+        tokens = with_bos(tokens, self.bos) if isinstance(content, str) else tokens
         if problem := prompt_problem(tokens, self.config):
             raise MalformedRow(problem)
-        return Prompt(np.array(tokens, np.int32), fields, shown)
-
-    def _chat(self, messages: list[Message], tools: Any) -> list[int]:
-        if self.flags.prepend_bos is not None:
-            raise UserError("a chat's template decides about its BOS token. Drop --prepend-bos or --no-prepend-bos.")
-        self.chat = self.chat or Chat(self.tokenizer)
-        if messages[-1]["role"] == "assistant":
-            messages = messages[:-1]
-        if self.flags.system is not None:
-            rest = [message for message in messages if message["role"] != "system"]
-            messages = [{"role": "system", "content": self.flags.system}, *rest]
-        return self.chat.tokens(messages, True, list_of(tools, "tools") if tools else None)
+        count_warnings(self.warnings, parser.warnings(), row.where)
+        return Prompt(np.array(tokens, np.int32), row.fields, content if isinstance(content, str) else "")

@@ -28,8 +28,8 @@ class RaterSettings(FinetuneSettings):
             raise UserError("--label-field must name the column of each criterion, once.")
         if self.rater.confidence_threshold > 1:
             raise UserError("--confidence-threshold goes from 0 to 1. Use 0.5, say, for chances beyond 0.25 and 0.75.")
-        if self.chat.chat_template:
-            raise UserError("a rater reads plain texts, so --chat-template has no effect. Drop it.")
+        if self.chat.chat_template or self.chat.chat_template_kwargs:
+            raise UserError("a rater reads plain texts, so --chat-template and its kwargs have no effect. Drop them.")
 
 
 SETTINGS = RaterSettings

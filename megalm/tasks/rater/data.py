@@ -9,15 +9,17 @@ import numpy as np
 from megalm.data.rows.dataset import Arrays
 from megalm.data.rows.encode import Dropped, Encoded, MalformedRow
 from megalm.data.rows.fields import field_of, list_of, text_of
+from megalm.data.rows.template import encode_prefix
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
 from megalm.tasks.finetune.data import ExtraSets, RowRecipe, named_sets
+from megalm.tasks.finetune.preview import ScoredText, scored_at_end
 from megalm.tasks.rater.config import RaterSettings
-from megalm.tasks.reward.data import marked_at_end, texts_of
+from megalm.tasks.reward.data import texts_of
 from megalm.tokenizer.load import Tokenizer
 from megalm.training.run import Run
 
-VERSION = 1
+VERSION = 2
 MISSING = -100
 ROUNDING = 1e-6  # 0.9 in fp32 is a little less than 0.9.
 UNFILTERED = ", evaluated with its unconfident rows"
@@ -49,20 +51,11 @@ class JudgmentEncoder:
             return Dropped("nothing is judged")
         if not confident(judged, self.confidence).any():
             return Dropped(f"no judgment reaches --confidence-threshold {self.confidence:g}")
-        whole = self.tokenizer.encode_batch(texts)
-        if not all(whole):
+        cut, truncated = zip(*(encode_prefix(self.tokenizer, text, self.seq_length) for text in texts), strict=True)
+        if not all(cut):
             return Dropped("a text is empty")
-        cut = [tokens[: self.seq_length] for tokens in whole]
         arrays = {"tokens": np.concatenate(cut), "lengths": np.array([len(text) for text in cut]), "judged": judged}
-        return Encoded(arrays, truncated=cut != whole)
-
-    def show(self, arrays: Arrays) -> list[str]:
-        texts = texts_of(arrays)
-        chances = arrays["judged"].reshape(-1, len(texts), len(texts))[:, 0, 1]
-        judgments = ", ".join(f"{name} {chance:.2f}" for name, chance in zip(self.criteria, chances, strict=True))
-        marked = [marked_at_end(self.tokenizer.decode, ids) for ids in texts[:2]]
-        shown = [f"first example, text {number}, scored at [[ ]]: {text}" for number, text in enumerate(marked)]
-        return [*shown, f"the chance that text 1 beats text 0: {judgments}"]
+        return Encoded(arrays, any(truncated))
 
 
 def _matrix(value: Any, name: str, count: int) -> np.ndarray:
@@ -87,6 +80,16 @@ class RaterRecipe(RowRecipe[RaterSettings]):
         names = settings.rater.label_field
         config = super().configure(settings, config)
         return replace(config, num_labels=len(names), label_names=names, score_std=None)
+
+    def scored_texts(self, arrays: Arrays) -> list[ScoredText]:
+        """Each title has the judgments against text 0, in the order of --label-field, to show their direction."""
+        texts = texts_of(arrays)
+        chances = arrays["judged"].reshape(-1, len(texts), len(texts))[:, 0]
+        titles = [
+            f"text {number}, which beats text 0 with the chance {'/'.join(f'{one:.2f}' for one in chances[:, number])}"
+            for number in range(1, len(texts))
+        ]
+        return list(map(scored_at_end, ["text 0", *titles], texts))
 
     def extra_sets(self, run: Run[RaterSettings], tokenizer: Tokenizer | None) -> ExtraSets:
         """--confidence-threshold filters only the training rows, so --eval-data is encoded again without it."""

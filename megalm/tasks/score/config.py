@@ -7,6 +7,7 @@ from megalm.config.data import INPUT_HELP, ReadFlags
 from megalm.config.flags import flag
 from megalm.config.settings import LayoutFlags, TokenizerFlags
 from megalm.data.select import TOKENS_FIELD
+from megalm.tasks.finetune.config import TEMPLATE_KWARGS_HELP
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +18,7 @@ class ScoreConfig:
     input: tuple[str, ...] = flag(help=INPUT_HELP)
     output: str = flag(help="the JSON Lines file to write: each row, with its scores and its length")
     text_field: str | None = flag(None, "the column of documents (default: messages, prompt and completion, or text)")
+    chat_template_kwargs: str | None = flag(None, TEMPLATE_KWARGS_HELP)
     score_field: tuple[str, ...] = flag((), "a column name for each score (default: the model's labels, or `score`)")
     tokens_field: str = flag(TOKENS_FIELD, "the output column for each row's length in tokens")
     seq_length: int | None = flag(

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,13 +12,15 @@ from megalm.config.flags import build_settings, flag_values
 from megalm.config.settings import Settings
 from megalm.data.readers.inputs import Input
 from megalm.data.readers.row import missing_keys
-from megalm.data.rows.chat import Chat
 from megalm.data.rows.encode import Fields, MalformedRow
-from megalm.data.rows.fields import text_of
+from megalm.data.rows.fields import is_missing, text_of
+from megalm.data.rows.forms import ANSWER_COLUMNS, CHAT_COLUMNS, RowParser, TextPair
+from megalm.data.rows.template import ChatTemplate
+from megalm.data.rows.text import TextFormat
 from megalm.data.select import checked_inputs
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
-from megalm.tasks.reward.data import exchange
+from megalm.tasks.finetune.config import template_arguments
 from megalm.tasks.score.config import ScoreConfig
 from megalm.tokenizer.load import Tokenizer
 from megalm.tokenizer.resolve import Vocabulary, prompt_bos, resolve_tokenizer
@@ -30,13 +31,10 @@ RATER_WINDOW = 512
 
 
 class Text(NamedTuple):
-    pieces: list[str]  # Each piece is tokenized separately.
+    text: str
+    pair: TextPair | None  # None for a chat, whose template brings its own BOS and end tokens.
     windowed: bool  # A document is scored in several windows. A chat or answer gets one, truncated on the left.
-    is_chat: bool = False
-
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.pieces))
+    warnings: Sequence[str] = ()
 
 
 class RowWindows(NamedTuple):
@@ -48,30 +46,38 @@ class RowWindows(NamedTuple):
 
 class WindowEncoder:
     def __init__(self, request: "Request", length: int) -> None:
-        self.chat = Chat(request.tokenizer)
+        self.template = ChatTemplate(request.tokenizer, template_arguments(request.config.chat_template_kwargs))
+        self.format = TextFormat(request.tokenizer, request.bos, request.end[0] if request.end else None)
         self.length = length
         self.prefix = [] if request.bos is None else [request.bos]
         self.end = list(request.end)
         self.field = request.config.text_field
 
     def text_of_row(self, fields: Fields) -> Text:
-        for name in () if self.field else ("messages", "completion"):
-            if fields.get(name) is not None:
-                pieces, is_chat = exchange(self.chat, fields, name)
-                return Text(pieces, False, is_chat)
+        parser = RowParser(fields, self.template)
+        # A corpus may have any column beside its `text`, so only `messages` and `completion` outrank that.
+        columns = ("messages", "completion") if parser.first("text") else (*CHAT_COLUMNS, *ANSWER_COLUMNS)
+        if not self.field and (parser.first(*columns) or ("completion" in fields and "text" not in fields)):
+            example = parser.example()
+            if isinstance(example, TextPair):
+                return Text(self.format.joined(example), example, False, parser.warnings())
+            return Text(self.template.render(example.conversation), None, False, parser.warnings())
         name = self.field or "text"
         if name not in fields:
             raise MalformedRow(f"{missing_keys([name], fields)}. --text-field names the documents' column")
         value = fields[name].decode(errors="surrogateescape") if isinstance(fields[name], bytes) else fields[name]
-        return Text([text_of("" if value is None or value != value else value, name)], True)  # pandas writes NaN.
+        document = TextPair("", text_of("" if is_missing(value) else value, name))
+        warnings = ["--chat-template-kwargs has no effect on documents. Drop it"] if self.template.arguments else []
+        return Text(self.format.joined(document), document, True, warnings)
 
     def encode(self, texts: Sequence[Text]) -> list[RowWindows]:
-        pieces = iter(self.chat.tokenizer.encode_batch([piece for text in texts for piece in text.pieces]))
-        return [self._split(text, [t for ids in islice(pieces, len(text.pieces)) for t in ids]) for text in texts]
+        return list(map(self._split, texts, self.template.tokenizer.encode_batch([text.text for text in texts])))
 
     def _split(self, text: Text, tokens: list[int]) -> RowWindows:
-        prefix, end = ([], []) if text.is_chat else (self.prefix, self.end)
+        prefix, end = (self.prefix, self.end) if text.pair else ([], [])
         tokens = tokens[len(prefix) :] if tokens[:1] == prefix else tokens  # The text may start with BOS itself.
+        if text.pair and end and not self.format.closing(text.pair, tokens):
+            tokens = tokens[:-1]  # Every window gets the end token.
         room = max(1, self.length - len(prefix) - len(end))
         starts = range(0, len(tokens), room) if text.windowed or not tokens else [max(0, len(tokens) - room)]
         windows = [tokens[start : start + room] for start in starts]
@@ -115,6 +121,7 @@ def prepare(config: ScoreConfig, world: int | None) -> Run[Settings, Request]:
         "tokenizer": hashlib.sha256(b"".join(tokenizer.files().values())).hexdigest(),
         "window": [window, bos, end],
         "choice of columns": [config.text_field, columns, config.tokens_field],
+        "--chat-template-kwargs": template_arguments(config.chat_template_kwargs) or None,
     }
     return run.with_data(Request(config, inputs, tokenizer, bos, end, columns, recipe))
 

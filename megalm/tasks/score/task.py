@@ -16,7 +16,8 @@ from megalm.config.settings import Settings
 from megalm.data.draft import Draft
 from megalm.data.readers.inputs import Input
 from megalm.data.readers.reader import BadRow, Reader, Row
-from megalm.data.rows.encode import MalformedRow, RowInput, read_rows
+from megalm.data.rows.encode import Fields, MalformedRow, RowInput, count_warnings, read_rows, warning_lines
+from megalm.data.rows.forms import EXAMPLE_HEADERS
 from megalm.data.select import line_of
 from megalm.distributed.collectives import on_rank_zero
 from megalm.errors import UserError
@@ -72,6 +73,7 @@ class _Scorer:
         counts = {"empty and have no score": empty, "chats or answers that lost their start to --seq-length": truncated}
         self._log(
             *(f"skipped {example}" for example in self.reader.examples),
+            *warning_lines(self.warnings, "--input"),
             f"{self.config.output}: {self.done:,} rows with {', '.join(self.request.columns)}; "
             f"{self.reader.skipped:,} bad records skipped",
             *(f"note: {count:,} rows scored just now are {what}" for what, count in counts.items() if count),
@@ -101,7 +103,10 @@ class _Scorer:
             self.draft.keep(earlier["bytes"] if earlier and self.done else 0)
 
     def _rewind(self) -> None:
-        self.reader, self.digest, self.done = Reader(self.config.read), hashlib.sha256(), 0
+        self.reader = Reader(self.config.read)
+        self.digest = hashlib.sha256()
+        self.done = 0
+        self.warnings: dict[str, list[Any]] = {}
         self.rows = self._rows()
 
     def _rows(self) -> Iterator[tuple[Row, Text]]:
@@ -109,10 +114,11 @@ class _Scorer:
             if taken := [name for name in self.request.columns if name in row.fields]:
                 raise UserError(f"{row.where} already has a column {taken[0]!r}. Name new ones with --score-field.")
             try:
-                text = self.encoder.text_of_row(row.fields)
+                text = self.encoder.text_of_row(Fields(row.fields, row.format))
             except MalformedRow as error:
                 self.reader.reject(BadRow(row.where, str(error)))
                 continue
+            count_warnings(self.warnings, text.warnings, row.where)
             self.digest.update(line_of(row.fields))
             self.done += 1
             yield row, text
@@ -121,7 +127,7 @@ class _Scorer:
         """Naming the text column lets the reader find a spreadsheet's header below a title row, in any letter case."""
         field = self.config.text_field
         if not field:
-            return read_rows(self.reader, RowInput(source, self.config.read), [("text",)])
+            return read_rows(self.reader, RowInput(source, self.config.read), [("text",), *EXAMPLE_HEADERS])
         self.reader.keys = (field,)
         return self.reader.rows(source)
 
@@ -130,7 +136,7 @@ class _Scorer:
         block, size = [], 0
         for row, text in islice(self.rows, self.config.save_interval * dp_size):
             block.append((row, text))
-            size += text.size
+            size += len(text.text)
             if size > BLOCK_CHARACTERS * dp_size and len(block) >= dp_size:
                 break
         return block
@@ -138,7 +144,7 @@ class _Scorer:
     def _score_block(self, block: list[tuple[Row, Text]]) -> np.ndarray:
         """A line for each row: its scores (the weighted mean of its windows'), whether it was truncated, its length."""
         mesh = self.model.mesh
-        indices = balance_across_ranks([text.size for _, text in block], mesh.dp.size)[mesh.dp.rank]
+        indices = balance_across_ranks([len(text.text) for _, text in block], mesh.dp.size)[mesh.dp.rank]
         rows = self.encoder.encode([block[index][1] for index in indices])
         windows = [window for row in rows for window in row.windows]
         scores = iter(score_texts(self.model, windows, self.config.micro_batch_tokens))

@@ -34,4 +34,4 @@ class SftSettings(FinetuneSettings):
 
 
 SETTINGS = SftSettings
-ABOUT = "Fine-tunes a language model on rows of `messages`, of `prompt` and `completion`, or of token ids."
+ABOUT = "Fine-tunes a language model on chats, prompts and completions, instructions, plain text or token ids."

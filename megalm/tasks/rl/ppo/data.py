@@ -12,15 +12,19 @@ from megalm.checkpoint.load import open_model
 from megalm.checkpoint.source import ModelSource
 from megalm.config.flags import with_flags_set
 from megalm.config.validation import check_backend, resolve_layout
-from megalm.data.rows.chat import CLOSE, Chat
+from megalm.data.rows.conversation import Conversation, Message
 from megalm.data.rows.dataset import Arrays
 from megalm.data.rows.encode import Dropped, Encoded, Fields, MalformedRow
-from megalm.data.rows.fields import field_of, integers_of, list_of, messages_of, real_span, shortened, text_of
+from megalm.data.rows.fields import integers_of, real_span
+from megalm.data.rows.forms import CHAT_COLUMNS, PROMPT_HEADERS
+from megalm.data.rows.template import ChatTemplate, encode_prefix
 from megalm.errors import UserError
 from megalm.inference.config import longest_text
 from megalm.models.config import ModelConfig
 from megalm.models.spec import balanced_layers
-from megalm.tasks.finetune.data import RowRecipe, TextEncoder
+from megalm.tasks.finetune.data import RowRecipe
+from megalm.tasks.finetune.encoder import TextEncoder
+from megalm.tasks.finetune.preview import ScoredText
 from megalm.tasks.rl.ppo.config import PpoSettings, frozen_settings
 from megalm.tasks.rl.rewards import Prompt, check_function
 from megalm.tokenizer.load import Tokenizer, tokenizer_in
@@ -28,9 +32,10 @@ from megalm.tokenizer.resolve import prompt_bos, with_bos
 from megalm.training.run import Run, without_dropout
 from megalm.training.start import Reference, Start, find_reference
 
-VERSION = 1
+VERSION = 2
 VALUE = "value"  # The value model's name in a checkpoint.
 INITIAL_VALUE_STD = 0.01  # A randomly initialised value head's outputs are this small, to add little noise.
+COLUMNS = ("prompt", *CHAT_COLUMNS, "instruction", "chosen", "text")  # A row's prompt is in the first that it has.
 
 
 def read_prompt(arrays: Arrays) -> Prompt:
@@ -39,62 +44,62 @@ def read_prompt(arrays: Arrays) -> Prompt:
 
 class PromptEncoder(TextEncoder):
     dtypes: Mapping[str, str] = {"tokens": "<i4", "notes": "u1"}
-    forms = (("prompt",), ("messages",))
+    forms = PROMPT_HEADERS
 
     def __init__(self, run: Run[PpoSettings], tokenizer: Tokenizer | None) -> None:
         super().__init__(run, tokenizer)
         self.column, self.pad = run.settings.ppo.token_column, run.settings.ppo.pad_token_id
         self.max_length = run.seq_length - run.settings.ppo.max_new_tokens
         self.for_function = run.settings.scoring.reward_function is not None
-        self.chat_suffix = _chat_suffix(self.chat) if self.chat and self.chat.template else []
+        self.chat_suffix = _chat_suffix(self.template) if tokenizer else []
         self.key += [VERSION, self.column, self.pad, self.max_length, self.for_function]
 
     def encode(self, fields: Fields) -> Encoded | Dropped:
-        name = self.column or ("messages" if fields.get("prompt") is None and "messages" in fields else "prompt")
-        prompt = self._from_ids(fields, name) if self.column else self._from_text(fields, name)
+        name, prompt, warnings = self._from_ids(fields, self.column) if self.column else self._from_text(fields)
         if not len(prompt.tokens):
             raise MalformedRow(f"{name!r} has no tokens")
         self.check_ids(prompt.tokens, name)
         if len(prompt.tokens) + len(prompt.chat_suffix) > self.max_length:
-            return Dropped(f"--seq-length less --max-new-tokens leaves only {self.max_length} tokens for the prompt")
-        answer = fields.get("completion")
-        notes: list[object] = [prompt.chat_suffix, answer if isinstance(answer, str) else prompt.reference]
+            reason = f"--seq-length less --max-new-tokens leaves only {self.max_length} tokens for the prompt"
+            return Dropped(reason, warnings)
+        notes: list[object] = [prompt.chat_suffix, prompt.reference]
         if self.for_function:
             taken = (name, "prompts", "completions")
             notes += [prompt.original, {key: value for key, value in fields.items() if key not in taken}]
         stored = np.frombuffer(json.dumps(notes, default=str).encode(), np.uint8)
-        return Encoded({"tokens": prompt.tokens, "notes": stored})
+        return Encoded({"tokens": prompt.tokens, "notes": stored}, warnings=warnings)
 
-    def show(self, arrays: Arrays) -> list[str]:
-        return [f"first prompt: {shortened(self.decode(arrays['tokens'].tolist()))}"]
-
-    def _from_ids(self, fields: Fields, name: str) -> Prompt:
+    def _from_ids(self, fields: Fields, name: str) -> tuple[str, Prompt, list[str]]:
         self.refuse_bos_flag()
         tokens = integers_of(fields, name)
         tokens = self.check_ids(tokens[real_span(tokens, self.pad, None)], name)
-        text = self.chat.tokenizer.decode(tokens.tolist()) if self.chat and self.for_function else None
-        return Prompt(tokens, [], None, text)
+        text = self.tokenizer.decode(tokens.tolist()) if self.tokenizer and self.for_function else None
+        answer = fields.get("completion")
+        return name, Prompt(tokens, [], answer if isinstance(answer, str) else None, text), self.warnings_for_ids
 
-    def _from_text(self, fields: Fields, name: str) -> Prompt:
-        value = field_of(fields, name)
-        chat = self.require_chat()
-        if name != "messages" and not isinstance(value, list):
-            tokens = chat.tokenizer.encode_batch([text_of(value, name)])[0]
-            return Prompt(np.array(with_bos(tokens, self.bos), np.int64), [], None, value)
-        self.refuse_bos_flag()
-        messages = messages_of(value, name)
-        answer = messages.pop()["content"] if messages[-1]["role"] == "assistant" else None
-        if not messages:
-            raise MalformedRow(f"{name!r} has nothing before the assistant's answer")
-        tools = list_of(fields["tools"], "tools") if fields.get("tools") else None
-        return Prompt(np.array(chat.tokens(messages, True, tools), np.int64), self.chat_suffix, answer, messages)
+    def _from_text(self, fields: Fields) -> tuple[str, Prompt, list[str]]:
+        """The prompt's column, the prompt, and warnings. One token too many is enough to drop a prompt."""
+        parser = self.parser(fields)
+        found = parser.prompt(COLUMNS)
+        limit = max(self.max_length, 0) + 1
+        if isinstance(found.content, str):
+            tokens = with_bos(encode_prefix(self.template.tokenizer, found.content, limit)[0], self.bos)
+            suffix = []
+        else:
+            self.refuse_bos_flag()
+            tokens = self.template.prompt_tokens(found.content, limit)
+            suffix = self.chat_suffix
+        prompt = Prompt(np.array(tokens, np.int64), suffix, found.reference, found.original)
+        return found.column, prompt, parser.warnings()
 
 
-def _chat_suffix(chat: Chat) -> list[int]:
-    if (stop := chat.stop_token()) is None:
+def _chat_suffix(template: ChatTemplate) -> list[int]:
+    """The tokens that the template puts after the stop token of a chat's last answer."""
+    if (stop := template.stop_token()) is None:
         return []
-    exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": CLOSE}]
-    after = chat.tokenizer.encode_batch([chat.render(exchange).partition(CLOSE)[2]])[0]
+    marker = "\ufdd1"  # A Unicode noncharacter, which no template writes.
+    text = template.render(Conversation((Message("user", "?"), Message("assistant", marker))))
+    after = template.tokenizer.encode_batch([text.partition(marker)[2]])[0]
     return after[after.index(stop) + 1 :] if stop in after else []
 
 
@@ -205,6 +210,10 @@ class PpoRecipe(RowRecipe[PpoSettings, PPOModels]):
 
     def resources(self, run: Run[PpoSettings], start: Start, tokenizer: Tokenizer | None) -> PPOModels:
         return resolve_models(run, start, tokenizer)
+
+    def scored_texts(self, arrays: Arrays) -> list[ScoredText]:
+        """Only the sampled completion is scored."""
+        return [ScoredText("prompt", arrays["tokens"], np.zeros(len(arrays["tokens"]), bool))]
 
     def generated_tokens(self, settings: PpoSettings) -> int:
         return settings.ppo.max_new_tokens
