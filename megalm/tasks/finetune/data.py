@@ -1,7 +1,6 @@
 """From the flags of a command that trains on rows to its encoded data, before any rank starts. Needs no torch."""
 
 import hashlib
-import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
