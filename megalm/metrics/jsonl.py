@@ -40,9 +40,11 @@ def scalars_of(record: Record) -> Iterator[tuple[str, float]]:
 class MetricsFile:
     path: Path
     mark: Mark
+    parent: str | None = None  # The run that wrote the records that `rewrite` kept.
 
     def append(self, record: Record) -> None:
-        if self._last_run() not in (None, self.mark.run):  # Two new runs can both find the file empty at their start.
+        # Two new runs can both find the file empty at their start.
+        if self._last_run() not in (None, self.mark.run, self.parent):
             raise OSError(errno.EBUSY, "another run is writing there")
         # Evaluations have no timings, and no mark, so that equal results are equal lines in any run's file.
         mark = self.mark._asdict() if kind_of(record) == "train" else {}
@@ -67,6 +69,7 @@ class MetricsFile:
         if kept != self.path.read_bytes():
             with atomic_write(self.path.resolve()) as temporary:
                 temporary.write_bytes(kept)
+        self.parent = self._last_run()
         return {(record["step"], kind_of(record)) for record in records}
 
 

@@ -85,20 +85,23 @@ def _use(run: Run, state: State | None, note: State, flag: str, entries: list[En
         return Use.APPEND
 
     if owner == UNMARKED:
-        named_by_checkpoint = state is not None and _is_named_by(state, flag, path, run.resume)
-        of_save_folder = _is_noted(note, path) or (in_place and named_by_checkpoint)
+        of_checkpoint = state is not None and _is_named_by(state, flag, path, run.resume)
+        of_save_folder = _is_noted(note, path) or (in_place and of_checkpoint)
         evaluations_only = flag != "samples_dir" and all(entry.kind != "train" for entry in entries)
         if training.skip_train and state and evaluations_only and not of_save_folder:
             return Use.APPEND
         cuts_nothing = all(entry.step <= run.step for entry in entries)
-        if not training.skip_train and (of_save_folder if in_place else named_by_checkpoint and cuts_nothing):
+        if not training.skip_train and (of_save_folder if in_place else of_checkpoint and cuts_nothing):
             return Use.APPEND
     else:
+        of_checkpoint = state is not None and owner.run == state["run"]
         same_folder = owner.run in (run.id, *note.get("runs", ()))
         of_save_folder = same_folder and (training.skip_train or owner.task == run.task)
 
-    if of_save_folder and training.skip_train:
+    if training.skip_train and (of_save_folder or (of_checkpoint and training.overwrite)):
         return Use.LEAVE
+    if of_checkpoint and training.overwrite:  # A branch keeps the history that it shares with the run in --load.
+        return Use.APPEND
     # Records of this --save folder that no checkpoint matches are from a start that was killed before its first save.
     if training.overwrite or (of_save_folder and not in_place):
         return Use.REPLACE

@@ -148,6 +148,17 @@ def test_another_runs_records_are_taken_only_with_overwrite(megalm):
     assert "holds an earlier run" in megalm(f"{SFT} --train-iters 4 --save first --tensorboard-dir board", status=2)
 
 
+def test_overwrite_keeps_the_history_of_the_run_in_load(megalm):
+    megalm(f"{PRETRAIN} --train-iters 2 --save run --save-interval 1 --metrics-file m.jsonl")
+    before = metrics_in("m.jsonl")
+    branch = f"{PRETRAIN} --train-iters 3 --load run/step-00000001 --metrics-file m.jsonl --overwrite"
+    megalm(f"{branch} --skip-train")
+    assert metrics_in("m.jsonl") == before
+    megalm(f"{branch} --save branch")
+    first, *later = metrics_in("m.jsonl")
+    assert first == before[0] and [line["step"] for line in later] == [2, 3, 3] and later[0]["run"] != first["run"]
+
+
 def test_records_that_have_moved_are_still_their_runs(megalm):
     megalm(f"{PRETRAIN} --train-iters 1 --save run --metrics-file m.jsonl")
     shutil.copy("m.jsonl", "copy.jsonl")
