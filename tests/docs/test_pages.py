@@ -23,7 +23,7 @@ CHECKOUT_PATH = re.compile(r"`((?:megalm|kernels|tests|tools|configs|benchmarks|
 OUTPUTS = ("text", "json", "yaml")
 THEIRS = {
     "torchrun": "nnodes nproc-per-node rdzv-backend rdzv-endpoint",
-    "srun": "kill-on-bad-exit",
+    "srun": "pty kill-on-bad-exit",
     "accelerate": "config-file",
     "deepspeed": "module",
     "refused, from QuRater": "single-label-ablation",
