@@ -10,18 +10,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from megalm.config.data import ReadFlags
 from megalm.data import cache, datafile
 from megalm.data.preprocess.merge import merge, open_inputs
 from megalm.data.pretraining import mds, samples, sources
+from megalm.data.readers.reader import read_rows
 from megalm.data.rows.dataset import cached_rows
 from megalm.errors import UserError
+from megalm.tasks.pretrain.data import open_corpus, prepare
 from megalm.tasks.pretrain.task import Pretrain
 from support.corpora import corpus_of, counting, spans, write_mds, write_pair
 from support.ranks import RankFailure
-from support.training import pretrain
+from support.training import pretrain, settings_of
 
 DOCUMENTS = counting(400)
 ROWS = [{"input_ids": document} for document in DOCUMENTS[:12]]
+MODEL = "--num-layers 1 --hidden-size 8 --num-attention-heads 2 --vocab-size 3000 --seq-length 8 --split 1"
+MODEL += " --global-batch-size 4 --train-iters 6"
 
 
 def rename_over(path):
@@ -152,6 +157,23 @@ def test_a_merge_of_a_changed_input_writes_nothing(tmp_path):
     assert not os.listdir(tmp_path / "out")
 
 
+def test_text_that_is_truncated_while_it_is_read_is_an_error(tmp_path):
+    (path := tmp_path / "a.txt").write_text("a line\n" * 50_000)
+    rows = read_rows([str(path)], ReadFlags(text_unit="line"))
+    next(rows)
+    truncate(path)
+    with pytest.raises(UserError, match=r"a\.txt changed while it was being read"):
+        list(rows)
+
+
+def test_data_that_is_replaced_before_the_ranks_open_it_is_an_error(tmp_path):
+    prefix = write_pair(tmp_path / "a", DOCUMENTS)
+    run = prepare(settings_of(f"{MODEL} --data-path {prefix}"), None)
+    write_pair(prefix, DOCUMENTS[::-1])
+    with naming(prefix):
+        open_corpus(run, None)
+
+
 class Truncating(Pretrain):
     def examples(self, samples):
         if 17 in samples:  # In the fifth step, and on the second DP rank only.
@@ -161,8 +183,7 @@ class Truncating(Pretrain):
 
 def test_the_run_stops_with_the_files_name_and_resumes_from_its_checkpoint(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    flags = "--num-layers 1 --hidden-size 8 --num-attention-heads 2 --vocab-size 3000 --seq-length 8 --dp 2 --split 1 "
-    flags += "--data-path a --global-batch-size 4 --train-iters 6 --save run --save-interval 1 --metrics-file log.jsonl"
+    flags = f"{MODEL} --dp 2 --data-path a --save run --save-interval 1 --metrics-file log.jsonl"
     write_pair("a", DOCUMENTS)
     with pytest.raises(RankFailure, match=r"UserError: a\.bin was changed"):
         pretrain(flags, Truncating)

@@ -16,7 +16,7 @@ import numpy as np
 from megalm.config.data import SPLITS, DataFlags, split_shares, weighted_paths
 from megalm.config.flags import flag_name
 from megalm.data.cache import Cache, open_cache
-from megalm.data.datafile import Opener, StoredArray, recent_files, unchanged
+from megalm.data.datafile import Opener, StoredArray, changed_error, recent_files, unchanged
 from megalm.data.pretraining.indexed import Indexed, chunks, open_indexed
 from megalm.data.pretraining.mds import Mds
 from megalm.data.pretraining.record import Record, read_record
@@ -24,6 +24,7 @@ from megalm.errors import UserError
 
 MIN_CACHED_DOCUMENTS = 1 << 16  # An index of fewer documents is built in milliseconds.
 PAIR = (".bin", ".idx")
+Fingerprints = dict[str, str]  # By the name of each source.
 
 
 class Documents:
@@ -108,6 +109,16 @@ class WeightedSource:
 class Sources:
     parts: dict[str, list[WeightedSource]]  # by split
     record: Record | None  # The sources' common tokenizer record, if any source has one.
+
+    @property
+    def fingerprints(self) -> Fingerprints:
+        return {part.source.name: part.source.fingerprint for parts in self.parts.values() for part in parts}
+
+    def check_unchanged(self, earlier: Fingerprints) -> None:
+        """Refuses sources that were replaced after the launcher had validated them."""
+        for name, fingerprint in self.fingerprints.items():
+            if earlier.get(name, fingerprint) != fingerprint:
+                raise changed_error(name)
 
 
 def open_sources(data: DataFlags) -> Sources:

@@ -4,10 +4,12 @@ import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from megalm.config.data import ReadFlags
+from megalm.data.datafile import Stamp
 from megalm.data.readers.formats import text_file_rows
 from megalm.data.readers.inputs import Input, list_inputs
 from megalm.data.readers.json import kind_of
@@ -72,7 +74,7 @@ class Reader:
             file = open(name, "rb")  # noqa: SIM115
         except OSError as error:
             raise UserError(f"cannot read {name}: {error.strerror}.") from None
-        with file:
+        with file, _not_rewritten(file, name):
             if file.seekable() and is_table(file.peek()):
                 yield from self._with_progress(table_rows(file, name, self.keys, only_keys), file)
             elif not is_table((stream := decompressed(file, name, self.on_bytes)).peek()):
@@ -93,6 +95,15 @@ class Reader:
                 reached = file.tell()
             yield row
         self.on_bytes(file.seek(0, 2) - reached)
+
+
+@contextmanager
+def _not_rewritten(file: BinaryIO, name: str) -> Iterator[None]:
+    """A file that is truncated or overwritten while it is read could otherwise pass for a shorter or a mixed one."""
+    before = Stamp.of(file.fileno()) if file.seekable() else None
+    yield
+    if before and not before.matches(Stamp.of(file.fileno())):
+        raise UserError(f"{name} changed while it was being read. Run the command again once it is complete.")
 
 
 def _size(row: Row) -> int:

@@ -6,11 +6,17 @@ from pathlib import Path
 import pytest
 
 from megalm.cli.main import main
+from megalm.cli.parser import parse
 from megalm.config.data import ReadFlags
 from megalm.data.pretraining.indexed import open_indexed
 from megalm.data.readers.inputs import inputs_of, list_inputs, notes_of
 from megalm.errors import UserError
+from megalm.tasks.generate import data as generate
+from megalm.tasks.generate.config import GenerateSettings
+from megalm.tasks.score import data as score
+from megalm.tasks.score.config import ScoreConfig
 from support.finetuning import byte_tokenizer, finetune_job
+from support.preferences import tiny_folder
 from support.text_forms import parquet
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
@@ -194,6 +200,17 @@ def test_select_and_train_tokenizer_take_a_split():
     assert main(["train-tokenizer", "--input", "set", "--output", "made", "--vocab-size", "300"]) == 0
     vocabulary = json.loads(Path("made/tokenizer.json").read_text())["model"]["vocab"]
     assert "zq" in vocabulary and "xj" not in vocabulary
+
+
+def test_generate_and_score_take_a_split(tmp_path):
+    data_set("train.jsonl test.jsonl")
+    tiny_folder(tmp_path / "model")
+    tiny_folder(tmp_path / "rater", labels=1)
+    for word, expected in ("set", "train.jsonl"), ("set@test", "test.jsonl"):
+        flags = parse(GenerateSettings, ["--init-from", "model", "--input", word], "generate", "")
+        assert [prompt.fields["text"] for prompt in generate.prepare(flags, None).data.prompts] == [expected]
+        flags = parse(ScoreConfig, ["--init-from", "rater", "--input", word, "--output", "out.jsonl"], "score", "")
+        assert [source.name for source in score.prepare(flags, None).data.inputs] == [f"set/{expected}"]
 
 
 def test_sft_trains_on_one_split_and_warns_before_evaluating_on_it(tmp_path):
