@@ -6,7 +6,7 @@ from megalm.config.data import check_data, split_shares
 from megalm.config.flags import non_default, with_flags_set
 from megalm.config.validation import check_backend
 from megalm.data.pretraining.corpus import Corpus
-from megalm.data.pretraining.sources import open_sources
+from megalm.data.pretraining.sources import Fingerprints, open_sources
 from megalm.errors import UserError
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tokenizer.resolve import Vocabulary, resolve_tokenizer
@@ -35,22 +35,24 @@ def outline(
     return run
 
 
-def prepare(settings: PretrainSettings, world: int | None) -> Run[PretrainSettings, None]:
+def prepare(settings: PretrainSettings, world: int | None) -> Run[PretrainSettings, Fingerprints]:
     settings = _with_training_data(settings)
     start = find_start(settings)
     check_backend(outline(settings, start, world).settings)  # Bad flags are refused before any data is opened.
     if not (settings.data.data_path or settings.data.train_data_path):
         raise UserError("there is no data. Give --data-path; `megalm preprocess` makes it from text.")
-    _, vocabulary = resolve_tokenizer(settings.tokenizer, open_sources(settings.data).record, start.source, "ids")
+    sources = open_sources(settings.data)
+    _, vocabulary = resolve_tokenizer(settings.tokenizer, sources.record, start.source, "ids")
     run = outline(settings, start, world, vocabulary)
     flags = run.settings.training
     if not (flags.train_iters or flags.train_samples or flags.skip_train):
         raise UserError("the run has no length. Give --train-iters, such as 1000, or --train-samples.")
-    run = claim_outputs(run, start, RECIPE.name)
-    return replace(run, notices=(*run.notices, *_check_splits(run.settings, open_corpus(run, start.state))))
+    checked = claim_outputs(run, start, RECIPE.name).with_data(sources.fingerprints)
+    notices = _check_splits(checked.settings, open_corpus(checked, start.state))
+    return replace(checked, notices=(*checked.notices, *notices))
 
 
-class PretrainRecipe(Recipe[PretrainSettings, None]):
+class PretrainRecipe(Recipe[PretrainSettings, Fingerprints]):
     task = "megalm.tasks.pretrain.task:Pretrain"
     outline = staticmethod(outline)
     prepare = staticmethod(prepare)
@@ -78,8 +80,11 @@ def open_corpus(run: Run[PretrainSettings], state: State | None) -> Corpus:
     resumed = {}
     if state and not settings.training.skip_train:
         resumed = {"position": state["data"], "consumed": state["progress"]["samples"]}
+    sources = open_sources(settings.data)
+    if isinstance(run.data, dict):  # The fingerprints that `prepare` saw. An outline has none.
+        sources.check_unchanged(run.data)
     return Corpus(
-        open_sources(settings.data),
+        sources,
         settings.data,
         settings.masks,
         seq_length=run.seq_length,
