@@ -184,10 +184,7 @@ class JsonTokenizer(Tokenizer):
 
     def _token_changes(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """The settings that name this tokenizer's BOS, EOS and other tokens, where the `stored` ones do not."""
-        implied: dict[str, str | None] = {}
-        if kind := stored.get("tokenizer_class"):
-            implied = dict.fromkeys(NAMED_TOKENS) | DEFAULT_TOKENS.get(kind.removesuffix("Fast"), {})
-        current = implied | dict(stored)
+        current = DEFAULT_TOKENS.get(str(stored.get("tokenizer_class")).removesuffix("Fast"), {}) | dict(stored)
         changes: dict[str, Any] = {
             name: token
             for name, token in self._named_tokens().items()

@@ -8,12 +8,9 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from megalm.errors import UserError
-from megalm.tokenizer.files import GENERIC_CLASS, Json, special_entries
+from megalm.tokenizer.files import GENERIC_CLASS, QWEN2_PATTERN, Json, special_entries
 
 SPACE = "▁"  # SentencePiece's symbol for a space.
-QWEN2_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer")
 
 
@@ -130,6 +127,25 @@ def apply_prefix_space(backend: Tokenizer, kind: str, config: Json, has_sentence
         use_llama_spacing(backend, config)
 
 
+def text_rules(backend: Tokenizer) -> list[Json]:
+    """The steps by which the backend normalises and splits text, without the options that change only offsets."""
+    steps = []
+    for part, key in (backend.normalizer, "normalizers"), (backend.pre_tokenizer, "pretokenizers"):
+        state = json.loads(part.__getstate__()) if part is not None else {key: []}
+        steps += state.get(key, [state])
+    return [{name: value for name, value in step.items() if name != "trim_offsets"} for step in steps]
+
+
+def survives_class(backend: Tokenizer, kind: str, config: Json) -> bool:
+    """Whether transformers 5's class `kind`, which replaces a tokenizer.json's rules with its own, has the same."""
+    if kind in BYTE_LEVEL_CLASSES:
+        return text_rules(backend) == text_rules(from_merges({}, [], kind, config))
+    if kind == "LlamaTokenizer":
+        use_llama_spacing(theirs := Tokenizer(models.BPE()), config)
+        return text_rules(backend) == text_rules(theirs)
+    return True
+
+
 def add_tokens(backend: Tokenizer, numbered: Mapping[int, Json], stated: Json, update: bool) -> None:
     """Adds the `numbered` tokens, and has the tokens that the settings call special found in text.
 
@@ -173,6 +189,6 @@ def add_bos_and_eos(backend: Tokenizer, config: Json) -> None:
 
 def generic_settings(backend: Tokenizer) -> Json:
     """The settings with which transformers runs the backend's tokenizer.json unchanged."""
-    state = json.loads(backend.pre_tokenizer.__getstate__()) if backend.pre_tokenizer else {}
+    state = json.loads(backend.pre_tokenizer.__getstate__()) if backend.pre_tokenizer is not None else {}
     # transformers 4 would turn the pre-tokenizer's option off.
     return {"tokenizer_class": GENERIC_CLASS} | ({"add_prefix_space": True} if state.get("add_prefix_space") else {})

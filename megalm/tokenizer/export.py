@@ -1,5 +1,6 @@
 """Prepares a tokenizer's files for an export, so that transformers 4 and 5 both load them."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from megalm.tokenizer.files import (
     DEFAULT_TOKENS,
     GENERIC_CLASS,
     MODEL_INPUTS,
+    QWEN2_PATTERN,
     TEMPLATE_FOLDER,
     TEMPLATE_PREFIX,
     TOKENIZER_CONFIG,
@@ -68,7 +70,8 @@ def export_warnings(files: Files, arch: str) -> list[str]:
     """Lines for the user, if transformers will not run this tokenizer beside a model of this family."""
     if arch != "qwen2" or not files.keys() & VOCABULARY_FILES:
         return []
-    if str(json_in(files, TOKENIZER_CONFIG).get("tokenizer_class")).startswith("Qwen2Tokenizer"):
+    kind = str(json_in(files, TOKENIZER_CONFIG).get("tokenizer_class"))
+    if kind.startswith("Qwen2Tokenizer") or json.dumps(QWEN2_PATTERN).encode() in files.get(TOKENIZER_JSON, b""):
         return []
     return [
         "warning: transformers 5's AutoTokenizer applies Qwen2's rules to any qwen2 model's tokenizer, and would give "

@@ -144,7 +144,10 @@ def _from_json(text: str, context: Context) -> Tokenizer:
     from megalm.tokenizer import convert
 
     backend = convert.Tokenizer.from_str(text)
+    saved_rules = convert.text_rules(backend)
     convert.apply_prefix_space(backend, context.kind, context.config, "tokenizer.model" in context.files)
+    if convert.text_rules(backend) != saved_rules and not convert.survives_class(backend, context.kind, context.config):
+        text = backend.to_str()  # The generic class, which takes the other's place, goes by tokenizer.json alone.
     return _finish(backend, context, text)
 
 
@@ -192,9 +195,13 @@ def _finish(backend: Any, context: Context, text: str | None = None, defaults: J
     }
     stated = stated_settings(files)
     convert.add_tokens(backend, config["added_tokens_decoder"], defaults | stated, "added_tokens_decoder" in stated)
-    if "auto_map" in config:  # The code that it points to is neither run nor copied.
-        files = without_settings(files, "auto_map", *(() if kind in DEFAULT_TOKENS else ("tokenizer_class",)))
-    kept_class = kind if kind in DEFAULT_TOKENS else None
+    known = kind in DEFAULT_TOKENS
+    survives = convert.survives_class(backend, kind, config)
+    # `files` then names the generic class. The code that `auto_map` points to is neither run nor copied.
+    if not survives or ("auto_map" in config and not known):
+        files = without_settings(files, "tokenizer_class")
+    files = without_settings(files, "auto_map")
+    kept_class = kind if known and survives else None
     # The defaults of a class that the folder names outrank config.json's token ids, and those of any other do not.
     named = defaults | config if config.get("tokenizer_class") else config
     tokenizer = JsonTokenizer(backend, named | {"tokenizer_class": kept_class})

@@ -117,7 +117,10 @@ KINDS = {
     "gpt2 merges": ("gpt2", lambda _: _merges()),
     "gpt2 older files": ("gpt2", lambda _: _merges() | _config("GPT2Tokenizer") | OLDER_FILES),
     "neox merges": ("neox", lambda _: _merges() | _config("GPTNeoXTokenizer", pad_token="<|padding|>")),
-    "qwen2 merges": ("qwen2", lambda _: _merges() | _config("Qwen2Tokenizer", added_tokens_decoder=_decoder(*ADDED))),
+    "qwen2 merges": (
+        "qwen2",
+        lambda _: _merges() | _config("Qwen2Tokenizer", bos_token=None, added_tokens_decoder=_decoder(*ADDED)),
+    ),
     "qwen3 merges": ("qwen3", lambda _: _merges() | _config(eos_token=END)),
     "model": ("llama", lambda _: _llama(legacy=False)),
     "model legacy": ("llama", lambda _: _llama(legacy=True, added_tokens_decoder=_decoder(*ADDED))),

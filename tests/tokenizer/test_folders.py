@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import sentencepiece
+import tokenizers
 from transformers import AutoTokenizer
 
 from megalm.config.settings import TokenizerFlags
@@ -41,6 +42,20 @@ def test_the_ids_are_those_of_transformers(kind, tmp_path):
         assert again.encode_batch(ALL_TEXTS) == ids
         assert (again.fingerprint, again.eod, again.bos) == (ours.fingerprint, ours.eod, ours.bos)
         assert again.files() == ours.files()
+
+
+def test_a_class_that_would_replace_the_saved_rules_is_not_carried(tmp_path):
+    folder = folder_of(tmp_path / "in", "json", tokenizer_class="GPT2Tokenizer")
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    steps = [tokenizers.pre_tokenizers.Digits(individual_digits=True), backend.pre_tokenizer]
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)
+    backend.save(str(folder / "tokenizer.json"))
+    ids = [encoding.ids for encoding in backend.encode_batch(TEXTS)]
+    ours = tokenizer_in(folder)
+    assert ours.encode_batch(TEXTS) == ids != AutoTokenizer.from_pretrained(folder)(TEXTS).input_ids
+    copy = AutoTokenizer.from_pretrained(keep_tokenizer(ours.files(), tmp_path))
+    assert (copy(TEXTS).input_ids, copy.bos_token) == (ids, END)
+    assert ours.files()["tokenizer.json"] == (folder / "tokenizer.json").read_bytes()
 
 
 def test_named_templates_are_read_from_their_files(tmp_path):
