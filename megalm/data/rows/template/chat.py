@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
@@ -42,9 +43,13 @@ class ChatTemplate:
         self.tokenizer = tokenizer
         self.arguments = dict(arguments)
         self.sources = named_templates(tokenizer.config.get("chat_template"))  # Empty if there is no template.
-        named = {name: token for name in NAMED_TOKENS if (token := tokenizer.config.get(name))}
-        special = {*tokenizer.special_tokens(), *named.values()}
-        self._finders = {
+
+    @cached_property
+    def _finders(self) -> dict[str, SpanFinder]:
+        """Compiled on first use, so that a broken template does not stop a command on plain text."""
+        named = {name: token for name in NAMED_TOKENS if (token := self.tokenizer.config.get(name))}
+        special = {*self.tokenizer.special_tokens(), *named.values()}
+        return {
             name: SpanFinder(Renderer(source, named | self.arguments), special, named.get("eos_token"))
             for name, source in self.sources.items()
         }
