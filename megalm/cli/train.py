@@ -1,6 +1,7 @@
 """What the tasks' commands do once their flags are parsed: print the settings, or start the ranks and upload."""
 
 import json
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -64,7 +65,8 @@ def print_config(recipe: Recipe[SettingsT, DataT], settings: SettingsT) -> int:
 
 def print_lines(lines: list[str]) -> int:
     if _is_first_rank():
-        print(*lines, sep="\n")
+        encoding = sys.stdout.encoding or "utf-8"
+        print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
     return 0
 
 

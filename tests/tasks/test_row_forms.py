@@ -15,6 +15,7 @@ import sentencepiece
 import transformers
 from xopen import xopen
 
+from megalm.cli.main import main
 from megalm.cli.parser import parse
 from megalm.tasks.generate import data as generation
 from megalm.tasks.generate.config import GenerateSettings
@@ -380,6 +381,19 @@ def test_any_example_can_be_previewed_and_nothing_is_trained():
     assert shown.texts == [f"a[[ what{END}]]", f"a[[ with{END}]]"] and not Path("run").exists()
     assert "Use a number from 1 to 15" in preview(rows, "--preview 16").error
     assert "Use N" in preview(rows, "--preview other:1").error
+
+
+def test_a_preview_escapes_what_the_terminal_cannot_show(monkeypatch):
+    write_rows(Path("rows.jsonl"), [{"text": "a that"}])
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(f"sft {MODEL} --train-data rows.jsonl --preview 1".split()) == 0
+    assert rb"'\u0120that'" in terminal.buffer.getvalue()
+
+
+def test_plain_prompts_need_no_valid_template():
+    tokenizer = tiny_folder(Path("model"), chat_template="{% broken")
+    settings = parse(GenerateSettings, ["--init-from", "model", "--prompt", "one"], "generate", "")
+    assert generation.prepare(settings, None).data.prompts[0].tokens.tolist() == tokenizer.encode_batch(["one"])[0]
 
 
 def test_accuracy_groups_are_safe_to_log():
