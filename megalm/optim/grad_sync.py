@@ -56,7 +56,9 @@ class GradSync:
                 if owned and spec.owns(part, mesh.tp.rank):
                     self.counted.append(view)
         sums = [(views, mesh.tp_copies[copies]) for copies, views in sorted(partial.items())] + [(tied, mesh.embedding)]
-        self.all_reduces = [CoalescedAllReduce(views, group, mesh.device) for views, group in sums if views]
+        self.all_reduces = [
+            CoalescedAllReduce(views, group, mesh.device) for views, group in sums if views and group.size > 1
+        ]
 
     def finalize(self, loss_scale: float, clip: float) -> tuple[Tensor, GradScale]:
         """Completes the gradients. Returns their global norm, and how the update must unscale and clip them."""
