@@ -35,7 +35,7 @@ class ParamSpec:
     name: str
     shape: tuple[int, ...]
     tp: Shard | None = None  # None replicates the tensor on every TP rank.
-    mean: float = 0.0  # Of the normal distribution that initialises it.
+    mean: float = 0.0  # The parameter is initialised from a normal distribution with this mean and `std`.
     std: float = 0.0
     fused_into: str | None = None  # The module's parameter that holds it beside others, as `qkv` holds `q`.
     partial_grad: bool = False  # It is replicated but applied to sharded activations, so TP ranks sum its gradient.

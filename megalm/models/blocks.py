@@ -95,7 +95,7 @@ class BlockSpec(ABC):
     def activations(self, execution: Execution) -> Activations: ...
 
     def flops(self, tokens: float, squares: float) -> float:
-        """Of the forward and backward matmuls. `squares` is the sum of the attention segments' squared lengths."""
+        """The forward and backward matmuls' FLOPs. `squares` is the sum of the attention segments' squared lengths."""
         return 6 * tokens * self._matrix_elements
 
     def kernel_widths(self, tp: TPRank) -> dict[str, int]:

@@ -9,9 +9,9 @@ class RotaryScaling:
     kind: Literal["linear", "llama3", "yarn"]
     factor: float
     original_length: int | None = None  # The context length before llama3 or yarn scaling.
-    low_freq_factor: float = 1.0  # For llama3, like the next.
+    low_freq_factor: float = 1.0  # This and `high_freq_factor` apply only to llama3 scaling.
     high_freq_factor: float = 4.0
-    beta_fast: float = 32.0  # For yarn, like the rest.
+    beta_fast: float = 32.0  # This and the fields below apply only to YaRN.
     beta_slow: float = 1.0
     truncate: bool = True
     attention_factor: float | None = None  # None means 0.1 ln(factor) + 1.

@@ -103,7 +103,7 @@ class ModelSpec:
         return specs
 
     def flops(self, tokens: float, squares: float, loss_tokens: float) -> float:
-        """Of the forward and backward matmuls, without recomputation, as MFU counts them.
+        """The FLOPs of the forward and backward matmuls, without recomputation, as MFU counts them.
 
         `squares` is the sum of the attention segments' squared lengths.
         """

@@ -31,7 +31,7 @@ class BackendConfig:
 
 
 class Backend(ParameterProvider):
-    """Its weights and state start as zeros, and are filled in through `shards`. A subclass that trains adds to it."""
+    """Weights and optimizer state start as zeros, and are filled in through `shards`. This base class cannot train."""
 
     module: nn.Module
 

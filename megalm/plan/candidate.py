@@ -35,7 +35,7 @@ class LayerSizes(NamedTuple):
     spec: LayerSpec
     attention: Activations
     ffn: Activations
-    parameters: int  # With their buckets' padding.
+    parameters: int  # The number of parameters, including the gradient buckets' padding.
     largest_parameter: int
     active: float  # The share of its matrices that a token is multiplied by.
 

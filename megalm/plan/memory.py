@@ -12,7 +12,7 @@ LARGEST_BUCKET = 2e8  # The most elements that DeepSpeed reduces at once.
 
 
 class Memory(NamedTuple):
-    """In bytes. Temporary buffers count as activations."""
+    """One rank's memory, in bytes. Temporary buffers count as activations."""
 
     weights: float
     gradients: float

@@ -35,12 +35,13 @@ class Family:
     keys: ConfigKeys
     activations: dict[str, str]  # From config.json's name to megalm's. An export uses the first that matches.
     tensors: TensorNames
-    preset: dict[str, Any] = field(default_factory=dict)  # Where it differs from ModelConfig's defaults, Llama's.
+    preset: dict[str, Any] = field(default_factory=dict)  # Overrides of ModelConfig's defaults, which are Llama's.
     # From the layer that ModelConfig describes, and its number, to the family's own layer.
     layer: Callable[[LayerSpec, int], LayerSpec] = lambda standard, number: standard
     fixed: dict[str, Any] = field(default_factory=dict)  # Keys of config.json for which megalm computes one value only.
     aliases: dict[str, str] = field(default_factory=dict)  # Other spellings of keys, which outrank the usual ones.
-    copies: dict[str, str] = field(default_factory=dict)  # Keys that other tools need, and the field that each repeats.
+    # Extra config.json keys that an export writes for other tools, each with the ModelConfig field that it copies.
+    copies: dict[str, str] = field(default_factory=dict)
     heads_divide_hidden_size: bool = False  # transformers refuses any other model of this family.
     window_is_optional: bool = False  # `use_sliding_window` and `max_window_layers` say which layers have a window.
 
@@ -55,7 +56,7 @@ class Families(dict[str, Family]):
 
 @cache
 def families() -> Families:
-    """By --arch."""
+    """Every model family, by its --arch name."""
     names = sorted(module.name for module in pkgutil.iter_modules(__path__))
     return Families({name: importlib.import_module(f"{__name__}.{name}").FAMILY for name in names})
 

@@ -85,7 +85,7 @@ def _prepare(device: torch.device, backend: str) -> None:
     if device.type == "cpu":
         if get_accelerator().device_name() != "cpu":
             set_accelerator(cpu_accelerator.CPU_Accelerator())
-        get_accelerator().is_fp16_supported = lambda: True  # It asks for hardware that torch does not need.
+        get_accelerator().is_fp16_supported = lambda: True  # torch needs no fp16 hardware on a CPU.
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
 
 
@@ -142,7 +142,7 @@ def _zero_section(config: BackendConfig) -> dict[str, Any]:
         "stage3_max_live_parameters": 2 * max(units.values()),  # Stops prefetching from running far ahead.
         "stage3_max_reuse_distance": 0,
         "stage3_param_persistence_threshold": max(vectors, default=0),
-        "memory_efficient_linear": False,  # It would replace torch's `linear` for the whole process.
+        "memory_efficient_linear": False,  # True would replace torch's `linear` for the whole process.
     }
     tuning = tuning_in(layout.deepspeed_config) if layout.deepspeed_config else {}
     for key, wanted in (
