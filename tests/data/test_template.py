@@ -417,7 +417,7 @@ def test_templates_that_cannot_be_used_are_refused(tmp_path):
     with pytest.raises(UserError, match="not valid Jinja at line 2"):
         chat_with("one\n{% for %}").stop_token()
     with pytest.raises(UserError, match="nested too deeply"):
-        chat_with("{% if x %}" * 500 + "{% endif %}" * 500)
+        chat_with("{% if x %}" * 500 + "{% endif %}" * 500).stop_token()
     with pytest.raises(UserError, match="Give --chat-template"):
         chat_with(None).render(CHAT)
     with pytest.raises(UserError, match="Give a file, or chatml"):
