@@ -6,6 +6,7 @@ import time
 
 NAMES = (
     "steps",
+    "host",
     "parallel",
     "loss",
     "masks",

@@ -21,7 +21,7 @@ PEERS = {"transformers": False, "transformers, with logits_to_keep": True}
 def ours(folder: str, prompts: list[list[int]]) -> Iterator[float]:
     """The first update decodes greedily, so that both sides learn from the same tokens."""
     from megalm.cli.parser import parse
-    from megalm.launch import cpu as malloc
+    from megalm.launch import cpu
     from megalm.tasks.rl.ppo.config import PpoSettings
     from megalm.tasks.rl.ppo.data import RECIPE
     from megalm.tasks.rl.ppo.task import PPO
@@ -32,7 +32,7 @@ def ours(folder: str, prompts: list[list[int]]) -> Iterator[float]:
 
     device, data, size = this_device(), Path(folder, "rows.jsonl"), len(prompts)
     if device.type == "cpu":  # As the command sets up its ranks.
-        malloc.keep_freed_memory()
+        cpu.keep_freed_memory()
         torch.set_flush_denormal(True)
     data.write_text("\n".join(json.dumps({"ids": prompt}) for prompt in prompts))
     paths = ["--init-from", folder, "--reward-model", f"{folder}/reward", "--train-data", str(data)]

@@ -16,7 +16,7 @@ from megalm.cli.parser import parse
 from megalm.config.data import MaskFlags
 from megalm.data.example import Example
 from megalm.data.pretraining.masks import Row, make_example
-from megalm.launch import cpu as malloc
+from megalm.launch import cpu
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tasks.pretrain.data import outline
 from megalm.training.loader import Loader
@@ -58,6 +58,7 @@ def llama_sizes(layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, v
 NO_DROPOUT = dict(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
 GPT2 = Workload("GPT-2", "gpt2", dict(n_layer=3, n_embd=128, n_inner=128, n_head=8, vocab_size=50257) | NO_DROPOUT, 4)
 LLAMA = Workload("Llama", "llama", llama_sizes(4, 512, 1408, 8, 4, 32000), 2)
+NARROW = Workload("Narrow Llama", "llama", llama_sizes(32, 32, 88, 4, 2, 256), batch=1, length=16)
 LLAMA_1B = Workload(
     "Llama 1B", "llama", llama_sizes(16, 2048, 8192, 32, 8, 128256) | dict(tie_word_embeddings=True), 4, 2048
 )
@@ -85,7 +86,7 @@ def set_up_as_a_rank() -> str:
     """Sets this process up as the commands do their ranks, and gives the flag of the device's default precision."""
     if this_device().type == "cuda":
         return " --bf16"
-    malloc.keep_freed_memory()
+    cpu.keep_freed_memory()
     torch.set_flush_denormal(True)
     return ""
 

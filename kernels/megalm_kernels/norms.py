@@ -41,7 +41,7 @@ class _CpuRmsNorm(torch.autograd.Function):
         x, weight, rstd = ctx.saved_tensors
         grad, rstd = grad.contiguous(), rstd.contiguous()
         # LayerNorm's fused backward with a zero mean differs from RMSNorm's by one term per row, added back below.
-        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward.default(
             grad, x, weight.shape, torch.zeros_like(rstd), rstd, weight, None, [True, ctx.needs_input_grad[1], False]
         )
         return grad_x.add_((grad @ weight).unsqueeze(-1).mul_(rstd), alpha=1 / x.shape[-1]), grad_weight, None

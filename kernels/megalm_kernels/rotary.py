@@ -19,46 +19,36 @@ def rotary(qkv: Tensor, cos: Tensor, sin: Tensor, q_heads: int, kv_heads: int) -
     return _Rotary.apply(qkv, cos, sin, sizes)
 
 
-def _parts(x: Tensor, half: int) -> list[Tensor]:
-    return x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
-
-
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second, rest = _parts(x, cos.shape[-1])
+    half = cos.shape[-1]
+    first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
     return torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype), rest], -1)
 
 
-def _rotate_into(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second, rest = _parts(x, cos.shape[-1])
-    out_first, out_second, out_rest = _parts(out, cos.shape[-1])
-    torch.addcmul(first * cos, second, sin, value=-1, out=out_first)
-    torch.addcmul(second * cos, first, sin, out=out_second)
-    out_rest.copy_(rest)
-    return out
+def _rotate_heads(qkv: Tensor, cos: Tensor, sin: Tensor, heads: int, direction: int) -> None:
+    """Rotates the first `heads` heads of `qkv` in place, forwards (1) or back (-1)."""
+    half = cos.shape[-1]
+    rotated = qkv.narrow(1, 0, heads)
+    first, second = rotated.narrow(2, 0, half), rotated.narrow(2, half, half)
+    new_first = torch.addcmul(first * cos, second, sin, value=-direction)
+    torch.addcmul(second * cos, first, sin, value=direction, out=second)
+    first.copy_(new_first)
 
 
 class _Rotary(torch.autograd.Function):
-    """Saves only cos and sin for backward, and writes the gradients of q, k and v into one buffer."""
+    """Saves only cos and sin for backward. Queries and keys are neighbours in `qkv`, and so rotate together."""
 
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
         ctx.save_for_backward(cos, sin)
-        ctx.sizes = sizes
-        ctx.shape = qkv.shape
-        q, k, v = qkv.split(sizes, dim=1)
-        return (
-            _rotate_into(q.new_empty(q.shape), q, cos, sin),
-            _rotate_into(k.new_empty(k.shape), k, cos, sin),
-            v.clone(memory_format=torch.contiguous_format),  # A view would keep all of qkv alive until backward.
-        )
+        ctx.heads = sizes[0] + sizes[1]
+        out = qkv.clone(memory_format=torch.contiguous_format)
+        _rotate_heads(out, cos, sin, ctx.heads, 1)
+        return torch.unsafe_split_with_sizes(out, sizes, 1)
 
     @staticmethod
-    def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
         cos, sin = ctx.saved_tensors
-        result = grad_q.new_empty(ctx.shape)
-        q, k, v = result.split(ctx.sizes, dim=1)
-        negative_sin = -sin
-        _rotate_into(q, grad_q, cos, negative_sin)
-        _rotate_into(k, grad_k, cos, negative_sin)
-        v.copy_(grad_v)
-        return result, None, None, None
+        grad = torch.cat(grads, 1)
+        _rotate_heads(grad, cos, sin, ctx.heads, -1)
+        return grad, None, None, None

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -64,25 +67,38 @@ class Segments:
             return self
         return replace(self, index=_dynamic(self.host_index().pin_memory().to(device, non_blocking=True)))
 
-    @property
+    # What follows from the boundaries is cached, because every layer of a micro-batch asks for it.
+
+    @cached_property
     def offsets(self) -> np.ndarray:
         return self.host.numpy()[: len(self.host) // 2 + 1]
 
-    @property
+    @cached_property
     def prefixes(self) -> np.ndarray:
         """Each segment's bidirectional length; 0 where it is plain causal."""
         return self.host.numpy()[len(self.host) // 2 + 1 :]
 
-    @property
+    @cached_property
     def lengths(self) -> np.ndarray:
         return np.diff(self.offsets)
 
+    @cached_property
+    def causal_batch(self) -> tuple[int, int] | None:
+        """(rows, length) if the segments are an ordinary batch: all causal, and all of one length."""
+        run, *others = self._runs
+        return None if others or run.prefix else (run.rows, run.length)
+
     def runs(self) -> Iterator[Run]:
+        return iter(self._runs)
+
+    @cached_property
+    def _runs(self) -> list[Run]:
         offsets, lengths, prefixes = self.offsets, self.lengths, self.prefixes
         changes = np.flatnonzero((lengths[1:] != lengths[:-1]) | (prefixes[1:] != prefixes[:-1])) + 1
-        firsts = [0, *changes.tolist()]
-        for first, end in zip(firsts, [*firsts[1:], len(lengths)], strict=True):
-            yield Run(int(offsets[first]), end - first, int(lengths[first]), int(prefixes[first]))
+        edges = pairwise([0, *changes.tolist(), len(lengths)])
+        return [
+            Run(int(offsets[first]), end - first, int(lengths[first]), int(prefixes[first])) for first, end in edges
+        ]
 
     def host_index(self) -> Tensor:
         """The int32 index arrays that `to` copies to a GPU, concatenated on the CPU."""
@@ -94,6 +110,10 @@ class Segments:
         "Late" queries take a causal call, aligned to the lower right. If there are prefixes, the "early" queries, which
         are all of a prefix's positions but the last, take a second, unmasked call on the prefix's keys.
         """
+        return self._varlen_calls
+
+    @cached_property
+    def _varlen_calls(self) -> list[VarlenCall]:
         if self.index is None:
             raise ValueError("these segments are on the host only; pass segments.to(device)")
         lengths, prefixes = self.lengths, self.prefixes
@@ -141,5 +161,6 @@ def _offsets(lengths: np.ndarray) -> np.ndarray:
 
 
 def _dynamic(table: Tensor) -> Tensor:
-    torch._dynamo.maybe_mark_dynamic(table, 0)
+    if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and importing the compiler takes seconds.
+        torch._dynamo.maybe_mark_dynamic(table, 0)
     return table

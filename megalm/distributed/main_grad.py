@@ -32,6 +32,8 @@ class MainGrad:
 class ParameterProvider:
     """What the model's modules see of an optimizer back end. This base class only hands out the parameters."""
 
+    watches_backward = True  # False spares the model the hooks that call `after_backward`.
+
     def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
         self.parameters = parameters
 

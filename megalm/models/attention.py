@@ -39,13 +39,15 @@ class Attention(nn.Module):
         self.out = RowParallelLinear(build / "out", spec.output_bias)
 
     def forward(self, hidden: Tensor, context: AttentionContext) -> Tensor:
-        qkv = self.qkv(hidden).unflatten(1, (-1, self.spec.head_size))
-        q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 1)
+        sizes = [self.heads, self.kv_heads, self.kv_heads]
+        qkv = self.qkv(hidden).view(-1, sum(sizes), self.spec.head_size)
         if self.spec.qk_norm:
-            q, k = self.q_norm(q)[0], self.k_norm(k)[0]
-            qkv = torch.cat([q, k, v], 1)
+            q, k, v = qkv.split(sizes, 1)
+            qkv = torch.cat([self.q_norm(q)[0], self.k_norm(k)[0], v], 1)
         if context.angles:
             q, k, v = self.kernels.rotary(qkv, *context.angles, self.heads, self.kv_heads)
+        else:
+            q, k, v = qkv.split(sizes, 1)
         if context.cached:
             return self.out(context.cached(q, k, v).flatten(1))
 

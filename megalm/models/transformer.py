@@ -60,7 +60,8 @@ class TransformerLayer(nn.Module):
             return residual + self._dropout(in_tiles(self.mlp, normed, self.mlp_tiles))
 
     def _dropout(self, branch: Tensor) -> Tensor:
-        return F.dropout(branch, self.spec.hidden_dropout, self.training)
+        probability = self.spec.hidden_dropout
+        return F.dropout(branch, probability) if probability and self.training else branch
 
 
 class Transformer(nn.Module):
@@ -127,7 +128,7 @@ class Transformer(nn.Module):
         self.provider.before_forward(unit)
         # The backward pass has left a unit once the unit's input has its gradient. For a stage's first unit the back
         # end knows that without a hook.
-        if hidden.grad_fn is not None:
+        if self.provider.watches_backward and hidden.grad_fn is not None:
             hidden.register_hook(lambda _: self.provider.after_backward(unit))
 
     def _embed(self, tokens: Tensor, positions: Tensor, seed: int) -> Tensor:

@@ -45,26 +45,28 @@ class AdamW(Optimizer):
     def step(
         self, master: Tensor, grad: Tensor, state: Mapping[str, Tensor], steps: Tensor, lr: float, scale: GradScale
     ) -> None:
-        from torch.optim.adamw import adamw  # The planner imports this module without torch.
+        import torch  # The planner imports this module without torch.
 
-        adamw(
+        # The kernel behind torch.optim.AdamW(fused=True). That wrapper would import the compiler, for seconds.
+        steps.add_(1)
+        torch._fused_adamw_(
             [master],
             [grad],
             [state[EXP_AVG]],
             [state[EXP_AVG_SQ]],
             [],
             [steps],
-            fused=True,
-            grad_scale=scale.divisor,
-            found_inf=scale.found_inf,
-            amsgrad=False,
+            lr=lr,
             beta1=self.beta1,
             beta2=self.beta2,
-            lr=lr,
             weight_decay=self.weight_decay,
             eps=self.eps,
+            amsgrad=False,
             maximize=False,
+            grad_scale=scale.divisor,
+            found_inf=scale.found_inf,
         )
+        steps.sub_(scale.found_inf)
 
 
 def optimizer_for(group: str, flags: OptimizerFlags) -> Optimizer:

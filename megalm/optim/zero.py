@@ -96,6 +96,7 @@ class NativeBackend(Backend):
         fragments = [fragment for bucket in self.buckets for fragment in bucket.fragments(bucket.gradient_shard)]
         self.grad_sync = GradSync(fragments, config.mesh)
         self.wgrad_store = WeightGradStore()
+        self.watches_backward = config.mesh.dp_cp.size > 1  # Otherwise there is no reduction to start early.
         self.unreduced = list(self.buckets)
         self.finishing: list[str] = []  # The units whose last backward pass of this step is running.
         self.finished: set[str] = set()

@@ -30,7 +30,8 @@ def run_schedule(model: Model, name: str, batches: Sequence[Batch], finish: Fini
     """Runs the micro-batches through the pipeline. `name` is a --pipeline-schedule, or `forward` for no gradients."""
     pp = model.mesh.pp
     training = name != "forward"
-    model.backend.module.train(training)
+    if model.backend.module.training != training:
+        model.backend.module.train(training)
     runner = _Runner(model, batches, finish, step, defer=name == "zero-bubble")
     handlers = {FORWARD: runner.forward, BACKWARD: runner.backward, WEIGHTS: runner.weights}
     handlers |= {SEND: runner.send, RECEIVE: runner.receive}

@@ -95,7 +95,10 @@ def _runs(segments: Segments, heads: int, dropout: Dropout) -> Iterator[Run]:
 
 
 def _batch(run: Run, *tensors: Tensor) -> list[Tensor]:
-    return [x.narrow(0, run.start, run.rows * run.length).unflatten(0, (run.rows, run.length)) for x in tensors]
+    tokens = run.rows * run.length
+    if tokens < tensors[0].shape[0]:
+        tensors = tuple(x.narrow(0, run.start, tokens) for x in tensors)
+    return [x.view(run.rows, run.length, *x.shape[1:]) for x in tensors]
 
 
 def _concatenate(results: Iterator[Sequence[Tensor]], tokens: int) -> list[Tensor]:
@@ -104,7 +107,7 @@ def _concatenate(results: Iterator[Sequence[Tensor]], tokens: int) -> list[Tenso
     start = 0
     for result in results:
         parts = [x.flatten(0, 1) for x in result]
-        if len(parts[0]) == tokens:
+        if parts[0].shape[0] == tokens:
             return [x.contiguous() for x in parts]
         outputs = outputs or [x.new_empty(tokens, *x.shape[1:]) for x in parts]
         for output, part in zip(outputs, parts, strict=True):
@@ -120,7 +123,7 @@ def _swap_length_and_heads(*tensors: Tensor) -> list[Tensor]:
 def _cpu_forward(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, dropout: Dropout
 ) -> tuple[Tensor, Tensor]:
-    out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
+    out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
         *_swap_length_and_heads(q, k, v), dropout.rate, causal, scale=scale
     )
     return out.transpose(1, 2), lse.transpose(1, 2)
@@ -139,7 +142,7 @@ def _cpu_backward(
 ) -> list[Tensor]:
     inputs = _swap_length_and_heads(grad, q, k, v, out, lse)
     return _swap_length_and_heads(
-        *aten._scaled_dot_product_flash_attention_for_cpu_backward(*inputs, dropout.rate, causal, scale=scale)
+        *aten._scaled_dot_product_flash_attention_for_cpu_backward.default(*inputs, dropout.rate, causal, scale=scale)
     )
 
 

@@ -1,10 +1,11 @@
 """Attention over the segments of a flat sequence, and the choice of kernel.
 
-The kernel choice and every loop over segments run inside one custom operator, so torch.compile does not recompile when
-the segment boundaries change.
+Under torch.compile the kernel choice and every loop over segments run inside one custom operator, so that nothing is
+recompiled when the segment boundaries change. Eager calls bypass that operator, whose dispatch can outlast the kernel.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -47,13 +48,14 @@ def attention(
     head_size = q.shape[2]
     if q.is_cuda and head_size % ALIGNMENT:
         q, k, v = (F.pad(x, (0, -head_size % ALIGNMENT)) for x in (q, k, v))
-    if q.is_cuda and not torch.compiler.is_compiling() and (rows := _sdpa_batch_size(q, segments, dropout)):
-        # SDPA may dispatch to a faster kernel for this GPU, such as cuDNN's.
-        q, k, v = (_aligned(x).unflatten(0, (rows, -1)).transpose(1, 2) for x in (q, k, v))
-        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=head_size**-0.5, enable_gqa=True)
-        out = out.transpose(1, 2).flatten(0, 1)
+    scale = head_size**-0.5
+    # Tensor subclasses may be fake tensors, whose segment offsets cannot be read.
+    if torch.compiler.is_compiling() or type(q) is not Tensor or q.is_meta:
+        out, _ = _forward(q, k, v, segments.host, segments.index, seed if dropout else None, scale, dropout)
+    elif rows := _sdpa_batch_size(q, segments, dropout):
+        out = _sdpa(q, k, v, rows, scale)
     else:
-        out, _ = _forward(q, k, v, segments.host, segments.index, seed if dropout else None, head_size**-0.5, dropout)
+        out = _EagerAttention.apply(q, k, v, segments, seed if dropout else None, scale, dropout)
     return (out if out.shape[2] == head_size else out[:, :, :head_size]).contiguous()
 
 
@@ -79,7 +81,7 @@ def _preferred_kernel(device: torch.device, dtype: torch.dtype, dropout: float, 
 
 def _choose_kernel(q: Tensor, segments: Segments, dropout: float) -> Kernel:
     """The preferred kernel, or a fallback if the segments exceed its launch grid or its dropout indexing."""
-    if segments.offsets[-1] != len(q):
+    if segments.offsets[-1] != q.shape[0]:
         raise ValueError(f"the segments cover {segments.offsets[-1]} tokens, but there are {len(q)}")
     kernel = _preferred_kernel(q.device, q.dtype, dropout, q.shape[2])
     if kernel is FLASH_VARLEN and len(segments.prefixes) > MAX_GRID:
@@ -90,15 +92,25 @@ def _choose_kernel(q: Tensor, segments: Segments, dropout: float) -> Kernel:
 
 
 def _sdpa_batch_size(q: Tensor, segments: Segments, dropout: float) -> int:
-    """The batch size if the segments form an ordinary causal batch that SDPA is sure to fuse, else 0.
-
-    Tensor subclasses give 0, because they may be fake tensors whose segment offsets cannot be read.
-    """
-    if dropout or type(q) is not Tensor or _choose_kernel(q, segments, dropout) is not FLASH_VARLEN:
+    """The batch size if the segments form an ordinary causal batch that SDPA is sure to fuse, else 0."""
+    if dropout or not segments.causal_batch:
         return 0
-    run = next(segments.runs())
+    rows, length = segments.causal_batch
+    kernel = _choose_kernel(q, segments, dropout)
+    if kernel is FLASH_CPU:
+        return 0 if torch.is_autocast_enabled("cpu") else rows
     # cuDNN compiles a kernel for each shape, so keep the irregular lengths of fine-tuning batches away from SDPA.
-    return run.rows if run.rows * run.length == len(q) and not run.prefix and run.length % 128 == 0 else 0
+    return rows if kernel is FLASH_VARLEN and q.is_cuda and length % 128 == 0 else 0
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, rows: int, scale: float) -> Tensor:
+    """Causal attention by torch's own operator, whose backward pass runs without Python."""
+    q, k, v = (_aligned(x).view(rows, -1, *x.shape[1:]).transpose(1, 2) for x in (q, k, v))
+    if q.is_cuda:  # SDPA may dispatch to a faster kernel for this GPU, such as cuDNN's.
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+    else:
+        out, _ = torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=True, scale=scale)
+    return out.transpose(1, 2).flatten(0, 1)
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -112,8 +124,25 @@ def _run(
 ) -> Any:
     kernel = _choose_kernel(tensors[0], segments, rate)
     dropout = Dropout(rate, 0 if seed is None else int(seed))
-    with torch.autocast(tensors[0].device.type, enabled=False):
+    device_type = tensors[0].device.type
+    with torch.autocast(device_type, enabled=False) if torch.is_autocast_enabled(device_type) else nullcontext():
         return (kernel.backward if backward else kernel.forward)(*tensors, segments, scale, dropout)
+
+
+class _EagerAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, seed: Tensor | None, scale: float, rate: float
+    ) -> Tensor:
+        ctx.arguments = (segments, seed, scale, rate)
+        out, lse = _run(False, [*map(_aligned, (q, k, v))], *ctx.arguments)
+        ctx.save_for_backward(q, k, v, out, lse)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse = ctx.saved_tensors
+        return *_run(True, [*map(_aligned, (grad.contiguous(), q, k, v)), out, lse], *ctx.arguments), *[None] * 4
 
 
 @torch.library.custom_op("megalm::attention", mutates_args=())
