@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.graph import save_on_cpu
 
 from megalm.distributed.pipeline.stages import Stage
 from megalm.distributed.seeds import derive_seed
@@ -19,7 +18,7 @@ from megalm.models.attention import Attend, AttentionContext
 from megalm.models.blocks import LayerSpec, RopeSpec
 from megalm.models.heads import LMHead, ScalarHead
 from megalm.models.norm import Norm
-from megalm.models.recompute import checkpoint_activations, in_tiles, recompute_in_backward
+from megalm.models.recompute import checkpoint_activations, in_tiles, offload_to_cpu, recompute_in_backward
 from megalm.models.rope import Rotary
 from megalm.models.spec import ModelSpec
 from megalm_kernels import Segments
@@ -102,7 +101,7 @@ class Transformer(nn.Module):
             self._enter(f"layers.{number}", hidden)
             context = AttentionContext(segments, angles)
             if self.options.recompute == "full":
-                with save_on_cpu(pin_memory=hidden.is_cuda) if self.options.offload_activations else nullcontext():
+                with offload_to_cpu() if self.options.offload_activations else nullcontext():
                     hidden = checkpoint_activations(self._layer, hidden, context, number, seed)
             else:
                 hidden = self._layer(hidden, context, number, seed)
