@@ -14,7 +14,8 @@ CACHE_VARIABLE = "MEGALM_MODEL_CACHE"
 CACHE_VARIABLES = (CACHE_VARIABLE, "TRANSFORMERS_CACHE")
 # Without one of these files a tokenizer still opens, but is silently another one.
 SETTINGS = ["tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"]
-OLDER_SETTINGS = ["special_tokens_map.json", "added_tokens.json"]  # A tokenizer.json has their tokens too.
+# Older files of special tokens. A tokenizer.json also lists their tokens.
+OLDER_SETTINGS = ["special_tokens_map.json", "added_tokens.json"]
 
 
 def resolve_folder(name_or_path: str, patterns: list[str]) -> Path:
@@ -62,7 +63,7 @@ def _cache_for(name: str, patterns: list[str]) -> str:
 
 
 def _download(name: str, patterns: list[str], cache: str) -> Path:
-    """If the hub cannot be reached, its client falls back on the cache."""
+    """Downloads the matching files. If the hub cannot be reached, its client falls back on the cache."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 

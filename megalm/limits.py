@@ -1,6 +1,6 @@
 """The largest values of the settings whose size drives a loop or an allocation. docs/training.md lists them."""
 
-WHOLE_NUMBER = 2**63 - 1  # The limit of every other whole number, except a seed.
+WHOLE_NUMBER = 2**63 - 1  # The limit of every whole-number flag that LIMITS does not list, except a seed.
 LOCAL_RANKS = 512
 SCHEDULE_PASSES = 20_000  # Stages x micro-batches in a drawing of `megalm schedule`.
 SETTINGS_FILE_BYTES = 16 * 2**20

@@ -29,7 +29,7 @@ def optimizer_step_key(model: str) -> str:
 def build_index(
     step: int, configs: Mapping[str, ModelConfig], state: Json, rank_files: Iterable[Json], attachments: Json
 ) -> bytes:
-    """Each of `rank_files` has a rank's file `name`, the `file`'s size and checksums, and the `shards` in it."""
+    """Builds index.json. Each of `rank_files` has a file's `name`, its size and checksums, and its `shards`."""
     files: Json = {}
     tensors: Json = {}
     for entry in rank_files:

@@ -10,7 +10,7 @@ from megalm.errors import UserError
 
 
 def open_model(name: str, weights: bool = True) -> ModelSource:
-    """`name` is a megalm run's folder or one checkpoint's, or a Hugging Face folder, config.json or hub name.
+    """Opens a megalm run's folder or one checkpoint's, or a Hugging Face folder, config.json or hub name.
 
     If `weights` is false, only the config of a Hugging Face model is read, and no weights are downloaded.
     """

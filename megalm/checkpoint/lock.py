@@ -40,7 +40,8 @@ class Lease:
             folder.mkdir(parents=True, exist_ok=True)
             with file_lock(self.path, wait=True):
                 self._refuse_if_held(me)
-                self.notices += remove_leftovers(folder)  # Before writing the lease: they may have filled the disk.
+                # Leftovers may have filled the disk, so remove them before writing the lease.
+                self.notices += remove_leftovers(folder)
                 for unfinished in folder.glob(f".{LEASE}.*.partial"):
                     unfinished.unlink()
                 with atomic_write(self.path) as temporary:

@@ -38,7 +38,7 @@ Configs = Mapping[str, ModelConfig]
 
 
 class HostCopy(NamedTuple):
-    shard: TensorShard  # Its view is on the meta device: only the shape and dtype are kept.
+    shard: TensorShard  # The shard's view is on the meta device: only its shape and dtype are kept.
     bands: list[Tensor]  # The shard's values, in consecutive bands of rows.
 
 
@@ -136,7 +136,7 @@ class Checkpointer:
         )
         configs = {model: model_config for model, (_, model_config) in models.items()}
         arguments = (step, copies, configs, json.loads(json.dumps(state)), dict(files))
-        # Not a daemon, so that the interpreter waits for the checkpoint before it exits.
+        # The writer is not a daemon thread, so the interpreter waits for the checkpoint before it exits.
         self._writer = threading.Thread(target=self._write, args=arguments, name="megalm-save", daemon=False)
         self._writer.start()
 

@@ -84,7 +84,8 @@ def some_of(names: Collection[str]) -> str:
 
 class OptimizerState(NamedTuple):
     step: int
-    tensors: Mapping[str, Mapping[str, StoredTensor]]  # By the optimizer's name for the state, then by parameter.
+    # The tensors, by the optimizer's name for the state and then by parameter.
+    tensors: Mapping[str, Mapping[str, StoredTensor]]
 
 
 @dataclass(eq=False)
@@ -97,8 +98,9 @@ class ModelSource:
     dtype: str  # The default dtype of an export.
     weights: Mapping[str, StoredTensor] = field(repr=False)
     open_optimizer_state: Callable[[], OptimizerState] = field(repr=False)
-    attachments: list[File] = field(repr=False)  # Tokenizer files and the like.
-    shard_files: list[File] = field(default_factory=list, repr=False)  # Empty for a Hugging Face model.
+    attachments: list[File] = field(repr=False)  # The stored files other than tensors, such as the tokenizer's.
+    # The ranks' tensor files. A Hugging Face model has none.
+    shard_files: list[File] = field(default_factory=list, repr=False)
     state: dict[str, Any] | None = None  # The trainer's state. None for a Hugging Face model.
     step: int = 0
     notices: list[str] = field(default_factory=list)

@@ -73,7 +73,8 @@ def as_yaml(settings: object) -> str:
 
 def _read_words(parser: Parser, words: Sequence[str], names: Mapping[str, Flag], refusals: Refusals) -> dict[str, Any]:
     """The text of each known flag. An unknown flag is recorded, and skipped with its values."""
-    listed = {name: flag for name, flag in names.items() if flag.group}  # Megatron's have no group, nor a --no- form.
+    # Megatron's flags are not listed in the help, and have no --no- form.
+    listed = {name: flag for name, flag in names.items() if flag.group}
     negated = [f"no_{name}" for name, flag in listed.items() if flag.kind is bool]
     known = spellings_of([*names, *negated, "config", "help", "local_rank"])
     kept = []
@@ -94,7 +95,7 @@ def _read_words(parser: Parser, words: Sequence[str], names: Mapping[str, Flag],
     except UserError:
         refusals.raise_any()  # The skipped words may have held a positional argument.
         raise
-    given.pop("local_rank", None)  # Added by launchers, which also set LOCAL_RANK.
+    given.pop("local_rank", None)  # Launchers add this flag, and also set LOCAL_RANK.
     return given
 
 
@@ -158,7 +159,7 @@ def _read_file(path: Path, names: Mapping[str, Flag], refusals: Refusals) -> dic
         else:
             entry = [item.value for item in items] if isinstance(node, yaml.SequenceNode) else node.value
             if flag.many and isinstance(entry, str) and NUMBER_FIRST.match(entry):
-                entry = entry.split()  # As on a command line: `32 32 1000`, or `0.7 web 0.3 code`.
+                entry = entry.split()  # Split the value as on a command line: `32 32 1000`, or `0.7 web 0.3 code`.
             with refusals.collecting(place):
                 values[flag.name] = flag.read(entry)
     return values

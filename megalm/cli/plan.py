@@ -22,7 +22,7 @@ ABOUT = (
 def main(words: Sequence[str]) -> int:
     given = given_flags(PlanSettings, words, "plan", ABOUT, REPLACED)
     everything = build_settings(PlanSettings, given)
-    from megalm.plan.advice import no_plan, record_of, table_of  # After parsing, so that --help is quick.
+    from megalm.plan.advice import no_plan, record_of, table_of  # Imported after parsing, so that --help is quick.
     from megalm.plan.candidate import Problem
     from megalm.plan.problem import find_machine, find_model, with_deepspeed_file
     from megalm.plan.search import best_plans

@@ -20,7 +20,7 @@ def training_flags(name: str, package: str, words: Sequence[str], as_text: bool 
 
 
 def training_settings(name: str, package: str, words: Sequence[str]) -> tuple[Settings, bool]:
-    """The settings, and whether they are those of pretraining's demo."""
+    """Parses a training command's flags. Also returns whether they select pretraining's demo."""
     given = training_flags(name, package, words)
     settings: Settings = build_settings(import_module(f"{package}.config").SETTINGS, given)
     if not (isinstance(settings, PretrainSettings) and is_demo(settings, words)):
@@ -31,7 +31,7 @@ def training_settings(name: str, package: str, words: Sequence[str]) -> tuple[Se
 
 def train_command(name: str, package: str, words: Sequence[str]) -> int:
     settings, demo = fail_together(training_settings, name, package, words)
-    from megalm.cli import train  # After parsing, so that --help is quick.
+    from megalm.cli import train  # Imported after parsing, so that --help is quick.
 
     recipe, world = import_module(f"{package}.data").RECIPE, train.launcher_world()
     if settings.training.print_config:

@@ -38,7 +38,7 @@ def launcher_world() -> int | None:
 
 
 def print_config(recipe: Recipe[SettingsT, DataT], settings: SettingsT) -> int:
-    """Leaves out the values that merely follow from this layout, so that the file suits other layouts too."""
+    """Prints the settings as YAML, without the values that only follow from this layout."""
     run = fail_together(lambda: recipe.outline(settings, find_start(settings), launcher_world()))
     config, layout = run.config, run.settings.layout
     given = flag_values(run.settings.model)
@@ -71,7 +71,7 @@ def print_lines(lines: list[str]) -> int:
 
 
 def start(run: Run, task: str, demo: bool = False) -> int:
-    """Trains. `task` is `module:Class`, which only the ranks import: the launcher never loads torch."""
+    """Starts training. `task` is `module:Class`, which only the ranks import: the launcher never loads torch."""
     fail_together(check_publishing, run.settings.reports, run.settings.export.folder is not None)
     run, devices = fail_together(_choose_devices, run, demo)
     finished = is_finished(run)

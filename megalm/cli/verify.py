@@ -17,7 +17,7 @@ ABOUT = (
 
 def main(words: Sequence[str]) -> int:
     settings, demo = fail_together(_settings, words)
-    from megalm.cli import train  # After parsing, so that --help is quick.
+    from megalm.cli import train  # Imported after parsing, so that --help is quick.
     from megalm.tasks.pretrain.data import RECIPE
 
     run = fail_together(prepare_trial, settings, train.launcher_world())

@@ -1,4 +1,4 @@
-"""Runs the megalm command that another trainer's command line stands for, with that trainer's launcher and folder."""
+"""Runs another trainer's command line as a megalm command, reading its launcher's settings and using its folders."""
 
 import itertools
 import math
@@ -26,17 +26,17 @@ from megalm.hub import CACHE_VARIABLE
 from megalm.launch.environment import launcher_ranks
 from megalm.launch.start import fail_together
 
-# In the order of torch's codes, which start at 1.
+# FSDP's sharding strategies, in the order of torch's numeric codes, which start at 1.
 FSDP_STAGES = {"FULL_SHARD": 3, "SHARD_GRAD_OP": 2, "NO_SHARD": 0, "HYBRID_SHARD": 3, "HYBRID_SHARD_ZERO2": 2}
 PRECISIONS = {"no": "fp32", "fp16": "fp16", "bf16": "bf16"}
 CHECKPOINTS, EXPORT, METRICS = "checkpoints", "huggingface", "metrics.jsonl"
-NEVER = 10**9  # As an interval, only at the end. As a number of batches, all of them.
-MOVED = "compat/moved-aside"  # A key in the ranks' store.
+NEVER = 10**9  # As an interval this means only at the end, and as a number of batches it means all of them.
+MOVED = "compat/moved-aside"  # The rendezvous store's key that says that rank 0 has moved an earlier run aside.
 MODELS = ("init_from", "model_config", "reward_model")
 
 
 def global_batch(call: Call, each: int, sharing: int = 1) -> int:
-    """Upstream's batch, in which every `sharing` ranks take `each` samples. megalm's layout flags only cut it anew."""
+    """The upstream trainer's global batch size, in which each group of `sharing` ranks takes `each` samples."""
     if "global_batch_size" in call.native:
         return int(call.native["global_batch_size"])
     ranks, layout = launcher_ranks(), {"cp": sharing} | call.native
@@ -58,7 +58,7 @@ def fsdp_stage(call: Call, strategy: str | None = None) -> int:
 
 
 def accelerate_values(call: Call) -> Values:
-    """`accelerate launch` hands its configuration file to the ranks as variables."""
+    """The megalm flags for the accelerate configuration, which `accelerate launch` passes as variables."""
     precision = _variable("MIXED_PRECISION") or "no"
     if precision not in PRECISIONS:
         raise UserError(f"accelerate's mixed_precision cannot be {precision}. Use {', '.join(PRECISIONS)}.")
@@ -96,13 +96,13 @@ def outputs_in(call: Call, folder: str) -> Values:
 
 
 def run_in(name: str) -> str:
-    """The megalm run inside an output folder; any other name as it is."""
+    """The megalm run inside the output folder `name` if there is one, and otherwise `name` itself."""
     inside = os.path.join(name, CHECKPOINTS)
     return inside if os.path.isdir(inside) else name
 
 
 def start_afresh(call: Call, values: Values) -> None:
-    """Moves an earlier run aside, on the first rank and before the others look. A restarted job keeps its own."""
+    """Rank 0 moves an earlier run aside before the other ranks open the folder. A restarted job keeps its run."""
     if call.printing or any(os.environ.get(name, "0") not in ("", "0") for name in RESTART_COUNTS):
         return
     ranks = launcher_ranks()
@@ -182,7 +182,7 @@ def _cache_variables(call: Call) -> dict[str, str]:
 
 
 def settings_of(call: Call, values: Values) -> Settings:
-    """The settings as far as they can be told without the model."""
+    """The command's settings, as far as they can be resolved without opening the model."""
     settings: Settings = parse(call.program.settings, words_of(values), call.program.command, "")
     layout, ranks = settings.layout, launcher_ranks()
     dp = layout.dp or (max(1, ranks.world // (layout.tp * layout.pp * layout.cp)) if ranks else 1)

@@ -19,7 +19,7 @@ OWNERS = {"openwebtext": "Skylion007", "wikitext": "Salesforce", "c4": "allenai"
 
 
 def splits_of(call: Call, name: str, config: str | None = None, usual: tuple[str, ...] = ()) -> Splits:
-    """If `usual` names splits, a hub data set is assumed to have them, and the hub is not contacted."""
+    """The data set's splits. If `usual` names some, a hub data set is assumed to have them, without asking."""
     if (local := Path(name).expanduser()).exists():
         return local_splits(local, config)
     name = f"{OWNERS[name]}/{name}" if name in OWNERS else name
@@ -59,7 +59,7 @@ def split_in(splits: Splits, split: str, name: str) -> tuple[str, ...]:
 
 
 def _hub_split_names(call: Call, name: str, config: str | None) -> tuple[str, ...]:
-    """The names are cached, so that a job that resumes needs no network."""
+    """A hub data set's split names. They are cached, so that a job that resumes needs no network."""
     cache = open_cache(call.native.get("data_cache_path"))
     path = cache.path("splits", (name, config or ""))
     with suppress(OSError, ValueError):

@@ -84,7 +84,7 @@ def read(program: Program, words: Sequence[str]) -> Call:
     refusals = Refusals(megatron.REPLACED)
     megatron_values = {}
     for typed, texts in _flags_with_values(words):
-        if _snake(typed) == "local_rank":  # Added by launchers, which also set LOCAL_RANK.
+        if _snake(typed) == "local_rank":  # Launchers add this flag, and also set LOCAL_RANK.
             continue
         name, negated = _find_option(typed, program.options)
         own, turned_off = _find_option(typed, switches)

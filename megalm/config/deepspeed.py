@@ -136,7 +136,8 @@ def _checked_entries(path: str) -> tuple[dict[str, Any], Refusals]:
             entries.setdefault(DEPRECATED_OFFLOADS[key], "cpu" if value else "none")
         elif value not in (None, AUTO):
             entries[DEPRECATED_KEYS.get(key, key)] = value
-    if entries.get("optimizer.params.max_grad_norm") and "gradient_clipping" not in entries:  # Its old name.
+    # This is the key's old name.
+    if entries.get("optimizer.params.max_grad_norm") and "gradient_clipping" not in entries:
         entries["gradient_clipping"] = entries.pop("optimizer.params.max_grad_norm")
     if str(entries.get("optimizer.type")).lower() in ADAM_KERNELS:
         entries["optimizer.type"] = "Adam"
@@ -160,7 +161,8 @@ def tuning_in(path: str) -> dict[str, Any]:
 
 def _read_json(path: str) -> list[tuple[str, Any]]:
     try:
-        document = json.loads(read_settings_file(Path(path), "--deepspeed_config"))  # It detects a BOM and UTF-16.
+        # json.loads detects a byte-order mark and UTF-16.
+        document = json.loads(read_settings_file(Path(path), "--deepspeed_config"))
         if not isinstance(document, dict):
             raise UserError(f"--deepspeed_config {path} must hold a JSON object, in braces.")
         return list(_flattened(document))
@@ -217,7 +219,7 @@ FLAGS = {flag.name: flag for flag in flags_of(Settings)}
 
 
 def apply_deepspeed_config(settings: S, dp: int | None) -> S:
-    """`dp` is None for a run that does not train, to which the file's batch sizes do not apply."""
+    """Applies --deepspeed-config. `dp` is None for a run that does not train, which ignores batch sizes."""
     return with_flags_set(settings, **_flags_from_file(settings, dp))
 
 

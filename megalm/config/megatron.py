@@ -172,7 +172,7 @@ def translate(theirs: Values, ours: Values, refusals: Refusals) -> tuple[Values,
     """megalm's flags with those that Megatron's imply, and the names of Megatron's that have no effect."""
     values = dict(ours)
     idle = []
-    if theirs.get("group_query_attention") is False:  # Turned off, it makes Megatron ignore the number of groups.
+    if theirs.get("group_query_attention") is False:  # Without this flag, Megatron ignores the number of groups.
         values.pop("num_query_groups", None)
     for name, value in theirs.items():
         if value is False:

@@ -19,7 +19,7 @@ class Refusals:
     """`advice` says what to use in place of other trainers' flags. Its keys are names, or patterns such as `moe_*`."""
 
     advice: Mapping[str, str] = field(default_factory=dict)
-    prefix: str = ""  # Starts the message.
+    prefix: str = ""  # The text that starts the error message.
     messages: list[str] = field(default_factory=list)
     flags_by_advice: dict[str, list[str]] = field(default_factory=dict)
 
@@ -27,7 +27,7 @@ class Refusals:
         return len(self.messages) + sum(map(len, self.flags_by_advice.values()))
 
     def add(self, message: str, place: str = "") -> None:
-        """`place` is the file and line at fault, if there is one."""
+        """Records an error. `place` is the file and line at fault, if there is one."""
         self.messages.append(f"{place}: {message}" if place else message)
         if len(self) >= MOST_SHOWN:  # A file of another kind could have a million unknown keys.
             self.raise_any()

@@ -16,7 +16,7 @@ MICRO_BATCH_TOKENS = 4096
 
 
 def resolve_settings(settings: S, model: ModelConfig, seq_length: int, world: int | None) -> S:
-    """For a run that trains. `world` is the number of ranks that a launcher started, if one did."""
+    """Validates a training run's flags and fills in defaults. `world` is the launcher's rank count, if any."""
     settings = resolve_layout(settings, model, world, trains=True)
     _check_training(settings)
     layout = settings.layout
@@ -25,7 +25,7 @@ def resolve_settings(settings: S, model: ModelConfig, seq_length: int, world: in
 
 
 def resolve_layout(settings: S, model: ModelConfig, world: int | None, trains: bool) -> S:
-    """The layout and the precision: all that a forward pass needs."""
+    """Validates and resolves the layout and the precision, which is all that a forward pass needs."""
     dp = _dp_size(settings.layout, world)
     settings = apply_deepspeed_config(settings, dp if trains else None)
     layout = settings.layout
@@ -40,7 +40,7 @@ def resolve_layout(settings: S, model: ModelConfig, world: int | None, trains: b
 
 
 def check_backend(settings: Settings) -> None:
-    """For resolved settings that will run on this machine. Printing or planning them needs nothing installed."""
+    """Refuses resolved settings that need DeepSpeed where it is not installed."""
     if settings.layout.deepspeed and importlib.util.find_spec("deepspeed") is None:
         raise UserError(
             "--deepspeed, --zero-stage 2 and 3 and offload need the deepspeed package, which is not installed. Run "

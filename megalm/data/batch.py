@@ -24,7 +24,8 @@ class Batch:
     places: Tensor  # Each token's index within its segment, which may differ from its position id.
     scored: Tensor  # Indices of the tokens with a loss weight. Computed on the host, to avoid a device sync.
     segments: Segments
-    extras: Mapping[str, Tensor] = field(default_factory=dict)  # See Example. Empty in an all-padding batch.
+    # The task's own arrays, as in Example. A batch of padding alone has none.
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 def pack(examples: Sequence[Example], mesh: Mesh) -> Batch:

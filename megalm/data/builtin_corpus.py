@@ -16,7 +16,7 @@ END_OF_DOCUMENT = 256
 
 
 def documents() -> Iterator[str]:
-    """A few megabytes, shuffled so that every split has prose and code. Deterministic for a Python version."""
+    """A few megabytes of Python's own documentation and source, shuffled the same way for each Python version."""
     pieces = {piece for text in _texts() for piece in _cut(text)}
     yield from sorted(pieces, key=lambda piece: hashlib.sha256(piece.encode()).digest())
 

@@ -85,7 +85,7 @@ class DataFile:
     in_cache: bool = False
 
     def read(self, start: int, size: int) -> bytes:
-        """The bytes may be used only after a later `check`."""
+        """Reads bytes from the file. They may be used only after a later `check` has passed."""
         descriptor = self._descriptor()
         content = b""
         try:
@@ -132,7 +132,7 @@ class StoredArray:
     file: DataFile
     dtype: DTypeLike
     count: int
-    start: int = 0  # In bytes.
+    start: int = 0  # The array's offset in the file, in bytes.
 
     def __len__(self) -> int:
         return self.count

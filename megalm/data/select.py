@@ -44,7 +44,9 @@ class SelectConfig:
     score_field: str = flag("score", "column that holds the score; rows without a score are left out")
     token_budget: int = flag(help="select documents until they total this many tokens", least=1)
     tokens_field: str = flag(TOKENS_FIELD, "column that holds each document's token count, from `megalm score`")
-    temperature: float = flag(1.0, "sampling temperature, in standard deviations of the score; 0 is top-k", least=0)
+    temperature: float = flag(
+        1.0, "randomness of the selection, in standard deviations of the score; 0 takes the highest scores", least=0
+    )
     seed: int = flag(1234, "random seed for sampling", least=0)
     overwrite: bool = flag(False, "replace an existing --output file")
     read: ReadFlags = field(default_factory=ReadFlags)
@@ -186,7 +188,7 @@ def _threshold(keys: Callable[[], Keys], budget: int) -> tuple[int, int]:
 
 def _number(row: Row, key: str) -> float | None:
     value: Any = row.fields[key]
-    if isinstance(value, str):  # As in CSV.
+    if isinstance(value, str):  # CSV cells are always text.
         text = value.strip().replace("\N{MINUS SIGN}", "-")
         value = None if text.lower() in ("", "nan", "null") else float(text) if NUMBER.fullmatch(text) else value
     if value is None or value != value:

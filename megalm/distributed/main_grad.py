@@ -38,7 +38,7 @@ class ParameterProvider:
         self.parameters = parameters
 
     def main_grad(self, name: str) -> MainGrad | None:
-        """None leaves the parameter's gradient to autograd."""
+        """The buffer to accumulate a parameter's gradient in, or None to leave the gradient to autograd."""
         return None
 
     def before_forward(self, unit: str) -> None:

@@ -64,7 +64,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Mesh:
-    """A group along some axes is named after them, as `tp` and `dp_cp` are."""
+    """A rank's process groups. A group along some axes is named after them, as `tp` and `dp_cp` are."""
 
     layout: Layout
     device: torch.device
@@ -77,7 +77,7 @@ class Mesh:
     pp: Group
     dp_cp: Group  # The ranks that hold the same parameters.
     embedding: Group  # The first and the last pipeline stage, which share a tied embedding.
-    tp_copies: dict[int, Group]  # By their size, the consecutive TP ranks that hold copies of one slice.
+    tp_copies: dict[int, Group]  # The consecutive TP ranks that hold copies of one slice, by the number of copies.
 
     @property
     def tp_rank(self) -> TPRank:
@@ -90,7 +90,7 @@ class Mesh:
 
 
 def build_mesh(layout: Layout, device: torch.device, kv_heads: int, timeout: timedelta | None = None) -> Mesh:
-    """Every rank must call this together. A single process needs no torch.distributed."""
+    """Creates the process groups. All ranks must call this together."""
     rank = dist.get_rank() if layout.world > 1 else 0
     stopwatch = Stopwatch(device)
     handles: dict[tuple[tuple[int, ...], str | None], dist.ProcessGroup] = {}

@@ -37,9 +37,11 @@ class ParamSpec:
     tp: Shard | None = None  # None replicates the tensor on every TP rank.
     mean: float = 0.0  # The parameter is initialised from a normal distribution with this mean and `std`.
     std: float = 0.0
-    fused_into: str | None = None  # The module's parameter that holds it beside others, as `qkv` holds `q`.
-    partial_grad: bool = False  # It is replicated but applied to sharded activations, so TP ranks sum its gradient.
-    reduce_over: tuple[str, ...] = ("cp", "dp")  # The mesh axes whose ranks sum its gradient, and ZeRO shards over.
+    fused_into: str | None = None  # The module's parameter that holds this tensor among others, as `qkv` holds `q`.
+    # True for a replicated tensor that acts on sharded activations, so that TP ranks must sum its gradient.
+    partial_grad: bool = False
+    # The mesh axes whose ranks sum this tensor's gradient, and which ZeRO shards it over.
+    reduce_over: tuple[str, ...] = ("cp", "dp")
     trainable: bool = True
 
     @property
@@ -56,7 +58,7 @@ class Slice:
     size: int
     at: int
     copies: int  # How many consecutive TP ranks hold this same slice.
-    partial_grad: bool  # Each of those ranks computes only a part of the gradient, so they must all-reduce it.
+    partial_grad: bool  # True if each copy's rank computes only part of the gradient, so they must all-reduce it.
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class ShardSpec:
         return not self.duplicate and tp_rank % part.copies == 0
 
 
-Specs = dict[str, ShardSpec]  # By the module's name for the parameter, in the order of the forward pass.
+Specs = dict[str, ShardSpec]  # A rank's parameters by their module names, in the order of the forward pass.
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class BuildContext:
         return replace(self, prefix=f"{self.prefix}{child}.")
 
     def parameter(self, name: str) -> nn.Parameter:
-        """Raises KeyError unless the model's spec has this parameter."""
+        """The module's parameter of this name. Raises KeyError unless the model's spec has it."""
         return self.provider.parameters[self.prefix + name]
 
     def main_grad(self) -> MainGrad | None:
@@ -41,7 +41,7 @@ class BuildContext:
 
 
 def all_gather_hidden(hidden: Tensor, mesh: Mesh) -> Pending:
-    """Every token's hidden state. Only sequence parallelism has anything to gather."""
+    """All-gathers every token's hidden state under sequence parallelism. Otherwise the rank has them already."""
     return all_gather(hidden, mesh.tp) if mesh.layout.sequence_parallel else Pending(hidden, mesh.tp)
 
 
@@ -137,7 +137,7 @@ class _Linear(nn.Module):
 
 
 class ColumnParallelLinear(_Linear):
-    """From the hidden states to this TP rank's share of the outputs, for every token."""
+    """A linear layer whose outputs are split over the TP ranks."""
 
     def forward(self, hidden: Tensor, skip_bias_add: bool = False) -> Tensor:
         """With `skip_bias_add` the caller adds `self.bias`, as in a fused activation kernel."""
@@ -145,7 +145,7 @@ class ColumnParallelLinear(_Linear):
 
 
 class RowParallelLinear(_Linear):
-    """From each TP rank's share of the inputs back to the hidden states."""
+    """A linear layer whose inputs are split over the TP ranks, which then sum their outputs."""
 
     def forward(self, inputs: Tensor) -> Tensor:
         return _RowParallel.apply(inputs, self.weight, self.bias, self)

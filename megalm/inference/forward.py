@@ -81,7 +81,7 @@ def forward_rows(model: Model, micro_batches: Sequence[Sequence[Example]], tempe
 
 
 def score_texts(model: Model, texts: Sequence[np.ndarray], tokens: int, raw: bool = False) -> np.ndarray:
-    """float64 [texts, labels] on the output rank, less the offset unless `raw`. `tokens` caps a micro-batch."""
+    """Scores texts, as float64 [texts, labels] on the output rank. `tokens` is the micro-batch's limit."""
     micro_batches: list[list[Example]] = []
     room = 0
     for text in texts:

@@ -17,7 +17,7 @@ class KVCache:
     """Preallocated. Prompts are left-padded to end at slot `start`, so every row's next token has the same slot."""
 
     def __init__(self, layers: Iterable[int], shape: tuple[int, int, int, int], start: int, like: Tensor) -> None:
-        """`shape` is rows, KV heads, slots and channels."""
+        """Allocates the cache. `shape` is (rows, KV heads, slots, channels)."""
         rows, heads, slots, channels = shape
         self.rows, self.filled, self.slots = rows, start, -(-slots // ALIGNMENT) * ALIGNMENT
         self.layers = {number: like.new_zeros((2, rows, heads, self.slots, channels)) for number in layers}

@@ -96,7 +96,8 @@ def _in_srun_shell() -> bool:
     if "SLURM_PTY_PORT" not in os.environ or _number("SLURM_PROCID") or task == os.getpid():
         return False
     task_input = Path(f"/proc/{task}/fd/0")
-    return not os.path.exists(task_input) or task_input.is_char_device()  # A terminal; srun's other tasks read a pipe.
+    # The shell's standard input is a terminal, while srun's other tasks read a pipe.
+    return not os.path.exists(task_input) or task_input.is_char_device()
 
 
 def _slurm_tasks_here() -> int:
@@ -128,4 +129,4 @@ class LaunchSpec:
     entry: Callable[..., None]
     args: tuple[Any, ...]
     tp: int = 1
-    memory_advice: str = ""  # Ends the message about a rank that has run out of memory.
+    memory_advice: str = ""  # The flags that would help, for the message about a rank that ran out of memory.

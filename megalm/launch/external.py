@@ -75,7 +75,7 @@ class WatchdogThread:
                 print(f"error: rank {self.ranks.rank} lost rank 0, which has died or is frozen.", file=sys.stderr)
                 _exit(self.store, self.ranks, 1)
         finally:
-            faulthandler.cancel_dump_traceback_later()  # The watchdog's timer.
+            faulthandler.cancel_dump_traceback_later()  # Stop the watchdog's timer.
 
     def _poll(self) -> None:
         if self.store.check(["status"]):

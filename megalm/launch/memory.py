@@ -41,7 +41,7 @@ def describe_signal(number: int, advice: str) -> str:
 
 
 def memory_advice(run: "Run", flags: Mapping[str, Any], device_type: str) -> str:
-    """`flags` has the value of each flag that the command takes. Those that cannot help this run are left out."""
+    """Which flags would lower this run's memory. `flags` has the value of each flag that the command takes."""
     layout, speed, on_gpu = run.settings.layout, run.settings.speed, device_type == "cuda"
     trains = flags.get("skip_train") is False
     replicas = run.layout.dp * layout.cp

@@ -14,8 +14,8 @@ from megalm.launch.environment import Ranks, rendezvous_address
 from megalm.launch.watchdog import format_ranks, node_name
 
 LOCAL_ADDRESSES = ("127.0.0.1", "localhost")
-CONNECT_TIMEOUT = timedelta(seconds=15)  # For one attempt to connect.
-STORE_TIMEOUT = timedelta(minutes=5)  # For each request, once connected.
+CONNECT_TIMEOUT = timedelta(seconds=15)  # The time-out of one attempt to connect.
+STORE_TIMEOUT = timedelta(minutes=5)  # The time-out of each request, once connected.
 
 
 def hosts_store(ranks: Ranks) -> bool:

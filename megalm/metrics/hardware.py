@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def peak_flops(device: "torch.device", dtype: "torch.dtype") -> float:
-    """NaN for a GPU that devices.toml lacks. A CPU is benchmarked, so ranks that share cores must call together."""
+    """The device's peak FLOP/s, or NaN for an unknown GPU. Ranks that share CPU cores must call this together."""
     import torch
 
     if device.type == "cuda":

@@ -9,7 +9,7 @@ class Mark(NamedTuple):
     task: str  # The command, such as `sft`, or `sft --skip-train`.
 
 
-UNMARKED = Mark("", "")  # The first release's records, and the evaluations in a metrics file.
+UNMARKED = Mark("", "")  # The mark of the first release's records, and of the evaluations in a metrics file.
 
 
 class Entry(NamedTuple):

@@ -16,7 +16,7 @@ from megalm.metrics.wandb import WandbLog
 
 
 class Reporter:
-    """Exists on rank 0 only. The caller has checked that the records that exist are the run's own, or may be replaced.
+    """Sends rank 0's records to every output. The caller has checked that existing records may be written to.
 
     Records after step `last_kept` are dropped, as are all those of the flags in `replaced`.
     """

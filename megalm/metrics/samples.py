@@ -35,7 +35,7 @@ def write_samples(path: Path, columns: Mapping[str, Sequence[object]]) -> None:
 
 
 def entries_in(folder: Path) -> list[Entry]:
-    """The folder of a run with --save has an entry for step 0, since it is taken even before the first table."""
+    """The records in a samples folder. Step 0 stands for a run that has claimed it but written no table yet."""
     note = {}
     with suppress(OSError, ValueError):
         note = json.loads((folder / MARK_FILE).read_bytes())

@@ -26,7 +26,7 @@ FOOTER = 4  # The size of the checksum after each event.
 
 @dataclass
 class TensorBoardLog:
-    """Has the interface of `MetricsFile`. `rewrite` starts the event file, so it must be called first."""
+    """Writes TensorBoard events, with the interface of `MetricsFile`. Call `rewrite` first, to start the file."""
 
     folder: Path
     mark: Mark
@@ -63,7 +63,7 @@ def event_files(folder: Path) -> list[Path]:
 
 
 def entries_in(folder: Path) -> list[Entry]:
-    """The last entry stands for the START event, which holds the mark of the whole file."""
+    """The records in an event folder. The last stands for the START event, which holds the file's mark."""
     files = event_files(folder)
     events = [event for event, _ in _events(files[-1].read_bytes())] if files else []
     marks = [mark_in(json.loads(event.session_log.msg)) for event in events if event.session_log.msg]

@@ -15,7 +15,7 @@ FINISH_SECONDS = 60
 
 class WandbLog:
     def __init__(self, flags: ReportFlags, run: str, settings: Mapping[str, Any], say: Callable[[str], None]) -> None:
-        """`run` is the id that checkpoints keep, so a resume continues the same W&B run."""
+        """Starts the W&B run. `run` is the id that checkpoints keep, so a resume continues the same W&B run."""
         self.say = say
         self.run: Any = None
         for mode, outcome in ((None, "Logging offline; `wandb sync` uploads it."), ("offline", "Training goes on.")):

@@ -21,7 +21,8 @@ class AttentionContext(NamedTuple):
     segments: Segments | None
     angles: tuple[Tensor, Tensor] | None  # The cosines and sines of the rotary embedding.
     dropout_seed: Tensor | None = None
-    cached: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # Generation attends with this, not `segments`.
+    # During generation, attention through the KV cache, in place of `segments`.
+    cached: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
 
 
 class Attention(nn.Module):

@@ -23,11 +23,11 @@ class Execution(NamedTuple):
 class Activations(NamedTuple):
     """A block's activations on one rank, in values for each token. The layer counts the block's input and output."""
 
-    saved: float  # Saved for the backward pass.
-    temporary: float  # Held beside those at the peak of the block's backward pass.
-    wgrad: float  # Held until the weight gradients, when the zero-bubble schedule defers them.
-    written: float  # Written to memory by the forward pass.
-    all_to_alls: tuple[float, ...] = ()  # Sent in each of the forward pass's exchanges between CP ranks.
+    saved: float  # The values that are saved for the backward pass.
+    temporary: float  # The further values that exist at the peak of the block's backward pass.
+    wgrad: float  # The values that are held until wgrad, when the zero-bubble schedule defers it.
+    written: float  # The values that the forward pass writes to memory.
+    all_to_alls: tuple[float, ...] = ()  # The values sent in each of the forward pass's all-to-alls between CP ranks.
 
 
 def prefixed(prefix: str, params: Iterable[ParamSpec]) -> list[ParamSpec]:
@@ -66,7 +66,7 @@ def row_parallel(name: str, outputs: int, inputs: int, std: float, bias: bool) -
 class NormSpec:
     size: int
     epsilon: float
-    layer_norm: bool  # Otherwise it is RMSNorm, which has no bias.
+    layer_norm: bool  # False means RMSNorm, which has no bias.
 
     def parameters(self, name: str, partial_grad: bool = False) -> list[ParamSpec]:
         params = [ParamSpec(f"{name}.weight", (self.size,), mean=1.0, partial_grad=partial_grad)]
@@ -89,7 +89,7 @@ class BlockSpec(ABC):
 
     @abstractmethod
     def parameters(self) -> list[ParamSpec]:
-        """Named as in the module, in the order of the forward pass."""
+        """The block's parameters, named as in its module, in the order of the forward pass."""
 
     @abstractmethod
     def activations(self, execution: Execution) -> Activations: ...
@@ -135,7 +135,7 @@ class AttentionSpec(BlockSpec):
         return params + row_parallel("out", self.hidden_size, queries, self.output_init_std, self.output_bias)
 
     def flops(self, tokens: float, squares: float) -> float:
-        """Causal attention counts as half of the full square."""
+        """The projections' FLOPs plus causal attention's, which counts as half of the full square."""
         return super().flops(tokens, squares) + 6 * squares * self.heads * self.head_size
 
     def activations(self, execution: Execution) -> Activations:

@@ -74,7 +74,7 @@ def _slopes(token_loss: TokenLoss, rows: slice, entropies: Tensor) -> Tensor:
 
 
 class LMHead(nn.Module):
-    """In every method, `scored` has the positions that count, and `targets` has a token for every position."""
+    """The output layer and its loss. `scored` lists the positions with a loss; `targets` covers all positions."""
 
     def __init__(self, vocab_size: int, build: BuildContext, block_rows: int | None) -> None:
         super().__init__()
@@ -101,7 +101,7 @@ class LMHead(nn.Module):
         return (losses * scales).sum(), losses
 
     def log_probs(self, hidden: Tensor, scored: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
-        """Each scored target's log-probability, in fp32 and differentiable. With its backward, four matmuls."""
+        """Each scored target's log-probability, in fp32 and differentiable. Forward and backward take four matmuls."""
         hidden, kernel = self._select(hidden, scored, targets, temperature)
         return _LogProbs.apply(hidden, self.weight, kernel, self.main_grad)
 
@@ -146,12 +146,12 @@ class ScalarHead(nn.Module):
         self.mesh = build.mesh
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """fp32 [tokens, labels] for the whole micro-batch. Every TP and CP rank must compute the same loss from it."""
+        """The scores of the whole micro-batch, as fp32 [tokens, labels]. All TP and CP ranks must use them alike."""
         scores = F.linear(hidden.float(), self.weight.float(), None if self.bias is None else self.bias.float())
         return gather_sequence(scores, self.mesh)
 
     def at_ends(self, hidden: Tensor, extras: Mapping[str, Tensor]) -> Tensor:
-        """[texts, labels] at each text's last token, without the score offset. A micro-batch of padding has no rows."""
+        """The scores at each text's last token, as [texts, labels], without the score offset."""
         scores = self(hidden)
         # Not index_select, whose backward adds repeats in any order on a GPU: TP ranks must get the same bits.
         return scores[extras["ends"]] if extras else scores[:0]

@@ -99,7 +99,8 @@ def with_source_keys(entries: dict[str, Any], source: dict[str, Any]) -> dict[st
 
 
 def _check_nothing_lost(config: ModelConfig, theirs: ModelConfig) -> None:
-    harmless = {*DROPOUTS, "rotary_scaling", "label_names", "score_std", "score_bias"}  # The bias joins the offset.
+    # An export folds the score's bias into the offset.
+    harmless = {*DROPOUTS, "rotary_scaling", "label_names", "score_std", "score_bias"}
     harmless |= set() if config.rotary_percent else {"rotary_base"}
     lost = [name for name in _TYPES if name not in harmless and getattr(config, name) != getattr(theirs, name)]
     if lost:
@@ -159,7 +160,7 @@ def _rotary(entries: dict[str, Any], family: Family, values: dict[str, Any]) -> 
     rope = {name: value for name, value in given.items() if value is not None}
 
     def setting(name: str, theirs: str) -> float:
-        """The new spelling outranks the family's old one, which outranks the generic old one."""
+        """A rotary setting. Its new spelling outranks the family's old one, which outranks the generic old one."""
         old = family.keys[name][0] if name in family.keys else theirs
         return _positive(theirs, rope.get(theirs, entries.get(old) or entries.get(theirs) or values.get(name, 1.0)))
 

@@ -10,7 +10,7 @@ from megalm.models.config import RotaryScaling
 
 
 class Rotary:
-    """Gives the cosines and sines for positions. It is no module, so that casting a model cannot round it."""
+    """Computes the cosines and sines for positions. It is not a module, so that casting a model cannot round it."""
 
     def __init__(self, spec: RopeSpec, device: torch.device) -> None:
         scaling = spec.scaling
@@ -33,7 +33,8 @@ def _interpolation(scaling: RotaryScaling, frequencies: Tensor, pairs: Tensor, b
     """How far each pair of channels is scaled: 0 keeps its frequency, and 1 divides it by the whole factor."""
     if scaling.kind == "linear":
         return torch.ones_like(frequencies)
-    turns = (scaling.original_length or 0) * frequencies / (2 * math.pi)  # Within the original context.
+    # How many full turns each pair of channels makes within the original context.
+    turns = (scaling.original_length or 0) * frequencies / (2 * math.pi)
     if scaling.kind == "llama3":
         return ((scaling.high_freq_factor - turns) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
     fast, slow = (len(pairs) * math.log(turns[0] / n) / math.log(base) for n in (scaling.beta_fast, scaling.beta_slow))

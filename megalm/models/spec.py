@@ -59,7 +59,7 @@ class HeadSpec:
 @dataclass(frozen=True, eq=False)
 class ModelSpec:
     embedding: EmbeddingSpec
-    layers: tuple[LayerSpec, ...]  # They may differ from each other.
+    layers: tuple[LayerSpec, ...]  # The layers may differ from each other.
     head: HeadSpec
     trainable: bool = True  # False freezes every parameter.
 

@@ -44,7 +44,7 @@ class Backend(ParameterProvider):
         return self.module(*inputs)
 
     def backward(self, output: Tensor, grad: Tensor | None, finished: list[str], defer: bool) -> list[WgradWork]:
-        """`grad` is None for a loss. The units in `finished` get no more gradient in this step after this pass.
+        """Runs a backward pass. `grad` is None for a loss. The units in `finished` get no more gradient this step.
 
         With `defer`, the weight gradients are not computed: the work that computes them is returned.
         """
@@ -75,7 +75,7 @@ class Backend(ParameterProvider):
         """Call this after writing to the shards: it refreshes whatever is derived from them."""
 
     def _fragments(self) -> Iterator[tuple[str, Fragment]]:
-        """What `shards` is cut from, each with its kind. The frozen weights here are replicated over DP x CP."""
+        """The flat ranges that `shards` is cut from, each with its kind. This base class gives the frozen weights."""
         for name, spec in self.config.specs.items():
             if not spec.param.trainable:
                 owned = self.mesh.group(*spec.param.reduce_over).rank == 0

@@ -44,7 +44,7 @@ class CoalescedAllReduce:
 class GradSync:
     def __init__(self, gradients: Iterable[Fragment], mesh: Mesh) -> None:
         self.mesh = mesh
-        self.counted: list[Tensor] = []  # Over all ranks, these cover every gradient exactly once.
+        self.counted: list[Tensor] = []  # Over all ranks, these views cover every gradient exactly once.
         partial: dict[int, list[Tensor]] = {}
         tied = []
         for spec, start, flat, owned in gradients:
@@ -73,7 +73,7 @@ class GradSync:
         if self.counted:
             if self.counted[0].is_cuda:
                 norms = torch.stack(torch._foreach_norm(self.counted))
-            else:  # Row by row, because torch's CPU norm loses digits over millions of elements.
+            else:  # Take norms row by row, because torch's CPU norm loses digits over millions of elements.
                 norms = torch.cat([vector_norm(view, dim=-1).flatten() for view in self.counted])
             squares = norms.double().square().sum().to(self.mesh.device)
         return all_reduce(squares, self.mesh.world).wait().sqrt().float()

@@ -19,12 +19,12 @@ EXP_AVG, EXP_AVG_SQ = "exp_avg", "exp_avg_sq"
 class GradScale(NamedTuple):
     """What the update must still do to the gradients. Both are scalars on the device, so the host never waits."""
 
-    divisor: Tensor  # Undoes the loss scale, and clips.
+    divisor: Tensor  # Dividing the gradients by this undoes the loss scale and clips them.
     found_inf: Tensor  # 1 if the gradient norm is not finite. The update then changes nothing.
 
 
 class Optimizer(ABC):
-    state_names: ClassVar[tuple[str, ...]]  # Its fp32 tensors of the weights' shape, as checkpoints name them.
+    state_names: ClassVar[tuple[str, ...]]  # The names of the optimizer's fp32 state tensors, which checkpoints store.
 
     @abstractmethod
     def step(

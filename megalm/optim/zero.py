@@ -21,7 +21,7 @@ from megalm.optim.optimizers import GradScale, optimizer_for
 
 
 class FlatBucket:
-    """Every rank has all the weights and gradients. Under ZeRO-1 it updates, and has state for, one shard of them."""
+    """A bucket's flat weights and gradients. Under ZeRO-1 a rank updates, and has state for, one shard of them."""
 
     def __init__(self, bucket: Bucket, config: BackendConfig) -> None:
         self.layout = bucket
@@ -96,7 +96,8 @@ class NativeBackend(Backend):
         fragments = [fragment for bucket in self.buckets for fragment in bucket.fragments(bucket.gradient_shard)]
         self.grad_sync = GradSync(fragments, config.mesh)
         self.wgrad_store = WeightGradStore()
-        self.watches_backward = config.mesh.dp_cp.size > 1  # Otherwise there is no reduction to start early.
+        # A single replica has no gradient reduction to start during the backward pass.
+        self.watches_backward = config.mesh.dp_cp.size > 1
         self.unreduced = list(self.buckets)
         self.finishing: list[str] = []  # The units whose last backward pass of this step is running.
         self.finished: set[str] = set()

@@ -18,7 +18,7 @@ from megalm.tasks.pretrain.config import PretrainSettings
 
 @dataclass(frozen=True)
 class Problem:
-    settings: PretrainSettings  # As the user gave them, not resolved.
+    settings: PretrainSettings  # The settings as the user gave them, not resolved.
     given: frozenset[str]  # The flags that the search must leave as they are.
     config: ModelConfig
     seq_length: int
@@ -37,7 +37,7 @@ class LayerSizes(NamedTuple):
     ffn: Activations
     parameters: int  # The number of parameters, including the gradient buckets' padding.
     largest_parameter: int
-    active: float  # The share of its matrices that a token is multiplied by.
+    active: float  # The share of the layer's matrices that each token is multiplied by.
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Candidate:
 
     @property
     def gathered_bytes(self) -> float:
-        """The size of the hidden states of all those tokens."""
+        """The bytes of the hidden states of one CP rank's micro-batch, before sequence parallelism divides them."""
         return self.tokens * self.problem.config.hidden_size * self.problem.machine.itemsize
 
     @property

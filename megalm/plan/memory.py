@@ -27,17 +27,17 @@ class Memory(NamedTuple):
 class LayerBytes(NamedTuple):
     """The activations of one layer and micro-batch."""
 
-    saved: float  # Held from the forward pass until the backward pass.
-    temporary: float  # Held beside those at the peak of the backward pass.
-    wgrad: float  # Held until the weight gradients, under the zero-bubble schedule.
+    saved: float  # The bytes held from the forward pass until the backward pass.
+    temporary: float  # The further bytes that exist at the peak of the backward pass.
+    wgrad: float  # The bytes held until wgrad, under the zero-bubble schedule.
 
 
 class ZeroBuffers(NamedTuple):
     """The bytes that DeepSpeed holds beside its state."""
 
     always: float = 0.0
-    reducing: float = 0.0  # While a backward pass reduces gradients.
-    updating: float = 0.0  # During the optimizer step.
+    reducing: float = 0.0  # The bytes held while a backward pass reduces gradients.
+    updating: float = 0.0  # The bytes held during the optimizer step.
 
 
 def peak_memory(candidate: Candidate) -> Memory:
@@ -72,7 +72,8 @@ def _zero_buffers(candidate: Candidate, rank: int) -> ZeroBuffers:
     layer = max(kind.parameters for kind in candidate.layer_kinds)
     table = candidate.vocab_rows * candidate.problem.config.hidden_size if rank in (0, candidate.layout.pp - 1) else 0
     bucket = min(layer, LARGEST_BUCKET)
-    largest = max(bucket, table, *(kind.largest_parameter for kind in candidate.layer_kinds))  # Reduced at once.
+    # The most elements that DeepSpeed reduces at once.
+    largest = max(bucket, table, *(kind.largest_parameter for kind in candidate.layer_kinds))
     if candidate.zero == 3:  # Prefetching runs further and further ahead, up to its limit.
         return ZeroBuffers(always=4 * bucket + size * min(full, 3 * max(layer, table)), reducing=8 * largest)
     shard = full / candidate.replicas if candidate.zero else full
@@ -127,7 +128,7 @@ def _activations(candidate: Candidate, rank: int, kinds: list[LayerBytes]) -> fl
     reducing = max(buffers.reducing - min(kind.saved for kind in kinds), 0)
 
     saved, wgrad = [], []  # For each chunk of the rank, the bytes that one micro-batch holds.
-    during = {}  # For each pass of each chunk, the bytes that it needs beside those.
+    during = {}  # For each pass of each chunk, the temporary bytes that it needs.
     for chunk, stage in enumerate(range(rank, len(candidate.layers), pp)):
         layers = [(count, kind) for count, kind in zip(candidate.stage_layers[stage], kinds, strict=True) if count]
         last = stage == len(candidate.layers) - 1

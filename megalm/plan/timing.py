@@ -119,7 +119,7 @@ def _layer(candidate: Candidate, layer: LayerSizes) -> Passes:
 
 
 def _embedding_and_head(candidate: Candidate) -> tuple[Passes, Passes]:
-    """The head computes its gradients in the forward pass."""
+    """The times of the embedding and of the head. The head computes its gradients in the forward pass."""
     machine, rows = candidate.problem.machine, candidate.vocab_rows
     parameters = rows * candidate.problem.config.hidden_size
     base = sum(_tp_collectives(candidate)) / 2 + machine.launch / 2 + 4 * candidate.hidden_bytes / machine.bandwidth

@@ -40,7 +40,7 @@ SENTENCEPIECE_TYPES = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "L
 
 
 def load_tokenizer(flags: TokenizerFlags) -> Tokenizer | None:
-    """None if the flags name no tokenizer."""
+    """The tokenizer that the flags name, or None if they name none."""
     if not flags.given:
         return None
     tokenizer = _from_flags(flags)
@@ -115,7 +115,7 @@ def _context(folder: Path | None) -> Context:
 
 
 def _from_file(path: Path, whole_folder: bool = False, megatron: bool = False) -> Tokenizer:
-    """With `megatron`, a SentencePiece model is run by its own library, whatever class its folder names."""
+    """Opens one tokenizer file. With `megatron`, a SentencePiece model is run by its own library."""
     with _reading(path):
         content = path.read_bytes()
         # The configuration files in the folder apply only to a file that has its usual Hugging Face name.

@@ -63,7 +63,7 @@ def resolve_tokenizer(
         files = model_files(source)
         extends = differs or (bool(new_ids or GENERATION in files) and _extends(named, source))
         if named and not extends:
-            files.pop(GENERATION, None)  # Its token ids are another tokenizer's.
+            files.pop(GENERATION, None)  # This file's token ids belong to another tokenizer.
         vocabulary = replace(vocabulary, files=vocabulary.files | files, added=tuple(new_ids) if extends else ())
     eod_is_text = flags.eod_token is not None and not flags.eod_token.isdecimal()
     if not named and (use != "ids" or eod_is_text):

@@ -14,7 +14,7 @@ METRIC_PREFIXES = {"valid": "eval", "test": "test"}
 
 
 class Callback:
-    """Every rank has its own instance, and the trainer calls each hook on all ranks, in the order of its callbacks."""
+    """Hooks between steps. Every rank has its own instance, and the trainer calls each hook on all ranks, in order."""
 
     def on_train_start(self, trainer: "Trainer") -> None:
         """The model has its weights. This is called even if no step is left to take."""
@@ -43,7 +43,7 @@ class Callback:
 
 
 class Trainer:
-    """Every rank has one, and all ranks call its methods together."""
+    """The training loop. Every rank has a trainer, and all ranks call its methods together."""
 
     def __init__(
         self, task: Task, progress: Progress, checkpointer: Checkpointer | None, callbacks: Sequence[Callback]
@@ -54,12 +54,12 @@ class Trainer:
         self.progress = progress
         self.checkpointer = checkpointer
         self.callbacks = callbacks
-        self.first_step = progress.step  # Earlier starts of the run took so many steps.
+        self.first_step = progress.step  # The number of steps that earlier starts of the run took.
         self.schedule = self.run.schedule(progress.step, progress.samples)
         self.monitor = Monitor(task, progress)
         self.stop_reason: str | None = None  # Why the run leaves before its last step.
         self.save_requested = False  # A callback sets this to have the current step saved.
-        self._evaluations: dict[Split, Metrics] = {}  # Of the current step.
+        self._evaluations: dict[Split, Metrics] = {}  # The current step's evaluations, by split.
 
     @property
     def finished(self) -> bool:
@@ -107,7 +107,7 @@ class Trainer:
             callback.on_message(line)
 
     def _step(self) -> None:
-        """The host waits for the device only on a logged step, or under fp16."""
+        """Takes one step. The host waits for the device only on a logged step, or under fp16."""
         settings, progress, stopwatch = self.run.settings, self.progress, self.mesh.stopwatch
         self.save_requested = False
         self._evaluations.clear()

@@ -19,13 +19,14 @@ RESUME = "Nothing has been saved since; resume from the last save"
 
 
 class Monitor:
-    """All ranks call its methods together, and reach the same verdicts."""
+    """Reads the steps' losses and norms from the device, and stops a diverged run. All ranks call it together."""
 
     def __init__(self, task: Task, progress: Progress) -> None:
         self.task = task
         self.mesh = task.model.mesh
         self.progress = progress
-        self.unread: dict[int, Outcome] = {}  # By step. Reading them makes the host wait for the device.
+        # The unread outcomes, by step. Reading them makes the host wait for the device.
+        self.unread: dict[int, Outcome] = {}
         self.latest: Metrics = {}
         self.overflowed = False  # Whether the last checked step had a gradient that is not finite.
         self.interval: Counter[str] = Counter()  # Totals since the last logged step.

@@ -19,8 +19,9 @@ Metrics = dict[str, Any]
 
 
 class Loss(NamedTuple):
-    value: Tensor  # Already scaled: its sum over micro-batches, DP ranks and CP ranks is the step's loss.
-    sums: Mapping[str, Tensor]  # Summed over the same micro-batches and ranks, and then given to `metrics`.
+    value: Tensor  # The scaled loss: its sum over micro-batches, DP ranks and CP ranks is the step's loss.
+    # Metric sums, which are added up over micro-batches and ranks and then given to `metrics`.
+    sums: Mapping[str, Tensor]
 
 
 class Objective:
@@ -32,7 +33,7 @@ class Objective:
         return [1.0]
 
     def loss(self, head: Any, hidden: Tensor, batch: Batch, scales: Sequence[float]) -> Loss:
-        """`head` is an LMHead or a ScalarHead. A term's scale is the loss scale / its weight in the global batch."""
+        """A micro-batch's loss. Each term's scale is the loss scale divided by its weight in the global batch."""
         raise NotImplementedError
 
     def metrics(self, sums: Sums, evaluating: bool = False) -> Metrics:
@@ -84,7 +85,7 @@ def sequence_log_probs(head: LMHead, hidden: Tensor, batch: Batch, temperature: 
     the same loss from them. `Loss.sums` are added up over the CP ranks, so only CP rank 0 may report such values.
     """
     mesh = head.mesh
-    ends = batch.extras["ends"] if batch.extras else batch.scored  # A micro-batch of padding alone has neither.
+    ends = batch.extras["ends"] if batch.extras else batch.scored  # A micro-batch of padding alone has no sequences.
     log_probs = head.log_probs(hidden, batch.scored, batch.targets, temperature)
     total = len(batch.tokens) * mesh.cp.size
     places = torch.arange(total, device=ends.device)[local_tokens(total, mesh)]

@@ -62,7 +62,7 @@ def mark_of(run: Run, state: State | None) -> Mark:
 
 
 def record_uses(run: Run, state: State | None) -> dict[str, Use]:
-    """By flag, for the records that exist. `state` is that of the checkpoint that the run resumes from."""
+    """What the run may do with each flag's existing records. `state` is the resumed checkpoint's."""
     flags = flag_values(run.settings)
     save = run.settings.saving.save
     note = read_json_or_empty(Path(save, START_NOTE)) if save else {}

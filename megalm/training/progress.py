@@ -12,11 +12,11 @@ class Progress:
     step: int = 0
     samples: int = 0
     tokens: int = 0
-    # What the learning-rate schedule counts. It leaves out steps that overflow in fp16, and --iterations-to-skip.
+    # The steps and samples that the learning-rate schedule counts: not fp16 overflows, nor --iterations-to-skip.
     scheduled_steps: int = 0
     scheduled_samples: int = 0
     skipped: int = 0  # Steps whose gradients were not finite.
-    skipped_in_a_row: int = 0  # Not counting skips that a lower loss scale may cure.
+    skipped_in_a_row: int = 0  # Consecutive skipped steps, apart from those that a lower loss scale may cure.
     scale: LossScale | None = None
     best: dict[str, Any] | None = None  # For --keep-best: the metric, its best value, that step and its folder.
 

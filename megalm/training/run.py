@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, NamedTuple, cast
 
-from typing_extensions import TypeVar  # For defaults, which typing's has only from Python 3.13.
+from typing_extensions import TypeVar  # typing's own TypeVar has defaults only from Python 3.13.
 
 from megalm.checkpoint.hf.names import check_exportable
 from megalm.config import deepspeed
@@ -42,7 +42,7 @@ class Run(Generic[S, D]):
     seq_length: int
     vocabulary: Vocabulary
     data: D  # What the task prepared for its ranks. It is None until `with_data`.
-    id: str  # The same for every start of one run. Checkpoints and exports record it.
+    id: str  # The run's id, which stays the same across restarts. Checkpoints and exports record it.
     origin: Origin
     resume: str | None  # The folder to resume from.
     step: int  # The steps that the checkpoint in `resume` has taken.
@@ -60,7 +60,7 @@ class Run(Generic[S, D]):
         return self.settings.training.micro_batch_size
 
     def schedule(self, step: int, samples: int) -> Schedule:
-        """For a run that has taken so many steps and samples. Refuses a learning-rate schedule that cannot work."""
+        """The run's end and learning-rate schedule, after so many steps and samples. Refuses one that cannot work."""
         flags = self.settings.training
         last_step, last_sample = run_end(flags, step, samples)
         lr = build_lr_schedule(self.settings.optimizer, flags, last_step, last_sample)
@@ -110,7 +110,7 @@ def resolve_run(
     world: int | None,
     configure: Callable[[ModelConfig], ModelConfig] = lambda config: config,
 ) -> Run[SettingsT, None]:
-    """A run that trains. `configure` is the task's change to the model of the flags: another head, or more tokens.
+    """Resolves a run that trains. `configure` is the task's change to the model: another head, or more tokens.
 
     `vocabulary` is None until the tokenizer is opened. Until then, a model that only it can size has no embedding rows.
     """

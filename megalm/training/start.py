@@ -53,7 +53,7 @@ class Reference(NamedTuple):
 
 
 def find_start(settings: Settings) -> Start:
-    """Reads metadata only, and changes nothing."""
+    """Finds the model that the run starts or resumes from. Reads only metadata, and changes nothing."""
     start = settings.start
     save, load = settings.saving.save, settings.saving.load
     if save and (Path(save).is_file() or is_step(Path(save))):
@@ -81,7 +81,7 @@ def find_start(settings: Settings) -> Start:
 
 
 def find_reference(settings: Settings, start: Start, recorded: Reference | None) -> Reference:
-    """`recorded` is the reference that a resumed run's checkpoint names, whose weights must be found again."""
+    """Locates the reference model. `recorded` is the one that a resumed run's checkpoint names."""
     if recorded is None:
         if start.source is None or start.source.config.num_labels:
             raise UserError("this task improves a language model. Give one with --init-from, such as `megalm sft`'s.")

@@ -50,7 +50,7 @@ class _Runner:
         self.step = step
         self.defer = defer  # Whether wgrad waits for an action of its own, as in the zero-bubble schedule.
         self.arriving: dict[tuple[str, int, int], Pending] = {}
-        self.sending: dict[int, Pending] = {}  # By peer.
+        self.sending: dict[int, Pending] = {}  # The sends in flight, by peer.
         self.result: Tensor | None = None  # The activations or gradients that the next SEND passes on.
         self.graphs: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # A forward pass's input and output.
         self.deferred: dict[tuple[int, int], list[WgradWork]] = {}
@@ -105,7 +105,7 @@ def train_step(
     lr: float,
     loss_scale: float = 1.0,
 ) -> Outcome:
-    """`totals` is each term's weight in the whole global batch."""
+    """Runs one optimizer step. `totals` is each loss term's weight in the whole global batch."""
     scales = [loss_scale / total if total else 0.0 for total in totals]
     sums = _run(model, model.settings.layout.pipeline_schedule, objective, batches, scales, step)
     return Outcome(sums, model.backend.step(lr, loss_scale))

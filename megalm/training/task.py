@@ -31,7 +31,7 @@ Split = Literal["valid", "test"]
 
 class StepOutput(NamedTuple):
     outcome: Outcome
-    tokens: int  # Of the whole global batch, as `flops` are.
+    tokens: int  # The tokens of the whole global batch, which `flops` also covers.
     flops: float
     data_seconds: float = 0.0  # How long this rank waited for its data.
 
@@ -44,17 +44,18 @@ class Task(Objective, Generic[S, D]):
     """
 
     packed = True  # False if every example is one causal row of the same length, which needs no attention mask.
-    batch_unit = "examples, of texts up to"  # In the log, between the batch size and the sequence length.
+    batch_unit = "examples, of texts up to"  # The words in the log between the batch size and the sequence length.
     keep_best: str | None = None  # The evaluation metric whose best step is saved, kept and exported.
 
     def __init__(self, run: Run[S, D], state: State | None, objective: Objective | None = None) -> None:
-        """`state` is that of the checkpoint that the run resumes from."""
+        """Builds the task on a rank. `state` is that of the checkpoint that the run resumes from, if any."""
         self.run = run
         self.settings = run.settings
         self.objective = objective or NextToken(run.seq_length)
         self.terms = self.objective.terms
         self.sums = self.objective.sums
-        self.other_models: dict[str, Model] = {}  # Trained beside the main model, and saved under these names.
+        # The models that are trained beside the main one, by their names in checkpoints.
+        self.other_models: dict[str, Model] = {}
 
     # Data
 
@@ -126,7 +127,7 @@ class Task(Objective, Generic[S, D]):
     # Evaluation
 
     def evaluate(self, split: Split, step: int) -> Metrics:
-        """Always on the same samples, each counted once. Empty if there is nothing to evaluate."""
+        """Evaluates a split, always on the same samples, each counted once. Empty if there is nothing to evaluate."""
         flags, sets = self.settings.training, self.evaluation_sets(split)
         if not sets or flags.eval_iters == 0:
             return {}

@@ -37,7 +37,8 @@ def train(device: torch.device, run: Run, task_class: type[Task], callbacks: Seq
     """One rank's whole run. The given callbacks come after a step's evaluation and before its save."""
     survive_lost_output()
     with _advice_on_a_full_disk(run), ExitStack() as stack:
-        stop = stack.enter_context(closing(Stop(run.settings.saving)))  # First: a signal may come during start-up.
+        # Created first, because a signal may come during start-up.
+        stop = stack.enter_context(closing(Stop(run.settings.saving)))
         mesh = mesh_for(run, device)
         export = Export(run, mesh.host)
         checkpointer = open_checkpointer(run, mesh.host)
@@ -67,7 +68,7 @@ def train(device: torch.device, run: Run, task_class: type[Task], callbacks: Seq
 
 
 def train_unless_intact(device: torch.device, run: Run, task_class: type[Task]) -> None:
-    """For a finished run under an external launcher, whose ranks share the work of verifying the last checkpoint."""
+    """Trains again unless the finished run's last checkpoint is intact. A launcher's ranks verify it together."""
     host = mesh_for(run, device).host
     if not all(on_all_ranks(host, lambda: result_is_intact(run, host.rank, host.size))):
         train(device, run, task_class)

@@ -45,7 +45,7 @@ def reader(run: Run[VerifySettings, Trial]) -> Read:
 
 
 def _random(run: Run[VerifySettings], index: int) -> Example:
-    """A few documents. Each row has its own share of scored tokens, and every fourth has none."""
+    """A random example of a few documents. Its share of scored tokens varies, and every fourth has none."""
     key, length = (run.settings.training.seed, index), run.seq_length
     generator = np.random.default_rng(key)
     tokens = generator.integers(0, run.config.vocab_size, length + 1)
@@ -111,7 +111,7 @@ def _part(whole: Tensor, shard: TensorShard) -> Tensor:
 
 
 def _jitter(shards: Iterable[TensorShard]) -> None:
-    """Biases of zero and norm weights of one would hide a bias that is added twice, or a norm in the wrong place."""
+    """Adds noise to biases and norm weights, whose zeros and ones would hide a doubled bias or a misplaced norm."""
     for shard in shards:
         if len(shard.global_shape) == 1:
             generator = torch.Generator().manual_seed(derive_seed("jitter", shard.name))
@@ -120,7 +120,7 @@ def _jitter(shards: Iterable[TensorShard]) -> None:
 
 
 def compare(device: torch.device, run: Run[VerifySettings, Trial]) -> None:
-    """Returns only on agreement. Otherwise every rank raises the same error."""
+    """Compares the layout with one process. If they disagree, every rank raises the same error."""
     settings, layout = run.settings, run.layout
     model = Model(run.config, settings, mesh_for(run, device))
     objective = NextToken(run.seq_length)

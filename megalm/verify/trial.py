@@ -94,7 +94,7 @@ def _head_size(config: ModelConfig) -> int:
 
 
 def _layer_counts(counts: tuple[int, ...]) -> tuple[int, ...]:
-    """Empty stages stay empty, the fullest get two layers, and the others one."""
+    """A shrunk model's layers for each stage: empty stages stay empty, the fullest get two, the others one."""
     even = len(counts) > 1 and min(counts) == max(counts)
     return tuple(min(count, 2 if count == max(counts) and not even else 1) for count in counts)
 

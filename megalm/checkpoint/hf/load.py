@@ -84,7 +84,8 @@ def _with_stored_head(
     head = f"{families()[config.arch].tensors.head}.weight"
     if "score.weight" not in stored or head in stored or len(stored["score.weight"].shape) != 2:
         return config
-    if config.tied and entries.get("architectures") and not config.num_labels:  # It may be a language model as well.
+    # Such a model may also be a language model.
+    if config.tied and entries.get("architectures") and not config.num_labels:
         classifier = head_to_hf(config, families()[config.arch].architecture)["architectures"]
         raise UserError(
             f"the tensors in {name} do not fit its {CONFIG} (unused: score.weight). If it is a reward model, set "

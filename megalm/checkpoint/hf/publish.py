@@ -62,7 +62,7 @@ def link(export: Path, folder: Path) -> None:
             with atomic_write(folder / path.relative_to(export)) as temporary:
                 try:
                     os.link(path, temporary)
-                except OSError:  # Another file system, or one without hard links.
+                except OSError:  # The folder is on another file system, or on one without hard links.
                     shutil.copyfile(path, temporary)
     except OSError as error:
         raise UserError(f"cannot write the model in {folder}: {error.strerror}. It is intact in {export}.") from None

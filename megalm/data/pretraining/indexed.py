@@ -64,8 +64,8 @@ class Indexed:
 
     prefix: str
     dtype: np.dtype
-    count: int  # sequences
-    entries: int  # length of `documents`
+    count: int  # The number of sequences.
+    entries: int  # The length of the `documents` table.
     token_count: int
     has_modes: bool  # Megatron's multimodal index has a mode byte for each sequence.
     fingerprint: str  # A hash of a sample of the content.

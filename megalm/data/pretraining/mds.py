@@ -46,7 +46,7 @@ class Mds:
         self.has_boundaries = all("indices" in shard.columns["column_names"] for shard in self.shards)
         self.packed_bytes = sum(shard.size for shard in self.shards if shard.compression)
         self.fingerprint = self._fingerprint()
-        self._readers: dict[int, Read] = {}  # By shard index.
+        self._readers: dict[int, Read] = {}  # The open readers, by shard index.
         self._decompressed: dict[int, DataFile] = {}  # The shards' copies in the cache.
         for shard in listed:
             if not shard.rows or self.small or (not shard.compression and len(listed) <= MAX_COUNTED_SHARDS):
@@ -57,7 +57,7 @@ class Mds:
         return self.read([number])[0]
 
     def read(self, numbers: Sequence[int]) -> list[Row]:
-        """The numbered rows. Each file that is touched is checked once."""
+        """Reads the rows with these numbers, and checks once for each shard file that it has not changed."""
         indices = [bisect_right(self._first_rows, number) - 1 for number in numbers]
         rows = []
         with unchanged(self._files_of(set(indices))):
@@ -98,7 +98,7 @@ class Mds:
         elif shard.compression:
             self._decompressed[index] = self._decompress_to_cache(index)
             read = self._decompressed[index].read
-        elif self.small:  # Checks the hash. For large raw shards, that would make every rank read all the data.
+        elif self.small:  # Only small shards are hashed: for large ones, every rank would read all the data.
             self._in_memory(index)
         check_header(shard, read)
         return read

@@ -32,7 +32,7 @@ class DamagedShard(Exception):
 @dataclass(frozen=True)
 class Shard:
     rows: int
-    columns: dict[str, list[Any]]  # index.json's list for each of COLUMN_KEYS
+    columns: dict[str, list[Any]]  # index.json's list for each of COLUMN_KEYS.
     token_column: str
     size: int  # Bytes after decompression.
     hashes: dict[str, str]

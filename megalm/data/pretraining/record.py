@@ -91,7 +91,7 @@ def keep_tokenizer(files: Mapping[str, bytes], parent: Path) -> Path:
                 for name, content in files.items():
                     (temporary / name).write_bytes(content)
         except OSError:
-            if not _intact_files(folder):  # Otherwise another shard's job has just stored it.
+            if not _intact_files(folder):  # If the files are there, another shard's job has just stored them.
                 raise
     return folder
 

@@ -24,7 +24,7 @@ from megalm.errors import UserError
 
 MIN_CACHED_DOCUMENTS = 1 << 16  # An index of fewer documents is built in milliseconds.
 PAIR = (".bin", ".idx")
-Fingerprints = dict[str, str]  # By the name of each source.
+Fingerprints = dict[str, str]  # Each source's fingerprint, by the source's name.
 
 
 class Documents:
@@ -107,7 +107,7 @@ class WeightedSource:
 
 @dataclass(frozen=True)
 class Sources:
-    parts: dict[str, list[WeightedSource]]  # by split
+    parts: dict[str, list[WeightedSource]]  # Each split's sources.
     record: Record | None  # The sources' common tokenizer record, if any source has one.
 
     @property

@@ -23,8 +23,8 @@ class Census:
     tokens: int = 0
     longest: int = 0
     longest_row: int = 0
-    cut: int = 0  # tokens of MDS rows beyond the sequence length
-    masked: int = 0  # tokens that an MDS mask excludes from the loss
+    cut: int = 0  # The tokens of MDS rows that lie beyond the sequence length.
+    masked: int = 0  # The tokens that an MDS mask excludes from the loss.
 
     @property
     def documents(self) -> int:

@@ -85,7 +85,7 @@ def _records(text: TextIO, name: str, flags: ReadFlags, header: Header) -> Itera
             if last <= header.line:
                 continue
             size += len(line or "")
-            if line is None or size > flags.record_limit:  # Cannot be skipped, since the record's end is unknown.
+            if line is None or size > flags.record_limit:  # This record cannot be skipped, since its end is unknown.
                 raise UserError(f"{name}, line {first}: {too_large(flags)}, or close its quote.")
             yield line
 

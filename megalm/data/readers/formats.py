@@ -31,7 +31,8 @@ NOT_TEXT = {
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 OBJECT_START = re.compile(r'\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
-UTF_16_LETTERS = re.compile(r"([\x01-\x08\x0b\x0c\x0e-\x1a])(?:.\1){2,}", re.DOTALL)  # One high byte, in every letter.
+# Letters of one alphabet in UTF-16 all have the same high byte.
+UTF_16_LETTERS = re.compile(r"([\x01-\x08\x0b\x0c\x0e-\x1a])(?:.\1){2,}", re.DOTALL)
 OBJECT_LINE = re.compile(r"^" + OBJECT_START.pattern, re.MULTILINE)
 Documents = Iterator[tuple[int, str | None]]  # Each document's first line number, and its text (None if too long).
 TOO_LARGE_ADVICE = "Cut the text with --text-unit paragraph or line, or raise the limit with --max-record-mb"

@@ -59,13 +59,13 @@ class Dropped:
     warnings: Sequence[str] = ()
 
 
-Outcome = Encoded | Dropped | str  # Text says why the row is malformed.
+Outcome = Encoded | Dropped | str  # A string is the reason why the row is malformed.
 
 
 class Encoder(Protocol):
     """Turns a row into an example. Optional `forms` lists the column sets that identify a CSV file's header."""
 
-    dtypes: Mapping[str, str]  # Of each of an example's flat arrays. The array `tokens` holds all the model's input.
+    dtypes: Mapping[str, str]  # The dtype of each of an example's flat arrays. `tokens` holds all the model's input.
     key: Any  # The cache key, as JSON: a version number and every setting, but the tokenizer, that changes an example.
 
     def encode(self, fields: Fields) -> Encoded | Dropped:

@@ -18,7 +18,8 @@ INPUT_COLUMNS = ("input", "context")  # What an instruction refers to, in Alpaca
 ANSWER_COLUMNS = ("completion", "output", "response")
 SYSTEM_COLUMNS = ("system", "system_prompt")
 ARGUMENTS_COLUMN = "chat_template_kwargs"
-CHAT_SETTINGS = (*SYSTEM_COLUMNS, "history", "tools", "functions", ARGUMENTS_COLUMN)  # Only a chat can use these.
+# The columns that only a chat can use.
+CHAT_SETTINGS = (*SYSTEM_COLUMNS, "history", "tools", "functions", ARGUMENTS_COLUMN)
 PAIR_COLUMNS = ("chosen", "rejected")
 OPENAI_PAIR_COLUMNS = ("preferred_output", "non_preferred_output")
 KNOWN_COLUMNS = {*PROMPT_COLUMNS, *INPUT_COLUMNS, *ANSWER_COLUMNS, *CHAT_SETTINGS, *PAIR_COLUMNS, "text"}

@@ -71,7 +71,7 @@ def objects_of(value: Any, name: str) -> list[Any]:
 
 
 def _read_message(given: Any, warn: Warn) -> Turn:
-    """An error's message goes on from "message 2 of 'messages'"."""
+    """Reads one message. The caller puts "message 2 of 'messages'" before any error's text."""
     if not isinstance(given, dict):
         raise MalformedRow("is not an object with a role and content")
     entry = {key: value for key, value in given.items() if value is not None}

@@ -16,7 +16,7 @@ class Action(NamedTuple):
     micro_batch: int
     stage: int
     # For a send or receive, `micro_batch` and `stage` name the pass that needs the tensor.
-    flow: str = ""  # That pass's kind: FORWARD for hidden states, BACKWARD for their gradient.
+    flow: str = ""  # For a send or receive: FORWARD for hidden states, BACKWARD for their gradient.
     peer: int = -1
     last: bool = False  # Marks a stage's last backward pass of the step, which starts the gradient reduction.
 

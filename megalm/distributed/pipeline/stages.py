@@ -41,7 +41,7 @@ def balance_stages(layers: Sequence[float], embedding: float, head: float, stage
         counts[-negated_stage] += 1
         heapq.heapreplace(queue, (cost + mean, negated_stage))
 
-    # That is optimal for equal layers. Where they differ, move boundaries while that speeds up the slower neighbour.
+    # The greedy split is optimal for equal layers. For unequal ones, move boundaries while that helps the slower stage.
     totals = [0.0, *accumulate(layers)]
     edges = [0, *accumulate(counts)]
 

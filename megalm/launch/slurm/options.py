@@ -29,7 +29,7 @@ SHORT = {
     **dict(o="output", p="partition", q="qos", s="oversubscribe", t="time", W="wait", w="nodelist", x="exclude"),
 }
 
-Options = dict[str, str | None]  # By long name. A switch has no value.
+Options = dict[str, str | None]  # Slurm options by their long names. A switch has no value.
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Stage:
 
 
 def stages_of(words: Sequence[str], tasks: Sequence[str]) -> list[Stage]:
-    """The first of `tasks` is the default. Later stages inherit the first stage's options, unless they give them."""
+    """Splits submit's arguments into stages, which inherit the first stage's options. `tasks[0]` is the default."""
     parts: list[list[str]] = [[]]
     for word in words:
         if word == THEN:

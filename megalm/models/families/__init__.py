@@ -36,7 +36,7 @@ class Family:
     activations: dict[str, str]  # From config.json's name to megalm's. An export uses the first that matches.
     tensors: TensorNames
     preset: dict[str, Any] = field(default_factory=dict)  # Overrides of ModelConfig's defaults, which are Llama's.
-    # From the layer that ModelConfig describes, and its number, to the family's own layer.
+    # Turns the layer that ModelConfig describes, given its number, into this family's layer.
     layer: Callable[[LayerSpec, int], LayerSpec] = lambda standard, number: standard
     fixed: dict[str, Any] = field(default_factory=dict)  # Keys of config.json for which megalm computes one value only.
     aliases: dict[str, str] = field(default_factory=dict)  # Other spellings of keys, which outrank the usual ones.

@@ -99,7 +99,8 @@ class Units(nn.Module):
         for name, parameter in parameters.items():
             members.setdefault(specs[name].unit, []).append(parameter)
         if "head" in members and not parameters.keys() & {"head.weight", "score.weight"}:
-            members["head"].append(parameters["embedding.weight"])  # A tied head on the embedding's own rank.
+            # A tied head on the embedding's own rank needs the embedding gathered too.
+            members["head"].append(parameters["embedding.weight"])
         self.children_by_unit = {unit: nn.ParameterList(held) for unit, held in members.items()}
         self.registered = nn.ModuleList(self.children_by_unit.values())
 

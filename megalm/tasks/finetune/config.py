@@ -96,7 +96,7 @@ def template_arguments(text: str | None) -> dict[str, Any]:
 
 
 def check_evaluated(settings: FinetuneSettings, names: list[str]) -> None:
-    """`names` are given flags that need an evaluation. Refuses them in a run that never evaluates."""
+    """Refuses the flags in `names`, which need an evaluation, in a run that never evaluates."""
     if names and not ((settings.data.eval_data or settings.data.eval_share) and settings.training.eval_iters != 0):
         raise UserError(
             f"{flag_name(names[0])} needs an evaluation. Give --eval-data or --eval-share, and no --eval-iters 0."

@@ -38,7 +38,8 @@ R = TypeVar("R", default=object, covariant=True)
 FlagsT = TypeVar("FlagsT", bound=FinetuneSettings, default=FinetuneSettings)
 ResourcesT = TypeVar("ResourcesT", default=None)
 T = TypeVar("T")
-ExtraSets = Mapping[str, tuple[Sequence[str], Encoder]]  # By a name for the log: the paths, and their encoder.
+# Further data sets, by their names in the log: each one's paths and encoder.
+ExtraSets = Mapping[str, tuple[Sequence[str], Encoder]]
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class RowData(Generic[R]):
     train: Subset | None  # None only with --skip-train.
     evaluation: dict[str, Subset]
     extra: dict[str, Subset]
-    lines: list[str]  # For the log.
+    lines: list[str]  # The lines that describe the data in the log.
     resources: R
 
 
@@ -54,7 +55,7 @@ def encode_data(
     settings: FinetuneSettings, reading: Reading, encoder: Encoder, extra: ExtraSets, resources: T
 ) -> RowData[T]:
     data = settings.data
-    others = replace(reading.flags, dataset_split=None)  # --dataset-split is the training data's.
+    others = replace(reading.flags, dataset_split=None)  # --dataset-split applies only to the training data.
     training = find_inputs(data.train_data, reading.flags)
     sets = {name: find_inputs(paths, others, evaluating=True) for name, paths in named_sets(data.eval_data).items()}
     more = {name: find_inputs(paths, others) for name, (paths, _) in extra.items()}
@@ -192,7 +193,7 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
     def outline(
         self, settings: FlagsT, start: Start, world: int | None, vocabulary: Vocabulary | None = None
     ) -> Run[FlagsT, None]:
-        """The default micro-batch size and the length of --epochs depend on the rows, so they stay None."""
+        """The run without its data. The default micro-batch size and the length of --epochs are still None."""
         check_finetune(settings)
         base = start.architecture
         limits = (base.max_position_embeddings, base.sliding_window) if base else ()

@@ -13,7 +13,7 @@ from megalm.tasks.finetune.config import FinetuneSettings, template_arguments
 from megalm.tokenizer.load import Tokenizer
 from megalm.training.run import Run
 
-VERSION = 1  # Of how rows are read and rendered. It is part of every subclass's cache key.
+VERSION = 1  # The version of how rows are read and rendered. It is part of every subclass's cache key.
 IDS_ONLY = "--chat-template-kwargs has no effect on token ids. Drop it"
 
 
@@ -41,7 +41,7 @@ class TextEncoder:
 
     @property
     def text_format(self) -> TextFormat:
-        """For plain text that gets an end token."""
+        """How plain text, which gets an end token, is tokenized."""
         if self._text_format is None or self.eod is None:
             raise UserError(f"the tokenizer has no end token for answers. {self.template.tokenizer.eod_advice()}")
         return self._text_format

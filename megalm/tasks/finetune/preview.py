@@ -10,7 +10,7 @@ from megalm.data.rows.dataset import Arrays, Rows
 from megalm.errors import UserError
 from megalm.tokenizer.load import Tokenizer
 
-SHOWN_CHARACTERS = 2000  # Of each scored or unscored span, in the log.
+SHOWN_CHARACTERS = 2000  # The most characters that the log shows of each scored or unscored span.
 SHOWN_SPANS = 32
 
 
@@ -54,7 +54,7 @@ class Decoder:
         return lines
 
     def marked(self, text: ScoredText) -> str:
-        """The text on one line, with its scored spans in [[ ]]. It says where it leaves something out."""
+        """The text on one line, with its scored spans in [[ ]]. Long spans are shortened, and omitted ones counted."""
         spans = []
         for scored, pairs in groupby(zip(text.tokens.tolist(), text.scored, strict=True), lambda pair: pair[1]):
             span = _shortened(self.text([number for number, _ in pairs]))

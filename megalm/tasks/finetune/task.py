@@ -14,7 +14,7 @@ from megalm.training.task import Split, Task
 
 
 class Finetune(Task[F, RowData[R]]):
-    """A subclass gives `example`, and its loss if that is not next-token prediction."""
+    """A task that trains on rows. A subclass gives `example`, and its loss if that is not next-token prediction."""
 
     def __init__(self, run: Run[F, RowData[R]], state: State | None, objective: Objective | None = None) -> None:
         super().__init__(run, state, objective)
@@ -23,7 +23,7 @@ class Finetune(Task[F, RowData[R]]):
         self.first_sample, self.data_changes = resume_point(run.data, run.settings, state)
 
     def example(self, arrays: Arrays) -> Example:
-        """`arrays` are what the task's encoder made of one row. They are flat and read-only."""
+        """Builds an example from `arrays`, the flat, read-only arrays that the task's encoder made of one row."""
         raise NotImplementedError
 
     def rows(self, samples: Sequence[int]) -> list[Arrays]:

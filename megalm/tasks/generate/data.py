@@ -27,7 +27,8 @@ from megalm.tokenizer.resolve import generation_stop_tokens, prompt_bos, resolve
 from megalm.training.run import Run, resolve_inference_run
 from megalm.training.start import find_start
 
-COLUMNS = (*CHAT_COLUMNS, "prompt", "instruction", "text", "chosen")  # A row's prompt is in the first that it has.
+# A row's prompt is in the first of these columns that it has.
+COLUMNS = (*CHAT_COLUMNS, "prompt", "instruction", "text", "chosen")
 SEQ_LENGTH = 1  # Pipeline stages are balanced for one token at a time.
 
 

@@ -21,7 +21,7 @@ from megalm.training.run import Run
 
 VERSION = 2
 MISSING = -100
-ROUNDING = 1e-6  # 0.9 in fp32 is a little less than 0.9.
+ROUNDING = 1e-6  # The tolerance of the confidence threshold: fp32 stores 0.9 as slightly less than 0.9.
 UNFILTERED = ", evaluated with its unconfident rows"
 
 
@@ -59,7 +59,7 @@ class JudgmentEncoder:
 
 
 def _matrix(value: Any, name: str, count: int) -> np.ndarray:
-    """NaN on the diagonal, and wherever a judgment is missing."""
+    """A criterion's matrix of judgments, with NaN on the diagonal and wherever a judgment is missing."""
     if value is None or value == "":
         return np.full((count, count), np.nan)
     rows = list_of(value, name)
@@ -82,7 +82,7 @@ class RaterRecipe(RowRecipe[RaterSettings]):
         return replace(config, num_labels=len(names), label_names=names, score_std=None)
 
     def scored_texts(self, arrays: Arrays) -> list[ScoredText]:
-        """Each title has the judgments against text 0, in the order of --label-field, to show their direction."""
+        """The example's texts. Each title shows the judgments against text 0, in the order of --label-field."""
         texts = texts_of(arrays)
         chances = arrays["judged"].reshape(-1, len(texts), len(texts))[:, 0]
         titles = [

@@ -35,7 +35,7 @@ class Judgments(Objective):
         self.sums = dict.fromkeys(("loss", "right", "entries"), (1 + 2 * len(LEVELS)) * len(criteria))
 
     def judged(self, texts: Sequence[np.ndarray], judged: np.ndarray) -> Example:
-        """`judged` [criteria, a, b] is the chance that b beats a, or NaN."""
+        """Masks of the judgments. `judged` [criteria, a, b] is the probability that text b beats a, or NaN."""
         a, b = np.nonzero(~np.eye(len(texts), dtype=bool))
         chances = judged[:, a, b].T.astype(np.float64)
         levels = [confident(chances, level) for level in LEVELS.values()]
@@ -59,7 +59,7 @@ class Judgments(Objective):
         return Loss(sums["loss"][0].sum() * scales[0], head.once(sums))
 
     def metrics(self, sums: Sums, evaluating: bool = False) -> Metrics:
-        """A metric with no entries to average is left out."""
+        """The loss and the accuracies. A metric with no entries to average is left out."""
         loss, right, entries = (sums[name].reshape(-1, len(self.criteria)) for name in ("loss", "right", "entries"))
         levels = enumerate(LEVELS if evaluating else ["accuracy"], 1)
         ratios = {name: (right[row].sum(), entries[row].sum()) for row, name in levels}

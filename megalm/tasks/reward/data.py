@@ -156,7 +156,7 @@ class RewardRecipe(RowRecipe[RewardSettings]):
     encoder = PairEncoder
 
     def configure(self, settings: RewardSettings, config: ModelConfig) -> ModelConfig:
-        """A bias would cancel in every pair, so the head has none: `score_offset` takes its place."""
+        """Gives the model a head with one output and no bias, which would cancel in every pair."""
         std = (config.hidden_size + 1) ** -0.5
         return replace(config, num_labels=1, label_names=(), score_bias=False, score_std=std)
 

@@ -24,7 +24,7 @@ from megalm.training.start import State
 
 
 class Preference(Objective):
-    """An example is two texts, the chosen one first. Its label `groups` [1, groups] flags its --accuracy-by groups."""
+    """The pairwise preference loss. An example is two texts, chosen first; its label `groups` is for --accuracy-by."""
 
     def __init__(self, groups: Sequence[str] = ()) -> None:
         self.groups = groups

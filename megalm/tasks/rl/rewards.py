@@ -33,7 +33,7 @@ class Prompt(NamedTuple):
 
 
 class RewardFunction(NamedTuple):
-    """One rank of each model replica imports the function and scores that DP rank's rows. If one fails, all raise."""
+    """Calls --reward-function on one rank of each model replica, for that DP rank's rows. If one fails, all raise."""
 
     name: str
     tokenizer: Tokenizer

@@ -26,7 +26,7 @@ class Rollout(NamedTuple):
     completions: list[np.ndarray]  # Token ids, including the stop token if there was one.
     lengths: np.ndarray
     stopped: np.ndarray
-    log_probs: np.ndarray  # From sampling: [rows, max new tokens], padded with zeros.
+    log_probs: np.ndarray  # The sampled tokens' log-probabilities: [rows, max new tokens], padded with zeros.
 
 
 class ModelOutputs(NamedTuple):

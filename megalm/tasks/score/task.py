@@ -124,7 +124,7 @@ class _Scorer:
             yield row, text
 
     def _read(self, source: Input) -> Iterator[Row]:
-        """Naming the text column lets the reader find a spreadsheet's header below a title row, in any letter case."""
+        """An input's rows. Naming the text column lets the reader find a spreadsheet's header below a title row."""
         field = self.config.text_field
         if not field:
             return read_rows(self.reader, RowInput(source, self.config.read), [("text",), *EXAMPLE_HEADERS])

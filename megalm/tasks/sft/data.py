@@ -21,7 +21,7 @@ from megalm.training.run import Run
 from megalm.training.start import Start
 
 VERSION = 3
-IGNORED = -100  # In a `labels` column.
+IGNORED = -100  # The value in a `labels` column that excludes a token from the loss.
 MASKED = -1
 
 
@@ -86,14 +86,14 @@ class SftEncoder(TextEncoder):
     def _chat(self, chat: Chat) -> Turns:
         self.refuse_bos_flag()
         encoded = self.template.encode(chat.conversation, self.seq_length + 1)
-        numbers = [0]  # What each of the template's turn numbers becomes.
+        numbers = [0]  # The answer number for each of the template's turn numbers.
         for index, message in enumerate(chat.conversation.messages):
             if message.role == "assistant":
                 numbers.append(MASKED if not message.trained else len(numbers) if index >= chat.context_length else 0)
         return Turns(encoded.tokens, np.array(numbers)[encoded.turns], max(numbers), encoded.truncated)
 
     def _pretokenized(self, fields: Fields, name: str) -> Turns:
-        """Padding is where `attention_mask` is 0, or else the runs of --pad-token-id at the row's two ends."""
+        """A row of token ids, without its padding: where `attention_mask` is 0, or --pad-token-id at its ends."""
         tokens = integers_of(fields, name)
         names = ("attention_mask", "labels", "assistant_masks", "completion_mask")
         masks = {other: integers_of(fields, other) for other in names if not is_missing(fields.get(other))}
@@ -123,7 +123,7 @@ class SftRecipe(RowRecipe[SftSettings, Tokenizer | None]):
         return [ScoredText("", arrays["tokens"], arrays["scored"])]
 
     def resources(self, run: Run[SftSettings], start: Start, tokenizer: Tokenizer | None) -> Tokenizer | None:
-        """The ranks need the tokenizer only to decode generated answers."""
+        """The tokenizer, if the ranks need it to decode generated answers."""
         if not run.settings.sft.eval_new_tokens:
             return None
         if tokenizer is None:

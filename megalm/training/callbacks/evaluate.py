@@ -20,7 +20,7 @@ def _evaluation_due(trainer: Trainer) -> bool:
 
 
 class Evaluate(Callback):
-    """A step is evaluated before it is saved, since a resume starts after that step and would not make up for it.
+    """Evaluates before a step is saved, because a resumed run starts after that step and would not evaluate it.
 
     A run that is leaving saves first, since its time may be short.
     """

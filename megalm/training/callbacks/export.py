@@ -26,7 +26,7 @@ class Export(Callback):
         on_rank_zero(host, self._check_folders)
 
     def on_train_end(self, trainer: Trainer) -> None:
-        """The run's result is its best step under --keep-best, whose weights the model may be left with."""
+        """Exports the run's result. Under --keep-best that is the best step, whose weights the model may keep."""
         if not trainer.finished or self.run.settings.training.skip_train:
             return
         task, host, best = trainer.task, trainer.mesh.host, trainer.progress.best

@@ -26,7 +26,7 @@ class Log(Callback):
         """`state` is that of the checkpoint that the run resumes from. `notices` follow the opening summary."""
         run, step = task.run, progress.step
         last_step, last_sample, _ = run.schedule(step, progress.samples)
-        # Checked again, since another run may have started while this one's ranks did.
+        # The records are checked again, since another run may have started while this one's ranks were starting.
         replaced = [flag for flag, use in record_uses(run, state).items() if use is Use.REPLACE]
         last_kept = sys.maxsize if run.settings.training.skip_train else step
         flags = flag_values(run.settings)

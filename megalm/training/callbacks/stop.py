@@ -18,7 +18,7 @@ GRACE = timedelta(minutes=1)
 
 
 class Stop(Callback):
-    """It catches SIGTERM and SIGUSR1 from its creation until `close`."""
+    """Decides when the run must save and stop. It catches SIGTERM and SIGUSR1 from its creation until `close`."""
 
     def __init__(self, flags: SavingFlags) -> None:
         self.flags = flags

@@ -15,7 +15,7 @@ class Renderer:
     """`defaults` has the variables that a conversation's template arguments outrank, such as `eos_token`."""
 
     def __init__(self, source: str, defaults: Mapping[str, Any]) -> None:
-        from megalm.data.rows.template.sandbox import SandboxedTemplate  # Imports Jinja.
+        from megalm.data.rows.template.sandbox import SandboxedTemplate  # Imported here, because it imports Jinja.
 
         self.template = SandboxedTemplate(source)
         self.defaults = {"documents": None, **defaults}

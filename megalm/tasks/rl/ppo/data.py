@@ -35,7 +35,8 @@ from megalm.training.start import Reference, Start, find_reference
 VERSION = 2
 VALUE = "value"  # The value model's name in a checkpoint.
 INITIAL_VALUE_STD = 0.01  # A randomly initialised value head's outputs are this small, to add little noise.
-COLUMNS = ("prompt", *CHAT_COLUMNS, "instruction", "chosen", "text")  # A row's prompt is in the first that it has.
+# A row's prompt is in the first of these columns that it has.
+COLUMNS = ("prompt", *CHAT_COLUMNS, "instruction", "chosen", "text")
 
 
 def read_prompt(arrays: Arrays) -> Prompt:
@@ -212,7 +213,7 @@ class PpoRecipe(RowRecipe[PpoSettings, PPOModels]):
         return resolve_models(run, start, tokenizer)
 
     def scored_texts(self, arrays: Arrays) -> list[ScoredText]:
-        """Only the sampled completion is scored."""
+        """The prompt, for previews. None of it is scored: the loss is on the sampled completion."""
         return [ScoredText("prompt", arrays["tokens"], np.zeros(len(arrays["tokens"]), bool))]
 
     def generated_tokens(self, settings: PpoSettings) -> int:

@@ -44,7 +44,7 @@ class Experience(NamedTuple):
     rollout: Rollout
     values: np.ndarray
     targets: Advantages
-    metrics: dict[str, float]  # By the names in ROLLOUT_METRICS.
+    metrics: dict[str, float]  # The rollout's metrics, by the names in ROLLOUT_METRICS.
     flops: float
 
 
@@ -166,7 +166,7 @@ class PPO(Finetune[PpoSettings, PPOModels]):
         self.other_models[VALUE] = self.models.value
 
     def train_step(self, samples: range, next_samples: range, step: int, lr: float, loss_scale: float) -> StepOutput:
-        """Nothing is prefetched: each rollout needs the weights of the update before it."""
+        """One rollout and its PPO epochs. Nothing is prefetched, since a rollout needs the latest weights."""
         prompts = [read_prompt(arrays) for arrays in self.rows(samples)]
         experience = self.models.experience(prompts, samples, self.kl_coef)
         self.kl_coef = adapt_kl_coef(self.kl_coef, experience.metrics["kl"], len(samples), self.settings.scoring)
