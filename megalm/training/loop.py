@@ -71,10 +71,11 @@ class Trainer:
         return self.finished or self.stop_reason is not None
 
     def fit(self) -> None:
-        for callback in self.callbacks:
-            callback.on_train_start(self)
         if not self.finished:
             self.monitor.start()
+        for callback in self.callbacks:
+            callback.on_train_start(self)
+        self.monitor.restart_clock()
         while not self.leaving:
             self._step()
             reasons = [callback.stop_reason(self) for callback in self.callbacks]
