@@ -1,6 +1,7 @@
 """Allows one job at a time to write to a checkpoint folder, by a lease that expires if its holder dies."""
 
 import json
+import math
 import os
 import socket
 import threading
@@ -75,21 +76,35 @@ class Lease:
 
     def _refuse_if_held(self, me: dict[str, Any]) -> None:
         owner = read_json_or_empty(self.path)
-        if not owner:
+        if not is_held(self.path.parent):
             return
         same_format = owner.get("version") == VERSION and me.keys() <= owner.keys()
         if same_format and me["job"] and owner["job"] == me["job"] and owner["restarts"] < me["restarts"]:
             return
         advice = "Stop it, or give each run (and each task of an array) its own --save."
-        if same_format and owner["host"] == me["host"]:
-            if _start_time(owner["process"]) not in (owner["started"], ""):
-                return
-        else:
-            silence = time.time() - self.path.stat().st_mtime
-            if silence > EXPIRY:
-                return
-            advice += f" If it has died, its lease ends in {EXPIRY - silence:.0f} s."
+        if not _is_on_this_host(owner):
+            advice += f" If it has died, its lease ends in {EXPIRY - _silence(self.path):.0f} s."
         raise UserError(f"{_describe(owner)} is writing checkpoints to {self.path.parent}. {advice}")
+
+
+def is_held(folder: Path) -> bool:
+    """Whether a job that may still be running has the folder's lease."""
+    owner = read_json_or_empty(folder / LEASE)
+    if _is_on_this_host(owner):
+        return _start_time(owner["process"]) in (owner["started"], "")
+    return bool(owner) and _silence(folder / LEASE) <= EXPIRY
+
+
+def _is_on_this_host(owner: dict[str, Any]) -> bool:
+    known_format = owner.get("version") == VERSION and {"process", "started"} <= owner.keys()
+    return known_format and owner.get("host") == socket.gethostname()
+
+
+def _silence(lease: Path) -> float:
+    """Seconds since the last heartbeat. A lease that has just been released counts as expired."""
+    with suppress(FileNotFoundError):
+        return time.time() - lease.stat().st_mtime
+    return math.inf
 
 
 def _describe(owner: dict[str, Any]) -> str:

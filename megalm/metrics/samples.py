@@ -35,12 +35,11 @@ def write_samples(path: Path, columns: Mapping[str, Sequence[object]]) -> None:
 
 
 def entries_in(folder: Path) -> list[Entry]:
-    """The records in a samples folder. Step 0 stands for a run that has claimed it but written no table yet."""
     note = {}
     with suppress(OSError, ValueError):
         note = json.loads((folder / MARK_FILE).read_bytes())
     steps = [int(table.stem.removeprefix("step-")) for table in folder.glob(TABLES)]
-    return [Entry(step, "eval", mark_in(note)) for step in ([0, *steps] if note.get("save") else steps)]
+    return [Entry(step, "eval", mark_in(note)) for step in steps]
 
 
 def mark_folder(folder: Path, mark: Mark, save: str | None, replace: bool) -> None:

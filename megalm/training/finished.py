@@ -38,6 +38,15 @@ def is_finished(run: Run) -> bool:
     return note == _note_of(run, run.step) and (out is None or exported_from(out).get("identity") == result["identity"])
 
 
+def has_ended(run: Run) -> bool:
+    """Whether the run finished at the length that its flags ask for. Unlike `is_finished`, this needs no data."""
+    save, flags = run.settings.saving.save, flag_values(run.settings)
+    note = read_json_or_empty(Path(save, FINISHED)) if save and not flags["skip_train"] else {}
+    lengths = filter(flags.get, ("train_iters", "train_samples", "epochs"))
+    at_its_end = (note.get("run"), note.get("step")) == (run.id, run.step)
+    return at_its_end and all(note["settings"].get(name) == flags[name] for name in lengths)
+
+
 def result_is_intact(run: Run, rank: int = 0, ranks: int = 1) -> bool:
     """Verifies this rank's share of the checksums of a finished run's last checkpoint, and of its best one."""
     save = Path(run.settings.saving.save or "")

@@ -5,13 +5,17 @@ from dataclasses import replace
 from enum import Enum, auto
 from pathlib import Path
 
+from megalm.checkpoint.lock import is_held
+from megalm.checkpoint.run_folder import is_step
 from megalm.checkpoint.tensor_files import read_json_or_empty
 from megalm.config.flags import flag_name, flag_values
 from megalm.config.settings import Settings
 from megalm.errors import UserError
 from megalm.files import atomic_write
-from megalm.metrics.marks import UNMARKED, Entry, Mark
+from megalm.metrics.marks import UNMARKED, Entry, Mark, mark_in
 from megalm.metrics.reporter import check_outputs, entries_in
+from megalm.metrics.samples import MARK_FILE
+from megalm.training.finished import has_ended
 from megalm.training.run import DataT, Run, SettingsT
 from megalm.training.start import Start, State
 
@@ -47,7 +51,9 @@ def claim_outputs(run: Run[SettingsT, DataT], start: Start, task: str) -> Run[Se
     check_task(run.settings, start, task)
     run = replace(run, task=task)
     check_outputs(run.settings.reports, flag_values(run.settings).get("samples_dir"))
-    for flag, use in record_uses(run, start.state).items():
+    # A finished run writes no records, so its command can be repeated after a later run has continued them.
+    uses = {} if has_ended(run) else record_uses(run, start.state)
+    for flag, use in uses.items():
         if use is Use.LEAVE:
             note = f"note: {flag_name(flag)} belongs to the training run, so --skip-train does not write there."
             run = run.with_flags(**{flag: None}).with_notices(f"{note} To keep these results, name another.")
@@ -69,11 +75,19 @@ def record_uses(run: Run, state: State | None) -> dict[str, Use]:
     uses = {}
     for flag in filter(flags.get, RECORD_FLAGS):
         path = Path(flags[flag])
-        if entries := entries_in(flag, path):
+        if entries := entries_in(flag, path) or _reservation(path, flags["skip_train"]):
             uses[flag] = _use(run, state, note, flag, entries)
         elif flags["skip_train"] and _is_noted(note, path):  # The training run may be about to write its first record.
             uses[flag] = Use.LEAVE
     return uses
+
+
+def _reservation(folder: Path, evaluating: bool) -> list[Entry]:
+    """A samples folder without tables is kept from other runs while its own is running, and from --skip-train."""
+    marker = read_json_or_empty(folder / MARK_FILE)
+    save = marker.get("save")
+    exists = save and marker.get("run") in read_json_or_empty(Path(save, START_NOTE)).get("runs", ())
+    return [Entry(0, "eval", mark_in(marker))] if save and exists and (evaluating or is_held(Path(save))) else []
 
 
 def _use(run: Run, state: State | None, note: State, flag: str, entries: list[Entry]) -> Use:
@@ -84,32 +98,47 @@ def _use(run: Run, state: State | None, note: State, flag: str, entries: list[En
     if owner == mark_of(run, state):
         return Use.APPEND
 
+    named = state is not None and _is_named_by(state, flag, path, run.resume)
     if owner == UNMARKED:
-        of_checkpoint = state is not None and _is_named_by(state, flag, path, run.resume)
-        of_save_folder = _is_noted(note, path) or (in_place and of_checkpoint)
+        of_checkpoint = named
+        of_save_folder = _is_noted(note, path) or (in_place and named)
         evaluations_only = flag != "samples_dir" and all(entry.kind != "train" for entry in entries)
         if training.skip_train and state and evaluations_only and not of_save_folder:
             return Use.APPEND
-        cuts_nothing = all(entry.step <= run.step for entry in entries)
-        if not training.skip_train and (of_save_folder if in_place else of_checkpoint and cuts_nothing):
+        if in_place and of_save_folder and not training.skip_train:
             return Use.APPEND
     else:
-        of_checkpoint = state is not None and owner.run == state["run"]
+        # A run that took over its parent's metrics file leaves the parent's mark last until it logs a step.
+        inherited = named and state is not None and owner.run == (state["origin"] or {}).get("run")
+        of_checkpoint = inherited or (state is not None and owner.run == state["run"])
         same_folder = owner.run in (run.id, *note.get("runs", ()))
         of_save_folder = same_folder and (training.skip_train or owner.task == run.task)
+    # True also where another run has since continued the checkpoint's records.
+    has_history = of_checkpoint or (state is not None and any(entry.mark.run == state["run"] for entry in entries))
 
-    if training.skip_train and (of_save_folder or (of_checkpoint and training.overwrite)):
+    if training.skip_train and (of_save_folder or has_history):
         return Use.LEAVE
-    if of_checkpoint and training.overwrite:  # A branch keeps the history that it shares with the run in --load.
+    cuts_nothing = all(entry.step <= run.step for entry in entries)
+    if of_checkpoint and cuts_nothing and (in_place or not _parent_is_running(run)):
         return Use.APPEND
     # Records of this --save folder that no checkpoint matches are from a start that was killed before its first save.
-    if training.overwrite or (of_save_folder and not in_place):
-        return Use.REPLACE
+    if of_save_folder and not in_place:
+        return Use.APPEND if has_history or named else Use.REPLACE
+    if training.overwrite:
+        return Use.APPEND if has_history else Use.REPLACE
     whose = f" (`megalm {owner.task}`, run {owner.run[:8]})" if owner != UNMARKED else ""
+    running = ", which is still running" if of_checkpoint and cuts_nothing else ""
     kind = "file" if flag == "metrics_file" else "folder"
+    replaced = f"what follows step {run.step}" if has_history else "it"
     raise UserError(
-        f"{flag_name(flag)} {path} holds an earlier run{whose}. Name another {kind}, or add --overwrite to replace it."
+        f"{flag_name(flag)} {path} holds an earlier run{whose}{running}. Name another {kind}, or add --overwrite to "
+        f"replace {replaced}."
     )
+
+
+def _parent_is_running(run: Run) -> bool:
+    folder = Path(run.resume or "")
+    return is_held(folder.parent if is_step(folder) else folder)
 
 
 def _is_noted(note: State, path: Path) -> bool:
@@ -117,7 +146,7 @@ def _is_noted(note: State, path: Path) -> bool:
 
 
 def _is_named_by(state: State, flag: str, path: Path, run_folder: str | None) -> bool:
-    """Whether unmarked records are those that the checkpoint's run wrote, though they may have been moved since."""
+    """Whether `path` is where the checkpoint's run kept these records, though they may have been moved since."""
     stored = state["settings"].get(flag)
     if not stored:
         return False

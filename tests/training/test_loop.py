@@ -279,9 +279,9 @@ def test_a_resume_does_not_replace_another_runs_export(flags, tmp_path):
 def test_going_back_to_an_earlier_step_costs_its_run_nothing(flags, tmp_path):
     pretrain(flags("a", "--train-iters 2 --save-interval 1"))
     back = f"--load {tmp_path}/a/step-00000001 --metrics-file {tmp_path}/a.jsonl"
-    for extra in ("", "--skip-train"):
-        with pytest.raises(UserError, match="holds an earlier run"):
-            prepare(settings_of(flags("b", f"{back} {extra}")), None)
+    with pytest.raises(UserError, match="holds an earlier run"):
+        prepare(settings_of(flags("b", back)), None)
+    assert prepare(settings_of(flags("b", f"{back} --skip-train")), None).settings.reports.metrics_file is None
     assert "outranked by step 2" in prepare(settings_of(flags("a", back)), None).notices[0]
 
 

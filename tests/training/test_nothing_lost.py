@@ -8,12 +8,15 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from megalm.checkpoint.lock import Lease
 from megalm.cli.main import main
+from megalm.metrics.reporter import entries_in
 from support.corpora import write_pair
 from support.finetuning import byte_tokenizer, write_rows
 from support.training import metrics_in
@@ -135,7 +138,7 @@ def test_another_runs_records_are_taken_only_with_overwrite(megalm):
     megalm(f"{SFT} --train-iters 1 --save second")
     before = files()
     for flag, path in RECORDS.items():
-        for start in ("--save second", "--save new", "--load first --save new"):
+        for start in ("--save second", "--save new", "--load second --save new"):
             said = megalm(f"{SFT} --train-iters 4 {start} {flag} {path}", status=2)
             assert f"{flag} {path} holds an earlier run (`megalm sft`" in said
     assert files() == before
@@ -146,6 +149,77 @@ def test_another_runs_records_are_taken_only_with_overwrite(megalm):
     assert lines == [(2, run, "sft"), (2, None, None)]
     assert [path.name for path in Path("samples").glob("*.csv")] == ["step-00000002.csv"]
     assert "holds an earlier run" in megalm(f"{SFT} --train-iters 4 --save first --tensorboard-dir board", status=2)
+
+
+@contextmanager
+def running(folder):
+    lease = Lease(Path(folder))
+    try:
+        yield
+    finally:
+        lease.release()
+
+
+def evaluated_steps():
+    """The steps in the metrics file, the TensorBoard folder and the samples folder."""
+    records = [entries_in(flag[2:].replace("-", "_"), Path(path)) for flag, path in RECORDS.items()]
+    return [sorted(entry.step for entry in entries if entry.kind == "eval") for entries in records]
+
+
+def test_a_run_continues_the_records_of_the_run_in_load_if_nothing_is_cut(megalm):
+    parent = f"{SFT} --train-iters 2 --save run --save-interval 1 {ALL_RECORDS}"
+    child = f"{SFT} --train-iters 3 --load run --save next {ALL_RECORDS}"
+    megalm(parent)
+    before, history = files(), metrics_in("m.jsonl")
+    for flag, path in RECORDS.items():
+        said = megalm(f"{SFT} --train-iters 3 --load run/step-00000001 --save next {flag} {path}", status=2)
+        assert "--overwrite to replace what follows step 1" in said
+    with running("run"):
+        assert "still running" in megalm(child, status=2)
+    assert files() == before
+
+    megalm(child)
+    shutil.rmtree("next/step-00000003")  # As if it had been killed before its first save.
+    megalm(child)
+    assert metrics_in("m.jsonl")[: len(history)] == history and evaluated_steps() == [[1, 2, 3]] * 3
+
+    before = files()
+    assert "finished at step 2" in megalm(parent) and "finished at step 3" in megalm(child)
+    assert "holds an earlier run" in megalm(f"{parent} --train-iters 4", status=2)
+    assert files() == before
+
+
+def test_a_run_that_has_not_logged_a_step_yet_resumes_in_its_parents_file(megalm):
+    command = f"{PRETRAIN} --metrics-file m.jsonl --eval-iters 0"
+    megalm(f"{command} --train-iters 1 --save run")
+    history = Path("m.jsonl").read_bytes()
+    megalm(f"{command} --train-iters 3 --load run --save next --exit-interval 2")
+    Path("m.jsonl").write_bytes(history)
+    megalm(f"{command} --train-iters 3 --load run --save next")
+    assert [line["step"] for line in metrics_in("m.jsonl")] == [1, 3]
+
+
+def test_skip_train_leaves_the_records_of_the_run_in_load_alone(megalm):
+    megalm(f"{SFT} --train-iters 2 --save run --save-interval 1 {ALL_RECORDS}")
+    before = files()
+    for load in ("run", "run/step-00000001"):
+        said = megalm(f"{SFT} --skip-train --load {load} {ALL_RECORDS}")
+        assert "validation at step" in said and all(f"{flag} belongs to the training run" in said for flag in RECORDS)
+    assert files() == before
+
+
+def test_a_samples_folder_without_tables_is_taken_only_while_its_run_is_running(megalm):
+    command = f"{SFT} --train-iters 1 --samples-dir samples"
+    table = Path("samples/step-00000001.csv")
+    megalm(f"{command} --save run")
+    table.unlink()
+    with running("run"):
+        assert "holds an earlier run" in megalm(f"{command} --save other", status=2)
+    megalm(f"{command} --save other")
+    table.unlink()
+    shutil.rmtree("other")
+    megalm(f"{command} --save other")
+    assert table.exists()
 
 
 def test_overwrite_keeps_the_history_of_the_run_in_load(megalm):
@@ -199,6 +273,7 @@ def test_the_releases_unmarked_runs_keep_their_folders_and_records(megalm, tmp_p
     ]:
         assert cause in megalm(f"{command} {flags}", status=2)
     megalm(f"{command} --skip-train")
+    assert "belongs to the training run" in megalm(f"{command} --skip-train --load sft --save new")
     assert files() == before
 
 
