@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from megalm.data.readers.formats import EXTENSIONS, extension_of
 from megalm.data.readers.splits import KEYWORDS, Folder, standard_split
 from megalm.errors import UserError
 
@@ -59,8 +60,16 @@ def has_splits(folder: Folder) -> bool:
     if (folder.config and folder.declared) or (folder.path / "dataset_dict.json").is_file():
         return True
     if folder.strays and not folder.declared:
-        return "train" in kinds and len(kinds) > 1
+        return "train" in kinds and len(kinds) > 1 and not _are_titles(folder)
     return any(kinds)
+
+
+def _are_titles(folder: Folder) -> bool:
+    """Whether the split words only occur in a few documents' titles, such as training.md and evaluation.md."""
+    named = [entry.relative_to(folder.path) for entries in folder.splits.values() for entry in entries]
+    documents = all(EXTENSIONS.get(extension_of(entry.name), "text") == "text" for entry in named)
+    plain_train = any("train" in re.split(r"[./]", str(entry).lower()) for entry in named)
+    return documents and not plain_train and len(folder.strays) > len(named)
 
 
 def abridged(names: Iterable[object], limit: int = 3) -> str:

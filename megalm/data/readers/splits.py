@@ -2,6 +2,7 @@
 
 import glob
 import json
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -20,7 +21,7 @@ KEYWORDS = {
     **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
-SEPARATORS = re.compile(r"[-._ 0-9]")
+SEPARATORS = re.compile(r"[-._ 0-9]|(?<=[a-z])(?=[A-Z])")  # The second form is the word break in trainData.
 SHARD_NAME = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-\d{5}")
 EXTRA_VALIDATION = re.compile(r"validation_[a-z]+(?=[-._0-9]|$)")  # Such as TL;DR's validation_cnndm.
 
@@ -66,7 +67,8 @@ def read_folder(path: Path, config: str | None) -> Folder:
 
 def standard_split(name: str) -> str | None:
     """`train`, `validation` or `test`, if a word of `name` stands for one. The last such word counts."""
-    return next((KEYWORDS[word] for word in reversed(SEPARATORS.split(name.lower())) if word in KEYWORDS), None)
+    words = map(str.lower, reversed(SEPARATORS.split(name)))
+    return next((KEYWORDS[word] for word in words if word in KEYWORDS), None)
 
 
 def _choose_configuration(path: Path, configurations: list[Configuration], wanted: str | None) -> Configuration:
@@ -104,6 +106,9 @@ def _by_names(path: Path) -> Folder:
             named.append((*found, entry))
         else:
             strays.append(entry)
+    if inside := _splits_inside(path, entries := [entry for *_, entry in named]):
+        strays += sorted(set(entries).difference(entry for *_, entry in inside))
+        named = inside
     splits: dict[str, list[Path]] = {}
     strongest: dict[str, Evidence] = {}
     for evidence, split, entry in sorted(named):
@@ -113,6 +118,16 @@ def _by_names(path: Path) -> Folder:
         else:
             strays.append(entry)
     return Folder(path, splits, strays, not_data, declared=Evidence.HUB_LAYOUT in strongest.values())
+
+
+def _splits_inside(path: Path, entries: list[Path]) -> list[tuple[Evidence, str, Path]]:
+    """The splits of `entries` if they share a folder such as training_data/, whose own name is then not a split."""
+    common = Path(os.path.commonpath([entry.parent for entry in entries] or [path]))
+    if not any(map(standard_split, common.relative_to(path).parts)):
+        return []
+    named = [(*found, entry) for entry in entries if (found := _split_of_entry(entry.relative_to(common).parts))]
+    kinds = {standard_split(split) for _, split, _ in named} - {None}
+    return named if "train" in kinds and len(kinds) > 1 and 2 * len(named) > len(entries) else []
 
 
 def _split_of_entry(parts: tuple[str, ...]) -> tuple[Evidence, str] | None:
