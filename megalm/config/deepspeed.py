@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -23,7 +24,6 @@ def _keys(section: str, names: str) -> list[str]:
 
 
 DEPRECATED_KEYS = {
-    "bfloat16.enabled": "bf16.enabled",
     ZERO + "allgather_size": ZERO + "allgather_bucket_size",
     ZERO + "cpu_offload_use_pin_memory": ZERO + "offload_optimizer.pin_memory",
     ZERO + "stage3_gather_fp16_weights_on_model_save": ZERO + "stage3_gather_16bit_weights_on_model_save",
@@ -75,14 +75,16 @@ IGNORED = (
     *_keys("bf16.", "immediate_grad_update check_*overflow bf16_master_weights_and_grads bf16_optimizer_states"),
     *_keys("bf16.", "auto_cast loss_scale loss_scale_window initial_scale_power hysteresis min_loss_scale"),
     *_keys(ZERO, "*gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save elastic_checkpoint"),
-    *_keys(ZERO, "load_from_fp32_weights pipeline_loading_checkpoint ignore_unused_parameters legacy_stage1"),
+    *_keys(
+        ZERO, "load_from_fp32_weights pipeline_loading_checkpoint ignore_unused_parameters legacy_stage1 grad_hooks"
+    ),
     *_keys(ZERO, "memory_efficient_linear override_module_apply log_trace_cache_warnings enable_sanity_checks"),
     *_keys(ZERO, "*module_granularity_threshold *use_all_reduce_for_fetch_params *allgather_sequential leaf_module.*"),
     *_keys(ZERO, "zero_hpz_partition_size mics_shard_size mics_hierarchical_params_gather parameter_alignment"),
     *_keys(ZERO, "retain_gpu_grad_partition_until_step compute_grad_norm save_muon_momentum_buffer_in_memory"),
     *_keys(ZERO + "offload_param.", "nvme_path buffer_count buffer_size max_in_cpu"),
     *_keys(ZERO + "offload_optimizer.", "nvme_path buffer_count fast_init pipeline_read pipeline_write ratio"),
-    *_keys(ZERO + "offload_optimizer.", "super_offload cpuadam_cores_perc"),
+    *_keys(ZERO + "offload_optimizer.", "super_offload cpuadam_cores_perc pipeline"),
 )
 # Keys with only one supported value: that value, and why any other is rejected.
 FIXED: dict[str, tuple[Any, str]] = {
@@ -130,6 +132,7 @@ def _checked_entries(path: str) -> tuple[dict[str, Any], Refusals]:
     """The entries that megalm accepts, and the refusals of the others."""
     entries: dict[str, Any] = {}
     for key, value in _read_json(path):
+        key = re.sub(r"^bfloat16\.", "bf16.", key)  # The section's old name.
         if key == "zero_optimization" and isinstance(value, bool):
             key, value = ZERO + "stage", int(value)
         if key in DEPRECATED_OFFLOADS and isinstance(value, bool):

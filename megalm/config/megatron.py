@@ -39,13 +39,15 @@ IDLE_SWITCHES = """
     distribute_saved_activations distribute_checkpointed_activations partition_activations contiguous_checkpointing
     deepspeed_activation_checkpointing synchronize_each_layer fine_grained_activation_offloading
     use_torch_optimizer_for_cpu_offload overlap_cpu_optimizer_d2h_h2d no_pin_cpu_grads no_pin_cpu_params
+    zero_reduce_scatter zero_contigious_gradients use_pin_memory scattered_embeddings split_transformers
+    memory_centric_tiled_linear disable_mem_efficient_ln use_flash_attn_builder no_delay_grad_reduce delay_param_gather
     use_cpu_initialization init_model_with_meta_device no_initialization manual_gc no_manual_gc_eval
 
     async_save use_dist_ckpt use_persistent_ckpt_worker auto_detect_ckpt_format ckpt_fully_parallel_save
     no_ckpt_fully_parallel_save ckpt_fully_parallel_load ckpt_assume_constant_structure
     dist_ckpt_optim_fully_reshardable distrib_optim_fully_reshardable_mem_efficient no_save_optim no_save_rng
     no_load_rng use_checkpoint_args override_opt_param_scheduler override_lr_scheduler exit_signal_handler
-    adlr_autoresume enable_ft_package calc_ft_timeouts
+    adlr_autoresume enable_ft_package universal_checkpoint calc_ft_timeouts
 
     no_mmap_bin_files mmap_warmup no_create_attention_mask_in_dataloader legacy_tokenizer
 
@@ -68,7 +70,7 @@ IDLE_WITH_A_VALUE = """
 
     recompute_method recompute_num_layers checkpoint_num_layers activations_checkpoint_num_layers
     cpu_offloading_num_layers optimizer_offload_fraction empty_unused_memory_level manual_gc_interval
-    zero_reduce_bucket_size zero_allgather_bucket_size
+    zero_reduce_bucket_size zero_allgather_bucket_size tile_factor remote_device
 
     ckpt_format dist_ckpt_format dist_ckpt_strictness adlr_autoresume_interval
 
@@ -141,13 +143,18 @@ TRANSLATED: dict[str, tuple[type, Callable[[Any, Values], Values]]] = {
     ),
     "group_query_attention": (bool, lambda _, given: {"num_query_groups": given.get("num_query_groups", 1)}),
     "num_layers_per_virtual_pipeline_stage": (int, _virtual_stages),
+    "ds_sequence_parallel_size": (int, lambda size, _: {"cp": size}),
+    "encoder_seq_length": (int, lambda length, _: {"seq_length": length}),
     "recompute_activations": (bool, lambda *_: {"recompute_granularity": "selective"}),
     "activations_checkpoint_method": (str, lambda *_: {"recompute_granularity": "full"}),
     "use_distributed_optimizer": (bool, lambda _, given: {} if _shards_more(given) else {"zero_stage": 1}),
     "use_torch_fsdp2": (bool, lambda *_: {"zero_stage": 3}),
     "data_parallel_sharding_strategy": (str, lambda strategy, _: {"zero_stage": ZERO_STAGES[strategy]}),
-    "save_retain_interval": (int, lambda interval, _: {"keep_every": interval, "keep_last": 1}),
+    "save_retain_interval": (int, lambda every, given: {"keep_every": every, "keep_last": given.get("keep_last", 1)}),
 }
+
+# A translated flag gives way to a flag of megalm's that disagrees with it only in these, which leave the result alone.
+OVERRIDABLE = ("zero_stage", "recompute_granularity", "pipeline_schedule", "pipeline_chunks", "pipeline_layers")
 
 
 def _shards_more(given: Values) -> bool:
@@ -182,7 +189,13 @@ def translate(theirs: Values, ours: Values, refusals: Refusals) -> tuple[Values,
             continue
         with refusals.collecting():
             implied = TRANSLATED[name][1](value, ours | theirs) if name in TRANSLATED else {}
-            if implied and all(values.get(key, wanted) == wanted for key, wanted in implied.items()):
+            disputed = [key for key, wanted in implied.items() if values.get(key, wanted) != wanted]
+            if key := next((key for key in disputed if key not in OVERRIDABLE), None):
+                raise UserError(
+                    f"{flag_name(name)} means {flag_name(key)} {implied[key]}, but another flag gives {values[key]}. "
+                    "Drop one of them."
+                )
+            if implied and not disputed:
                 values |= implied
             else:
                 idle.append(flag_name(name))

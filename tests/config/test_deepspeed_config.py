@@ -182,20 +182,22 @@ REAL_KEYS = {
     "tensorboard": {"enabled": True, "output_path": "logs"},
     "activation_checkpointing": {"partition_activations": True, "number_checkpoints": 4},
     "aio": {"block_size": 1048576},
+    "bfloat16": {"enabled": True, "loss_scale": 0},
     "optimizer": {"type": "Adam", "params": {"max_grad_norm": 0.5}},
     "zero_optimization": {
         "stage": 3,
         "sub_group_size": 0,
         "gather_16bit_weights_on_model_save": True,
         "zero_hpz_partition_size": 8,
-        "offload_optimizer": {"device": "cpu", "buffer_count": 4, "nvme_path": "/local"},
+        "offload_optimizer": {"device": "cpu", "buffer_count": 4, "nvme_path": "/local", "pipeline": True},
+        "grad_hooks": True,
     },
 }
 
 
 def test_keys_for_speed_memory_and_logging_are_accepted_and_named_in_one_line(using):
     flags = using(REAL_KEYS)
-    assert_has(settled(flags), zero_stage=3, offload_optimizer=True, clip_grad=0.5)
+    assert_has(settled(flags), zero_stage=3, offload_optimizer=True, clip_grad=0.5, bf16=True)
     assert tuning_in(flags.split()[1]) == {"sub_group_size": 0}
     (line,) = [line for line in notices(asked(flags), 1) if "no effect" in line]
     named = "compile comms_config elastic_checkpoint gather_16bit buffer_count hpz grad_accum_dtype tensorboard aio"

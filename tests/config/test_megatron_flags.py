@@ -180,6 +180,8 @@ def test_rope_scaling_gives_megatrons_frequencies():
         ("--use-distributed-optimizer --zero-stage 3", dict(zero_stage=3)),
         ("--use-distributed-optimizer --data-parallel-sharding-strategy optim_grads", dict(zero_stage=2)),
         ("--save run --save-retain-interval 50", dict(keep_every=50, keep_last=1)),
+        ("--save run --save-retain-interval 50 --keep-last 3", dict(keep_every=50, keep_last=3)),
+        ("--ds-sequence-parallel-size 2", dict(cp=2)),
         ("--profile-ranks 0 1 --recompute-method uniform --optimizer adam --lr 2", dict(lr=2)),
     ],
 )
@@ -204,6 +206,9 @@ def test_every_idle_flag_changes_nothing_and_is_named_once(capsys):
         ("--qk-layernorm", "--normalization RMSNorm"),
         ("--swiglu --openai-gelu", "no effect"),
         ("--position-embedding-type learned_absolute --rotary-percent 0.5", "contradicts"),
+        ("--position-embedding-type learned_absolute --use-rotary-position-embeddings", "gives learned_absolute"),
+        ("--arch llama --use-rope-scaling --rotary-seq-len-interpolation-factor 2", "another flag gives llama3"),
+        ("--seq-length 8 --encoder-seq-length 16", "means --seq-length 16, but another flag gives 8"),
         ("--no-position-embedding", "needs --position-embedding-type rope"),
         ("--pp 2 --num-layers-per-virtual-pipeline-stage 3", "must divide the 4 layers"),
         ("--tie-embeddings-and-output-weights", "use --no-untie"),
