@@ -11,11 +11,12 @@ _NAMES_BY_LIMIT = {
     2**14: "num_attention_heads num_query_groups",
     2**16: "kv_channels num_labels",
     2**18: "hidden_size",
-    2**20: "tp pp cp dp gpus gpus_per_node make_vocab_size_divisible_by loss_by_position epochs sample_mb",
+    2**20: "tp pp cp dp gpus gpus_per_node make_vocab_size_divisible_by loss_by_position sample_mb",
     2**22: "ffn_hidden_size micro_batch_size global_batch_size batch_size rollout_batch_size minibatches",
-    2**24: "vocab_size distributed_timeout_minutes",
+    2**24: "vocab_size",
+    10**8: "distributed_timeout_minutes",  # Deadlines are 64-bit counts of nanoseconds, which end in 2262.
     2**27: "seq_length max_position_embeddings rotary_original_length max_new_tokens eval_new_tokens",
-    2**30: "micro_batch_tokens",
+    2**30: "micro_batch_tokens epochs",
     2**127: "loss_scale initial_loss_scale min_loss_scale",
 }
 LIMITS = {name: limit for limit, names in _NAMES_BY_LIMIT.items() for name in names.split()}

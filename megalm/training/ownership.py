@@ -75,7 +75,10 @@ def record_uses(run: Run, state: State | None) -> dict[str, Use]:
     uses = {}
     for flag in filter(flags.get, RECORD_FLAGS):
         path = Path(flags[flag])
-        if entries := entries_in(flag, path) or _reservation(path, flags["skip_train"]):
+        entries = entries_in(flag, path)
+        if flag == "samples_dir" and not entries:
+            entries = _reservation(path, flags["skip_train"])
+        if entries:
             uses[flag] = _use(run, state, note, flag, entries)
         elif flags["skip_train"] and _is_noted(note, path):  # The training run may be about to write its first record.
             uses[flag] = Use.LEAVE
@@ -96,6 +99,10 @@ def _use(run: Run, state: State | None, note: State, flag: str, entries: list[En
     in_place = state is not None and run.resume == save
     owner = next((entry.mark for entry in reversed(entries) if entry.mark != UNMARKED), UNMARKED)
     if owner == mark_of(run, state):
+        return Use.APPEND
+
+    both_evaluate = state is not None and training.skip_train and owner.task == mark_of(run, state).task
+    if both_evaluate and not training.overwrite and all(entry.step != run.step for entry in entries):
         return Use.APPEND
 
     named = state is not None and _is_named_by(state, flag, path, run.resume)

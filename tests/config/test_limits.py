@@ -31,7 +31,7 @@ def refusal(words, capsys):
         ("pretrain --hidden-size 1e12 --print-config", "262,144"),
         ("pretrain --num-layers 1000000", "4,096"),
         ("pretrain --mlp-tiles 1e9", "4,096"),
-        ("pretrain --distributed-timeout-minutes 1e30", "16,777,216"),
+        ("pretrain --distributed-timeout-minutes 1e30", "100,000,000"),
         ("pretrain --train-iters 1e300", "9,223,372,036,854,775,807"),
         ("pretrain --cpu --dp 1024 --global-batch-size 1024", "512"),
         ("schedule --pp 1000 --micro-batches 1000", "20,000"),

@@ -133,6 +133,19 @@ def test_evaluations_of_a_run_collect_in_a_file_of_their_own(megalm):
     assert [line["step"] for line in metrics_in("evaluations")] == [1, 2]
 
 
+def test_evaluations_of_several_runs_share_a_folder_unless_one_would_be_replaced(megalm):
+    for name, steps in (("a", 1), ("b", 2), ("c", 2)):
+        megalm(f"{PRETRAIN} --train-iters {steps} --save {name} --metrics-file {os.devnull}")
+    for name, status in (("a", 0), ("b", 0), ("c", 2)):
+        megalm(f"{PRETRAIN} --skip-train --load {name} --tensorboard-dir board", status)
+    assert [entry.step for entry in entries_in("tensorboard_dir", Path("board")) if entry.kind == "eval"] == [1, 2]
+
+
+def test_values_that_stand_for_no_end_are_within_the_limits(megalm):
+    megalm(f"{SFT} --epochs 999999999 --distributed-timeout-minutes 99999999 --exit-interval 1 --save run")
+    assert saved_steps() == [1]
+
+
 def test_another_runs_records_are_taken_only_with_overwrite(megalm):
     megalm(f"{SFT} --train-iters 3 --save first {ALL_RECORDS}")
     megalm(f"{SFT} --train-iters 1 --save second")
