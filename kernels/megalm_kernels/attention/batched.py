@@ -123,9 +123,8 @@ def _swap_length_and_heads(*tensors: Tensor) -> list[Tensor]:
 def _cpu_forward(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, dropout: Dropout
 ) -> tuple[Tensor, Tensor]:
-    out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
-        *_swap_length_and_heads(q, k, v), dropout.rate, causal, scale=scale
-    )
+    q, k, v = _swap_length_and_heads(q, k, v)
+    out, lse = torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, dropout.rate, causal, scale=scale)
     return out.transpose(1, 2), lse.transpose(1, 2)
 
 
