@@ -15,6 +15,7 @@ from megalm.tokenizer.files import (
     DEFAULT_TOKENS,
     NAMED_TOKENS,
     ORDINARY_TOKENS,
+    SENTENCEPIECE_CLASS,
     TOKENIZER_CONFIG,
     TOKENIZER_JSON,
     Files,
@@ -282,7 +283,7 @@ class SentencePieceTokenizer(Tokenizer):
                 for name in (*KEPT_SETTINGS, "chat_template")
                 if (value := self.config.get(name)) is not None
             },
-            "tokenizer_class": "SentencePieceBackend",
+            "tokenizer_class": SENTENCEPIECE_CLASS,
             "added_tokens_decoder": {str(at): {"content": token, "special": False} for token, at in self.added.items()},
             "split_special_tokens": not (self.added or self.config.get("chat_template")),
         }

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from megalm.errors import UserError
+from megalm.tokenizer.backends import SentencePieceTokenizer
 from megalm.tokenizer.files import (
     DEFAULT_TOKENS,
     GENERIC_CLASS,
@@ -24,11 +25,14 @@ from megalm.tokenizer.files import (
 from megalm.tokenizer.load import tokenizer_in
 
 
-def exported_files(files: Files, folder: Path, arch: str) -> Files:
+def exported_files(files: Files, folder: Path, arch: str, trained_with_bos: bool) -> Files:
     """The `files` of the tokenizer in `folder`, by their paths in an export. Most tokenizers need no change."""
     if TOKENIZER_JSON not in files and files.keys() & VOCABULARY_FILES:
         try:
-            files = files | (tokenizer.json_files() if (tokenizer := tokenizer_in(folder)) else {})
+            tokenizer = tokenizer_in(folder)
+            if trained_with_bos and isinstance(tokenizer, SentencePieceTokenizer):
+                tokenizer.config.setdefault("add_bos_token", True)  # The model's file has no such setting.
+            files = files | (tokenizer.json_files() if tokenizer else {})
         except UserError as error:
             print(f"warning: the export has no {TOKENIZER_JSON}, which transformers 4 needs: {error}", file=sys.stderr)
     if TOKENIZER_JSON in files and TOKENIZER_CONFIG in files:

@@ -1,7 +1,7 @@
 """The files of a Hugging Face tokenizer, as bytes by name: reading their settings, and patching them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ VOCABULARY_FILES = (TOKENIZER_JSON, *SENTENCEPIECE_FILES, "vocab.json", "merges.
 TOKENIZER_FILES = (*VOCABULARY_FILES, TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS, TEMPLATE)
 
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # transformers' class that runs a tokenizer.json as it was saved.
+SENTENCEPIECE_CLASS = "SentencePieceBackend"  # transformers 5's class that runs the sentencepiece library.
 MODEL_INPUTS = ["input_ids", "attention_mask"]
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 END_OF_TEXT = "<|endoftext|>"
@@ -91,6 +92,23 @@ def without_settings(files: Files, *names: str) -> Files:
     return files if kept == entries else with_entries(files, TOKENIZER_CONFIG, kept)
 
 
+def with_ordinary_tokens_apart(files: Files, added: Container[str]) -> Files:
+    """Upgrades the two files of megalm's first format, in which a named token that is not `added` splits no text."""
+    config = json_in(files, TOKENIZER_CONFIG)
+    first_format = (
+        files.keys() == {TOKENIZER_JSON, TOKENIZER_CONFIG}
+        and config.get("tokenizer_class") == GENERIC_CLASS
+        and {"bos_token", "eos_token"} <= config.keys()
+        and not config.keys() & {"added_tokens_decoder", "model_input_names", ORDINARY_TOKENS}
+        and files[TOKENIZER_CONFIG] == json_bytes(dict(sorted(config.items())))
+    )
+    named = {name: token for name in NAMED_TOKENS if isinstance(token := config.get(name), str)}
+    ordinary = {name: token for name, token in named.items() if token not in added}
+    if not first_format or not ordinary or config.get("split_special_tokens"):
+        return files
+    return with_settings(without_settings(files, *ordinary), {ORDINARY_TOKENS: ordinary})
+
+
 def stated_settings(files: Files) -> Json:
     """tokenizer_config.json. In transformers' older format, special_tokens_map.json outranks it."""
     config = json_in(files, TOKENIZER_CONFIG)
@@ -119,8 +137,15 @@ def settings_in(files: Files) -> Json:
     ]
     if named:
         config["chat_template"] = named[0]["template"] if list(templates) == [TEMPLATE] else named
-    config |= {name: config[name]["content"] for name in NAMED_TOKENS if isinstance(config.get(name), Mapping)}
+    config |= {name: _plain(config[name]) for name in NAMED_TOKENS if name in config}
     return config | config.get(ORDINARY_TOKENS, {})
+
+
+def _plain(setting: Any) -> Any:
+    """A setting with each token as text. tokenizer_config.json cannot take special_tokens_map.json's token objects."""
+    if isinstance(setting, list):
+        return [_plain(entry) for entry in setting]
+    return setting.get("content", setting) if isinstance(setting, Mapping) else setting
 
 
 def special_entries(stated: Mapping[str, Any]) -> list[Json]:
@@ -138,7 +163,10 @@ def with_added_tokens(files: Files, added: list[Json]) -> Files:
     """The files with `added`, in tokenizer.json's form, as the added tokens in each place that lists them."""
     decoder = {str(entry["id"]): {name: entry[name] for name in ADDED_TOKEN_FIELDS} for entry in added}
     # With `added_tokens_decoder`, transformers stops reading special_tokens_map.json, so its entries move over too.
-    files = with_entries(files, TOKENIZER_CONFIG, stated_settings(files) | {"added_tokens_decoder": decoder})
+    config = json_in(files, TOKENIZER_CONFIG)
+    stated = {name: _plain(value) for name, value in stated_settings(files).items()}
+    moved = {name: value for name, value in stated.items() if value != _plain(config.get(name))}
+    files = with_entries(files, TOKENIZER_CONFIG, config | moved | {"added_tokens_decoder": decoder})
     description = json_in(files, TOKENIZER_JSON)
     files = files | {TOKENIZER_JSON: json.dumps(description | {"added_tokens": added}, ensure_ascii=False).encode()}
     if ADDED_TOKENS not in files:

@@ -1,7 +1,7 @@
 """Opens the tokenizer that flags or a folder name."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from megalm.tokenizer.backends import JsonTokenizer, SentencePieceTokenizer, Tok
 from megalm.tokenizer.files import (
     DEFAULT_TOKENS,
     END_OF_TEXT,
+    SENTENCEPIECE_CLASS,
     SENTENCEPIECE_FILES,
     TEMPLATE_FOLDER,
     TOKENIZER_CONFIG,
@@ -24,6 +25,7 @@ from megalm.tokenizer.files import (
     read_files,
     settings_in,
     stated_settings,
+    with_ordinary_tokens_apart,
     without_settings,
 )
 
@@ -39,11 +41,20 @@ RESAVE = "Load the tokenizer in transformers and save it again, which writes a t
 SENTENCEPIECE_TYPES = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer", "SPMTokenizer")
 
 
-def load_tokenizer(flags: TokenizerFlags) -> Tokenizer | None:
-    """The tokenizer that the flags name, or None if they name none."""
+def load_tokenizer(flags: TokenizerFlags, trained_with: Sequence[Files] = ()) -> Tokenizer | None:
+    """The tokenizer that the flags name, or None if they name none.
+
+    `trained_with` are the tokenizer files stored with the data or the model. If the sentencepiece library made
+    their ids, it also runs a named folder that has the same SentencePiece model and no tokenizer.json.
+    """
     if not flags.given:
         return None
-    tokenizer = _from_flags(flags)
+    models = [
+        files["tokenizer.model"]
+        for files in trained_with
+        if "tokenizer.model" in files and json_in(files, TOKENIZER_CONFIG).get("tokenizer_class") == SENTENCEPIECE_CLASS
+    ]
+    tokenizer = _from_flags(flags, models)
     if flags.tokenizer_type == "HFTokenizer" and tokenizer.eod is None:  # GPT-NeoX hard-codes this type's EOS token.
         tokenizer.config["eos_token"] = END_OF_TEXT
     if flags.eod_token is not None:
@@ -62,7 +73,7 @@ def tokenizer_in(folder: Path) -> Tokenizer | None:
     return None
 
 
-def _from_flags(flags: TokenizerFlags) -> Tokenizer:
+def _from_flags(flags: TokenizerFlags, sentencepiece_models: list[bytes]) -> Tokenizer:
     kind = flags.tokenizer_type
     if flags.tokenizer_model and (flags.vocab_file or flags.merge_file):
         raise UserError("--tokenizer-model and --vocab-file/--merge-file name two tokenizers. Keep one.")
@@ -84,9 +95,11 @@ def _from_flags(flags: TokenizerFlags) -> Tokenizer:
         if not path.is_dir():
             raise UserError("a GPT2BPETokenizer needs --vocab-file and --merge-file. Or leave out --tokenizer-type.")
         return _from_merges(path / "vocab.json", path / "merges.txt", None)
-    if kind in SENTENCEPIECE_TYPES and path.is_dir():
-        path = next((path / model for model in SENTENCEPIECE_FILES if (path / model).is_file()), path)
-    tokenizer = tokenizer_in(path) if path.is_dir() else _from_file(path, megatron=kind in SENTENCEPIECE_TYPES)
+    if model := next((path / file for file in SENTENCEPIECE_FILES if (path / file).is_file()), None):
+        with _reading(model):
+            as_trained = not (path / TOKENIZER_JSON).is_file() and model.read_bytes() in sentencepiece_models
+        path = model if as_trained or kind in SENTENCEPIECE_TYPES else path
+    tokenizer = tokenizer_in(path) if path.is_dir() else _from_file(path)
     if tokenizer is None:
         raise UserError(f"{name} has no tokenizer.json, tokenizer.model, or vocab.json with merges.txt.")
     if kind in SENTENCEPIECE_TYPES and not isinstance(tokenizer, SentencePieceTokenizer):
@@ -114,8 +127,8 @@ def _context(folder: Path | None) -> Context:
     return Context(files, config, model, (kind or "").removesuffix("Fast"))
 
 
-def _from_file(path: Path, whole_folder: bool = False, megatron: bool = False) -> Tokenizer:
-    """Opens one tokenizer file. With `megatron`, a SentencePiece model is run by its own library."""
+def _from_file(path: Path, whole_folder: bool = False) -> Tokenizer:
+    """Opens one tokenizer file. Without `whole_folder`, a SentencePiece model is run by its own library."""
     with _reading(path):
         content = path.read_bytes()
         # The configuration files in the folder apply only to a file that has its usual Hugging Face name.
@@ -128,9 +141,9 @@ def _from_file(path: Path, whole_folder: bool = False, megatron: bool = False) -
         llama = context.kind == "LlamaTokenizer" or (
             not context.kind and ("legacy" in context.config or context.model.get("model_type") in ("llama", "mistral"))
         )
-        if llama and not megatron:
+        if llama and whole_folder:
             return _from_llama_model(content, context)
-        if whole_folder and context.kind not in ("", "SentencePieceBackend"):
+        if whole_folder and context.kind not in ("", SENTENCEPIECE_CLASS):
             raise UserError(
                 f"its folder has no tokenizer.json, and megalm does not know the rules of a {context.kind}. {RESAVE}; "
                 f"or give --tokenizer-model {path} for the ids of the SentencePiece model alone"
@@ -144,6 +157,8 @@ def _from_json(text: str, context: Context) -> Tokenizer:
     from megalm.tokenizer import convert
 
     backend = convert.Tokenizer.from_str(text)
+    added = {token.content for token in backend.get_added_tokens_decoder().values()}
+    context = context._replace(files=with_ordinary_tokens_apart(context.files, added))
     saved_rules = convert.text_rules(backend)
     convert.apply_prefix_space(backend, context.kind, context.config, "tokenizer.model" in context.files)
     if convert.text_rules(backend) != saved_rules and not convert.survives_class(backend, context.kind, context.config):
@@ -200,6 +215,8 @@ def _finish(backend: Any, context: Context, text: str | None = None, defaults: J
     # `files` then names the generic class. The code that `auto_map` points to is neither run nor copied.
     if not survives or ("auto_map" in config and not known):
         files = without_settings(files, "tokenizer_class")
+        if kind == "LlamaTokenizer" and "padding_side" not in config:  # Batched generation needs this class's default.
+            config = config | {"padding_side": "left"}
     files = without_settings(files, "auto_map")
     kept_class = kind if known and survives else None
     # The defaults of a class that the folder names outrank config.json's token ids, and those of any other do not.

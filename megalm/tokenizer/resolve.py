@@ -38,7 +38,8 @@ def resolve_tokenizer(
     "ids" is for tokenized data: a stored vocabulary is enough, so a tokenizer is opened only if a flag needs one.
     "text" opens the tokenizer if there is one. "inference" requires one, and only the one that trained the checkpoint.
     """
-    named = tokenizer = load_tokenizer(flags)
+    stored = [record.tokenizer_files() if record else None, source.files() if source else None]
+    named = tokenizer = load_tokenizer(flags, [files for files in stored if files])
     inherited = _model_vocabulary(source) if source and (source.state or not named) else Vocabulary()
     if record and named and named.fingerprint != record.fingerprint:
         raise UserError(

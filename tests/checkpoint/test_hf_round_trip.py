@@ -187,6 +187,16 @@ def test_a_tokenizer_that_extends_the_models_grows_the_embedding(tmp_path, named
     assert finetune_job(f"{flags} --chat-template chatml").config.vocab_size == 504
 
 
+@pytest.mark.parametrize("bos", [None, 1])
+def test_the_export_of_a_bare_sentencepiece_model_adds_bos_if_training_did(tmp_path, bos):
+    tiny_model("llama", tmp_path / "in", vocab_size=500)
+    (tmp_path / "in" / "tokenizer.model").write_bytes(BARE_MODELS["bpe"]())
+    (tmp_path / "in" / "tokenizer_config.json").write_text('{"tokenizer_class": "SentencePieceBackend"}')
+    (tmp_path / "in" / "megalm_export.json").write_text(json.dumps({"source": {"bos": bos}}))
+    assert main(["export", "--load", str(tmp_path / "in"), "--to-hf", str(tmp_path / "out")]) == 0
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("").input_ids == ([bos] if bos else [])
+
+
 def test_a_larger_tokenizer_with_other_ids_is_still_refused(tmp_path, capsys):
     tiny_model(write_tokenizer(tmp_path / "model", "json"), tmp_path / "model", vocab_size=500)
     write_tokenizer(tmp_path / "other", "model legacy")

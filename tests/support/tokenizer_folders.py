@@ -85,6 +85,23 @@ def _both(folder):
     return {"tokenizer.json": backend.to_str(pretty=True), "special_tokens_map.json": {"eos_token": "</s>"}}
 
 
+def _llama_2(folder):
+    """Its tokens are objects, spelled differently in the two files, and its tokenizer.json has a normaliser."""
+    backend = tokenizers.Tokenizer.from_str(_both(folder)["tokenizer.json"])
+    normalizers = tokenizers.normalizers
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.pre_tokenizer = None
+    named = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    tokens = {name: {"content": token, "lstrip": False, "normalized": False} for name, token in named.items()}
+    typed = {name: {"__type": "AddedToken"} | token for name, token in tokens.items()}
+    return _llama(legacy=False, **typed) | {"tokenizer.json": backend.to_str(), "special_tokens_map.json": tokens}
+
+
+def write_llama_2(folder):
+    """Not one of KINDS, since transformers 4 and 5 give this folder different ids."""
+    _write(folder, _llama_2(folder))
+
+
 def _saved_by_transformers_5(folder):
     import transformers
 

@@ -12,7 +12,7 @@ from megalm.config.settings import TokenizerFlags
 from megalm.data.pretraining.record import Record, keep_tokenizer
 from megalm.errors import UserError
 from megalm.tokenizer.load import load_tokenizer, tokenizer_in
-from support.tokenizer_folders import END, KINDS, SPACED_TEXTS, TEMPLATE, TEXTS, write_tokenizer
+from support.tokenizer_folders import END, KINDS, SPACED_TEXTS, TEMPLATE, TEXTS, write_llama_2, write_tokenizer
 
 ALL_TEXTS = TEXTS + SPACED_TEXTS
 
@@ -56,6 +56,35 @@ def test_a_class_that_would_replace_the_saved_rules_is_not_carried(tmp_path):
     copy = AutoTokenizer.from_pretrained(keep_tokenizer(ours.files(), tmp_path))
     assert (copy(TEXTS).input_ids, copy.bos_token) == (ids, END)
     assert ours.files()["tokenizer.json"] == (folder / "tokenizer.json").read_bytes()
+
+
+@pytest.mark.parametrize("pad", [{}, {"pad_token": {"content": "<unk>", "lstrip": False}}])
+def test_llama_2_with_an_added_token_opens_in_transformers_and_still_pads_on_the_left(tmp_path, pad):
+    write_llama_2(tmp_path / "in")
+    tokens = tmp_path / "in" / "special_tokens_map.json"
+    tokens.write_text(json.dumps(json.loads(tokens.read_text()) | pad))
+    ours = tokenizer_in(tmp_path / "in").with_special_tokens(["<|user|>"])
+    copy = AutoTokenizer.from_pretrained(keep_tokenizer(ours.files(), tmp_path))
+    assert copy(ALL_TEXTS, add_special_tokens=False).input_ids == ours.encode_batch(ALL_TEXTS)
+    assert (copy.eos_token, copy.pad_token) == ("</s>", "<unk>" if pad else None)
+    assert copy.padding_side == AutoTokenizer.from_pretrained(tmp_path / "in").padding_side == "left"
+
+
+def test_a_sentencepiece_file_that_is_named_itself_keeps_its_librarys_ids(tmp_path):
+    model = str(folder_of(tmp_path, "model") / "tokenizer.model")
+    ids = sentencepiece.SentencePieceProcessor(model_file=model).encode(ALL_TEXTS)
+    assert load_tokenizer(TokenizerFlags(tokenizer_model=model)).encode_batch(ALL_TEXTS) == ids
+    assert tokenizer_in(tmp_path).encode_batch(ALL_TEXTS) != ids
+
+
+def test_an_ordinary_end_token_in_the_first_stored_format_splits_no_text(tmp_path):
+    saved = (folder_of(tmp_path / "in", "json") / "tokenizer.json").read_bytes()
+    config = {"bos_token": None, "eos_token": "e", "tokenizer_class": "PreTrainedTokenizerFast"}
+    files = {"tokenizer.json": saved, "tokenizer_config.json": (json.dumps(config, indent=2) + "\n").encode()}
+    ours = tokenizer_in(keep_tokenizer(files, tmp_path))
+    ids = tokenizers.Tokenizer.from_buffer(saved).encode(TEXTS[0]).ids
+    for tokenizer in ours, tokenizer_in(keep_tokenizer(ours.with_special_tokens(["<new>"]).files(), tmp_path)):
+        assert (tokenizer.encode_batch(TEXTS)[0], tokenizer.eod) == (ids, ours.vocabulary["e"])
 
 
 def test_named_templates_are_read_from_their_files(tmp_path):

@@ -5,12 +5,15 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import sentencepiece
 
 from megalm.config.settings import TokenizerFlags
 from megalm.data.pretraining.record import Record, keep_tokenizer
 from megalm.errors import UserError
+from megalm.tokenizer.load import load_tokenizer
 from megalm.tokenizer.resolve import resolve_tokenizer
 from support.finetuning import END, byte_tokenizer
+from support.tokenizer_folders import SPACED_TEXTS, write_tokenizer
 
 
 @pytest.fixture
@@ -72,3 +75,20 @@ assert resolve_tokenizer(TokenizerFlags(eod_token="9"), {world.record!r}, None, 
 assert "tokenizers" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize("kind", [None, "SentencePieceTokenizer"])
+@pytest.mark.parametrize("stored_with", ["data", "checkpoint"])
+def test_a_named_sentencepiece_folder_keeps_the_ids_of_the_data_or_checkpoint(tmp_path, stored_with, kind):
+    write_tokenizer(tmp_path / "in", "model")
+    made = load_tokenizer(TokenizerFlags(tokenizer_model=str(tmp_path / "in"), tokenizer_type=kind))
+    folder = keep_tokenizer(made.files(), tmp_path)
+    record = Record(made.fingerprint, made.vocab_size, made.eod, True, folder)
+    state = {"vocabulary": {"size": made.vocab_size, "eod": made.eod, "fingerprint": made.fingerprint}}
+    source = SimpleNamespace(folder=folder, state=state, files=made.files, config=made)
+    stored = (record, None) if stored_with == "data" else (None, source)
+    tokenizer, vocabulary = resolve_tokenizer(TokenizerFlags(tokenizer_model=str(tmp_path / "in")), *stored, "text")
+    assert tokenizer.encode_batch(SPACED_TEXTS) == made.encode_batch(SPACED_TEXTS)
+    assert vocabulary.files == made.files()
+    library = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "in" / "tokenizer.model"))
+    assert (tokenizer.encode_batch(SPACED_TEXTS) == library.encode(SPACED_TEXTS)) == bool(kind)

@@ -13,7 +13,7 @@ import torch
 
 from megalm.checkpoint.hf.load import CONFIG, GENERATION, SOURCE_CONFIG, model_files
 from megalm.checkpoint.hf.names import Fused, check_exportable, their_tensors
-from megalm.checkpoint.hf.publish import MANIFEST, entries_of
+from megalm.checkpoint.hf.publish import MANIFEST, entries_of, exported_from
 from megalm.checkpoint.run_folder import is_step
 from megalm.checkpoint.source import ModelSource, some_of
 from megalm.checkpoint.tensor_files import DTYPES, bytes_of, header, read_json_or_empty, write_file
@@ -46,7 +46,8 @@ def export(
     files = (source.files() if source.state else read_files(source.folder)) | model_files(source)
     source_config = json_in(files, SOURCE_CONFIG)
     files.pop(SOURCE_CONFIG, None)
-    files = exported_files(files, source.folder, source.config.arch)
+    bos = (source.state.get("vocabulary", {}) if source.state else exported_from(source.folder)).get("bos")
+    files = exported_files(files, source.folder, source.config.arch, trained_with_bos=bos is not None)
     config, files = _as_classifier(source, files) if source.config.num_labels else (source.config, files)
     files[CONFIG] = json_bytes(with_source_keys(to_hf(config, dtype), source_config))
     tensors = their_tensors(config)
@@ -58,7 +59,7 @@ def export(
         files["model.safetensors.index.json"] = json_bytes(index)
     origin = {"identity": source.identity, "step": source.step, "run": (source.state or {}).get("run")}
     if source.state:  # Records whether training used a BOS token, which the tokenizer's files do not tell.
-        origin["bos"] = source.state.get("vocabulary", {}).get("bos")
+        origin["bos"] = bos
     files[MANIFEST] = json_bytes({"version": MANIFEST_VERSION, "source": origin, "files": [*shards, *files, MANIFEST]})
     try:
         with _replacing(out, lambda: check_destination(out, source.folder, overwrite, flag=flag)) as temporary:
