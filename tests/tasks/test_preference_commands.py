@@ -105,7 +105,7 @@ def test_a_reward_run_is_evaluated_normalized_and_exported(base, tmp_path):
     )
 
     def tokens(prompt, answer):
-        return [*base[1].encode_batch([prompt + answer])[0], 0]
+        return [*sum(base[1].encode_batch([prompt, answer]), []), 0]  # noqa: RUF017
 
     texts = [tokens(row["prompt"], row[side]) for row in rows for side in ("chosen", "rejected")]
     scores = their_scores(tmp_path / "out", texts)

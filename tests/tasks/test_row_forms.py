@@ -152,6 +152,36 @@ def test_a_form_is_trained_on_as_meant(form, write):
     assert (shown.texts, shown.warnings) == ([expected], []), shown.error
 
 
+# As in Qwen3's template, an answer is rendered differently once another message follows it.
+RERENDERING_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}:{% if loop.last and m.role == 'assistant' %}<think></think>{% endif %}"
+    "{{ m.content }}{% for c in m.tool_calls or [] %}<call>{{ c.function.name }} {{ c.function.arguments | tojson }}"
+    "{% endfor %}<end>{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+)
+# As in Mistral's templates, an answer has no header, and a turn with tool calls has no content.
+HEADERLESS_TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'user' %}[Q]{{ m.content }}[/Q]"
+    "{% elif m.role == 'tool' %}[R]{{ m.content }}[/R]"
+    "{% elif m.tool_calls %}<call>{{ m.tool_calls[0].function | tojson }}{{ eos_token }}"
+    "{% else %}{{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
+)
+CALL_JSON = '{"name": "dim", "arguments": {"room": "hall"}}'
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (RERENDERING_TEMPLATE, f"{CALLED}tool:40<end>assistant:[[<think></think>a<end>]]"),
+        (HEADERLESS_TEMPLATE, f"[Q]q[/Q][[<call>{CALL_JSON}{END}]][R]40[/R][[a{END}]]"),
+    ],
+    ids=["rerendering", "headerless"],
+)
+def test_a_tool_call_and_its_end_token_are_scored(template, expected):
+    Path("calls.jinja").write_text(template)
+    shown = preview([{"messages": [USER, CALLING, message("tool", "40"), GOOD]}], "--chat-template calls.jinja")
+    assert (shown.texts, shown.warnings) == ([expected], []), shown.error
+
+
 def test_ids_are_transformers():
     messages = [SYSTEM, USER, CALLING, message("tool", "40"), GOOD]
     theirs = transformers.AutoTokenizer.from_pretrained(".")
@@ -337,7 +367,8 @@ def test_score_reads_every_form():
     write_rows(Path("rows.jsonl"), rows)
     scored = run_score("""--init-from model --input rows.jsonl --output out --chat-template-kwargs '{"brief": 1}'""")
     chat = "user:q<end>assistant:a<end>"
-    expected = their_scores("model", tokenizer.encode_batch([f"{chat}!", chat, f"one that{END}"]))[:, 0]
+    *chats, prompt, answer = tokenizer.encode_batch([f"{chat}!", chat, "one th", f"at{END}"])
+    expected = their_scores("model", [*chats, prompt + answer])[:, 0]
     assert [row["score"] for row in scored] == pytest.approx(expected, abs=1e-5)
 
 
@@ -366,6 +397,22 @@ def test_sentencepiece_adds_no_space_between_prompt_and_completion(pieces):
         assert (shown.ids, shown.texts, shown.warnings) == ([expected], [" one for[[ that</s>]]"], [])
     pair = {"prompt": "one for", "chosen": " that", "rejected": " the"}
     assert preview([pair], "--no-prepend-bos", "reward").ids[0] == expected
+
+
+def test_a_token_that_spans_prompt_and_completion_is_scored_with_a_warning(pieces):
+    shown = preview([{"prompt": "one for ", "completion": "that"}], "--no-prepend-bos")
+    assert (shown.ids, shown.texts) == ([[*pieces.encode("one for that"), pieces.eos_id()]], [" one for[[ that</s>]]"])
+    assert "one token spans the end of the prompt" in shown.warnings[0]
+
+
+@pytest.mark.parametrize("ending", ["", END])
+def test_a_byte_level_prompt_has_the_ids_that_it_has_in_generation(ending):
+    prompt, answer, joined = byte_tokenizer(**TOKENIZER).encode_batch(["one ", "that", "one that"])
+    assert prompt + answer != joined
+    shown = preview([{"prompt": "one ", "completion": f"that{ending}"}])
+    assert (shown.ids, shown.texts, shown.warnings) == ([[*prompt, *answer, 0]], [f"one [[that{END}]]"], [])
+    pair = {"prompt": "one ", "chosen": f"that{ending}", "rejected": "the"}
+    assert preview([pair], command="reward").ids[0] == [*prompt, *answer, 0]
 
 
 def test_the_log_shows_every_space(pieces):

@@ -89,8 +89,8 @@ def test_a_reward_model_reads_answers_and_chats_at_their_ends(tmp_path):
     config = tmp_path / "model/config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"score_offset": 2}))
     rows = [{"prompt": "th", "completion": "e end"}, {"messages": [{"role": "user", "content": "x"}]}]
-    joined, chat = tokenizer.encode_batch(["the end", "<|im_start|>user\nx<|im_end|>\n"])
-    expected = their_scores(tmp_path / "model", [[*joined, 0], chat[-8:]])[:, 0] - 2
+    prompt, answer, chat = tokenizer.encode_batch(["th", "e end", "<|im_start|>user\nx<|im_end|>\n"])
+    expected = their_scores(tmp_path / "model", [[*prompt, *answer, 0], chat[-8:]])[:, 0] - 2
     scored = run_score(flags_for(tmp_path / "model", tmp_path, rows))
     np.testing.assert_allclose([row["score"] for row in scored], expected, atol=1e-5)
 

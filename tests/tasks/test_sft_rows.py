@@ -72,12 +72,10 @@ def test_the_scored_part(row, flags, expected):
     assert shown(job_on([row], flags)) == expected
 
 
-def test_prompt_and_completion_are_tokenized_as_one_text():
-    (first, second, joined) = TOKENIZER.encode_batch(["one th", "at", "one that"])
+def test_prompt_and_completion_are_tokenized_apart():
+    (first, second, joined) = TOKENIZER.encode_batch([" th", "at", " that"])
     assert first + second != joined
-    job = job_on([{"prompt": "one th", "completion": "at"}])
-    assert job.data.train.rows[0]["tokens"].tolist() == [*joined, 0]
-    assert shown(job) == f"one[[ that{END}]]" and "one token spans the end of the prompt" in job.data.lines[1]
+    assert job_on([{"prompt": " th", "completion": "at"}]).data.train.rows[0]["tokens"].tolist() == [*first, *second, 0]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Tokenizes plain text: a prompt and its answer as one text, between BOS and one end token."""
+"""Tokenizes plain text: a prompt and its answer, between BOS and one end token."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from megalm.data.rows.forms import TextPair
 from megalm.data.rows.template import encode_prefix
 from megalm.tokenizer.backends import Tokenizer
 
-BOUNDARY_CHARACTERS = 1000  # How much of an answer may change the tokens at the end of its prompt.
+BOUNDARY_CHARACTERS = 200  # How far from the boundary of a prompt and its answer one may change the other's tokens.
 MERGED = (
     "one token spans the end of the prompt and the start of the completion, and is scored. End the prompt before a "
     "space, and start the completion with that space"
@@ -32,24 +32,41 @@ class TextFormat:
         special = (token for token in tokenizer.special_tokens() if tokenizer.vocabulary[token] == end)
         self.end_text = next(special, None)
 
-    def joined(self, pair: TextPair) -> str:
-        """The text to tokenize, without a written end token, which some tokenizers would split. `closing` adds it."""
-        answer = pair.answer.rstrip()
-        is_closed = self.end_text is not None and answer.endswith(self.end_text)
-        return pair.prompt + (answer.removesuffix(self.end_text or "") if is_closed else pair.answer)
+    def pieces(self, pair: TextPair) -> list[str]:
+        """The texts to tokenize one by one, without a written end token, which some tokenizers would split.
+
+        The prompt and the answer stay apart, so that the prompt has the ids that it has in generation. They are joined
+        only if that would change the text, as with SentencePiece, which starts each text with a space.
+        """
+        prompt, answer = pair
+        if self.end_text is not None and answer.rstrip().endswith(self.end_text):
+            answer = answer.rstrip().removesuffix(self.end_text)
+        if not (prompt and answer):
+            return [prompt + answer]
+        tail = prompt[-BOUNDARY_CHARACTERS:]
+        head = answer[:BOUNDARY_CHARACTERS]
+        tail_ids, head_ids, joined_ids = self.tokenizer.encode_batch([tail, head, tail + head])
+        decode = self.tokenizer.decode
+        is_unchanged = decode(tail_ids + head_ids) in (tail + head, decode(joined_ids))
+        return [prompt, answer] if is_unchanged else [prompt + answer]
 
     def opening(self, tokens: list[int]) -> list[int]:
         """The ids that go before a text's tokens."""
         return [] if self.bos is None or tokens[:1] == [self.bos] else [self.bos]
 
     def closing(self, pair: TextPair, tokens: list[int]) -> list[int]:
-        """The ids that go after the tokens of `joined(pair)`. The end token may be ordinary text, such as a newline."""
+        """The ids that go after the tokens of `pieces(pair)`. The end token may be ordinary text, such as a newline."""
         is_closed = self.end_text is None and pair.answer and tokens[-1:] == [self.end]
         return [] if self.end is None or is_closed else [self.end]
 
     def encode(self, pair: TextPair, max_tokens: int) -> tuple[list[int], bool]:
         """The first `max_tokens` ids, and whether there are more."""
-        tokens, truncated = encode_prefix(self.tokenizer, self.joined(pair), max_tokens)
+        tokens: list[int] = []
+        for piece in self.pieces(pair):
+            ids, truncated = encode_prefix(self.tokenizer, piece, max_tokens)
+            tokens += ids
+            if truncated:
+                break
         tokens = [*self.opening(tokens), *tokens, *self.closing(pair, tokens)]
         return tokens[:max_tokens], truncated or len(tokens) > max_tokens
 
@@ -60,7 +77,7 @@ class TextFormat:
         prompt = [*opening, *prompt][:max_tokens]
         if tokens[: len(prompt)] == prompt or len(prompt) == max_tokens:
             return EncodedText(tokens, len(prompt), truncated, merged=False)
-        _, offsets = self.tokenizer.encode_with_places(self.joined(pair)[: len(pair.prompt) + BOUNDARY_CHARACTERS])
+        _, offsets = self.tokenizer.encode_with_places(pair.prompt + pair.answer[:BOUNDARY_CHARACTERS])
         inside = int(np.count_nonzero(offsets[:, 1] <= len(pair.prompt)))
         merged = inside < len(offsets) and bool(offsets[inside, 0] < len(pair.prompt))
         return EncodedText(tokens, len(opening) + inside, truncated, merged)

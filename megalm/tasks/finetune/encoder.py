@@ -13,7 +13,7 @@ from megalm.tasks.finetune.config import FinetuneSettings, template_arguments
 from megalm.tokenizer.load import Tokenizer
 from megalm.training.run import Run
 
-VERSION = 1  # The version of how rows are read and rendered. It is part of every subclass's cache key.
+VERSION = 2  # The version of how rows are read and rendered. It is part of every subclass's cache key.
 IDS_ONLY = "--chat-template-kwargs has no effect on token ids. Drop it"
 
 

@@ -31,10 +31,14 @@ RATER_WINDOW = 512
 
 
 class Text(NamedTuple):
-    text: str
+    pieces: list[str]  # Tokenized one by one.
     pair: TextPair | None  # None for a chat, whose template brings its own BOS and end tokens.
     windowed: bool  # A document is scored in several windows. A chat or answer gets one, truncated on the left.
     warnings: Sequence[str] = ()
+
+    @property
+    def characters(self) -> int:
+        return sum(map(len, self.pieces))
 
 
 class RowWindows(NamedTuple):
@@ -60,18 +64,19 @@ class WindowEncoder:
         if not self.field and (parser.first(*columns) or ("completion" in fields and "text" not in fields)):
             example = parser.example()
             if isinstance(example, TextPair):
-                return Text(self.format.joined(example), example, False, parser.warnings())
-            return Text(self.template.render(example.conversation), None, False, parser.warnings())
+                return Text(self.format.pieces(example), example, False, parser.warnings())
+            return Text([self.template.render(example.conversation)], None, False, parser.warnings())
         name = self.field or "text"
         if name not in fields:
             raise MalformedRow(f"{missing_keys([name], fields)}. --text-field names the documents' column")
         value = fields[name].decode(errors="surrogateescape") if isinstance(fields[name], bytes) else fields[name]
         document = TextPair("", text_of("" if is_missing(value) else value, name))
         warnings = ["--chat-template-kwargs has no effect on documents. Drop it"] if self.template.arguments else []
-        return Text(self.format.joined(document), document, True, warnings)
+        return Text(self.format.pieces(document), document, True, warnings)
 
     def encode(self, texts: Sequence[Text]) -> list[RowWindows]:
-        return list(map(self._split, texts, self.template.tokenizer.encode_batch([text.text for text in texts])))
+        encoded = iter(self.template.tokenizer.encode_batch([piece for text in texts for piece in text.pieces]))
+        return [self._split(text, [token for _ in text.pieces for token in next(encoded)]) for text in texts]
 
     def _split(self, text: Text, tokens: list[int]) -> RowWindows:
         prefix, end = (self.prefix, self.end) if text.pair else ([], [])

@@ -136,7 +136,7 @@ class _Scorer:
         block, size = [], 0
         for row, text in islice(self.rows, self.config.save_interval * dp_size):
             block.append((row, text))
-            size += len(text.text)
+            size += text.characters
             if size > BLOCK_CHARACTERS * dp_size and len(block) >= dp_size:
                 break
         return block
@@ -144,7 +144,7 @@ class _Scorer:
     def _score_block(self, block: list[tuple[Row, Text]]) -> np.ndarray:
         """A line for each row: its scores (the weighted mean of its windows'), whether it was truncated, its length."""
         mesh = self.model.mesh
-        indices = balance_across_ranks([len(text.text) for _, text in block], mesh.dp.size)[mesh.dp.rank]
+        indices = balance_across_ranks([text.characters for _, text in block], mesh.dp.size)[mesh.dp.rank]
         rows = self.encoder.encode([block[index][1] for index in indices])
         windows = [window for row in rows for window in row.windows]
         scores = iter(score_texts(self.model, windows, self.config.micro_batch_tokens))
