@@ -3,7 +3,8 @@
 import csv
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TextIO
 
 from megalm.config.data import ReadFlags
@@ -21,7 +22,9 @@ class Header:
     line: int
     delimiter: str
     names: list[str]
-    spaced: bool  # The header is written `a, b, c`, so a space after a delimiter is not part of a cell.
+    spaced: bool  # The header is written `a, b, c`, so the spaces after a delimiter may not be part of a cell.
+    # The spaces before each column's name. A cell keeps any more that it has. Empty if spaces only align the columns.
+    margins: tuple[int, ...] = ()
 
     @property
     def named_columns(self) -> int:
@@ -40,7 +43,23 @@ def find_header(head: str, keys: Sequence[str], delimiters: str = DELIMITERS) ->
         # A header has more cells than any title above it, which rules out a record that contains a key's name.
         if header.named_columns > (headers[-1].named_columns if headers else 0):
             headers.append(header)
-    return next((header for header in headers if set(keys) <= set(header.names)), headers[0] if headers else None)
+    found = next((header for header in headers if set(keys) <= set(header.names)), headers[0] if headers else None)
+    return _with_margins(found, lines[found.line - 1 :]) if found and found.spaced else found
+
+
+def _with_margins(header: Header, lines: Sequence[str]) -> Header:
+    """`lines` start with the header's own. Columns are aligned if a name is padded, or second cells line up."""
+    margins = tuple(len(cell["spaces"]) for cell in _cells(lines[0], header.delimiter))
+    starts = [cell.end("spaces") for line in lines for cell in islice(_cells(line, header.delimiter), 1, 2)]
+    is_aligned = max(margins) > 1 or (len(starts) > 2 and len(set(starts)) == 1 and margins[1:2] == (1,))
+    return header if is_aligned else replace(header, margins=margins)
+
+
+def _cells(record: str, delimiter: str, quote: str | None = '"') -> Iterator[re.Match[str]]:
+    """Each cell as it is written, with the groups `spaces`, before the cell, and `quoted`, if it is in quotes."""
+    separator = re.escape(delimiter)
+    quoted = '(?:"[^"]*+")++' if quote else "(?!)"
+    return re.finditer(rf"{separator}(?P<spaces> *+)(?P<quoted>{quoted})?[^{separator}]*+", delimiter + record)
 
 
 def _column_names(line: str, delimiter: str, keys: Sequence[str]) -> list[str]:
@@ -78,6 +97,7 @@ def _records(text: TextIO, name: str, flags: ReadFlags, header: Header) -> Itera
     """Each record's first line number, with its cells or the description of a syntax error."""
     first = header.line + 1  # `first`, `last` and `size` describe the record that is being parsed.
     last = size = 0
+    written: list[str] = []
 
     def lines() -> Iterator[str]:
         nonlocal last, size
@@ -87,6 +107,7 @@ def _records(text: TextIO, name: str, flags: ReadFlags, header: Header) -> Itera
             size += len(line or "")
             if line is None or size > flags.record_limit:  # This record cannot be skipped, since its end is unknown.
                 raise UserError(f"{name}, line {first}: {too_large(flags)}, or close its quote.")
+            written.append(line)
             yield line
 
     csv.field_size_limit(2**31 - 1)  # The default limit of 128 KiB is less than a long article.
@@ -96,7 +117,8 @@ def _records(text: TextIO, name: str, flags: ReadFlags, header: Header) -> Itera
     advice = ". If quotes in this file are plain text, give --input-format tsv-unquoted"
     while True:
         try:
-            yield first, next(reader)
+            cells = next(reader)
+            yield first, _with_own_spaces(cells, "".join(written), header, quote) if header.margins else cells
         except StopIteration:
             return
         except csv.Error as error:
@@ -107,3 +129,11 @@ def _records(text: TextIO, name: str, flags: ReadFlags, header: Header) -> Itera
             yield first, problem
         first = last + 1
         size = 0
+        written.clear()
+
+
+def _with_own_spaces(cells: list[str], record: str, header: Header, quote: str | None) -> list[str]:
+    """Gives unquoted cells back the leading spaces that their column's name lacks. `csv` skips all or none of them."""
+    margins = zip(_cells(record, header.delimiter, quote), header.margins, strict=False)
+    own = ["" if cell["quoted"] else cell["spaces"][margin:] for cell, margin in margins]
+    return [spaces + cell if cell else "" for spaces, cell in zip(own, cells, strict=False)] + cells[len(own) :]

@@ -14,6 +14,7 @@ PARQUET = (b"PAR1\x15", b"PAR1\x19")  # The fifth byte tells Parquet from text t
 ARROW_FILE = b"ARROW1\0\0"
 ARROW_STREAM = b"\xff\xff\xff\xff"
 BATCH_ROWS = 128
+BATCH_BYTES = 1 << 20  # A batch has fewer rows if they are so large that it would exceed this.
 
 
 def is_table(head: bytes) -> bool:
@@ -26,8 +27,7 @@ def table_rows(file: BinaryIO, name: str, keys: Sequence[str], only_keys: bool) 
     except ImportError:
         raise UserError(f"{name} is Parquet or Arrow, which needs `pip install pyarrow`.") from None
     try:
-        batches = _batches(file, name, keys, only_keys)
-        slices = (batch.slice(start, BATCH_ROWS) for batch in batches for start in range(0, len(batch), BATCH_ROWS))
+        slices = chain.from_iterable(map(_slices, _batches(file, name, keys, only_keys)))
         for number, fields in enumerate(chain.from_iterable(map(_as_python, slices)), 1):
             row = Row(fields or {}, name, number, "table")
             yield row if fields is not None else BadRow(row.where, BAD_ENCODING.partition(".")[0])
@@ -47,7 +47,7 @@ def _batches(file: BinaryIO, name: str, keys: Sequence[str], only_keys: bool) ->
     if head.startswith(PARQUET):
         # `buffer_size` makes pyarrow read a large row group one page at a time.
         reader = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        batches = reader.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
+        batches = _parquet_batches(reader, columns)
     elif head == ARROW_FILE:
         reader = pyarrow.ipc.open_file(file)
         batches = map(reader.get_batch, range(reader.num_record_batches))
@@ -59,6 +59,22 @@ def _batches(file: BinaryIO, name: str, keys: Sequence[str], only_keys: bool) ->
     for batch in batches:
         batch.validate()
         yield batch.select(columns) if columns else batch
+
+
+def _parquet_batches(reader: Any, columns: list[str] | None) -> Iterator[Any]:
+    for index in range(reader.num_row_groups):
+        group = reader.metadata.row_group(index)
+        size = _batch_rows(group.num_rows, group.total_byte_size)
+        yield from reader.iter_batches(size, [index], columns, use_threads=False)
+
+
+def _slices(batch: Any) -> Iterator[Any]:
+    size = _batch_rows(len(batch), batch.nbytes)
+    return (batch.slice(start, size) for start in range(0, len(batch), size))
+
+
+def _batch_rows(rows: int, total_bytes: int) -> int:
+    return max(1, min(BATCH_ROWS, BATCH_BYTES * rows // max(total_bytes, 1)))
 
 
 def _as_python(batch: Any) -> list[dict[str, Any] | None]:

@@ -6,6 +6,7 @@ import threading
 import tracemalloc
 import zipfile
 
+import pyarrow.parquet
 import pytest
 import zstandard
 from hypothesis import given, settings
@@ -101,6 +102,11 @@ def test_whole_rows_come_with_their_place(tmp_path):
         ("a.jsonl", '{"text": null}\n\ufeff{"text": ""}\n{"text": NaN}', {}, ["", "", ""]),
         ("a.csv", "Our corpus\n\nid;Text ;\n1;a,b;\n;;\n", {}, ["a,b"]),
         ("a.csv", 'id, text\n1, "a, b"\n2, c\n', {}, ["a, b", "c"]),
+        ("a.csv", 'id, text\n1,  a\n"2,  ""3""\n",  b\n4,  " c"\n5,d\n,  e\n', {}, [" a", " b", " c", "d", " e"]),
+        ("a.csv", 'id,text,"notes, other"\n1, a,x\n', {}, [" a"]),
+        ("a.csv", "id,text, notes\n1, a,x\n", {}, [" a"]),
+        ("a.csv", "number, text\n1,      a\n22,     b\n", {}, ["a", "b"]),
+        ("a.csv", "id,   text\n1,    a\n22222, b\n", {}, ["a", "b"]),
         ("a.tsv", 'text\tid\n"Hi," he said\t1\n', {"input_format": "tsv-unquoted"}, ['"Hi," he said']),
     ],
 )
@@ -283,3 +289,17 @@ def test_a_hub_name_is_streamed_by_datasets(tmp_path, monkeypatch):
     assert texts_of("someone/corpus", dataset_config="en", dataset_split="test") == TEXTS
     with pytest.raises(UserError, match="--dataset-split"):
         texts_of("someone/corpus", dataset_config="en")
+
+
+@pytest.mark.parametrize("row_group_size", [1, 64])
+def test_large_parquet_rows_are_not_all_in_memory_at_once(row_group_size, tmp_path):
+    size = 2_000_000
+    table = pyarrow.table({"text": ["a" * size] * 64})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size, compression="zstd")
+    del table
+    before = pyarrow.total_allocated_bytes()
+    lengths = []
+    for row in read_rows([str(tmp_path / "a.parquet")]):
+        assert pyarrow.total_allocated_bytes() - before < 40 * size
+        lengths.append(len(row.fields["text"]))
+    assert lengths == [size] * 64
