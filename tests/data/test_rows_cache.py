@@ -15,6 +15,7 @@ from megalm.config.data import ReadFlags
 from megalm.data.cache import Cache
 from megalm.data.rows.dataset import cached_rows, hold_out, in_epochs
 from megalm.data.rows.encode import Encoded, Reading, encode_rows, find_inputs
+from megalm.errors import UserError
 from support.finetuning import write_rows
 
 
@@ -68,6 +69,17 @@ def test_a_damaged_cache_is_built_again(path, damage):
     whole = file.read_bytes()
     file.write_bytes(damage(whole))
     assert encoded(path, Numbers()).path.read_bytes() == whole
+
+
+@pytest.mark.parametrize("value", ["seven", None, [1, [2]], 2**40, 0.5, float("nan")])
+def test_a_value_that_its_dtype_cannot_hold_is_refused_with_its_line(value, tmp_path):
+    class Values(Numbers):
+        def encode(self, fields):
+            return Encoded({"tokens": np.array(fields["n"], object if value == [1, [2]] else None), "half": [0.1]})
+
+    path = write_rows(tmp_path / "a.jsonl", [{"n": 1}, {"n": value}])
+    with pytest.raises(UserError, match=r"a.jsonl, line 2: the example's 'tokens' is .*, which int32 cannot hold"):
+        encoded(path, Values())
 
 
 def test_one_of_many_builds(path):

@@ -14,6 +14,8 @@ from functools import partial
 from itertools import chain, groupby
 from typing import Any, Protocol
 
+import numpy as np
+
 from megalm.config.data import ReadFlags
 from megalm.data.cache import Cache
 from megalm.data.readers.formats import EXTENSIONS, extension_of
@@ -196,7 +198,11 @@ def _outcomes(rows: Iterator[Row], encoder: Encoder, columns: Mapping[str, str])
             return row.where, missing_keys(columns.values(), row.fields)
         renamed = {ours: row.fields[theirs] for ours, theirs in columns.items()}
         try:
-            return row.where, encoder.encode(Fields(row.fields | renamed, row.format))
+            outcome = encoder.encode(Fields(row.fields | renamed, row.format))
+            if isinstance(outcome, Encoded):
+                arrays = {name: _cast(outcome.arrays[name], dtype, name) for name, dtype in encoder.dtypes.items()}
+                outcome = replace(outcome, arrays=arrays)
+            return row.where, outcome
         except MalformedRow as error:
             return row.where, str(error)
 
@@ -209,6 +215,16 @@ def _outcomes(rows: Iterator[Row], encoder: Encoder, columns: Mapping[str, str])
             else:
                 jobs = ordered_map(pool, lambda job: list(map(encode, job)), _jobs(group), threads)
                 yield from chain.from_iterable(jobs)
+
+
+def _cast(values: Any, dtype: str, name: str) -> np.ndarray:
+    """`values` as an array of `dtype`. Only a floating-point dtype may round them."""
+    with suppress(ValueError, TypeError, OverflowError), np.errstate(invalid="ignore"):
+        array = np.asarray(values, dtype)
+        if array.dtype.kind == "f" or np.array_equal(array, values):
+            return array
+    problem = f"the example's {name!r} is {' '.join(repr(values).split()):.60}, which {np.dtype(dtype)} cannot hold"
+    raise MalformedRow(f"{problem}. Correct the row, or the encoder's `dtypes`")
 
 
 def _jobs(sized_rows: Iterable[tuple[Row, int]]) -> Iterator[list[Row]]:
