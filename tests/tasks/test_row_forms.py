@@ -54,6 +54,8 @@ def call(name, arguments):
 SYSTEM, USER, GOOD, BAD = map(message, ["system", "user", "assistant", "assistant"], "sqab")
 TOOL = {"type": "function", "function": {"name": "dim", "parameters": {"type": "object"}}}
 TOOLS = f"tools:{json.dumps([TOOL])}<end>"
+SCHEMA = TOOL["function"]
+LISTING = message("system", f"<tools>{[TOOL]}</tools>")
 CALLING = message("assistant", "", tool_calls=[call("dim", {"room": "hall"})])
 PLAIN = "user:q<end>assistant:[[a<end>]]"
 CALLED = 'user:q<end>assistant:[[<call>dim {"room": "hall"}<end>]]'
@@ -135,6 +137,11 @@ FORMS = {
     "JSON as an answer": ({"prompt": "q", "completion": '{"role": "user"}'}, 'q[[{"role": "user"}' + END + "]]"),
     "an end token": ({"prompt": "one", "completion": f" for{END}"}, f"one[[ for{END}]]"),
     "an end token and a newline": ({"text": f"a for{END}\n"}, f"a[[ for{END}]]"),
+    "a pair and its chat": (
+        {"prompt": "q", "completion": "a", "conversations": shared(("human", "q"), ("gpt", "a"))},
+        f"q[[a{END}]]",
+    ),
+    "an empty template argument": ({"messages": [USER, GOOD], "chat_template_kwargs": {"xml_tools": []}}, PLAIN),
     "metadata": (
         {"messages": [USER, GOOD], "prompt": "q", "prompt_id": "a1", "source": "a b " * 30, "score_chosen": 8.5},
         PLAIN,
@@ -234,6 +241,12 @@ def test_a_turn_of_weight_zero_is_never_scored():
         ({"messages": [USER, GOOD]}, """--chat-template-kwargs '{"breif": 1}'""", "argument 'breif'"),
         ({"prompt": "q", "completion": "a"}, """--chat-template-kwargs '{"brief": 1}'""", "no effect on plain text"),
         ({"prompt": "q", "completion": "a", "system": "s"}, "", "'system' is not used.* --columns instruction=prompt"),
+        ({"prompt": "q", "completion": "a", "system_prompt": "s"}, "", "column 'system_prompt' is not used"),
+        ({"prompt": "q", "completion": "a", "user_input": "\u4f60\u597d"}, "", "column 'user_input' is not used"),
+        ({"messages": [USER, GOOD], "extra": "\u4f60\u597d" * 30}, "", "column 'extra' is not used"),
+        ({"messages": [USER, message("assistant", "a<end>")]}, "", "an answer ends with '<end>'"),
+        ({"instruction": "q", "output": f"a{END}"}, "", "and the template ends it again"),
+        ({"messages": [LISTING, USER, GOOD], "tools": [SCHEMA]}, "", "the template lists them again"),
         ({"prompt": "q", "completion": "a", "label": False}, "", "column 'label' is not used"),
         ({"prompt": "q", "completion": json.dumps([GOOD])}, "", "looks like messages, and is used as text"),
         (
@@ -248,6 +261,19 @@ def test_what_is_not_trained_on_is_counted_in_one_warning(row, flags, words):
         (warning,) = preview([row] * 3, flags).warnings
         assert re.search(rf"--train-data: in 3 rows \(first: rows.jsonl, line 1\), .*{words}", warning)
     assert warning in finetune_job(f"{MODEL} --train-data rows.jsonl --global-batch-size 1 {flags}").data.lines
+
+
+def test_tools_that_the_system_message_lists_are_not_left_out():
+    Path("system.jinja").write_text(BARE_TEMPLATE.replace(" if m.role != 'system'", ""))
+    shown = preview([{"messages": [LISTING, USER, GOOD], "tools": [TOOL]}], "--chat-template system.jinja")
+    assert (shown.texts, shown.warnings) == ([f"system:{LISTING['content']}<end>{PLAIN}"], [])
+
+
+def test_the_remedy_for_a_chat_beside_a_plain_prompt_works():
+    rows = [{"prompt": "q", "messages": [USER, GOOD]}]
+    assert "give --columns prompt=messages" in preview(rows, command="ppo").warnings[0]
+    shown = preview(rows, "--columns prompt=messages", "ppo")
+    assert (shown.texts, shown.warnings) == (["user:q<end>assistant:"], [])
 
 
 def test_the_remedy_for_an_unused_column_works():

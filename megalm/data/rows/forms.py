@@ -10,7 +10,7 @@ from megalm.data.rows.encode import Fields, MalformedRow
 from megalm.data.rows.fields import decoded, field_of, is_missing, list_of, object_of, text_of, without_nulls
 from megalm.data.rows.messages import Turn, objects_of, read_messages, spells_messages, text_turn
 from megalm.data.rows.template import ChatTemplate
-from megalm.data.rows.unused import looks_like_content, repeats
+from megalm.data.rows.unused import looks_like_content, repeats, system_lists_tools
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 PROMPT_COLUMNS = ("prompt", "instruction", *CHAT_COLUMNS)
@@ -76,7 +76,8 @@ class RowParser:
     def example(self, needs_prompt: bool = False) -> Chat | TextPair:
         """A chat, a prompt and its answer, or a document."""
         answer = self.first(*ANSWER_COLUMNS)
-        if column := self.first(*CHAT_COLUMNS):
+        is_pair = self.first("prompt") and "completion" in self.fields  # Of the chat columns, only one outranks these.
+        if column := self.first("messages") if is_pair else self.first(*CHAT_COLUMNS):
             turns = self._read_messages(column)
             if answer is None or turns[-1].message.role == "assistant":
                 return self._chat(turns, [])
@@ -163,6 +164,8 @@ class RowParser:
         return list(dict.fromkeys(found))
 
     def _remedy(self, column: str) -> str:
+        if self._prompts_only and column in CHAT_COLUMNS:
+            return f"To prompt with this chat, give --columns prompt={column}, or --prompt-key in `megalm generate`"
         if self._is_chat or "prompt" not in self._used or column not in (*INPUT_COLUMNS, *CHAT_SETTINGS):
             return "If the model needs it, move it into the prompt, the answer or the messages; if not, remove it"
         if self.renamed.get("prompt") == "instruction":
@@ -275,10 +278,19 @@ class RowParser:
         conversation = Conversation(tuple(turn.message for turn in turns), tuple(self._tools()), arguments)
         self._is_chat = True
         self._messages += conversation.messages
-        for dropped in self.template.dropped(conversation, self._prompts_only):
-            self._warnings.append(f"the chat template leaves out the {dropped.field}. {dropped.remedy}")
+        self._check_rendering(conversation)
         self._check_extra_keys(conversation)
         return conversation
+
+    def _check_rendering(self, conversation: Conversation) -> None:
+        """Warns of what the template leaves out, and of what it writes although the messages already have it."""
+        remedies = {lost.field: lost.remedy for lost in self.template.dropped(conversation, self._prompts_only)}
+        if system_lists_tools(conversation) and not remedies.pop("tools", None):
+            remedy = "Remove the column 'tools', or the list in the system message"
+            self._warnings.append(f"the system message lists the tools, and the template lists them again. {remedy}")
+        self._warnings += [f"the chat template leaves out the {name}. {remedy}" for name, remedy in remedies.items()]
+        if token := self.template.written_end_token(conversation):
+            self._warnings.append(f"an answer ends with {token!r}, and the template ends it again. Remove that token")
 
     def _check_extra_keys(self, conversation: Conversation) -> None:
         """Warns of messages' other keys, such as a speaker's `name` or a `refusal`, that the template ignores."""

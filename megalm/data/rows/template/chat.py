@@ -79,13 +79,21 @@ class ChatTemplate:
         """Each kind of thing in the conversation that leaves no trace in the rendered text, once."""
         renderer = self._finder(conversation).renderer
         dropped = dropped_fields(conversation, lambda marked: renderer.render(marked, add_generation_prompt))
-        for name in {**self.arguments, **conversation.template_arguments}:
+        for name, value in {**conversation.template_arguments, **self.arguments}.items():
             if name in RESERVED_VARIABLES:
                 dropped.append(Dropped(f"template argument {name!r}", "Remove it: the row itself sets that variable"))
-            elif name not in renderer.template.variables:
+            elif name not in renderer.template.variables and (name in self.arguments or value not in (None, "", [])):
                 remedy = "Correct or remove it, or give a --chat-template that reads it"
                 dropped.append(Dropped(f"template argument {name!r}", remedy))
         return dropped
+
+    def written_end_token(self, conversation: Conversation) -> str | None:
+        """An end token that an assistant's content ends with, although the template writes one after the content."""
+        finder = self._finder(conversation)
+        ends = [token for token in (finder.stop_token, finder.eos_token) if token in finder.special_tokens and token]
+        answers = (message.content.rstrip() for message in conversation.messages if message.role == "assistant")
+        written = (token for answer in answers for token in ends if answer.endswith(token))
+        return next(written, None) if finder.stop_token else None
 
     def stop_token(self) -> int | None:
         """The special token that ends the assistant's turn, if there is a template and such a token."""
