@@ -263,6 +263,14 @@ def test_what_is_not_trained_on_is_counted_in_one_warning(row, flags, words):
     assert warning in finetune_job(f"{MODEL} --train-data rows.jsonl --global-batch-size 1 {flags}").data.lines
 
 
+def test_a_bare_schema_is_wrapped_only_for_a_template_that_needs_it():
+    rows = [{"messages": [USER, GOOD], "tools": [SCHEMA]}]
+    assert preview(rows).texts == [f"tools:{json.dumps([SCHEMA])}<end>{PLAIN}"]
+    Path("names.jinja").write_text("{% for t in tools or [] %}{{ t.function.name }}<end>{% endfor %}" + BARE_TEMPLATE)
+    shown = preview(rows, "--chat-template names.jinja")
+    assert (shown.texts, shown.warnings) == ([f"dim<end>{PLAIN}"], []), shown.error
+
+
 def test_tools_that_the_system_message_lists_are_not_left_out():
     Path("system.jinja").write_text(BARE_TEMPLATE.replace(" if m.role != 'system'", ""))
     shown = preview([{"messages": [LISTING, USER, GOOD], "tools": [TOOL]}], "--chat-template system.jinja")

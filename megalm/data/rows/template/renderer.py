@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from megalm.data.rows.conversation import Conversation
-from megalm.data.rows.template.messages import CallForm, find_call_form, template_messages
+from megalm.data.rows.conversation import Conversation, Message
+from megalm.data.rows.encode import MalformedRow
+from megalm.data.rows.template.messages import PROBE_TOOL, CallForm, find_call_form, template_messages
 
 # The conversation supplies these variables, so a template argument cannot.
 RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
@@ -24,6 +25,20 @@ class Renderer:
     def call_form(self) -> CallForm:
         return find_call_form(lambda probe, form: self.template.render(self._variables(probe, False, form)))
 
+    @cached_property
+    def wraps_tools(self) -> bool:
+        """Whether the template takes a tool's schema only inside `{"type": "function", "function": ...}`."""
+
+        def accepts(tool: Any) -> bool:
+            variables = self.variables(Conversation((Message("user", "?"),)))
+            try:
+                self.template.render(variables | {"tools": [tool]})
+            except MalformedRow:
+                return False
+            return True
+
+        return accepts(PROBE_TOOL) and not accepts(PROBE_TOOL["function"])
+
     def render(self, conversation: Conversation, add_generation_prompt: bool = False) -> str:
         return self.template.render(self.variables(conversation, add_generation_prompt))
 
@@ -32,10 +47,14 @@ class Renderer:
         return self._variables(conversation, add_generation_prompt, self.call_form if uses_tools else CallForm())
 
     def _variables(self, conversation: Conversation, add_generation_prompt: bool, form: CallForm) -> dict[str, Any]:
+        tools = [
+            {"type": "function", "function": tool} if "function" not in tool and self.wraps_tools else tool
+            for tool in conversation.tools
+        ]
         return {
             **self.defaults,
             **conversation.template_arguments,
             "messages": template_messages(conversation.messages, form),
-            "tools": list(conversation.tools) or None,
+            "tools": tools or None,
             "add_generation_prompt": add_generation_prompt,
         }
