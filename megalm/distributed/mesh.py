@@ -14,6 +14,9 @@ import torch.distributed as dist
 from megalm.distributed.layout import AXES, Layout
 from megalm.distributed.sharding import TPRank
 
+# A pipeline receive is posted early, and its kernel then holds this many multiprocessors until the data arrives.
+PIPELINE_CTAS = 4
+
 
 class Stopwatch:
     """Times named spans, with CUDA events on a GPU so that the host never waits for the device."""
@@ -56,6 +59,7 @@ class Group:
     rank: int = 0  # This process's index in `ranks`.
     handle: dist.ProcessGroup | None = None  # None for a group of one rank.
     stopwatch: Stopwatch = field(default_factory=lambda: Stopwatch(torch.device("cpu")))
+    role: str = ""  # What the group is for. Profiles and NCCL's errors show it.
 
     @property
     def size(self) -> int:
@@ -93,29 +97,52 @@ def build_mesh(layout: Layout, device: torch.device, kv_heads: int, timeout: tim
     """Creates the process groups. All ranks must call this together."""
     rank = dist.get_rank() if layout.world > 1 else 0
     stopwatch = Stopwatch(device)
-    handles: dict[tuple[tuple[int, ...], str | None], dist.ProcessGroup] = {}
 
-    def own_group(partition: list[tuple[int, ...]], backend: str | None = None) -> Group:
-        for ranks in partition:
-            if len(ranks) > 1 and (ranks, backend) not in handles:
-                handles[ranks, backend] = dist.new_group(list(ranks), timeout=timeout, backend=backend)
-        ranks = next((ranks for ranks in partition if rank in ranks), (rank,))
-        return Group(ranks, ranks.index(rank), handles.get((ranks, backend)), stopwatch)
+    def own_group(role: str, partition: list[tuple[int, ...]]) -> Group:
+        """Each role has its own communicator, so that its collectives never queue behind another role's."""
+        own = Group((rank,), 0, None, stopwatch, role)
+        for ranks in (ranks for ranks in partition if len(ranks) > 1):
+            options = _nccl_options(role, timeout) if device.type == "cuda" else None
+            handle = dist.new_group(list(ranks), timeout=timeout, pg_options=options, group_desc=role)
+            if rank in ranks:
+                own = Group(ranks, ranks.index(rank), handle, stopwatch, role)
+        return own
 
     everyone = tuple(range(layout.world))
+    tp = own_group("tp", layout.groups("tp"))
+    tp_copies = {tp.size: tp}
     kv_copies = max(1, layout.tp // kv_heads)
-    tp = own_group(layout.groups("tp"))
+    if kv_copies < tp.size:
+        tp_copies[kv_copies] = own_group("kv", [everyone[at : at + kv_copies] for at in everyone[::kv_copies]])
     return Mesh(
         layout=layout,
         device=device,
         stopwatch=stopwatch,
-        world=own_group([everyone]),
-        host=own_group([everyone], "gloo"),
+        world=Group(everyone, rank, dist.group.WORLD if layout.world > 1 else None, stopwatch, "world"),
+        host=host_group(layout.world, timeout),
         tp=tp,
-        cp=own_group(layout.groups("cp")),
-        dp=own_group(layout.groups("dp")),
-        pp=own_group(layout.groups("pp")),
-        dp_cp=own_group(layout.groups("cp", "dp")),
-        embedding=own_group([tuple(sorted({ranks[0], ranks[-1]})) for ranks in layout.groups("pp")]),
-        tp_copies={kv_copies: own_group([everyone[at : at + kv_copies] for at in everyone[::kv_copies]]), tp.size: tp},
+        cp=own_group("cp", layout.groups("cp")),
+        dp=own_group("dp", layout.groups("dp")),
+        pp=own_group("pp", layout.groups("pp")),
+        dp_cp=own_group("dp_cp", layout.groups("cp", "dp")),
+        embedding=own_group("embedding", [tuple(sorted({ranks[0], ranks[-1]})) for ranks in layout.groups("pp")]),
+        tp_copies=tp_copies,
     )
+
+
+def host_group(world: int, timeout: timedelta | None) -> Group:
+    """A new group of all ranks over gloo. All ranks must call this together."""
+    if world == 1:
+        return Group(role="host")
+    handle = dist.new_group(list(range(world)), timeout=timeout, backend="gloo", group_desc="host")
+    return Group(tuple(range(world)), dist.get_rank(), handle, role="host")
+
+
+def _nccl_options(role: str, timeout: timedelta | None) -> Any:
+    # A collective overlaps a matmul only if its kernel is scheduled before the matmul has filled the GPU.
+    options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    if role == "pp":
+        options.config.max_ctas = PIPELINE_CTAS
+    if timeout:
+        options._timeout = timeout  # `new_group` overwrites it anyway, but warns if it differs.
+    return options
