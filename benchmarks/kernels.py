@@ -5,7 +5,7 @@ import importlib.util
 import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from megalm_kernels import select
+from megalm_kernels.adamw import AdamWStep, adamw
 
 EPS = 1e-5
 Q_HEADS, KV_HEADS = 32, 8
@@ -138,8 +139,48 @@ def compare(case: Case, device: str, dtype: torch.dtype, repeats: int, calls: in
             if not (got - want).float().norm() <= 2e-2 * want.float().norm():
                 raise RuntimeError(f"{name} differs from eager torch at {case.shapes}")
     steps = {name: partial(step, version, inputs, grad_outputs) for name, version in versions.items()}
-    times: dict[str, list[float]] = {name: [] for name in versions}
-    for _, name in itertools.product(range(repeats), versions):
+    return timed_cells(steps, repeats, calls)
+
+
+def plain_adamw(
+    master: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: AdamWStep, weights: Tensor, zero_grad: bool
+) -> None:
+    """The update as expressions that torch.compile can fuse. Unlike the other versions, it cannot skip a step."""
+    clipped = grad / step.divisor
+    mean.lerp_(clipped, 1 - step.beta1)
+    square.lerp_(clipped * clipped, 1 - step.beta2)
+    update = mean / (1 - step.beta1**step.number) / ((square / (1 - step.beta2**step.number)).sqrt() + step.eps)
+    master.mul_(1 - step.lr * step.weight_decay).sub_(step.lr * update)
+    weights.copy_(master)
+    if zero_grad:
+        grad.zero_()
+
+
+def compare_adamw(
+    ours: Operation, size: int, device: str, dtype: torch.dtype, repeats: int, calls: int, backend: str
+) -> str:
+    """The eager side is torch's fused AdamW, followed by a cast and by zeroing."""
+    versions = {"megalm": ours, "eager": adamw, "compiled": torch.compile(plain_adamw, backend=backend)}
+    update = AdamWStep(0.1, 0.9, 0.95, 1e-8, 0.1, *(torch.tensor(value, device=device) for value in (3.0, 2.0, 0.0)))
+    start = torch.rand(4, size, device=device)
+    tensors = {name: [*map(torch.clone, start), start.new_zeros(size, dtype=dtype)] for name in versions}
+    steps = {
+        name: partial(versions[name], *state, update, weights, zero_grad=True)
+        for name, (*state, weights) in tensors.items()
+    }
+    for call in steps.values():
+        call()
+    for name, results in tensors.items():
+        for got, want in zip(results, tensors["eager"], strict=True):
+            if not (got - want).float().norm() <= 1e-3 * want.float().norm():
+                raise RuntimeError(f"{name} differs from eager torch in AdamW")
+    return timed_cells(steps, repeats, calls)
+
+
+def timed_cells(steps: Mapping[str, Callable[[], Any]], repeats: int, calls: int) -> str:
+    """Times the versions in turns. The first is megalm's."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _, name in itertools.product(range(repeats), steps):
         times[name].append(microseconds(steps[name], calls))
     ratios = [min(theirs) / ours for ours, *theirs in zip(*times.values(), strict=True)]
     cells = [
@@ -160,6 +201,9 @@ def table(device: str, tokens: int, hidden: int, repeats: int, calls: int, backe
     ]
     for name, case in cases(tokens, hidden, device, dtype).items():
         lines.append(f"| {name} | {compare(case, device, dtype, repeats, calls, backend)} |")
+    ours = select("triton" if device == "cuda" else "torch", device, dtype, {"adamw": hidden}).adamw
+    cells = compare_adamw(ours, tokens * hidden, device, dtype, repeats, calls, backend)
+    lines.append(f"| clip + AdamW + cast + zero | {cells} |")
     return "\n".join(lines)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megalm_kernels import gelu, loss, matmul, norms, rotary, swiglu
+from megalm_kernels import adamw, gelu, loss, matmul, norms, rotary, swiglu
 from megalm_kernels.probes import run_probe
 
 MODES = ("auto", "triton", "torch")
@@ -22,6 +22,7 @@ OPERATIONS = {
     "swiglu": ("swiglu", "swiglu"),
     "rotary": ("rotary", "rotary"),
     "loss": ("loss", "blocked_loss"),
+    "adamw": ("adamw", "adamw"),
 }
 
 # Relative to the largest value. Several bf16 ulps, because the probe looks for a miscompiled kernel, not for rounding.
@@ -45,6 +46,7 @@ class Kernels:
     linear: Callable[..., Tensor] = matmul.linear
     summary: str = "torch"
     notices: tuple[str, ...] = ()
+    adamw: Callable[..., None] = adamw.adamw
 
 
 def select(mode: str, device: torch.device | str, dtype: torch.dtype, widths: Mapping[str, int]) -> Kernels:
@@ -57,8 +59,9 @@ def select(mode: str, device: torch.device | str, dtype: torch.dtype, widths: Ma
     if unknown := sorted(set(widths) - set(OPERATIONS)):
         raise ValueError(f"unknown operations {', '.join(unknown)}: use any of {', '.join(OPERATIONS)}")
     device = torch.device(device)
+    notices = matmul.accumulation_notices(dtype, device)
     if mode == "torch" or (mode == "auto" and device.type != "cuda"):
-        return Kernels()
+        return Kernels(notices=notices)
     if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         raise KernelError(
             f"--kernels triton needs a GPU, and this run is on {device.type}. "
@@ -82,7 +85,8 @@ def select(mode: str, device: torch.device | str, dtype: torch.dtype, widths: Ma
     return Kernels(
         **chosen,
         summary="; ".join(f"{kind} for {', '.join(names)}" for kind, names in versions.items() if names) or "torch",
-        notices=tuple(
+        notices=notices
+        + tuple(
             f"Using torch for {', '.join(names)}: Triton failed on {device} ({cause})."
             for cause, names in failures.items()
         ),

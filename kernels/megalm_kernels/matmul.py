@@ -24,6 +24,27 @@ def _accumulates_in_fp32(dtype: torch.dtype, device: torch.device) -> bool:
     return True
 
 
+def _has_out_dtype(dtype: torch.dtype, device: torch.device) -> bool:
+    return _accumulates_in_fp32(dtype, device)
+
+
+# What torch.compiler.assume_constant_result does, without importing the compiler: the probe is run, not traced.
+_has_out_dtype._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def accumulation_notices(dtype: torch.dtype, device: torch.device) -> tuple[str, ...]:
+    """A notice if `add_product` has to fall back on this GPU."""
+    if device.type != "cuda" or dtype == torch.float32 or _accumulates_in_fp32(dtype, device):
+        return ()
+    notice = (
+        f"Each weight gradient is rounded to {dtype} before it is added in fp32: "
+        f"torch {torch.__version__} has no {dtype} matmul with an fp32 result on {device}."
+    )
+    if dtype == torch.float16:
+        notice += " The loss's gradients would overflow fp16, so they use fp32 matmuls, which are much slower."
+    return (notice,)
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias."""
     return F.linear(x, weight, bias)
@@ -49,13 +70,20 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     return torch.matmul(a, b) if out is None else torch.matmul(a, b, out=out)
 
 
-def add_product(out: Tensor, a: Tensor, b: Tensor) -> None:
-    """out += a @ b for an fp32 `out`; a product of 16-bit operands is never rounded to 16 bits."""
+def add_product(out: Tensor, a: Tensor, b: Tensor, may_overflow: bool = False) -> None:
+    """out += a @ b for an fp32 `out`, without rounding a product of 16-bit operands to 16 bits.
+
+    A GPU that cannot do that rounds the product first, because an fp32 matmul is many times slower there. A product
+    that `may_overflow` 16 bits gets the fp32 matmul all the same.
+    """
     if a.dtype == out.dtype:
         out.addmm_(a, b)
-    elif out.is_cuda and torch.compiler.is_compiling():
-        out.add_(torch.mm(a, b, out_dtype=out.dtype))
-    elif out.is_cuda and _accumulates_in_fp32(a.dtype, out.device):
-        torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
+    elif out.is_cuda and _has_out_dtype(a.dtype, out.device):
+        if torch.compiler.is_compiling():
+            out.add_(torch.mm(a, b, out_dtype=out.dtype))
+        else:
+            torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
+    elif out.is_cuda and not may_overflow:
+        out.add_(torch.mm(a, b))
     else:
         out.addmm_(a.to(out.dtype), b.to(out.dtype))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megalm_kernels.adamw import AdamWStep
 from megalm_kernels.vocab import VocabShard
 
 ROWS = 16
@@ -56,6 +57,20 @@ def _loss(blocked_loss: Operation, draw: Draw, width: int) -> list[Tensor]:
     return results
 
 
+def _adamw(adamw: Operation, draw: Draw, width: int) -> list[Tensor]:
+    """An update and a skipped one. The learning rate is large, so that an error in the update shows in the weights."""
+    results = []
+    for skipped in (0.0, 1.0):
+        weights = draw(width).detach()
+        master = weights.float().clone()
+        grad, exp_avg, exp_avg_sq = (draw(width).detach().float() for _ in range(3))
+        scalars = (master.new_full((), value) for value in (3.0, 0.5, skipped))
+        step = AdamWStep(1.0, 0.8, 0.95, 0.5, 0.5, *scalars)
+        adamw(master, grad, exp_avg, exp_avg_sq.abs_(), step, None if weights.dtype == master.dtype else weights, True)
+        results += [master, grad, exp_avg, exp_avg_sq, weights]
+    return results
+
+
 PROBES = {
     "rms_norm": _norm(parameters=1),
     "layer_norm": _norm(parameters=2),
@@ -63,6 +78,7 @@ PROBES = {
     "swiglu": _swiglu,
     "rotary": _rotary,
     "loss": _loss,
+    "adamw": _adamw,
 }
 
 

@@ -13,6 +13,7 @@ from megalm.distributed.main_grad import ParameterProvider, WgradWork
 from megalm.distributed.mesh import Mesh
 from megalm.distributed.sharding import WEIGHT, Specs, TensorShard, shards_of
 from megalm.optim.grad_sync import Fragment
+from megalm_kernels import Kernels
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class BackendConfig:
     layout: LayoutFlags
     optimizer: OptimizerFlags
     compiled: bool
+    kernels: Kernels
 
     @property
     def frozen(self) -> bool:

@@ -17,7 +17,7 @@ from megalm.distributed.sharding import WEIGHT
 from megalm.optim.backend import Backend, BackendConfig, frozen_parameters
 from megalm.optim.buckets import Bucket, buckets_of
 from megalm.optim.grad_sync import Fragment, GradSync
-from megalm.optim.optimizers import GradScale, optimizer_for
+from megalm.optim.optimizers import EXP_AVG, EXP_AVG_SQ, GradScale, optimizer_for
 
 
 class FlatBucket:
@@ -35,9 +35,11 @@ class FlatBucket:
         self.weights = torch.zeros(bucket.size, dtype=config.dtype, device=config.mesh.device)
         self.gradients = torch.zeros_like(self.weights, dtype=torch.float32)
         self.gradient_shard = self.gradients[self.shard]
+        self.other_shards = [part for part in (self.gradients[:start], self.gradients[start + size :]) if len(part)]
         self.master = self.weights[self.shard].float()  # In an fp32 run this is a view of the weights, not a copy.
+        self.cast_shard = None if config.dtype == torch.float32 else self.weights[self.shard]
         self.state = {name: torch.zeros_like(self.master) for name in self.optimizer.state_names}
-        self.steps = self.master.new_zeros(())
+        self.adamw = config.kernels.adamw
         self.pending: Pending | None = None
 
     def view(self, flat: Tensor, name: str) -> Tensor:
@@ -64,15 +66,21 @@ class FlatBucket:
         else:
             self.pending = all_reduce(self.gradients, self.group)
 
-    def step(self, lr: float, scale: GradScale) -> None:
-        self.optimizer.step(self.master, self.gradient_shard, self.state, self.steps, lr, scale)
+    def step(self, lr: float, number: Tensor, scale: GradScale) -> None:
+        """Updates this rank's shard of the weights, starts to share it, and clears the gradients."""
+        moments = self.state[EXP_AVG], self.state[EXP_AVG_SQ]
+        step = self.optimizer.step(lr, number, scale)
+        self.adamw(self.master, self.gradient_shard, *moments, step, self.cast_shard, zero_grad=True)
         self.start_all_gather()
-        self.gradients.zero_()
+        for others in self.other_shards:
+            others.zero_()
+
+    def cast(self) -> None:
+        """Copies the master weights to the weights in the compute dtype."""
+        if self.cast_shard is not None:
+            self.cast_shard.copy_(self.master)
 
     def start_all_gather(self) -> None:
-        """Casts the master weights to the compute dtype, and under ZeRO-1 sends them to the other ranks."""
-        if self.weights.dtype != torch.float32:
-            self.weights[self.shard].copy_(self.master)
         if self.sharded:
             self.pending = all_gather(self.weights[self.shard], self.group, self.weights)
 
@@ -95,6 +103,7 @@ class NativeBackend(Backend):
         super().__init__(config, parameters)
         fragments = [fragment for bucket in self.buckets for fragment in bucket.fragments(bucket.gradient_shard)]
         self.grad_sync = GradSync(fragments, config.mesh)
+        self.steps = torch.zeros((), dtype=torch.float32, device=config.mesh.device)  # The updates made so far.
         self.wgrad_store = WeightGradStore()
         # A single replica has no gradient reduction to start during the backward pass.
         self.watches_backward = config.mesh.dp_cp.size > 1
@@ -140,8 +149,9 @@ class NativeBackend(Backend):
         assert not self.unreduced, "a stage had no last backward pass"
         self._wait()
         norm, scale = self.grad_sync.finalize(loss_scale, self.config.optimizer.clip_grad)
+        self.steps += 1 - scale.found_inf
         for bucket in self.buckets:
-            bucket.step(lr, scale)
+            bucket.step(lr, self.steps, scale)
         self.unreduced = list(self.buckets)
         self.finished = set()
         return norm
@@ -152,11 +162,12 @@ class NativeBackend(Backend):
         yield
 
     def optimizer_step(self) -> int:
-        return int(self.buckets[0].steps)
+        return int(self.steps)
 
     def after_load(self, optimizer_step: int) -> None:
+        self.steps.fill_(optimizer_step)
         for bucket in self.buckets:
-            bucket.steps.fill_(optimizer_step)
+            bucket.cast()
             bucket.start_all_gather()
 
     def _fragments(self) -> Iterator[tuple[str, Fragment]]:

@@ -25,6 +25,7 @@ from megalm_kernels.choice import KernelError
 from megalm_kernels.matmul import thin_linear
 
 VOCAB_TABLES = ("embedding.weight", "head.weight")  # The tensors with a row for each token.
+ADAMW_PROBE_ELEMENTS = 4160  # Like a bucket, this is a multiple of 64 that ends inside one of the kernel's blocks.
 
 
 class Model:
@@ -42,15 +43,23 @@ class Model:
         self.spec = replace(model_spec(config), trainable=not frozen)
         self.stages = stages_of(settings.layout.pipeline_layers, mesh.pp.size, mesh.pp.rank)
         self.specs = self.spec.parameters(mesh.tp_rank, self.stages.values())
+        widths = self.spec.kernel_widths(mesh.tp_rank)
+        if not (frozen or settings.layout.offload_optimizer):  # An offloaded optimizer runs on the host, in torch.
+            widths["adamw"] = ADAMW_PROBE_ELEMENTS
         try:
-            self.kernels = select(
-                settings.speed.kernels, mesh.device, self.dtype, self.spec.kernel_widths(mesh.tp_rank)
-            )
+            self.kernels = select(settings.speed.kernels, mesh.device, self.dtype, widths)
         except KernelError as error:
             raise UserError(str(error)) from error
         self.backend = _build_backend(
             BackendConfig(
-                self.specs, self._build, mesh, self.dtype, settings.layout, settings.optimizer, settings.speed.compile
+                self.specs,
+                self._build,
+                mesh,
+                self.dtype,
+                settings.layout,
+                settings.optimizer,
+                settings.speed.compile,
+                self.kernels,
             )
         )
 

@@ -25,6 +25,7 @@ HARDEST = {
     "swiglu": [14336],
     "rotary": [(32, 8, 128, 64)],
     "loss": [128256],
+    "adamw": [1 << 28, (1 << 32) + 64],
 }
 OTHERS = {
     "rms_norm": [576, 2048, 4096, 5120, 16384],
@@ -33,6 +34,7 @@ OTHERS = {
     "swiglu": [1376],
     "rotary": [(9, 3, 64, 32), (32, 32, 80, 10), (8, 8, 256, 32)],
     "loss": [4000, 50304, 50257],
+    "adamw": [12345],
 }
 
 
@@ -69,7 +71,7 @@ def compile_kernel(kernel, args, keywords, target):
             signature[name] = "fp32"
         else:
             pointer = isinstance(value, torch.Tensor)
-            signature[name] = TYPES[value.dtype] if pointer else "i32"
+            signature[name] = TYPES[value.dtype] if pointer else "i32" if value < 2**31 else "i64"
             if special and not parameter.do_not_specialize_on_alignment and (pointer or value % 16 == 0):
                 attributes[(index,)] = [["tt.divisibility", 16]]
     source = triton.compiler.ASTSource(kernel, signature, constants, attributes)

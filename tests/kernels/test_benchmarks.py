@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from benchmarks import kernels, loss
+from megalm_kernels import Kernels
 
 
 def test_loss_table():
@@ -26,8 +27,17 @@ def test_kernel_table(monkeypatch):
     monkeypatch.setattr(kernels, "microseconds", lambda call, calls: next(times))
     lines = kernels.table("cpu", tokens=4, hidden=128, repeats=3, calls=1, backend="eager").splitlines()
     names = ["RMSNorm", "add + RMSNorm", "add + LayerNorm", "bias + GELU", "SwiGLU", "rotary"]
+    names.append("clip + AdamW + cast + zero")
     assert lines[2:] == [f"| {name} | 10 | 50 | 40 | - | 3.00x (2.00 to 6.00) |" for name in names]
     assert {line.count("|") for line in lines} == {7}
+
+
+def test_a_different_optimizer_step_is_an_error():
+    def without_zeroing(*arguments, zero_grad):
+        Kernels().adamw(*arguments)
+
+    with pytest.raises(RuntimeError, match="megalm differs from eager torch"):
+        kernels.compare_adamw(without_zeroing, 64, "cpu", torch.bfloat16, repeats=1, calls=1, backend="eager")
 
 
 @pytest.mark.parametrize(

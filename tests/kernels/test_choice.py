@@ -10,7 +10,7 @@ from megalm_kernels import Kernels, choice, select
 from megalm_kernels.choice import KernelError
 from support.kernel_backends import BACKENDS, DTYPES, triton_kernels
 
-WIDTHS = {"rms_norm": 24, "layer_norm": 24, "bias_gelu": 40, "swiglu": 40, "rotary": 8, "loss": 50}
+WIDTHS = {"rms_norm": 24, "layer_norm": 24, "bias_gelu": 40, "swiglu": 40, "rotary": 8, "loss": 50, "adamw": 64}
 
 
 @BACKENDS

@@ -116,10 +116,10 @@ def _untiled_loss(
             matmul(logits, weight, out=grad_hidden[rows])
         else:
             scaled_grad = x.new_zeros(x.shape, dtype=torch.float32)
-            add_product(scaled_grad, logits, weight)
+            add_product(scaled_grad, logits, weight, may_overflow=True)
             torch.div(scaled_grad, grad_scale, out=grad_hidden[rows])
         if grad_weight is not None:
-            add_product(grad_weight, logits.T, x)
+            add_product(grad_weight, logits.T, x, may_overflow=grad_scale is not None)
     if grad_weight is not None and grad_scale is not None:
         grad_weight /= grad_scale
     return losses, grad_hidden

@@ -15,7 +15,7 @@ from megalm.optim.backend import Backend, BackendConfig
 from megalm.optim.deepspeed.engine import DataParallelUnit, deepspeed_config, initialize_deepspeed, start_engine
 from megalm.optim.deepspeed.partitions import Gatherer, GroupPartitions, ParameterPartitions, Units, stage3_partitions
 from megalm.optim.grad_sync import CoalescedAllReduce, Fragment, GradSync
-from megalm.optim.optimizers import GradScale, optimizer_for
+from megalm.optim.optimizers import EXP_AVG, EXP_AVG_SQ, GradScale, optimizer_for
 
 
 class DeepSpeedWeights(Backend):
@@ -118,6 +118,8 @@ class _OptimizerAdapter(torch.optim.Optimizer):
             if spec.param.trainable:
                 groups.setdefault((spec.param.optimizer_group, spec.tied), []).append(weights.parameters[name])
         flags = weights.config.optimizer
+        self.adamw = weights.config.kernels.adamw
+        self.steps = torch.zeros((), dtype=torch.float32, device=weights.mesh.device)  # The updates made so far.
         super().__init__([{"params": held, "rule": optimizer_for(key[0], flags)} for key, held in groups.items()], {})
 
     @torch.no_grad()
@@ -126,7 +128,8 @@ class _OptimizerAdapter(torch.optim.Optimizer):
             for master in group["params"]:
                 state = self.state[master]
                 scale = GradScale(*(scalar.to(master.device) for scalar in self.scale))
-                group["rule"].step(master, master.grad, state, state["step"], self.lr, scale)
+                step = group["rule"].step(self.lr, self.steps.to(master.device), scale)
+                self.adamw(master, master.grad, state[EXP_AVG], state[EXP_AVG_SQ], step)
 
 
 class _BackwardFrom(torch.autograd.Function):
@@ -154,8 +157,7 @@ class DeepSpeedBackend(DeepSpeedWeights):
         zero.check_overflow = lambda *_, **__: None  # A non-finite norm already tells every rank.
         for master, group in zip(self.partitions.masters, self.partitions.group_numbers, strict=True):
             rule = self.optimizer.param_groups[group]["rule"]
-            state = {name: torch.zeros_like(master) for name in rule.state_names}
-            self.optimizer.state[master] = {"step": master.new_zeros(()), **state}
+            self.optimizer.state[master] = {name: torch.zeros_like(master) for name in rule.state_names}
 
     def backward(self, output: Tensor, grad: Tensor | None, finished: list[str], defer: bool) -> list[WgradWork]:
         assert not defer, "ZeRO needs each weight's gradient within the backward pass"
@@ -182,6 +184,7 @@ class DeepSpeedBackend(DeepSpeedWeights):
                 CoalescedAllReduce([gradient.flat], mesh.dp_cp, mesh.device).run()
         clip = self.config.optimizer.clip_grad
         self.norm, self.optimizer.scale = GradSync(gradients, mesh).finalize(self.loss_scale, clip)
+        self.optimizer.steps += 1 - self.optimizer.scale.found_inf
         return self.norm
 
     def _gradients(self) -> Iterator[Fragment]:
@@ -198,18 +201,15 @@ class DeepSpeedBackend(DeepSpeedWeights):
     def _fragments(self) -> Iterator[tuple[str, Fragment]]:
         yield from super()._fragments()
         for master, parts in self.partitions.by_master():
-            tensors = {WEIGHT: master, **self.optimizer.state[master]}
-            del tensors["step"]
-            for kind, tensor in tensors.items():
+            for kind, tensor in {WEIGHT: master, **self.optimizer.state[master]}.items():
                 for part in parts:
                     yield kind, Fragment(self.specs[part.parameter], part.start, part.of(tensor), self.owned)
 
     def optimizer_step(self) -> int:
-        return int(self.optimizer.state[self.partitions.masters[0]]["step"])
+        return int(self.optimizer.steps)
 
     @torch.no_grad()
     def after_load(self, optimizer_step: int) -> None:
         super().after_load(optimizer_step)
-        for master in self.partitions.masters:
-            self.optimizer.state[master]["step"].fill_(optimizer_step)
+        self.optimizer.steps.fill_(optimizer_step)
         self.partitions.update_weights()
