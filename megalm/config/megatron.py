@@ -28,7 +28,7 @@ IDLE_SWITCHES = """
     disable_symmetric_registration use_sharp use_megatron_fsdp use_custom_fsdp fsdp_double_buffer
     enable_full_sharding_in_hsdp torch_fsdp2_no_reshard_after_forward disable_gloo_process_groups use_tp_pp_dp_mapping
 
-    tp_comm_overlap tp_comm_overlap_rs_dgrad disable_tp_comm_overlap_ag disable_tp_comm_overlap_rs
+    tp_comm_overlap_rs_dgrad disable_tp_comm_overlap_ag disable_tp_comm_overlap_rs
     disable_tp_comm_bulk_dgrad disable_tp_comm_bulk_wgrad disable_tp_comm_split_ag disable_tp_comm_split_rs
     no_async_tensor_model_parallel_allreduce no_clone_scatter_output_in_embedding
 

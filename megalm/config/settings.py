@@ -214,6 +214,10 @@ class SpeedFlags:
 
     kernels: Literal["auto", "triton", "torch"] = flag("auto", "the fused kernels to use; auto is Triton on a GPU")
     compile: bool = flag(False, "compile each transformer layer with torch.compile")
+    tp_comm_overlap: bool = flag(True, "overlap tensor-parallel collectives with matmuls, in chunks")
+    tp_comm_chunks: int | None = flag(
+        None, "chunks for each matmul under --tp-comm-overlap (default: 1 to 4, by the matmul's size)", least=1
+    )
     logit_block_size: int | None = flag(
         None, "tokens whose logits the loss holds in memory at once (default: 4096 on a GPU)", least=1
     )

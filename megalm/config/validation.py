@@ -182,6 +182,8 @@ def _check_speed(speed: SpeedFlags, layout: LayoutFlags) -> None:
         raise UserError("--compile makes its own choice of what to keep. Drop --recompute-granularity selective.")
     if speed.compile and layout.pipeline_schedule == "zero-bubble":
         raise UserError("--compile cannot defer weight gradients, as zero-bubble must. Use --pipeline-schedule 1f1b.")
+    if speed.tp_comm_chunks and not speed.tp_comm_overlap:
+        raise UserError("--tp-comm-chunks has no effect with --no-tp-comm-overlap. Drop one of them.")
     details = [name for name in non_default(speed) if name.startswith("profile_")]
     if details and not speed.profile:
         raise UserError(f"{flag_name(details[0])} needs --profile.")

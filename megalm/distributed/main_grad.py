@@ -2,8 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
+import torch
 from torch import Tensor, nn
+
+from megalm_kernels.matmul import add_product, matmul
 
 WgradWork = Callable[[], object]
 
@@ -13,12 +17,23 @@ class WeightGradStore:
 
     def __init__(self) -> None:
         self.deferred: list[WgradWork] | None = None
+        self.postponed: list[WgradWork] = []
 
     def run(self, work: WgradWork) -> None:
         if self.deferred is None:
             work()
         else:
             self.deferred.append(work)
+
+    def postpone(self, work: WgradWork) -> None:
+        """Keeps the work until the next `flush`, so that it can overlap a collective later in this backward pass."""
+        (self.postponed if self.deferred is None else self.deferred).append(work)
+
+    def flush(self) -> None:
+        """Runs the postponed work. The back end calls this before it reads a gradient."""
+        while self.postponed:
+            with torch.no_grad():
+                self.postponed.pop(0)()
 
 
 @dataclass(frozen=True)
@@ -27,6 +42,14 @@ class MainGrad:
 
     buffer: Tensor
     wgrad_store: WeightGradStore
+
+
+def wgrad(grad: Tensor, inputs: Tensor, main_grad: MainGrad | None) -> Tensor | None:
+    """A linear layer's weight gradient, or None if that is added to `main_grad`."""
+    if main_grad is None:
+        return matmul(grad.t(), inputs)
+    main_grad.wgrad_store.run(partial(add_product, main_grad.buffer, grad.t(), inputs))
+    return None
 
 
 class ParameterProvider:

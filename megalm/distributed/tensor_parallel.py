@@ -1,10 +1,9 @@
-"""Tensor and sequence parallelism: the sharded layers, and all the collectives between TP ranks.
+"""Tensor and sequence parallelism: the sharded layers, whose forward and backward passes are in `overlap/`.
 
 Between these layers the hidden states are replicated on the TP ranks or, under sequence parallelism, split among them
 along the tokens. The TP all-reduce then becomes a reduce-scatter, and each layer's input is all-gathered.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,8 +13,10 @@ from torch import Tensor, nn
 from megalm.distributed.collectives import Collective, Pending, all_gather, all_reduce, reduce_scatter
 from megalm.distributed.main_grad import MainGrad, ParameterProvider
 from megalm.distributed.mesh import Mesh
+from megalm.distributed.overlap.chunks import Overlap
+from megalm.distributed.overlap.compiled import OpaquePasses
+from megalm.distributed.overlap.passes import ColumnPasses, ParallelPasses, Passes, RowPasses
 from megalm_kernels import Kernels
-from megalm_kernels.matmul import add_product, matmul
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class BuildContext:
     provider: ParameterProvider
     selective_recompute: bool = False
     prefix: str = ""
+    overlap: Overlap | None = None
+    compiled: bool = False  # Whether the layers will run under torch.compile.
 
     def __truediv__(self, child: str) -> "BuildContext":
         return replace(self, prefix=f"{self.prefix}{child}.")
@@ -73,82 +76,60 @@ def reduce_from_tp_region(partial: Tensor, mesh: Mesh) -> Tensor:
     return Collective.apply(partial, mesh, _reduced, _gathered) if mesh.tp.size > 1 else partial
 
 
-def _wgrad(grad: Tensor, inputs: Callable[[], Tensor], main_grad: MainGrad | None) -> Tensor | None:
-    if main_grad is None:
-        return matmul(grad.t(), inputs())
-    main_grad.wgrad_store.run(lambda: add_product(main_grad.buffer, grad.t(), inputs()))
-    return None
-
-
-class _ColumnParallel(torch.autograd.Function):
+class _LinearFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, layer: "_Linear") -> Tensor:
-        ctx.save_for_backward(hidden, weight)  # Only this rank's tokens are saved: wgrad all-gathers the rest again.
-        ctx.mesh = layer.mesh
-        ctx.main_grad = layer.main_grad
-        return layer.linear(all_gather_hidden(hidden, layer.mesh).wait(), weight, bias)
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, passes: Passes) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        ctx.passes = passes
+        return passes.forward(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight = ctx.saved_tensors
-        mesh = ctx.mesh
-        trained = ctx.needs_input_grad[1]
-        deferred = ctx.main_grad and ctx.main_grad.wgrad_store.deferred is not None
-        # Overlap the input's all-gather with dgrad, and dgrad's reduction with wgrad.
-        gathering = all_gather_hidden(hidden, mesh) if trained and not deferred else None
-        grad_hidden = reduce_hidden(matmul(grad, weight), mesh)
-        grad_weight = None
-        if trained:
-            grad_weight = _wgrad(grad, lambda: (gathering or all_gather_hidden(hidden, mesh)).wait(), ctx.main_grad)
-        grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
-        return grad_hidden.wait(), grad_weight, grad_bias, None
-
-
-class _RowParallel(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, layer: "_Linear") -> Tensor:
-        ctx.save_for_backward(inputs, weight)
-        ctx.mesh = layer.mesh
-        ctx.main_grad = layer.main_grad
-        if layer.mesh.tp.size == 1:
-            return layer.linear(inputs, weight, bias)
-        hidden = reduce_hidden(layer.linear(inputs, weight, None), layer.mesh).wait()
-        return hidden if bias is None else hidden + bias
-
-    @staticmethod
-    def backward(ctx: Any, grad_hidden: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
-        gathering = all_gather_hidden(grad_hidden, ctx.mesh)
-        grad_bias = grad_hidden.sum(0) if ctx.needs_input_grad[2] else None
-        grad = gathering.wait()
-        grad_inputs = matmul(grad, weight)
-        grad_weight = _wgrad(grad, lambda: inputs, ctx.main_grad) if ctx.needs_input_grad[1] else None
-        return grad_inputs, grad_weight, grad_bias, None
+        grad_inputs, grad_weight = ctx.passes.backward(grad, inputs, weight, ctx.needs_input_grad[1])
+        return grad_inputs, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None, None
 
 
 class _Linear(nn.Module):
+    parallel_passes: type[ParallelPasses]
+
     def __init__(self, build: BuildContext, bias: bool) -> None:
         super().__init__()
         self.weight = build.parameter("weight")
         self.bias = build.parameter("bias") if bias else None
-        self.main_grad = build.main_grad()
-        self.mesh = build.mesh
-        self.linear = build.kernels.linear
+        self.passes = self._passes(build)
+
+    def _passes(self, build: BuildContext) -> Passes | OpaquePasses:
+        mesh = build.mesh
+        if mesh.tp.size == 1:
+            return Passes(build.main_grad(), build.kernels.linear)
+        passes = self.parallel_passes(
+            build.main_grad(),
+            build.kernels.linear,
+            group=mesh.tp,
+            sequence_parallel=mesh.layout.sequence_parallel,
+            overlap=build.overlap,
+        )
+        return OpaquePasses(passes) if build.compiled and build.overlap else passes
 
 
 class ColumnParallelLinear(_Linear):
     """A linear layer whose outputs are split over the TP ranks."""
 
+    parallel_passes = ColumnPasses
+
     def forward(self, hidden: Tensor, skip_bias_add: bool = False) -> Tensor:
         """With `skip_bias_add` the caller adds `self.bias`, as in a fused activation kernel."""
-        return _ColumnParallel.apply(hidden, self.weight, None if skip_bias_add else self.bias, self)
+        return _LinearFunction.apply(hidden, self.weight, None if skip_bias_add else self.bias, self.passes)
 
 
 class RowParallelLinear(_Linear):
     """A linear layer whose inputs are split over the TP ranks, which then sum their outputs."""
 
+    parallel_passes = RowPasses
+
     def forward(self, inputs: Tensor) -> Tensor:
-        return _RowParallel.apply(inputs, self.weight, self.bias, self)
+        return _LinearFunction.apply(inputs, self.weight, self.bias, self.passes)
 
 
 class _Lookup(torch.autograd.Function):

@@ -125,6 +125,7 @@ class NativeBackend(Backend):
 
     def after_backward(self, unit: str) -> None:
         if unit in self.finishing:
+            self.wgrad_store.flush()
             self.wgrad_store.run(partial(self._start_reductions, unit))
 
     def _start_reductions(self, finished_unit: str) -> None:
@@ -138,6 +139,7 @@ class NativeBackend(Backend):
         self.finishing = finished
         self.wgrad_store.deferred = work if defer else None
         output.backward(grad)
+        self.wgrad_store.flush()
         for unit in finished:
             self.after_backward(unit)
         self.finishing = []

@@ -9,6 +9,7 @@ from megalm.checkpoint.source import BAND, ModelSource
 from megalm.config.settings import Settings
 from megalm.distributed.main_grad import ParameterProvider
 from megalm.distributed.mesh import Group, Mesh
+from megalm.distributed.overlap.check import checked_overlap
 from megalm.distributed.pipeline.stages import stages_of
 from megalm.distributed.sharding import WEIGHT, TensorShard
 from megalm.distributed.tensor_parallel import BuildContext
@@ -50,6 +51,11 @@ class Model:
             self.kernels = select(settings.speed.kernels, mesh.device, self.dtype, widths)
         except KernelError as error:
             raise UserError(str(error)) from error
+        self.notices = list(self.kernels.notices)  # A line for each fast path that failed its check.
+        self.overlap = None
+        if mesh.tp.size > 1 and settings.speed.tp_comm_overlap:
+            self.overlap, notices = checked_overlap(mesh, self.dtype, settings.speed.tp_comm_chunks)
+            self.notices += notices
         self.backend = _build_backend(
             BackendConfig(
                 self.specs,
@@ -85,7 +91,8 @@ class Model:
     def _build(self, provider: ParameterProvider) -> Transformer:
         speed = self.settings.speed
         options = MemoryOptions(speed.recompute, speed.offload_activations, speed.mlp_tiles, speed.logit_block_size)
-        module = Transformer(self.spec, BuildContext(self.mesh, self.kernels, provider), self.stages.values(), options)
+        build = BuildContext(self.mesh, self.kernels, provider, overlap=self.overlap, compiled=speed.compile)
+        module = Transformer(self.spec, build, self.stages.values(), options)
         used = set(module.parameters())
         if unused := [name for name, parameter in provider.parameters.items() if parameter not in used]:
             raise KeyError(f"the model's spec has parameters that no module uses: {', '.join(unused)}")

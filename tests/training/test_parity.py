@@ -120,6 +120,29 @@ def test_context_parallelism(check, variant, flags):
     check(variant, flags)
 
 
+@pytest.mark.parametrize(
+    ("variant", "flags"),
+    [
+        ("tied", "--tp 2 --dp 2 --sequence-parallel --checkpoint-activations --mlp-tiles 2"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("gpt2", "--tp 4"),
+                ("gpt2", "--tp 8 --sequence-parallel --recompute-granularity selective"),
+                ("thirds", "--tp 3 --sequence-parallel --mlp-tiles 3"),
+                ("deep", "--tp 2 --cp 2 --pp 2 --sequence-parallel --pipeline-schedule interleaved"),
+                ("tied", "--tp 2 --pp 2 --dp 2 --sequence-parallel --pipeline-schedule zero-bubble"),
+                ("llama", "--tp 2 --pp 2 --pipeline-schedule zero-bubble --checkpoint-activations"),
+                ("tied", "--tp 2 --dp 2 --sequence-parallel --zero-stage 3 --checkpoint-activations"),
+                ("tied", "--tp 2 --dp 2 --sequence-parallel --zero-stage 2"),
+            ]
+        ),
+    ],
+)
+def test_chunked_collectives(check, variant, flags):
+    check(variant, f"--tp-comm-chunks 3 {flags}")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("partner", ["--tp 2 --sequence-parallel", "--tp 2", "--pp 2", "--dp 2"])
 def test_eight_context_ranks_with_a_partner(check, partner):
@@ -134,6 +157,8 @@ def test_eight_context_ranks_with_a_partner(check, partner):
         ("gpt2", "--tp 2 --checkpoint-activations"),
         ("tied", "--tp 2 --pp 2 --cp 2 --sequence-parallel --pipeline-schedule interleaved"),
         ("neox", "--dp 2 --mlp-tiles 2"),
+        ("gpt2", "--tp 2 --sequence-parallel --tp-comm-chunks 3 --mlp-tiles 2"),
+        ("llama", "--tp 2 --sequence-parallel --no-tp-comm-overlap"),
     ],
 )
 def test_compiled(check, variant, flags):
@@ -160,6 +185,7 @@ def needs_gpus(ranks):
         (1, "qwen3", "--kernels triton"),
         (2, "tied", "--pp 2 --pipeline-schedule zero-bubble"),
         (2, "gpt2", "--tp 2 --sequence-parallel"),
+        (2, "gpt2", "--tp 2 --sequence-parallel --tp-comm-chunks 3"),
         (2, "llama", "--cp 2"),
     ],
 )

@@ -33,7 +33,7 @@ def main(device: torch.device, run: Run[Settings, Request]) -> None:
         for _ in results:
             pass
         return
-    for notice in (*run.notices, *model.kernels.notices, *notices):
+    for notice in (*run.notices, *model.notices, *notices):
         print(notice, file=sys.stderr)
     tokenizer, stops = request.tokenizer, request.sampling.stop_tokens
     several = len(request.prompts) > 1

@@ -91,10 +91,12 @@ def _summary(task: Task, last_step: int) -> Iterator[str]:
 
     attention = describe(device, model.dtype, config.attention_dropout, task.packed, config.kv_channels)
     yield f"kernels: {model.kernels.summary}; attention: {attention}"
-    yield from model.kernels.notices
+    yield from model.notices
     if device.type == "cpu" and cpu_has_bf16() and not (flags.bf16 or flags.fp16 or flags.fp32):
         yield "note: this processor has bf16 units, so --bf16 should be faster."
     if device.type == "cpu" and flags.bf16 and not cpu_has_bf16():
         yield "note: this processor has no bf16 units, so --bf16 is slower here than fp32."
     if settings.layout.sequence_parallel and layout.tp == 1:
         yield "note: --sequence-parallel does nothing at --tp 1."
+    if settings.speed.tp_comm_chunks and layout.tp == 1:
+        yield "note: --tp-comm-chunks does nothing at --tp 1."

@@ -1,0 +1,1 @@
+"""The passes of tensor-parallel linear layers, whose collectives overlap their matmuls."""
