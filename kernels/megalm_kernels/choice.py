@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megalm_kernels import adamw, gelu, loss, matmul, norms, rotary, swiglu
+from megalm_kernels import adamw, decode, gelu, loss, matmul, norms, rotary, swiglu
 from megalm_kernels.probes import run_probe
 
 MODES = ("auto", "triton", "torch")
@@ -21,6 +21,7 @@ OPERATIONS = {
     "bias_gelu": ("gelu", "bias_gelu"),
     "swiglu": ("swiglu", "swiglu"),
     "rotary": ("rotary", "rotary"),
+    "decode_attention": ("decode", "decode_attention"),
     "loss": ("loss", "blocked_loss"),
     "adamw": ("adamw", "adamw"),
 }
@@ -47,6 +48,7 @@ class Kernels:
     summary: str = "torch"
     notices: tuple[str, ...] = ()
     adamw: Callable[..., None] = adamw.adamw
+    decode_attention: Callable[..., Tensor] = decode.decode_attention
 
 
 def select(mode: str, device: torch.device | str, dtype: torch.dtype, widths: Mapping[str, int]) -> Kernels:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-THIN_ROWS = 48  # With more input rows, thin_linear calls F.linear.
-ONEDNN_ROWS = 8  # With fewer input rows, BLAS is faster than oneDNN.
+THIN_ROWS = 64  # With more input rows, thin_linear calls F.linear.
+ONEDNN_ROWS = 5  # With fewer input rows, BLAS is faster than oneDNN.
 _onednn_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if torch.backends.mkldnn.is_available() else None
 
 
@@ -55,14 +55,24 @@ def thin_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
     CPU matmul libraries repack the right operand on every call, so compute weight @ x.T and avoid repacking the weight.
     """
-    if not x.is_cpu or x.dtype != torch.float32 or len(x) > THIN_ROWS:
+    if not x.is_cpu or x.dtype != torch.float32 or len(x) > THIN_ROWS or not weight.numel():
         return F.linear(x, weight, bias)
     if len(x) >= ONEDNN_ROWS and _onednn_linear and torch.backends.mkldnn.enabled:
         product = _onednn_linear(weight, x.contiguous(), None, "none", [], "")
     else:
         product = torch.mm(weight, x.T)
-    product = product.T.contiguous()
+    product = _transposed(product)
     return product if bias is None else product.add_(bias)
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    """`matrix.T.contiguous()`, several times faster: shuffling one channels-last pixel is a vectorised transpose."""
+    rows, columns = matrix.shape
+    if columns < 2:
+        return matrix.view(columns, rows)
+    size = rows * columns
+    pixel = matrix.as_strided((1, size, 1, 1), (size, 1, size, size))
+    return torch.native_channel_shuffle(pixel, rows).view(columns, rows)
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:

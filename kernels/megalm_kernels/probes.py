@@ -45,6 +45,15 @@ def _rotary(rotary: Operation, draw: Draw, width: int) -> list[Tensor]:
     return _with_gradients(rotary(qkv, angles.cos(), angles.sin(), 2, 1), [qkv], draw)
 
 
+def _decode_attention(decode_attention: Operation, draw: Draw, width: int) -> list[Tensor]:
+    """An empty row, a short one, and one that spans two chunks."""
+    q, k, v = draw(3, 4, width).detach().split([2, 1, 1], 1)
+    keys, values = draw(2, 3, 1, 272, width).detach()
+    positions = torch.tensor([0, 5, 260], device=q.device)
+    # Large queries give a few keys most of the weight, so that a wrong one shows.
+    return [*decode_attention(4 * q, k, v, keys, values, positions), keys, values]
+
+
 def _loss(blocked_loss: Operation, draw: Draw, width: int) -> list[Tensor]:
     hidden, weight = draw(ROWS, 16), draw(width, 16)
     targets = torch.arange(ROWS, device=hidden.device) % width
@@ -77,6 +86,7 @@ PROBES = {
     "bias_gelu": _bias_gelu,
     "swiglu": _swiglu,
     "rotary": _rotary,
+    "decode_attention": _decode_attention,
     "loss": _loss,
     "adamw": _adamw,
 }

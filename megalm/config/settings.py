@@ -212,7 +212,9 @@ class LayoutFlags:
 class SpeedFlags:
     """Speed and memory."""
 
-    kernels: Literal["auto", "triton", "torch"] = flag("auto", "the fused kernels to use; auto is Triton on a GPU")
+    kernels: Literal["auto", "triton", "torch"] = flag(
+        "auto", "the fused kernels to use; auto is Triton on a GPU, and torch also turns off CUDA graphs"
+    )
     compile: bool = flag(False, "compile each transformer layer with torch.compile")
     tp_comm_overlap: bool = flag(True, "overlap tensor-parallel collectives with matmuls, in chunks")
     tp_comm_chunks: int | None = flag(

@@ -19,13 +19,13 @@ STEP = 0x9E3779B97F4A7C15
 MIXER = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 
-def sample(logits: Tensor, vocab: VocabShard, seeds: Tensor, position: int, sampling: SamplingParams) -> Tensor:
+def sample(logits: Tensor, vocab: VocabShard, seeds: Tensor, positions: Tensor, sampling: SamplingParams) -> Tensor:
     """float64 [2, rows]: each row's token, and its log-probability before any top-k or top-p. Overwrites `logits`.
 
-    A row's random numbers are a function of its seed and `position`.
+    A row's random numbers are a function of its seed and its position in the completion, so they need no generator.
     """
     logits = logits.float()
-    logits[:, vocab.size :] = -torch.inf
+    logits[:, vocab.size :].fill_(-torch.inf)
     if sampling.temperature != 1:
         logits.div_(sampling.temperature)
     block_lse = _block_logsumexp(logits)
@@ -39,7 +39,7 @@ def sample(logits: Tensor, vocab: VocabShard, seeds: Tensor, position: int, samp
             )
         counters = torch.arange(BLOCK + block_lse.shape[1], device=logits.device)
         counters[BLOCK:] += vocab.start // BLOCK
-        noise = gumbel(seeds, counters + (position << 32))
+        noise = gumbel(seeds, counters + (positions.unsqueeze(1) << 32))
         score, block = (block_lse + noise[:, BLOCK:]).max(1)
         within = logits.gather(1, block.unsqueeze(1) * BLOCK + counters[:BLOCK])
         column = block * BLOCK + (within + noise[:, :BLOCK]).argmax(1)
@@ -55,7 +55,7 @@ def sample(logits: Tensor, vocab: VocabShard, seeds: Tensor, position: int, samp
 
 
 def gumbel(seeds: Tensor, counters: Tensor) -> Tensor:
-    """float64 [seeds, counters] of standard Gumbel noise, from a counter-based hash."""
+    """float64 [seeds, counters] of standard Gumbel noise, from a hash. Each seed may have its own row of counters."""
     bits = seeds.unsqueeze(1) + counters * _signed(STEP)
     for shift, factor in MIXER:
         bits = (bits ^ _logical_shift(bits, shift)) * _signed(factor)

@@ -1,6 +1,8 @@
 """One rank's part of a model: its pipeline stages, its modules, and the back end that holds their state."""
 
+import sys
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -21,7 +23,7 @@ from megalm.models.transformer import MemoryOptions, Transformer
 from megalm.optim.backend import Backend, BackendConfig, FrozenBackend, OffloadedFrozenBackend
 from megalm.optim.deepspeed.backend import DeepSpeedBackend, DeepSpeedWeights
 from megalm.optim.zero import NativeBackend
-from megalm_kernels import select
+from megalm_kernels import Kernels, select
 from megalm_kernels.choice import KernelError
 from megalm_kernels.matmul import thin_linear
 
@@ -47,10 +49,9 @@ class Model:
         widths = self.spec.kernel_widths(mesh.tp_rank)
         if not (frozen or settings.layout.offload_optimizer):  # An offloaded optimizer runs on the host, in torch.
             widths["adamw"] = ADAMW_PROBE_ELEMENTS
-        try:
-            self.kernels = select(settings.speed.kernels, mesh.device, self.dtype, widths)
-        except KernelError as error:
-            raise UserError(str(error)) from error
+        self.kernels = self._select(widths)
+        # Whether decoding steps are captured. The first graph that fails turns this off.
+        self.cuda_graphs = mesh.device.type == "cuda" and settings.speed.kernels != "torch"
         self.notices = list(self.kernels.notices)  # A line for each fast path that failed its check.
         self.overlap = None
         if mesh.tp.size > 1 and settings.speed.tp_comm_overlap:
@@ -80,13 +81,26 @@ class Model:
         source.read_into(list(self.backend.shards()) if moments else self.weight_shards())
         self.backend.after_load(source.optimizer_step if moments else 0)
 
+    @cached_property
+    def decoding_kernels(self) -> Kernels:
+        """The kernels for generation. Its attention is probed at first use, since most runs never generate."""
+        chosen = self._select({"decode_attention": self.config.kv_channels})
+        for notice in chosen.notices:
+            if notice not in self.notices and self.mesh.world.rank == 0:
+                print(notice, file=sys.stderr)
+        return replace(self.kernels, linear=thin_linear, decode_attention=chosen.decode_attention)
+
     def decoding_module(self) -> Transformer:
         """The same parameters without SP, CP, dropout or compilation. Use it inside `backend.gathered()`."""
         mesh = replace(self.mesh, layout=replace(self.mesh.layout, sequence_parallel=False), cp=Group())
-        build = BuildContext(
-            mesh, replace(self.kernels, linear=thin_linear), ParameterProvider(self.backend.parameters)
-        )
+        build = BuildContext(mesh, self.decoding_kernels, ParameterProvider(self.backend.parameters))
         return Transformer(self.spec, build, self.stages.values(), MemoryOptions()).eval()
+
+    def _select(self, widths: dict[str, int]) -> Kernels:
+        try:
+            return select(self.settings.speed.kernels, self.mesh.device, self.dtype, widths)
+        except KernelError as error:
+            raise UserError(str(error)) from error
 
     def _build(self, provider: ParameterProvider) -> Transformer:
         speed = self.settings.speed

@@ -7,10 +7,9 @@ import torch
 import transformers
 
 from megalm.errors import UserError
-from megalm.inference import generate as generation
+from megalm.inference import decoder, scheduler
 from megalm.inference.config import SamplingParams
 from megalm.inference.generate import generate
-from megalm.inference.kv_cache import KVCache
 from megalm.tasks.pretrain.task import NextToken
 from megalm.training.callbacks.checkpoint import find_source
 from megalm.training.loader import Loader
@@ -25,7 +24,7 @@ PROMPTS = random_prompts()
 STOPS = tuple(range(0, 211, 9))
 GREEDY = SamplingParams(10, greedy=True, stop_tokens=STOPS)
 SAMPLED = SamplingParams(10, temperature=0.7, stop_tokens=STOPS, seed=3)
-TRUNCATED = replace(SAMPLED, top_k=150, top_p=0.8)
+TRUNCATED = replace(SAMPLED, top_k=150, top_p=0.8, batch_size=2)
 
 
 def here(flags):
@@ -114,16 +113,23 @@ def test_a_sample_depends_on_seed_and_row_and_not_on_the_batch(saved, monkeypatc
     assert together == tokens_of(generate(model, PROMPTS, rows, replace(SAMPLED, batch_size=3)))
     assert together != tokens_of(generate(model, PROMPTS, rows, replace(SAMPLED, seed=4)))
     assert together != tokens_of(generate(model, PROMPTS, rows[::-1], SAMPLED))
-    monkeypatch.setattr(generation, "PREFILL_TOKENS", 8)
-    monkeypatch.setitem(generation.CHECK_INTERVALS, "cpu", 4)
-    assert together == tokens_of(generate(model, PROMPTS, rows, SAMPLED))
+    monkeypatch.setattr(decoder, "PREFILL_TOKENS", 8)
+    rng = np.random.default_rng(0)
+    for fewest_rows in (None, None, None, 1, 1, 2, 64, 64):
+        pace = scheduler.Pace(int(rng.integers(1, 9)), rng.uniform(0.01, 1), fewest_rows)
+        monkeypatch.setitem(scheduler.PACES, "cpu", pace)
+        order, sampling = rng.permutation(len(rows)), replace(SAMPLED, batch_size=int(rng.integers(2, 8)))
+        shuffled = generate(model, [PROMPTS[at] for at in order], [rows[at] for at in order], sampling)
+        assert tokens_of(shuffled) == [together[at] for at in order], (pace, sampling)
 
 
-def test_finished_rows_leave_the_batch(saved, monkeypatch):
-    model, decode, widths = here(saved("llama")[0]), KVCache.decode, []
-    monkeypatch.setattr(KVCache, "decode", lambda self, n, q, *kv: widths.append(len(q)) or decode(self, n, q, *kv))
-    completions = generate(model, PROMPTS, range(len(PROMPTS)), SAMPLED)
-    assert sum(widths) == 4 * sum(len(tokens) - 1 for tokens, _ in completions)
+@pytest.mark.parametrize("batch_size", [3, None])
+def test_finished_rows_are_refilled_and_then_leave_the_batch(saved, monkeypatch, batch_size):
+    model, step, widths = here(saved("llama")[0]), decoder.Decoder.step, []
+    monkeypatch.setattr(decoder.Decoder, "step", lambda self, shape: widths.append(shape.rows) or step(self, shape))
+    completions = generate(model, PROMPTS, range(len(PROMPTS)), replace(SAMPLED, batch_size=batch_size))
+    assert sum(widths) == sum(len(tokens) for tokens, _ in completions)
+    assert widths[0] == (batch_size or len(PROMPTS)) and widths == sorted(widths, reverse=True)
     assert all(len(t) == 10 or t[-1] in STOPS for t in tokens_of(completions))
     assert not any(token in STOPS for tokens in tokens_of(completions) for token in tokens[:-1])
 

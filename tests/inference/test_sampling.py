@@ -30,7 +30,8 @@ def test_frequencies_match_the_softmax(options):
     kept = scaled = logits[None, :VOCAB] / sampling.temperature
     kept = TopKLogitsWarper(sampling.top_k)(None, kept) if sampling.top_k else kept
     kept = TopPLogitsWarper(sampling.top_p)(None, kept) if sampling.top_p else kept
-    draws = [sample(logits.repeat(ROWS, 1), VocabShard(0, VOCAB), KEYS, at, sampling) for at in range(POSITIONS)]
+    positions = torch.arange(POSITIONS).unsqueeze(1).expand(-1, ROWS)
+    draws = [sample(logits.repeat(ROWS, 1), VocabShard(0, VOCAB), KEYS, at, sampling) for at in positions]
     tokens, log_probs = torch.cat(draws, 1)
     counts, expected = torch.bincount(tokens.long(), minlength=VOCAB), kept[0].softmax(0) * ROWS * POSITIONS
     assert len(counts) == VOCAB and not counts[expected == 0].any() and counts[expected > 20].all()

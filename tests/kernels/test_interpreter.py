@@ -10,7 +10,8 @@ import pytest
 
 def test_triton_kernels_in_the_interpreter():
     pytest.importorskip("triton")
-    files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in ("operations", "loss", "choice", "adamw")]
+    names = ("operations", "loss", "choice", "adamw", "decode")
+    files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in names]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "interpreter", *files],
         env={**os.environ, "TRITON_INTERPRET": "1"},

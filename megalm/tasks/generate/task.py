@@ -19,7 +19,7 @@ from megalm.training.run import Run
 from megalm.training.trainer import mesh_for
 
 VERSION = 1
-BATCHES_AT_ONCE = 8  # Prompts are sorted by length, generated and written this many batches at a time.
+BATCHES_AT_ONCE = 32  # Prompts are generated and written this many batches at a time. Only the last runs part empty.
 
 
 def main(device: torch.device, run: Run[Settings, Request]) -> None:

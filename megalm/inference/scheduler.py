@@ -1,0 +1,95 @@
+"""Continuous batching: the host's side of generation, which gives finished rows to the waiting prompts."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from megalm.inference.config import SamplingParams
+from megalm.inference.decoder import Decoder, Rows, Shape
+
+SPAN_MULTIPLE = 16  # With any other length, the GPU's SDPA kernel copies its mask at every call.
+
+
+class Request(NamedTuple):
+    prompt: np.ndarray
+    budget: int  # The most new tokens.
+    seed: int
+    output: int  # Its index in the table of sampled tokens, from 1.
+
+
+class Pace(NamedTuple):
+    """How closely the batch follows the sequences in it, which is a matter of speed alone."""
+
+    check_interval: int  # Decoding steps between the host's looks at which rows have finished.
+    refill_share: float  # The share of rows that must be idle for a prefill, which holds up all the other rows.
+    fewest_rows: int | None  # The batch shrinks by powers of two, down to this size. None fits every step exactly.
+
+
+# On a GPU a look drains the queue, a prefill is not captured, and each new shape is a new capture. Below 64 rows a
+# step's time is that of reading the weights.
+PACES = {"cpu": Pace(1, 1 / 8, None), "cuda": Pace(8, 1 / 4, 64)}
+
+
+def capacity_for(requests: Sequence[Request], sampling: SamplingParams) -> Shape:
+    """The KV cache that these requests need. A completion's last token is never an input."""
+    longest = max(len(request.prompt) + request.budget - 1 for request in requests)
+    return Shape(min(len(requests), sampling.batch_size or len(requests)), _rounded(longest))
+
+
+class Scheduler:
+    """Runs requests in their order. A replica's TP and PP ranks sample the same tokens, and so decide alike."""
+
+    def __init__(self, decoder: Decoder, requests: Sequence[Request]) -> None:
+        self.decoder = decoder
+        self.capacity = decoder.capacity
+        self.pace = PACES[decoder.state.device.type]
+        self.waiting = deque(requests)
+        self.state = np.zeros(self.decoder.state.shape, np.int64)  # The host's copy, as of its last look.
+        self.rows = Rows(*self.state)
+
+    def run(self) -> None:
+        """Writes every request's tokens and log-probabilities into the decoder's `sampled`."""
+        decoder, rows = self.decoder, self.rows
+        while self.waiting or rows.budget.any():
+            self._refill()
+            steps = min(self.pace.check_interval, int((rows.budget - rows.length).max()))
+            shape = self._shape(steps)
+            self._compact(shape.rows)
+            decoder.state.copy_(decoder.to_device(self.state))
+            for _ in range(steps):
+                decoder.step(shape)
+            self.state[:] = decoder.state.cpu().numpy()
+
+    def _refill(self) -> None:
+        """Prefill leaves out a prompt's last token. The next decoding step takes it, and samples the first new one."""
+        idle = np.flatnonzero(self.rows.budget == 0)
+        if not self.waiting or len(idle) < self.pace.refill_share * self.capacity.rows:
+            return
+        rows = idle[: len(self.waiting)]
+        requests = [self.waiting.popleft() for _ in rows]
+        for row, (prompt, budget, seed, output) in zip(rows, requests, strict=True):
+            self.state[:, row] = (prompt[-1], len(prompt) - 1, 0, budget, seed, output)
+        self.decoder.prefill([request.prompt[:-1] for request in requests], rows)
+
+    def _shape(self, steps: int) -> Shape:
+        """The shape of the next `steps` steps. The batch shrinks only once no prompt is waiting."""
+        needed = self.capacity.rows if self.waiting else int(np.count_nonzero(self.rows.budget))
+        if self.pace.fewest_rows is None:
+            return Shape(needed, min(self.capacity.span, _rounded(int(self.rows.position.max()) + steps)))
+        rows = max(self.pace.fewest_rows, 1 << (needed - 1).bit_length())
+        return Shape(min(self.capacity.rows, rows), self.capacity.span)
+
+    def _compact(self, size: int) -> None:
+        """Moves the sequences beyond the first `size` rows into idle rows."""
+        idle = np.flatnonzero(self.rows.budget[:size] == 0)
+        beyond = np.flatnonzero(self.rows.budget[size:]) + size
+        for source, target in zip(beyond.tolist(), idle.tolist(), strict=False):
+            self.decoder.cache.move(source, target, int(self.rows.position[source]))
+            self.state[:, target] = self.state[:, source]
+            self.state[:, source] = 0
+
+
+def _rounded(span: int) -> int:
+    return span + -span % SPAN_MULTIPLE
