@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from megalm_kernels import adamw, decode, gelu, loss, matmul, norms, rotary, swiglu
-from megalm_kernels.probes import run_probe
+from megalm_kernels.attention import attention
+from megalm_kernels.probes import cause_of, check_close, run_probe
 
 MODES = ("auto", "triton", "torch")
 
@@ -25,9 +26,6 @@ OPERATIONS = {
     "loss": ("loss", "blocked_loss"),
     "adamw": ("adamw", "adamw"),
 }
-
-# Relative to the largest value. Several bf16 ulps, because the probe looks for a miscompiled kernel, not for rounding.
-PROBE_TOLERANCE = 0.05
 
 
 class KernelError(RuntimeError):
@@ -49,6 +47,7 @@ class Kernels:
     notices: tuple[str, ...] = ()
     adamw: Callable[..., None] = adamw.adamw
     decode_attention: Callable[..., Tensor] = decode.decode_attention
+    attention: Callable[..., Tensor] = attention
 
 
 def select(mode: str, device: torch.device | str, dtype: torch.dtype, widths: Mapping[str, int]) -> Kernels:
@@ -75,7 +74,7 @@ def select(mode: str, device: torch.device | str, dtype: torch.dtype, widths: Ma
         try:
             chosen[OPERATIONS[name][1]] = _checked_triton_version(name, width, device, dtype)
         except Exception as error:  # Triton's compiler, its C compiler and the driver share no exception class.
-            cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[-1]}"
+            cause = cause_of(error)
             if mode == "triton":
                 raise KernelError(
                     f"Triton's {name} (width {width}, {dtype}) cannot run on {device} ({cause}). "
@@ -100,7 +99,5 @@ def _checked_triton_version(name: str, width: int, device: torch.device, dtype: 
     candidate = getattr(importlib.import_module(f"megalm_kernels.gpu.{module}"), function)
     results = run_probe(name, candidate, width, device, dtype)
     expected = run_probe(name, getattr(Kernels(), function), width, device, dtype)
-    for got, want in zip(results, expected, strict=True):
-        if not (got.float() - want.float()).abs().max() <= PROBE_TOLERANCE * want.float().abs().max() + 1e-3:
-            raise ArithmeticError("its result differs from torch's")
+    check_close(results, expected)
     return candidate

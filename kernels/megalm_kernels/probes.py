@@ -10,6 +10,8 @@ from megalm_kernels.adamw import AdamWStep
 from megalm_kernels.vocab import VocabShard
 
 ROWS = 16
+# Relative to the largest value. Several bf16 ulps, because the probe looks for a miscompiled kernel, not for rounding.
+PROBE_TOLERANCE = 0.05
 
 Draw = Callable[..., Tensor]
 Operation = Callable[..., Any]
@@ -102,3 +104,14 @@ def run_probe(name: str, operation: Operation, width: int, device: torch.device,
 
     with torch.inference_mode(False), torch.enable_grad():
         return [result.detach() for result in PROBES[name](operation, draw, width)]
+
+
+def check_close(results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    for got, want in zip(results, expected, strict=True):
+        if not (got.float() - want.float()).abs().max() <= PROBE_TOLERANCE * want.float().abs().max() + 1e-3:
+            raise ArithmeticError("its result differs from torch's")
+
+
+def cause_of(error: Exception) -> str:
+    """A failed probe's error in one line."""
+    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[-1]}"

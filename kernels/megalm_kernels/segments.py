@@ -22,6 +22,12 @@ class Run(NamedTuple):
     length: int
     prefix: int
 
+    def split(self, max_rows: int) -> Iterator[Run]:
+        """The same segments in runs of at most `max_rows`, and at least one."""
+        step = max(1, max_rows)
+        for first in range(0, self.rows, step):
+            yield Run(self.start + first * self.length, min(step, self.rows - first), self.length, self.prefix)
+
 
 class VarlenCall(NamedTuple):
     """One call of a variable-length kernel. `queries` and `keys` are token positions; None means all tokens."""
@@ -83,6 +89,14 @@ class Segments:
         return np.diff(self.offsets)
 
     @cached_property
+    def longest(self) -> int:
+        return int(self.lengths.max())
+
+    @cached_property
+    def has_prefix(self) -> bool:
+        return bool(self.prefixes.any())
+
+    @cached_property
     def causal_batch(self) -> tuple[int, int] | None:
         """(rows, length) if the segments are an ordinary batch: all causal, and all of one length."""
         run, *others = self._runs
@@ -117,7 +131,7 @@ class Segments:
         if self.index is None:
             raise ValueError("these segments are on the host only; pass segments.to(device)")
         lengths, prefixes = self.lengths, self.prefixes
-        longest = int(lengths.max())
+        longest = self.longest
         longest_prefix = int(prefixes.max())
         if not longest_prefix:
             return [VarlenCall(None, None, self.index, self.index, longest, longest, True)]
@@ -138,7 +152,7 @@ class Segments:
 
     def _index_arrays(self) -> list[np.ndarray]:
         offsets, lengths, prefixes = self.offsets, self.lengths, self.prefixes
-        if not prefixes.any():
+        if not self.has_prefix:
             return [offsets]
         # A prefix's last position sees the same keys as under a causal mask. It goes in the causal call, so that no
         # segment of that call is empty.
@@ -154,6 +168,17 @@ class Segments:
             np.flatnonzero(is_early),
             np.flatnonzero(position_in_segment < np.repeat(prefixes, lengths)),
         ]
+
+
+def segments_from(host: Tensor, index: Tensor | None) -> Segments:
+    """Segments from their fields, as a custom operator receives them. Each layer of a micro-batch gets the same object.
+
+    The object is kept on `host` and holds an alias of it, so that no reference cycle keeps the two alive.
+    """
+    segments = vars(host).get("_segments")
+    if segments is None or segments.index is not index:
+        segments = vars(host)["_segments"] = Segments(host.detach(), index)
+    return segments
 
 
 def _offsets(lengths: np.ndarray) -> np.ndarray:

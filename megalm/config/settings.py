@@ -213,7 +213,9 @@ class SpeedFlags:
     """Speed and memory."""
 
     kernels: Literal["auto", "triton", "torch"] = flag(
-        "auto", "the fused kernels to use; auto is Triton on a GPU, and torch also turns off CUDA graphs"
+        "auto",
+        "the fused kernels to use; auto is Triton on a GPU, and torch also turns off CUDA graphs and "
+        "FlashAttention-3 and 4",
     )
     compile: bool = flag(False, "compile each transformer layer with torch.compile")
     tp_comm_overlap: bool = flag(True, "overlap tensor-parallel collectives with matmuls, in chunks")

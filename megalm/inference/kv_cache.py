@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 
 from megalm.training.model import Model
-from megalm_kernels import Segments, attention
+from megalm_kernels import Segments
 
 
 class KVCache:
     """Allocated once. Each sequence has a row, and its token at position p has that row's slot p."""
 
     def __init__(self, model: Model, rows: int, slots: int) -> None:
+        self.attention = model.kernels.attention
         self.decode_attention = model.decoding_kernels.decode_attention
         self.layers: dict[int, Tensor] = {}  # [keys or values, rows, KV heads, slots, channels]
         for number in (number for stage in model.stages.values() for number in stage.layers):
@@ -25,7 +26,7 @@ class KVCache:
         keys, values = self.layers[layer]
         keys[rows, :, positions] = k
         values[rows, :, positions] = v
-        return attention(q, k, v, segments)
+        return self.attention(q, k, v, segments)
 
     def decode(self, positions: Tensor, span: int, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Attention for one new token in each of the first rows. All `positions` are below `span`."""

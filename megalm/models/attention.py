@@ -10,7 +10,7 @@ from megalm.distributed.context_parallel import ulysses_attention
 from megalm.distributed.tensor_parallel import BuildContext, ColumnParallelLinear, RowParallelLinear
 from megalm.models.blocks import AttentionSpec
 from megalm.models.norm import Norm
-from megalm_kernels import Segments, attention
+from megalm_kernels import Segments
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # Attention through a KV cache: (layer number, q, k, v).
 
@@ -55,6 +55,6 @@ class Attention(nn.Module):
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             assert context.segments is not None
             dropout = self.spec.dropout if self.training else 0.0
-            return attention(q, k, v, context.segments, dropout, context.dropout_seed)
+            return self.kernels.attention(q, k, v, context.segments, dropout, context.dropout_seed)
 
         return self.out(ulysses_attention(attend, q, k, v, self.mesh).flatten(1))

@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -23,7 +23,8 @@ from megalm.models.transformer import MemoryOptions, Transformer
 from megalm.optim.backend import Backend, BackendConfig, FrozenBackend, OffloadedFrozenBackend
 from megalm.optim.deepspeed.backend import DeepSpeedBackend, DeepSpeedWeights
 from megalm.optim.zero import NativeBackend
-from megalm_kernels import Kernels, select
+from megalm_kernels import Kernels, attention, select
+from megalm_kernels.attention.selection import AttentionNeeds, select_attention
 from megalm_kernels.choice import KernelError
 from megalm_kernels.matmul import thin_linear
 
@@ -49,10 +50,12 @@ class Model:
         widths = self.spec.kernel_widths(mesh.tp_rank)
         if not (frozen or settings.layout.offload_optimizer):  # An offloaded optimizer runs on the host, in torch.
             widths["adamw"] = ADAMW_PROBE_ELEMENTS
-        self.kernels = self._select(widths)
+        packages = settings.speed.kernels != "torch"
+        self.attention = select_attention(self._attention_needs(), mesh.device, self.dtype, packages)
+        self.kernels = replace(self._select(widths), attention=partial(attention, kernels=self.attention.names))
         # Whether decoding steps are captured. The first graph that fails turns this off.
         self.cuda_graphs = mesh.device.type == "cuda" and settings.speed.kernels != "torch"
-        self.notices = list(self.kernels.notices)  # A line for each fast path that failed its check.
+        self.notices = [*self.kernels.notices, *self.attention.notices]  # A line for each fast path that failed.
         self.overlap = None
         if mesh.tp.size > 1 and settings.speed.tp_comm_overlap:
             self.overlap, notices = checked_overlap(mesh, self.dtype, settings.speed.tp_comm_chunks)
@@ -101,6 +104,16 @@ class Model:
             return select(self.settings.speed.kernels, self.mesh.device, self.dtype, widths)
         except KernelError as error:
             raise UserError(str(error)) from error
+
+    def _attention_needs(self) -> AttentionNeeds:
+        config = self.config
+        return AttentionNeeds(
+            heads=config.num_attention_heads // (self.mesh.tp.size * self.mesh.cp.size),
+            group=config.num_attention_heads // config.num_query_groups,
+            head_size=config.kv_channels,
+            windows={None},
+            dropout=config.attention_dropout,
+        )
 
     def _build(self, provider: ParameterProvider) -> Transformer:
         speed = self.settings.speed

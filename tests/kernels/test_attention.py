@@ -1,4 +1,7 @@
 import contextlib
+import functools
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -8,10 +11,23 @@ from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.flop_counter import FlopCounterMode
 
-from megalm_kernels.attention import attention, describe
+from megalm_kernels.attention import attention, blocked
+from megalm_kernels.attention.batched import CPU_FLASH
+from megalm_kernels.attention.dropout import NO_DROPOUT
+from megalm_kernels.attention.kernel import Options
 from megalm_kernels.segments import Segments
-from support.attention import GPU, assert_matches_oracle, inputs, layouts, segments_of, with_gradients
+from support.attention import (
+    GPU,
+    WINDOWS,
+    assert_matches_oracle,
+    dense_mask,
+    inputs,
+    layouts,
+    segments_of,
+    with_gradients,
+)
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
 rates = pytest.mark.parametrize("rate", [0.0, 0.3])
@@ -26,6 +42,47 @@ MIXED = [(70, 9), (1, 1), (20, 0), (20, 0), (5, 5), (3, 0)]
 @given(layout=layouts(), heads=st.sampled_from([(1, 1), (2, 2), (4, 2), (3, 1)]), size=st.sampled_from([13, 32]))
 def test_output_and_gradients_match_a_dense_mask(device, rate, dtype, layout, heads, size):
     assert_matches_oracle(inputs(layout, *heads, size, dtype, device), layout, segments_of(layout).to(device), rate)
+
+
+@devices
+@rates
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@given(layout=layouts(), window=WINDOWS, scale=st.sampled_from([None, 0.07]))
+def test_a_window_and_a_scale_match_a_dense_mask(device, rate, layout, window, scale):
+    tensors = inputs(layout, 2, 1, 64, device=device)
+    assert_matches_oracle(tensors, layout, segments_of(layout).to(device), rate, window, scale)
+
+
+@pytest.mark.parametrize("batch_scores", [1, 2**16])
+@settings(max_examples=10, derandomize=True, deadline=None, database=None)
+@given(layout=layouts(), window=WINDOWS)
+def test_the_blocked_kernel_batches_equal_segments(batch_scores, layout, window):
+    layout = [segment for segment in layout[:2] for _ in range(3)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(blocked, "BATCH_SCORES", batch_scores)
+        attend = functools.partial(attention, kernels=blocked.BLOCKED.name)
+        assert_matches_oracle(inputs(layout), layout, segments_of(layout), window=window, attend=attend)
+
+
+@rates
+@pytest.mark.parametrize("prefix_share", [0, 0.5])
+def test_a_window_skips_the_work_outside_it(rate, prefix_share):
+    def flops_per_token(length):
+        layout = [(length, int(length * prefix_share))]
+        with FlopCounterMode(display=False) as counter:
+            attend = functools.partial(attention, segments=segments_of(layout), dropout=rate, seed=SEED, window=32)
+            with_gradients(attend, *inputs(layout, 1, 1))
+        return counter.get_total_flops() / length
+
+    assert 0 < flops_per_token(1536) < 1.1 * flops_per_token(768)
+
+
+@pytest.mark.parametrize("kernel", [CPU_FLASH, blocked.BLOCKED], ids=lambda kernel: kernel.name)
+def test_kernels_give_the_same_log_sum_exp(kernel):
+    q, k, v, _ = inputs(MIXED, 2, 2)
+    _, lse = kernel.forward(q, k, v, segments_of(MIXED), Options(0.3, None, NO_DROPOUT))
+    scores = 0.3 * torch.einsum("qhd,khd->hqk", q, k).masked_fill(~dense_mask(MIXED), -torch.inf)
+    torch.testing.assert_close(lse, scores.logsumexp(2).T)
 
 
 @devices
@@ -83,13 +140,33 @@ def test_new_boundaries_and_seeds_do_not_recompile(device, rate):
     assert counter.frame_count == 1
 
 
+def test_compiled_layers_share_one_plan_that_dies_with_the_micro_batch(monkeypatch):
+    def counted(self, *fields):
+        made.append(weakref.ref(self))
+        initialise(self, *fields)
+
+    torch._dynamo.reset()
+    layer = torch.compile(functools.partial(attention, window=9, scale=0.2), backend="aot_eager", fullgraph=True)
+    assert_matches_oracle(inputs(MIXED), MIXED, segments_of(MIXED), window=9, scale=0.2, attend=layer)
+    segments, made, initialise = segments_of(MIXED), [], Segments.__init__
+    monkeypatch.setattr(Segments, "__init__", counted)
+    gc.disable()
+    try:
+        for _ in range(3):
+            with_gradients(lambda *x, s=segments: layer(*x, s, 0.0, SEED), *inputs(MIXED))
+        del segments
+        assert [plan() for plan in made] == [None]
+    finally:
+        gc.enable()
+
+
 @devices
 @rates
 @pytest.mark.parametrize("layout", [MIXED, [(16, 0)] * 2], ids=["mixed", "rows"])
 def test_the_operator_agrees_with_its_fake(device, rate, layout):
     segments = segments_of(layout).to(device)
     q, k, v, grad = inputs(layout, dtype=torch.float16, device=device)
-    rest = segments.host, segments.index, SEED, 0.3, rate
+    rest = segments.host, segments.index, SEED, 0.3, rate, None, ""
     checks = ("test_schema", "test_faketensor")
     torch.library.opcheck(torch.ops.megalm.attention, (q, k, v, *rest), test_utils=checks)
     saved = torch.ops.megalm.attention(q, k, v, *rest)
@@ -150,20 +227,11 @@ def test_bad_calls_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             attention(*arguments)
-
-
-@pytest.mark.parametrize(
-    ("capability", "dtype", "rate", "packed", "name"),
-    [
-        ((9, 0), torch.bfloat16, 0.0, False, "SDPA or flash attention"),
-        ((9, 0), torch.bfloat16, 0.1, False, "variable-length flash attention"),
-        ((8, 0), torch.float16, 0.0, True, "variable-length flash attention"),
-        ((8, 0), torch.float32, 0.0, True, "memory-efficient attention"),
-        ((7, 0), torch.float16, 0.1, True, "memory-efficient attention"),
-        ((7, 0), torch.bfloat16, 0.0, False, "blocked attention"),
-    ],
-)
-def test_the_choice_of_gpu_kernel(monkeypatch, capability, dtype, rate, packed, name):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(torch.version, "hip", None)
-    assert describe(torch.device("cuda"), dtype, rate, packed) == name
+    for keywords, message in [
+        ({"window": 0}, "at least 1"),
+        ({"scale": float("nan")}, "positive"),
+        ({"kernels": "fastest"}, "unknown attention kernel"),
+        ({"kernels": CPU_FLASH.name, "window": 2}, "needs another"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            attention(q, k, v, segments, **keywords)

@@ -33,7 +33,7 @@ def test_the_rate_is_exact_and_neighbours_are_independent(rate):
 @targets
 @pytest.mark.parametrize("prefix", [0, 100])
 def test_heads_blocks_segments_and_seeds_draw_independently(monkeypatch, device, dtype, prefix):
-    monkeypatch.setattr(blocked, "BLOCK", 64)
+    monkeypatch.setattr(blocked, "DROPOUT_BLOCK", 64)
     layout = [(192, prefix), (192, prefix), (3, 0), (192, prefix)]
     tensors, segments = inputs(layout, size=128, dtype=dtype, device=device), segments_of(layout).to(device)
     first, second = (kept(tensors, segments, 0.25, torch.tensor(seed)) for seed in (0, 1))

@@ -1,8 +1,8 @@
-"""Attention over the segments of a flat sequence. `dispatch` chooses among the kernels in the other modules.
+"""Attention over the segments of a flat sequence. `candidates` ranks the kernels, and `selection` checks them.
 
 The attribute `megalm_kernels.attention` is the function, so reach these modules with `from ... import ...`.
 """
 
-from megalm_kernels.attention.dispatch import attention, describe
+from megalm_kernels.attention.dispatch import attention
 
-__all__ = ["attention", "describe"]
+__all__ = ["attention"]

@@ -17,11 +17,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megalm_kernels.attention.dropout import Dropout
+from megalm_kernels.attention.kernel import MAX_GRID, Kernel, Options
 from megalm_kernels.segments import Run, Segments
 
 aten = torch.ops.aten
 
-MAX_GRID = 65_535  # CUDA's limit on the grid dimension that holds the batch
+CUDNN_MULTIPLE = 128  # cuDNN before 9.15.1 is wrong at other lengths
 MAX_DROPOUT_SCORES = 2**31 - 1  # the memory-efficient kernel indexes dropout's random numbers in 32 bits
 
 
@@ -32,15 +33,13 @@ class Batched:
     kernel_forward: Callable[..., tuple[Tensor, Tensor]]
     kernel_backward: Callable[..., Sequence[Tensor]]
 
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, dropout: Dropout
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, options: Options) -> tuple[Tensor, Tensor]:
         results = (
-            self._run_forward(_batch(run, q, k, v), run.prefix, scale, dropout.part(run.start))
-            for run in _runs(segments, q.shape[1], dropout)
+            self._run_forward(_batch(run, q, k, v), run.prefix, options.part(run.start))
+            for run in _runs(segments, q.shape[1], options.dropout)
         )
         out, lse = _concatenate(results, len(q))
-        return out, lse
+        return out.contiguous(), lse
 
     def backward(
         self,
@@ -51,22 +50,21 @@ class Batched:
         out: Tensor,
         lse: Tensor,
         segments: Segments,
-        scale: float,
-        dropout: Dropout,
+        options: Options,
     ) -> tuple[Tensor, Tensor, Tensor]:
         results = (
-            self._run_backward(_batch(run, grad, q, k, v, out, lse), run.prefix, scale, dropout.part(run.start))
-            for run in _runs(segments, q.shape[1], dropout)
+            self._run_backward(_batch(run, grad, q, k, v, out, lse), run.prefix, options.part(run.start))
+            for run in _runs(segments, q.shape[1], options.dropout)
         )
         dq, dk, dv = _concatenate(results, len(q))
-        return dq, dk, dv
+        return dq.contiguous(), dk.contiguous(), dv.contiguous()
 
-    def _run_forward(self, inputs: list[Tensor], prefix: int, scale: float, dropout: Dropout) -> Sequence[Tensor]:
+    def _run_forward(self, inputs: list[Tensor], prefix: int, options: Options) -> Sequence[Tensor]:
         q, k, v = inputs
         if prefix in (0, q.shape[1]):
-            return self.kernel_forward(q, k, v, not prefix, scale, dropout)
-        out, lse = self.kernel_forward(q, k[:, :prefix], v[:, :prefix], False, scale, dropout)
-        suffix_out, suffix_lse = self.kernel_forward(*(x[:, prefix:] for x in inputs), True, scale, dropout.part(0))
+            return self.kernel_forward(q, k, v, not prefix, options)
+        out, lse = self.kernel_forward(q, k[:, :prefix], v[:, :prefix], False, options)
+        suffix_out, suffix_lse = self.kernel_forward(*(x[:, prefix:] for x in inputs), True, options.part(0))
         suffix_weight = torch.sigmoid(suffix_lse - lse[:, prefix:]).unsqueeze(3)
         out[:, prefix:] = torch.lerp(
             out[:, prefix:].to(suffix_weight.dtype), suffix_out.to(suffix_weight.dtype), suffix_weight
@@ -74,24 +72,20 @@ class Batched:
         lse[:, prefix:] = torch.logaddexp(lse[:, prefix:], suffix_lse)
         return out, lse
 
-    def _run_backward(self, inputs: list[Tensor], prefix: int, scale: float, dropout: Dropout) -> Sequence[Tensor]:
+    def _run_backward(self, inputs: list[Tensor], prefix: int, options: Options) -> Sequence[Tensor]:
         grad, q, k, v, out, lse = inputs
         if prefix in (0, q.shape[1]):
-            return self.kernel_backward(*inputs, not prefix, scale, dropout)
-        dq, dk, dv = self.kernel_backward(grad, q, k[:, :prefix], v[:, :prefix], out, lse, False, scale, dropout)
-        suffix_dq, suffix_dk, suffix_dv = self.kernel_backward(
-            *(x[:, prefix:] for x in inputs), True, scale, dropout.part(0)
-        )
+            return self.kernel_backward(*inputs, not prefix, options)
+        dq, dk, dv = self.kernel_backward(grad, q, k[:, :prefix], v[:, :prefix], out, lse, False, options)
+        suffix_dq, suffix_dk, suffix_dv = self.kernel_backward(*(x[:, prefix:] for x in inputs), True, options.part(0))
         dq[:, prefix:].add_(suffix_dq)
         return dq, torch.cat([dk, suffix_dk], 1), torch.cat([dv, suffix_dv], 1)
 
 
 def _runs(segments: Segments, heads: int, dropout: Dropout) -> Iterator[Run]:
     """The runs of equal segments, split so that each fits the limits of one kernel launch."""
-    for start, rows, length, prefix in segments.runs():
-        max_rows = min(MAX_GRID, max(1, MAX_DROPOUT_SCORES // (heads * length**2))) if dropout.rate else MAX_GRID
-        for first in range(0, rows, max_rows):
-            yield Run(start + first * length, min(max_rows, rows - first), length, prefix)
+    for run in segments.runs():
+        yield from run.split(min(MAX_GRID, MAX_DROPOUT_SCORES // (heads * run.length**2)) if dropout.rate else MAX_GRID)
 
 
 def _batch(run: Run, *tensors: Tensor) -> list[Tensor]:
@@ -108,7 +102,7 @@ def _concatenate(results: Iterator[Sequence[Tensor]], tokens: int) -> list[Tenso
     for result in results:
         parts = [x.flatten(0, 1) for x in result]
         if parts[0].shape[0] == tokens:
-            return [x.contiguous() for x in parts]
+            return parts
         outputs = outputs or [x.new_empty(tokens, *x.shape[1:]) for x in parts]
         for output, part in zip(outputs, parts, strict=True):
             output[start : start + len(part)] = part
@@ -120,11 +114,16 @@ def _swap_length_and_heads(*tensors: Tensor) -> list[Tensor]:
     return [x.transpose(1, 2) for x in tensors]
 
 
-def _cpu_forward(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, dropout: Dropout
-) -> tuple[Tensor, Tensor]:
+def _as_rows(segments: Segments, *tensors: Tensor) -> list[Tensor]:
+    """View segments of one length as [rows, heads, length, D]."""
+    return [x.view(-1, segments.longest, *x.shape[1:]).transpose(1, 2) for x in tensors]
+
+
+def _cpu_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, options: Options) -> tuple[Tensor, Tensor]:
     q, k, v = _swap_length_and_heads(q, k, v)
-    out, lse = torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, dropout.rate, causal, scale=scale)
+    out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
+        q, k, v, options.dropout.rate, causal, scale=options.scale
+    )
     return out.transpose(1, 2), lse.transpose(1, 2)
 
 
@@ -136,13 +135,26 @@ def _cpu_backward(
     out: Tensor,
     lse: Tensor,
     causal: bool,
-    scale: float,
-    dropout: Dropout,
+    options: Options,
 ) -> list[Tensor]:
     inputs = _swap_length_and_heads(grad, q, k, v, out, lse)
     return _swap_length_and_heads(
-        *aten._scaled_dot_product_flash_attention_for_cpu_backward.default(*inputs, dropout.rate, causal, scale=scale)
+        *aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+            *inputs, options.dropout.rate, causal, scale=options.scale
+        )
     )
+
+
+def _cpu_fused(q: Tensor, k: Tensor, v: Tensor, segments: Segments, options: Options) -> Tensor | None:
+    if segments.causal_batch is None or torch.is_autocast_enabled("cpu"):
+        return None
+    q, k, v = _as_rows(segments, q, k, v)
+    out, _ = torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=True, scale=options.scale)
+    return out.transpose(1, 2).flatten(0, 1)
+
+
+def _cpu_takes(segments: Segments, options: Options) -> bool:
+    return options.window is None and not options.dropout.rate
 
 
 def _repeat_kv_heads(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
@@ -151,10 +163,8 @@ def _repeat_kv_heads(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     return [q, *(x.unsqueeze(3).expand(-1, -1, -1, group, -1).flatten(2, 3).contiguous() for x in (k, v))]
 
 
-def _efficient_forward(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, dropout: Dropout
-) -> tuple[Tensor, Tensor]:
-    with dropout.seeding(q.device):
+def _efficient_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, options: Options) -> tuple[Tensor, Tensor]:
+    with options.dropout.seeding(q.device):
         out, lse, *_ = aten._efficient_attention_forward(
             *_repeat_kv_heads(q, k, v),
             bias=None,
@@ -162,10 +172,11 @@ def _efficient_forward(
             cu_seqlens_k=None,
             max_seqlen_q=None,
             max_seqlen_k=None,
-            dropout_p=dropout.rate,
+            dropout_p=options.dropout.rate,
             custom_mask_type=int(causal),
             compute_log_sumexp=True,
-            scale=scale,
+            scale=options.scale,
+            window_size=options.window,
         )
     return out, lse[:, :, : q.shape[1]].transpose(1, 2)
 
@@ -178,13 +189,12 @@ def _efficient_backward(
     out: Tensor,
     lse: Tensor,
     causal: bool,
-    scale: float,
-    dropout: Dropout,
+    options: Options,
 ) -> list[Tensor]:
     # CUDA needs the log-sum-exp padded to a multiple of 32, and the RNG state on the CPU. ROCm needs neither.
     padding = 0 if torch.version.hip else -q.shape[1] % 32
     state_device = q.device if torch.version.hip else torch.device("cpu")
-    seed, offset = dropout.philox(state_device)
+    seed, offset = options.dropout.philox(state_device)
     dq, dk, dv, _ = aten._efficient_attention_backward(
         grad.contiguous(),
         *_repeat_kv_heads(q, k, v),
@@ -195,17 +205,74 @@ def _efficient_backward(
         max_seqlen_q=q.shape[1],
         max_seqlen_k=k.shape[1],
         logsumexp=F.pad(lse.transpose(1, 2), (0, padding), value=math.inf).contiguous(),
-        dropout_p=dropout.rate,
+        dropout_p=options.dropout.rate,
         philox_seed=seed,
         philox_offset=offset,
         custom_mask_type=int(causal),
         bias_requires_grad=False,
-        scale=scale,
+        scale=options.scale,
+        window_size=options.window,
     )
     if k.shape[2] != q.shape[2]:
         dk, dv = (x.unflatten(2, (k.shape[2], -1)).sum(3) for x in (dk, dv))
     return [dq, dk, dv]
 
 
-CPU_FLASH = Batched(_cpu_forward, _cpu_backward)
-EFFICIENT = Batched(_efficient_forward, _efficient_backward)
+def _efficient_takes(segments: Segments, options: Options) -> bool:
+    """The kernel has a window only under a causal mask, and only on CUDA."""
+    return options.window is None or not (segments.has_prefix or torch.version.hip)
+
+
+def _efficient_fits(heads: int, segments: Segments, options: Options) -> bool:
+    return not options.dropout.rate or bool(torch.version.hip) or heads * segments.longest**2 <= MAX_DROPOUT_SCORES
+
+
+def _cudnn_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, options: Options) -> tuple[Tensor, Tensor]:
+    out, lse, *_ = aten._scaled_dot_product_cudnn_attention.default(
+        *_swap_length_and_heads(q, k, v), None, compute_log_sumexp=True, is_causal=causal, scale=options.scale
+    )
+    return out.transpose(1, 2), lse.flatten(2).transpose(1, 2)
+
+
+def _cudnn_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, options: Options
+) -> list[Tensor]:
+    unused = q.new_empty((), dtype=torch.int64)
+    grads = aten._scaled_dot_product_cudnn_attention_backward.default(
+        *_swap_length_and_heads(grad, q, k, v, out),
+        logsumexp=lse.transpose(1, 2).contiguous().unsqueeze(3),
+        philox_seed=unused,
+        philox_offset=unused,
+        attn_bias=None,
+        cum_seq_q=None,
+        cum_seq_k=None,
+        max_q=q.shape[1],
+        max_k=k.shape[1],
+        dropout_p=0.0,
+        is_causal=causal,
+        scale=options.scale,
+    )
+    return _swap_length_and_heads(*grads)
+
+
+def _cudnn_fused(q: Tensor, k: Tensor, v: Tensor, segments: Segments, options: Options) -> Tensor:
+    out, *_ = aten._scaled_dot_product_cudnn_attention.default(
+        *_as_rows(segments, q, k, v), None, compute_log_sumexp=True, is_causal=True, scale=options.scale
+    )
+    return out.transpose(1, 2).flatten(0, 1)
+
+
+def _cudnn_takes(segments: Segments, options: Options) -> bool:
+    """cuDNN compiles a kernel for each shape, so it does not get the irregular lengths of fine-tuning batches."""
+    plain = segments.causal_batch is not None and options.window is None and not options.dropout.rate
+    return plain and segments.longest % CUDNN_MULTIPLE == 0 and len(segments.prefixes) <= MAX_GRID
+
+
+_cpu = Batched(_cpu_forward, _cpu_backward)
+_efficient = Batched(_efficient_forward, _efficient_backward)
+_cudnn = Batched(_cudnn_forward, _cudnn_backward)
+CPU_FLASH = Kernel("CPU flash attention", _cpu.forward, _cpu.backward, _cpu_takes, fused=_cpu_fused)
+EFFICIENT = Kernel(
+    "memory-efficient attention", _efficient.forward, _efficient.backward, _efficient_takes, _efficient_fits
+)
+CUDNN = Kernel("cuDNN", _cudnn.forward, _cudnn.backward, _cudnn_takes, fused=_cudnn_fused)

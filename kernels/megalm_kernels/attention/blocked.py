@@ -1,7 +1,7 @@
-"""Attention from matmuls over blocks of queries: any device and dtype, with dropout, in linear memory.
+"""Attention from matmuls over blocks of queries: any device, dtype and mask, with dropout, in linear memory.
 
 Each query block is multiplied with all of its visible keys at once, so no online softmax is needed. Query heads that
-share a KV head are stacked along the rows of one matmul. Scores and log-sum-exp are in base 2, as exp2 is faster.
+share a KV head are stacked along the rows of one matmul. Scores are in base 2, as exp2 is faster.
 """
 
 import math
@@ -10,11 +10,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from megalm_kernels.attention.dropout import Dropout, KeepMasks
-from megalm_kernels.segments import Segments
+from megalm_kernels.attention.dropout import KeepMasks
+from megalm_kernels.attention.kernel import Kernel, Options
+from megalm_kernels.segments import Run, Segments
 
 # Queries per block. Smaller blocks compute fewer masked scores; larger ones make more efficient matmuls.
-BLOCK = 96
+BLOCK = 64
+DROPOUT_BLOCK = 96  # Masks are drawn block by block, so another size would change the losses of resumed runs.
+BATCH_SCORES = 2**21  # Equal segments are batched until a block has this many scores.
 LOG2_E = math.log2(math.e)
 
 
@@ -34,116 +37,145 @@ class _Scratch:
 class _Blocks:
     """Iterates over segments and query blocks in one order, so forward and backward draw the same dropout masks."""
 
-    def __init__(self, q: Tensor, k: Tensor, segments: Segments) -> None:
-        self.segments = segments
-        self.kv_heads = k.shape[1]
-        self.group = q.shape[1] // k.shape[1]  # Query heads per KV head.
+    def __init__(self, q: Tensor, k: Tensor, segments: Segments, options: Options) -> None:
         self.like = q.new_empty(0, dtype=torch.promote_types(q.dtype, torch.float32))
-        self.longest = int(segments.lengths.max())
-        self.size = q.shape[1] * min(BLOCK, self.longest) * self.longest
-        self._causal_mask = self.like.new_full((BLOCK, BLOCK), -math.inf).triu_(1).repeat_interleave(self.group, 0)
+        self.heads = q.shape[1]
+        self.kv_heads = k.shape[1]
+        self.group = self.heads // self.kv_heads
+        self.window = options.window or segments.longest
+        self.block = DROPOUT_BLOCK if options.dropout.rate else BLOCK
+        self.batches = [
+            batch
+            for run in segments.runs()
+            for batch in run.split(1 if options.dropout.rate else BATCH_SCORES // self._block_scores(run))
+        ]
+        square = self.like.new_full((self.block, self.block), -math.inf)
+        self._too_late = square.triu(1).repeat_interleave(self.group, 0)
+        self._too_early = square.tril_(-1).repeat_interleave(self.group, 0) if options.window else None
 
-    def spans(self) -> Iterator[tuple[slice, int]]:
-        offsets = self.segments.offsets.tolist()
-        return zip(map(slice, offsets, offsets[1:]), self.segments.prefixes.tolist(), strict=False)
+    def _widest(self, run: Run) -> int:
+        """An upper bound on the keys that a block sees."""
+        return min(run.length, self.block + self.window * (2 if run.prefix else 1))
 
-    def by_head(self, tokens: Tensor) -> Tensor:
-        """View [L, heads, D] as [KV heads, L, heads per group, D]."""
-        return tokens.unflatten(1, (self.kv_heads, -1)).transpose(0, 1)
+    def _block_scores(self, run: Run) -> int:
+        return self.heads * min(self.block, run.length) * self._widest(run)
 
-    def rows(self, tokens: Tensor, factor: float = 1.0) -> Tensor:
-        """Copy [L, heads, D] to [KV heads, L x heads per group, D]."""
-        view = self.by_head(tokens).to(self.like.dtype)
-        return torch.mul(view, factor, out=self.like.new_empty(view.shape)).flatten(1, 2)
+    def scores_buffer(self) -> _Scratch:
+        return _Scratch(self.like, max(run.rows * self._block_scores(run) for run in self.batches))
 
-    def columns(self, tokens: Tensor) -> Tensor:
-        """Copy [L, KV heads, D] to [KV heads, D, L]."""
-        view = tokens.permute(1, 2, 0)
-        return self.like.new_empty(view.shape).copy_(view)
+    def keys_buffer(self, channels: int) -> _Scratch:
+        return _Scratch(self.like, self.kv_heads * channels * max(run.rows * self._widest(run) for run in self.batches))
 
-    def store(self, tokens: Tensor, rows: Tensor) -> None:
-        """Copy `rows`, in the layout that the method `rows` returns, back into `tokens` [L, heads, D]."""
-        view = self.by_head(tokens)
-        view.copy_(rows.view(view.shape))
+    def by_head(self, run: Run, tokens: Tensor) -> Tensor:
+        """View the run's part of [T, heads, D] as [segments, KV heads, L, heads per group, D]."""
+        part = tokens.narrow(0, run.start, run.rows * run.length)
+        return part.view(run.rows, run.length, self.kv_heads, -1, tokens.shape[2]).transpose(1, 2)
 
-    def scores(self, queries: Tensor, keys: Tensor, prefix: int, scratch: _Scratch) -> Iterator[tuple[slice, Tensor]]:
-        """Yields each query block's slice of `queries`, and its masked scores against its visible keys."""
-        length = keys.shape[2]
-        edges = [*range(0, prefix, BLOCK), *range(prefix, length, BLOCK)]
-        for first, end in zip(edges, [*edges[1:], length], strict=True):
-            rows = slice(first * self.group, end * self.group)
-            scores = scratch.product(queries[:, rows], keys[:, :, : max(end, prefix)])
-            if first >= prefix:
-                scores[:, :, first:].add_(self._causal_mask[: scores.shape[1], : end - first])
-            yield rows, scores
+    def rows(self, run: Run, tokens: Tensor, factor: float = 1.0, last: Tensor | float | None = None) -> Tensor:
+        """Copy the run's part of [T, heads, D] to [segments x KV heads, L x heads per group, D].
+
+        `last` is one more channel. If the other operand of a matmul has ones there, it is added to the product.
+        """
+        view = self.by_head(run, tokens).to(self.like.dtype)
+        *shape, channels = view.shape
+        copy = self.like.new_empty(*shape, channels + (last is not None))
+        torch.mul(view, factor, out=copy[..., :channels])
+        if last is not None:
+            copy[..., channels:] = last
+        return copy.view(run.rows * self.kv_heads, -1, copy.shape[4])
+
+    def scores(
+        self, run: Run, queries: Tensor, keys: Tensor, buffer: _Scratch
+    ) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Yields each block's slices of `queries` and of `keys`, and the masked product of the two."""
+        edges = [*range(0, run.prefix, self.block), *range(run.prefix, run.length, self.block)]
+        for first, end in zip(edges, [*edges[1:], run.length], strict=True):
+            # The first and the last key that the block's first query could see, if its segment had no ends.
+            earliest = first - self.window + 1
+            latest = first + self.window - 1 if first < run.prefix else first
+            start = max(earliest, 0)
+            stop = min(latest + end - first, max(end, run.prefix))
+            rows, columns = slice(first * self.group, end * self.group), slice(start, stop)
+            scores = buffer.product(queries[:, rows], keys[:, columns].mT)
+            height = scores.shape[1]
+            if latest < stop:
+                scores[:, :, latest - start :].add_(self._too_late[:height, : stop - latest])
+            if self._too_early is not None and end > self.window:
+                mask = self._too_early[:height, start - earliest : end - first]
+                scores[:, :, : mask.shape[1]].add_(mask)
+            yield rows, columns, scores
 
 
-def forward(
-    q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, dropout: Dropout
-) -> tuple[Tensor, Tensor]:
-    blocks = _Blocks(q, k, segments)
-    masks = KeepMasks(dropout)
-    scores_buffer, mask_buffer = _Scratch(blocks.like, blocks.size), _Scratch(blocks.like, blocks.size)
+def _joined(view: Tensor, parts: list[Tensor]) -> Tensor:
+    """Join the blocks' results in the shape of `view`, which is from `_Blocks.by_head`."""
+    return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).view(view.shape)
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments, options: Options) -> tuple[Tensor, Tensor]:
+    blocks = _Blocks(q, k, segments, options)
+    rate = options.dropout.rate
+    masks = KeepMasks(options.dropout) if rate else None
+    scores_buffer = blocks.scores_buffer()
+    mask_buffer = blocks.scores_buffer() if masks else scores_buffer
     out = q.new_empty(q.shape)
-    lse = blocks.like.new_empty(q.shape[:2])
-    for span, prefix in blocks.spans():
-        queries = blocks.rows(q[span], scale * LOG2_E)
-        keys = blocks.columns(k[span])
-        values = blocks.rows(v[span], 1 / (1 - dropout.rate))
+    lse = blocks.like.new_empty(*q.shape[:2], 1)
+    for run in blocks.batches:
+        queries = blocks.rows(run, q, options.scale * LOG2_E)
+        keys = blocks.rows(run, k)
+        values = blocks.rows(run, v, 1 / (1 - rate))
         outputs, row_maxes, row_sums = [], [], []
-        for _, scores in blocks.scores(queries, keys, prefix, scores_buffer):
+        for _, columns, scores in blocks.scores(run, queries, keys, scores_buffer):
             row_maxes.append(scores.amax(2, keepdim=True))
             probs = scores.sub_(row_maxes[-1]).exp2_()
             row_sums.append(probs.sum(2, keepdim=True))
-            if dropout.rate:
+            if masks:
                 probs.mul_(masks.fill(mask_buffer.view(*probs.shape)))
-            outputs.append(torch.bmm(probs, values[:, : probs.shape[2]]))
-        row_sum = torch.cat(row_sums, 1)
-        blocks.store(out[span], torch.cat(outputs, 1).div_(row_sum))
-        blocks.store(lse[span, :, None], row_sum.log2_().add_(torch.cat(row_maxes, 1)))
-    return out, lse
+            outputs.append(torch.bmm(probs, values[:, columns]))
+        run_out, run_lse = blocks.by_head(run, out), blocks.by_head(run, lse)
+        row_sum = _joined(run_lse, row_sums)
+        torch.div(_joined(run_out, outputs), row_sum, out=run_out)
+        torch.add(row_sum.log_(), _joined(run_lse, row_maxes), alpha=1 / LOG2_E, out=run_lse)
+    return out, lse.squeeze(2)
 
 
 def backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    segments: Segments,
-    scale: float,
-    dropout: Dropout,
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments, options: Options
 ) -> tuple[Tensor, Tensor, Tensor]:
-    blocks = _Blocks(q, k, segments)
-    masks = KeepMasks(dropout)
-    scores_buffer, mask_buffer, grad_buffer = (_Scratch(blocks.like, blocks.size) for _ in range(3))
-    kv_grad_buffer = _Scratch(blocks.like, k.shape[1] * k.shape[2] * blocks.longest)
+    blocks = _Blocks(q, k, segments, options)
+    rate = options.dropout.rate
+    masks = KeepMasks(options.dropout) if rate else None
+    scores_buffer, grad_buffer = blocks.scores_buffer(), blocks.scores_buffer()
+    mask_buffer = blocks.scores_buffer() if masks else scores_buffer
+    size = q.shape[2]
+    keys_buffer = blocks.keys_buffer(size)
     dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-    for span, prefix in blocks.spans():
-        queries = blocks.rows(q[span], scale * LOG2_E)
-        keys = blocks.columns(k[span])
-        key_rows = blocks.rows(k[span], scale)
-        values = blocks.columns(v[span])
-        grads = blocks.rows(grad[span], 1 / (1 - dropout.rate))
-        row_lse = blocks.rows(lse[span, :, None])
-        # Softmax's backward subtracts rowsum(grad * out) from each row, as in FlashAttention.
-        delta = blocks.rows(out[span], 1 - dropout.rate).mul_(grads).sum(2, keepdim=True)
+    minus_lse = lse.unsqueeze(2) * -LOG2_E
+    # Softmax's backward subtracts rowsum(grad * out) from each row, as in FlashAttention.
+    minus_delta = (grad.to(lse.dtype) * out).sum(2, keepdim=True).neg_()
+    for run in blocks.batches:
+        queries = blocks.rows(run, q, options.scale * LOG2_E, last=blocks.by_head(run, minus_lse))
+        grads = blocks.rows(run, grad, 1 / (1 - rate), last=blocks.by_head(run, minus_delta))
+        keys = blocks.rows(run, k, last=1.0)
+        values = blocks.rows(run, v, last=0.0 if masks else 1.0)
         d_queries = []
-        d_keys, d_values = torch.zeros_like(keys), torch.zeros_like(values)
-        for rows, scores in blocks.scores(queries, keys, prefix, scores_buffer):
-            num_keys = scores.shape[2]
-            kept = probs = scores.sub_(row_lse[:, rows]).exp2_()
-            d_scores = grad_buffer.product(grads[:, rows], values[:, :, :num_keys])
-            if dropout.rate:
+        # dK and dV are accumulated transposed, because BLAS is slow when the large operand is the transposed one.
+        d_keys, d_values = blocks.like.new_zeros(2, len(keys), size, run.length)
+        for rows, columns, scores in blocks.scores(run, queries, keys, scores_buffer):
+            kept = probs = scores.exp2_()
+            d_scores = grad_buffer.product(grads[:, rows], values[:, columns].mT)
+            if masks:
                 kept = masks.fill(mask_buffer.view(*probs.shape)).mul_(probs)
-                d_scores.mul_(kept).addcmul_(probs, delta[:, rows], value=-1)
+                d_scores.mul_(kept).addcmul_(probs, grads[:, rows, size:])
             else:
-                d_scores.sub_(delta[:, rows]).mul_(probs)
-            # dK and dV are accumulated transposed, because BLAS is slow when the large operand is the transposed one.
-            d_values[:, :, :num_keys].add_(kv_grad_buffer.product(grads[:, rows].mT, kept))
-            d_keys[:, :, :num_keys].add_(kv_grad_buffer.product(queries[:, rows].mT, d_scores), alpha=1 / LOG2_E)
-            d_queries.append(torch.bmm(d_scores, key_rows[:, :num_keys]))
-        blocks.store(dq[span], torch.cat(d_queries, 1))
-        dk[span], dv[span] = d_keys.permute(2, 0, 1), d_values.permute(2, 0, 1)
+                d_scores.mul_(probs)
+            d_values[:, :, columns].add_(keys_buffer.product(grads[:, rows, :size].mT, kept))
+            d_keys[:, :, columns].add_(keys_buffer.product(queries[:, rows, :size].mT, d_scores), alpha=1 / LOG2_E)
+            d_queries.append(torch.bmm(d_scores, keys[:, columns, :size]))
+        run_dq, run_dk, run_dv = (blocks.by_head(run, x) for x in (dq, dk, dv))
+        torch.mul(_joined(run_dq, d_queries), options.scale, out=run_dq)
+        run_dk.copy_(d_keys.mT.view(run_dk.shape))
+        run_dv.copy_(d_values.mT.view(run_dv.shape))
     return dq, dk, dv
+
+
+BLOCKED = Kernel("blocked attention", forward, backward)

@@ -17,8 +17,6 @@ class Dropout:
 
     def part(self, number: int) -> "Dropout":
         """The same dropout rate with an independent seed, for call `number` of several kernel calls."""
-        if not self.rate:
-            return self
         state = np.random.SeedSequence(self.seed % 2**64, spawn_key=(number,)).generate_state(1, np.uint64)
         return Dropout(self.rate, int(state[0]) >> 1)
 
@@ -42,6 +40,9 @@ class Dropout:
         if self.rate:
             state[:1].fill_(self.seed)
         return state
+
+
+NO_DROPOUT = Dropout(0.0, 0)
 
 
 class KeepMasks:

@@ -16,7 +16,6 @@ from megalm.training.ownership import Use, mark_of, record_uses
 from megalm.training.progress import Progress
 from megalm.training.start import State
 from megalm.training.task import Task
-from megalm_kernels.attention import describe
 
 DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -89,7 +88,7 @@ def _summary(task: Task, last_step: int) -> Iterator[str]:
         + ("" if flags.skip_train else f", for {last_step:,} steps")
     )
 
-    attention = describe(device, model.dtype, config.attention_dropout, task.packed, config.kv_channels)
+    attention = model.attention.describe(run.seq_length, task.packed)
     yield f"kernels: {model.kernels.summary}; attention: {attention}"
     yield from model.notices
     if device.type == "cpu" and cpu_has_bf16() and not (flags.bf16 or flags.fp16 or flags.fp32):
