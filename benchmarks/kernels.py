@@ -39,7 +39,7 @@ def cases(tokens: int, hidden: int, device: str, dtype: torch.dtype) -> dict[str
     ffn = hidden * 7 // 2
     head = hidden // Q_HEADS
     widths = {"rms_norm": hidden, "layer_norm": hidden, "bias_gelu": 4 * hidden, "swiglu": ffn, "rotary": head}
-    k = select("triton" if device == "cuda" else "torch", device, dtype, widths)
+    k = select("triton" if device == "cuda" else "torch", device, dtype, widths | {"qk_norm_rotary": head})
     angles = torch.randn(tokens, head // 2, device=device)
     cos, sin = angles.cos(), angles.sin()
     cos2, sin2 = (table.repeat(1, 2).to(dtype) for table in (cos, sin))
@@ -52,6 +52,10 @@ def cases(tokens: int, hidden: int, device: str, dtype: torch.dtype) -> dict[str
     def eager_rotary(qkv: Tensor) -> tuple[Tensor, ...]:
         q, key, v = qkv.split(heads, 1)
         return rotate(q), rotate(key), v
+
+    def eager_qk_norm_rotary(qkv: Tensor, q_weight: Tensor, k_weight: Tensor) -> tuple[Tensor, ...]:
+        q, key, v = qkv.split(heads, 1)
+        return rotate(F.rms_norm(q, (head,), q_weight, EPS)), rotate(F.rms_norm(key, (head,), k_weight, EPS)), v
 
     def liger_rotary(qkv: Tensor) -> tuple[Tensor, ...]:
         *q_and_k, v = qkv.split(heads, 1)
@@ -100,6 +104,11 @@ def cases(tokens: int, hidden: int, device: str, dtype: torch.dtype) -> dict[str
             lambda qkv: k.rotary(qkv, cos, sin, Q_HEADS, KV_HEADS),
             eager_rotary,
             liger_rotary,
+        ),
+        "QK-norm + rotary": Case(
+            [(tokens, sum(heads), head), (head,), (head,)],
+            lambda qkv, *weights: k.qk_norm_rotary(qkv, cos, sin, Q_HEADS, KV_HEADS, *weights, EPS),
+            eager_qk_norm_rotary,
         ),
     }
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from megalm_kernels import adamw, decode, gelu, loss, matmul, norms, rotary, swiglu
 from megalm_kernels.attention import attention
 from megalm_kernels.probes import cause_of, check_close, run_probe
+from megalm_kernels.rotary import qk_norm_rotary
 
 MODES = ("auto", "triton", "torch")
 
@@ -23,6 +24,7 @@ OPERATIONS = {
     "swiglu": ("swiglu", "swiglu"),
     "rotary": ("rotary", "rotary"),
     "decode_attention": ("decode", "decode_attention"),
+    "qk_norm_rotary": ("qk_norm_rotary", "qk_norm_rotary"),
     "loss": ("loss", "blocked_loss"),
     "adamw": ("adamw", "adamw"),
 }
@@ -48,6 +50,7 @@ class Kernels:
     adamw: Callable[..., None] = adamw.adamw
     decode_attention: Callable[..., Tensor] = decode.decode_attention
     attention: Callable[..., Tensor] = attention
+    qk_norm_rotary: Callable[..., tuple[Tensor, Tensor, Tensor]] = qk_norm_rotary
 
 
 def select(mode: str, device: torch.device | str, dtype: torch.dtype, widths: Mapping[str, int]) -> Kernels:

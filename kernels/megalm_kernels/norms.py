@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from megalm_kernels.autograd import Function
+
 
 def layer_norm(
     x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, residual: Tensor | None = None
@@ -27,14 +29,15 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = No
     return F.rms_norm(summed, weight.shape, weight, eps), summed
 
 
-class _CpuRmsNorm(torch.autograd.Function):
+class _CpuRmsNorm(Function):
     """torch has no fused RMSNorm for CPUs: its own makes a dozen passes and saves two more activations."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        rstd = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        norm = torch.linalg.vector_norm(x, 2, -1, True)
+        rstd = torch.full_like(norm, eps).addcmul_(norm, norm, value=1 / x.shape[-1]).rsqrt_()
         ctx.save_for_backward(x, weight, rstd)
-        return (x * rstd).mul_(weight)
+        return torch.mul(x, rstd).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
@@ -44,4 +47,4 @@ class _CpuRmsNorm(torch.autograd.Function):
         grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward.default(
             grad, x, weight.shape, torch.zeros_like(rstd), rstd, weight, None, [True, ctx.needs_input_grad[1], False]
         )
-        return grad_x.add_((grad @ weight).unsqueeze(-1).mul_(rstd), alpha=1 / x.shape[-1]), grad_weight, None
+        return grad_x.addcmul_(torch.matmul(grad, weight).unsqueeze(-1), rstd, value=1 / x.shape[-1]), grad_weight, None

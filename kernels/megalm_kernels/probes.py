@@ -56,6 +56,12 @@ def _decode_attention(decode_attention: Operation, draw: Draw, width: int) -> li
     return [*decode_attention(4 * q, k, v, keys, values, positions), keys, values]
 
 
+def _qk_norm_rotary(qk_norm_rotary: Operation, draw: Draw, width: int) -> list[Tensor]:
+    qkv, weights = draw(ROWS, 4, width), [draw(width), draw(width)]
+    angles = draw(ROWS, width // 2).detach().float()
+    return _with_gradients(qk_norm_rotary(qkv, angles.cos(), angles.sin(), 2, 1, *weights, 1e-5), [qkv, *weights], draw)
+
+
 def _loss(blocked_loss: Operation, draw: Draw, width: int) -> list[Tensor]:
     hidden, weight = draw(ROWS, 16), draw(width, 16)
     targets = torch.arange(ROWS, device=hidden.device) % width
@@ -89,6 +95,7 @@ PROBES = {
     "swiglu": _swiglu,
     "rotary": _rotary,
     "decode_attention": _decode_attention,
+    "qk_norm_rotary": _qk_norm_rotary,
     "loss": _loss,
     "adamw": _adamw,
 }

@@ -5,6 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megalm_kernels.autograd import Function
+from megalm_kernels.norms import rms_norm
+
 
 def rotary(qkv: Tensor, cos: Tensor, sin: Tensor, q_heads: int, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
     """Split [T, q_heads + 2 * kv_heads, D] into q, k and v, and rotate the first R channels of q and k.
@@ -19,6 +22,15 @@ def rotary(qkv: Tensor, cos: Tensor, sin: Tensor, q_heads: int, kv_heads: int) -
     return _Rotary.apply(qkv, cos, sin, sizes)
 
 
+def qk_norm_rotary(
+    qkv: Tensor, cos: Tensor, sin: Tensor, q_heads: int, kv_heads: int, q_weight: Tensor, k_weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`rotary` after the RMSNorm of each head of q and k. The Triton version needs R to be the whole head."""
+    q, k, v = qkv.split([q_heads, kv_heads, kv_heads], 1)
+    normed = torch.cat([rms_norm(q, q_weight, eps)[0], rms_norm(k, k_weight, eps)[0], v], 1)
+    return rotary(normed, cos, sin, q_heads, kv_heads)
+
+
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     half = cos.shape[-1]
     first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
@@ -28,14 +40,13 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def _rotate_heads(qkv: Tensor, cos: Tensor, sin: Tensor, heads: int, direction: int) -> None:
     """Rotates the first `heads` heads of `qkv` in place, forwards (1) or back (-1)."""
     half = cos.shape[-1]
-    rotated = qkv.narrow(1, 0, heads)
-    first, second = rotated.narrow(2, 0, half), rotated.narrow(2, half, half)
+    first, second, _ = qkv.narrow(1, 0, heads).split_with_sizes([half, half, qkv.shape[2] - 2 * half], 2)
     new_first = torch.addcmul(first * cos, second, sin, value=-direction)
     torch.addcmul(second * cos, first, sin, value=direction, out=second)
     first.copy_(new_first)
 
 
-class _Rotary(torch.autograd.Function):
+class _Rotary(Function):
     """Saves only cos and sin for backward. Queries and keys are neighbours in `qkv`, and so rotate together."""
 
     @staticmethod

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from megalm_kernels.autograd import Function
+
 
 def swiglu(gate_up: Tensor) -> Tensor:
     """silu(gate) * up, where the last dimension holds the gate half and then the up half."""
@@ -15,7 +17,7 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return _SwiGlu.apply(gate_up)
 
 
-class _SwiGlu(torch.autograd.Function):
+class _SwiGlu(Function):
     """Saves only its input, and writes both halves of the gradient in place."""
 
     @staticmethod

@@ -40,15 +40,7 @@ class Attention(nn.Module):
         self.out = RowParallelLinear(build / "out", spec.output_bias)
 
     def forward(self, hidden: Tensor, context: AttentionContext) -> Tensor:
-        sizes = [self.heads, self.kv_heads, self.kv_heads]
-        qkv = self.qkv(hidden).view(-1, sum(sizes), self.spec.head_size)
-        if self.spec.qk_norm:
-            q, k, v = qkv.split(sizes, 1)
-            qkv = torch.cat([self.q_norm(q)[0], self.k_norm(k)[0], v], 1)
-        if context.angles:
-            q, k, v = self.kernels.rotary(qkv, *context.angles, self.heads, self.kv_heads)
-        else:
-            q, k, v = qkv.split(sizes, 1)
+        q, k, v = self._split_heads(self.qkv(hidden), context.angles)
         if context.cached:
             return self.out(context.cached(q, k, v).flatten(1))
 
@@ -58,3 +50,17 @@ class Attention(nn.Module):
             return self.kernels.attention(q, k, v, context.segments, dropout, context.dropout_seed)
 
         return self.out(ulysses_attention(attend, q, k, v, self.mesh).flatten(1))
+
+    def _split_heads(self, projected: Tensor, angles: tuple[Tensor, Tensor] | None) -> tuple[Tensor, ...]:
+        """Queries, keys and values as [tokens, heads, channels], after QK-norm and the rotary embedding."""
+        heads, kv_heads = self.heads, self.kv_heads
+        qkv = projected.view(-1, heads + 2 * kv_heads, self.spec.head_size)
+        if self.spec.qk_norm:
+            if angles and self.spec.fuses_qk_norm:
+                weights = self.q_norm.weight, self.k_norm.weight
+                return self.kernels.qk_norm_rotary(qkv, *angles, heads, kv_heads, *weights, self.spec.qk_norm.epsilon)
+            q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
+            qkv = torch.cat([self.q_norm(q)[0], self.k_norm(k)[0], v], 1)
+        if angles:
+            return self.kernels.rotary(qkv, *angles, heads, kv_heads)
+        return qkv.split([heads, kv_heads, kv_heads], 1)

@@ -150,7 +150,12 @@ class AttentionSpec(BlockSpec):
         return Activations(saved, 2 * qkv + queries, qkv + queries, qkv + queries, all_to_alls=(queries, qkv))
 
     def kernel_widths(self, tp: TPRank) -> dict[str, int]:
-        return {"rotary": self.head_size} if self.rope else {}
+        return {"qk_norm_rotary" if self.fuses_qk_norm else "rotary": self.head_size} if self.rope else {}
+
+    @property
+    def fuses_qk_norm(self) -> bool:
+        """Whether QK-norm runs inside the rotary kernel, which must then rotate whole heads."""
+        return bool(self.qk_norm and self.rope and self.rope.channels == self.head_size)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,13 @@ from megalm.models.rope import Rotary
 from megalm.models.spec import ModelSpec
 from megalm_kernels import Segments
 
+# Hidden states as two terms, a block's output and the residual stream, whose sum the next norm's kernel computes.
+HiddenStates = tuple[Tensor, Tensor | None]
+
+
+def _summed(hidden: Tensor, residual: Tensor | None) -> Tensor:
+    return hidden if residual is None else residual + hidden
+
 
 @dataclass(frozen=True)
 class MemoryOptions:
@@ -45,18 +52,19 @@ class TransformerLayer(nn.Module):
         self.mlp_norm = Norm(spec.norm, build / "mlp_norm")
         self.mlp = pkgutil.resolve_name(spec.ffn.module)(spec.ffn, build / "mlp")
 
-    def forward(self, hidden: Tensor, context: AttentionContext) -> Tensor:
-        normed, _ = self.attention_norm(hidden)
-        with recompute_in_backward(normed, lambda: self.attention_norm(hidden)[0], self.selective_recompute):
+    def forward(self, hidden: Tensor, context: AttentionContext, residual: Tensor | None = None) -> HiddenStates:
+        """The layer's input is `hidden + residual`. Its output is left as two terms too, for the next norm to add."""
+        normed, layer_input = self.attention_norm(hidden, residual)
+        with recompute_in_backward(normed, lambda: self.attention_norm(layer_input)[0], self.selective_recompute):
             attended = self._dropout(self.attention(normed, context))
         if self.spec.parallel_residual:
-            normed, mlp_input = self.mlp_norm(hidden)
-            residual = hidden + attended
+            normed, mlp_input = self.mlp_norm(layer_input)
+            residual = layer_input + attended
         else:
-            normed, residual = self.mlp_norm(attended, hidden)
+            normed, residual = self.mlp_norm(attended, layer_input)
             mlp_input = residual
         with recompute_in_backward(normed, lambda: self.mlp_norm(mlp_input)[0], self.selective_recompute):
-            return residual + self._dropout(in_tiles(self.mlp, normed, self.mlp_tiles))
+            return self._dropout(in_tiles(self.mlp, normed, self.mlp_tiles)), residual
 
     def _dropout(self, branch: Tensor) -> Tensor:
         probability = self.spec.hidden_dropout
@@ -71,6 +79,7 @@ class Transformer(nn.Module):
         self.options = options
         self.mesh = build.mesh
         self.provider = build.provider
+        self.compiled = build.compiled
         self.layers = nn.ModuleDict()
         self.rotaries: dict[RopeSpec, Rotary] = {}
         for stage in stages:
@@ -97,25 +106,30 @@ class Transformer(nn.Module):
     ) -> Any:
         """Runs one pipeline stage on tokens or on hidden states. The last stage returns `finish(head, hidden)`."""
         hidden = self._embed(inputs, positions, seed) if stage.first else inputs
+        residual = None
         for number, angles in self._angles(stage, positions).items():
             self._enter(f"layers.{number}", hidden)
             context = AttentionContext(segments, angles)
-            if self.options.recompute == "full":
+            if self.options.recompute == "full":  # Summed, so that one tensor is saved for each layer and not two.
                 with offload_to_cpu() if self.options.offload_activations else nullcontext():
-                    hidden = checkpoint_activations(self._layer, hidden, context, number, seed)
+                    hidden = checkpoint_activations(self._summed_layer, hidden, context, number, seed)
+            elif self.compiled:  # Summed, so that the first layer needs no graph of its own.
+                hidden = self._summed_layer(hidden, context, number, seed)
             else:
-                hidden = self._layer(hidden, context, number, seed)
+                hidden, residual = self._layer(hidden, residual, context, number, seed)
         if not stage.last:
-            return hidden
+            return _summed(hidden, residual)
         self._enter("head", hidden)
-        return finish(self.head, self.norm(hidden)[0])
+        return finish(self.head, self.norm(hidden, residual)[0])
 
     def advance(self, stage: Stage, inputs: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """Runs a stage's layers through a KV cache, for generation. The caller applies the final norm and the head."""
         hidden = self._embed(inputs, positions, 0) if stage.first else inputs
+        residual = None
         for number, angles in self._angles(stage, positions).items():
-            hidden = self.layers[str(number)](hidden, AttentionContext(None, angles, cached=partial(attend, number)))
-        return hidden
+            context = AttentionContext(None, angles, cached=partial(attend, number))
+            hidden, residual = self.layers[str(number)](hidden, context, residual)
+        return _summed(hidden, residual)
 
     def _angles(self, stage: Stage, positions: Tensor) -> dict[int, tuple[Tensor, Tensor] | None]:
         """Each layer's rotary angles, computed once for all the layers that share them."""
@@ -138,13 +152,18 @@ class Transformer(nn.Module):
         self._seed_dropout(self.spec.embedding.dropout, seed, "embedding")
         return F.dropout(hidden, self.spec.embedding.dropout, self.training)
 
-    def _layer(self, hidden: Tensor, context: AttentionContext, number: int, seed: int) -> Tensor:
+    def _summed_layer(self, hidden: Tensor, context: AttentionContext, number: int, seed: int) -> Tensor:
+        return _summed(*self._layer(hidden, None, context, number, seed))
+
+    def _layer(
+        self, hidden: Tensor, residual: Tensor | None, context: AttentionContext, number: int, seed: int
+    ) -> HiddenStates:
         layer = self.spec.layers[number]
         self._seed_dropout(layer.hidden_dropout, seed, number)
         if layer.attention.dropout and self.training:  # Each TP rank has other heads, and so needs another mask.
             head_seed = derive_seed(seed, number, "heads", self.mesh.tp.rank)
             context = context._replace(dropout_seed=torch.tensor(head_seed, device="cpu"))
-        return self.layers[str(number)](hidden, context)
+        return self.layers[str(number)](hidden, context, residual)
 
     def _seed_dropout(self, probability: float, *names: int | str) -> None:
         """TP ranks draw the same mask for replicated hidden states, and different ones under sequence parallelism."""

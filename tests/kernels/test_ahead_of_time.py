@@ -25,6 +25,7 @@ HARDEST = {
     "swiglu": [14336],
     "rotary": [(32, 8, 128, 64)],
     "decode_attention": [128],
+    "qk_norm_rotary": [(64, 8, 128, 64)],
     "loss": [128256],
     "adamw": [1 << 28, (1 << 32) + 64],
 }
@@ -35,6 +36,7 @@ OTHERS = {
     "swiglu": [1376],
     "rotary": [(9, 3, 64, 32), (32, 32, 80, 10), (8, 8, 256, 32)],
     "decode_attention": [64, 80, 256],
+    "qk_norm_rotary": [(16, 8, 64, 32), (5, 1, 80, 40), (16, 8, 256, 128)],
     "loss": [4000, 50304, 50257],
     "adamw": [12345],
 }
@@ -49,10 +51,11 @@ def launches(monkeypatch, name, width, dtype):
     def draw(*shape):
         return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
 
-    if name == "rotary":
+    if name.endswith("rotary"):
         q_heads, kv_heads, size, half = width
         table = torch.empty(16, half, device="meta")
-        outputs = operation(draw(16, q_heads + 2 * kv_heads, size), table, table, q_heads, kv_heads)
+        norm = () if name == "rotary" else (draw(size), draw(size), 1e-6)
+        outputs = operation(draw(16, q_heads + 2 * kv_heads, size), table, table, q_heads, kv_heads, *norm)
         torch.autograd.backward(outputs, [torch.empty_like(y) for y in outputs])
     else:
         PROBES[name](operation, draw, width)

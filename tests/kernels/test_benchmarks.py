@@ -26,7 +26,7 @@ def test_kernel_table(monkeypatch):
     times = itertools.cycle([10, 50, 20, 10, 30, 40, 20, 120, 130])  # Three repeats of megalm, eager and compiled.
     monkeypatch.setattr(kernels, "microseconds", lambda call, calls: next(times))
     lines = kernels.table("cpu", tokens=4, hidden=128, repeats=3, calls=1, backend="eager").splitlines()
-    names = ["RMSNorm", "add + RMSNorm", "add + LayerNorm", "bias + GELU", "SwiGLU", "rotary"]
+    names = ["RMSNorm", "add + RMSNorm", "add + LayerNorm", "bias + GELU", "SwiGLU", "rotary", "QK-norm + rotary"]
     names.append("clip + AdamW + cast + zero")
     assert lines[2:] == [f"| {name} | 10 | 50 | 40 | - | 3.00x (2.00 to 6.00) |" for name in names]
     assert {line.count("|") for line in lines} == {7}

@@ -57,13 +57,35 @@ def case(name, backend, shape, dtype):
         return lambda x, b: k.bias_gelu(x, b, tanh), partial(gelu_oracle, tanh=tanh), inputs
     if name == "swiglu":
         return k.swiglu, swiglu_oracle, [3 * draw(*shape[:-1], 2 * width)]
+    if name == "qk_norm_rotary":
+        return qk_norm_rotary_case(backend, math.prod(shape[:-1]), 3, 1, min(width - width % 2, 260), dtype)
     return rotary_case(backend, math.prod(shape[:-1]), 3, 1, width, width // 4, dtype)
 
 
-def rotary_case(backend, tokens, q_heads, kv_heads, size, half, dtype):
+def rotary_tables(backend, tokens, half):
     positions = 100_000 + torch.arange(tokens, dtype=torch.float64)
     angles = torch.outer(positions, 1e4 ** -(torch.arange(half, dtype=torch.float64) / half))
-    cos, sin = (table.to(backend.device, torch.float32) for table in (angles.cos(), angles.sin()))
+    return angles, *(table.to(backend.device, torch.float32) for table in (angles.cos(), angles.sin()))
+
+
+def qk_norm_rotary_case(backend, tokens, q_heads, kv_heads, size, dtype):
+    angles, cos, sin = rotary_tables(backend, tokens, size // 2)
+    operation, draw = backend.kernels.qk_norm_rotary, partial(backend.randn, dtype=dtype)
+
+    def oracle(qkv, q_weight, k_weight):
+        q, k, v = qkv.split([q_heads, kv_heads, kv_heads], 1)
+        q, k = (norm_oracle(x, weight, None, None, False)[0] for x, weight in ((q, q_weight), (k, k_weight)))
+        return rotary_oracle(torch.cat([q, k, v], 1), angles, q_heads, kv_heads)
+
+    return (
+        lambda qkv, *weights: operation(qkv, cos, sin, q_heads, kv_heads, *weights, 1e-3),
+        oracle,
+        [draw(tokens, q_heads + 2 * kv_heads, size), draw(size), draw(size)],
+    )
+
+
+def rotary_case(backend, tokens, q_heads, kv_heads, size, half, dtype):
+    angles, cos, sin = rotary_tables(backend, tokens, half)
     rotary = backend.kernels.rotary
     return (
         lambda qkv: rotary(qkv, cos, sin, q_heads, kv_heads),
@@ -91,8 +113,8 @@ def check(function, oracle, inputs, arrange=lambda x: x):
 
 
 NORMS = ["rms_norm", "rms_norm-residual", "layer_norm", "layer_norm-residual", "layer_norm-unbiased"]
-NAMES = [*NORMS, "gelu", "gelu-bias", "gelu-tanh", "gelu-tanh-bias", "swiglu", "rotary"]
-MAIN = ["rms_norm-residual", "layer_norm-residual", "gelu-tanh-bias", "swiglu", "rotary"]
+NAMES = [*NORMS, "gelu", "gelu-bias", "gelu-tanh", "gelu-tanh-bias", "swiglu", "rotary", "qk_norm_rotary"]
+MAIN = ["rms_norm-residual", "layer_norm-residual", "gelu-tanh-bias", "swiglu", "rotary", "qk_norm_rotary"]
 
 
 @DTYPES
@@ -150,6 +172,10 @@ def test_rotary_whole_and_partial(backend, q_heads, kv_heads, size, half):
     check(*rotary_case(backend, 3, q_heads, kv_heads, size, half, torch.float32))
 
 
+def test_qk_norm_rotary_with_more_heads_than_a_block_and_more_tokens_than_programs(backend):
+    check(*qk_norm_rotary_case(backend, 11, 10, 2, 128, torch.float32))
+
+
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])
 def test_norm_statistics_do_not_overflow_fp16(backend, name):
     function, oracle, (x, *others) = case(name, backend, (4, 64), torch.float16)
@@ -177,5 +203,5 @@ def test_compiles_to_one_graph(backend, name):
     torch.compiler.reset()
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     check(compiled, oracle, inputs)
-    if name != "rotary":  # Its case holds tables of one length.
+    if "rotary" not in name:  # Those cases hold tables of one length.
         check(compiled, oracle, case(name, backend, (7, 12), torch.float32)[2])

@@ -100,7 +100,7 @@ def _largest_share(job):
 
     def watch(layer, inputs, output):
         shares.append(present(model))
-        output.register_hook(lambda _: shares.append(present(model)))
+        output[0].register_hook(lambda _: shares.append(present(model)))
 
     for layer in model.backend.module.layers.values():
         layer.register_forward_hook(watch)

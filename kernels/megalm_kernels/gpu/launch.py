@@ -1,10 +1,13 @@
 """What every Triton operation needs around its kernel: layout, launch, autograd and torch.compile."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from megalm_kernels.autograd import Function
 
 
 def cdiv(a: int, b: int) -> int:
@@ -14,6 +17,12 @@ def cdiv(a: int, b: int) -> int:
 def power_of_two(n: int) -> int:
     """The least power of two that is at least n."""
     return 1 << max(n - 1, 0).bit_length()
+
+
+@functools.cache
+def processors(device: torch.device) -> int:
+    """A GPU's streaming multiprocessors, or 1 in Triton's interpreter."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
 def unit_stride(x: Tensor) -> Tensor:
@@ -29,8 +38,11 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
     """Run a kernel on the device of its first argument, unless the grid is empty."""
     if 0 in grid:
         return
-    with torch.cuda.device(args[0].device if args[0].is_cuda else -1):
-        kernel[grid](*args, **constants)
+    if args[0].is_cuda and args[0].get_device() != torch.cuda.current_device():
+        with torch.cuda.device(args[0].device):
+            kernel.run(*args, grid=grid, warmup=False, **constants)
+    else:
+        kernel.run(*args, grid=grid, warmup=False, **constants)
 
 
 def operator(
@@ -55,7 +67,7 @@ def operator(
                 return output
 
             methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-            node: Any = type(function.__name__, (torch.autograd.Function,), methods)
+            node: Any = type(function.__name__, (Function,), methods)
             eager = node.apply
 
         def call(*inputs: Any) -> Any:

@@ -4,6 +4,7 @@
 A program holds whole rows in registers. Rows wider than WIDEST_ROW need an extra kernel first, for their statistics.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megalm_kernels.gpu.launch import as_rows, cdiv, launch, operator, power_of_two
+from megalm_kernels.gpu.launch import as_rows, cdiv, launch, operator, power_of_two, processors
 
 WIDEST_ROW = 8192
 TILE = 2048
@@ -133,6 +134,7 @@ def _norm_backward_kernel(
         tl.store(partial_row + width, tl.sum(grad_bias, 0)[None, :], cols < width)
 
 
+@functools.cache
 def _tiling(width: int) -> dict[str, int]:
     wide = width > WIDEST_ROW
     block = TILE if wide else power_of_two(width)
@@ -150,15 +152,15 @@ def _strided(x: Tensor | None) -> tuple[Tensor | None, int]:
 
 
 def _empty_gradients(x: Tensor, weight: Tensor, stats: Tensor, grad: Tensor, skip: Tensor | None, center: bool) -> Any:
-    return x.new_empty(x.shape), weight.new_empty(2 if center else 1, weight.shape[0])
+    return x.new_empty(x.shape), weight.new_empty((2 if center else 1) * weight.shape[0])
 
 
 @operator(_empty_gradients)
 def _norm_backward(
     x: Tensor, weight: Tensor, stats: Tensor, grad: Tensor, skip: Tensor | None, center: bool
 ) -> tuple[Tensor, Tensor]:
-    """The input gradient plus the residual gradient `skip`, and the weight and (if `center`) bias gradients stacked."""
-    rows, width = len(stats), len(weight)
+    """The input gradient plus the residual gradient `skip`, and the weight and (if `center`) bias gradients joined."""
+    rows, width = stats.shape[0], weight.shape[0]
     tiling = _tiling(width)
     grad_x = x.new_empty(x.shape)
     dots = torch.empty_like(stats) if tiling["WIDE"] else None
@@ -166,10 +168,9 @@ def _norm_backward(
     if tiling["WIDE"]:
         launch(_wide_dots_kernel, (rows,), *inputs, width, CENTER=center, BLOCK=TILE, num_warps=8)
     # Enough programs to keep 16 warps on every multiprocessor, and no more: each adds a row of partial sums.
-    processors = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 1
     blocks = cdiv(width, tiling["BLOCK"])
-    groups = min(cdiv(rows, tiling["ROWS"]), cdiv(16 * processors, tiling["num_warps"] * blocks))
-    partials = stats.new_empty(groups, 2 if center else 1, width)
+    groups = min(cdiv(rows, tiling["ROWS"]), cdiv(16 * processors(x.device), tiling["num_warps"] * blocks))
+    partials = stats.new_empty((groups, 2 * width if center else width))
     launch(
         _norm_backward_kernel, (groups, blocks), *inputs, *_strided(skip), grad_x, partials, rows, width,
         CENTER=center, **tiling,
@@ -179,9 +180,10 @@ def _norm_backward(
 
 def _empty_outputs(x: Tensor, residual: Tensor | None, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Allocates the output, the residual sum (empty without a residual), and each row's mean and reciprocal std."""
-    y = x.new_empty(x.shape, dtype=x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype))
-    summed = y.new_empty(0 if residual is None else y.shape)
-    return y, summed, x.new_empty(x.numel() // x.shape[-1], 2, dtype=torch.float32)
+    shape = x.shape
+    y = x.new_empty(shape, dtype=x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype))
+    summed = y.new_empty(0 if residual is None else shape)
+    return y, summed, x.new_empty((x.numel() // shape[-1], 2), dtype=torch.float32)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
@@ -196,10 +198,10 @@ def _backward(ctx: Any, grad: Tensor | None, skip: Tensor | None, _: Tensor | No
     grad_x = skip if ctx.has_residual else None
     grad_weight = grad_bias = None
     if grad is not None:
-        grad_x, stacked = _norm_backward(*ctx.saved_tensors, grad, grad_x, ctx.center)
-        grad_weight = stacked[0]
-        grad_bias = stacked[1] if ctx.has_bias else None
-    return grad_x, grad_x if ctx.has_residual else None, grad_weight, grad_bias, None, None
+        grad_x, grad_weight = _norm_backward(*ctx.saved_tensors, grad, grad_x, ctx.center)
+        if ctx.center:
+            grad_weight, grad_bias = grad_weight.chunk(2)
+    return grad_x, grad_x if ctx.has_residual else None, grad_weight, grad_bias if ctx.has_bias else None, None, None
 
 
 @operator(_empty_outputs, _save, _backward)
@@ -209,7 +211,7 @@ def _norm(
     if weight.shape != x.shape[-1:] or (residual is not None and residual.shape != x.shape):
         raise ValueError(f"a norm of {tuple(x.shape)} needs a weight of that width and a residual of that shape")
     y, summed, stats = _empty_outputs(x, residual)
-    rows, width = len(stats), len(weight)
+    rows, width = stats.shape[0], weight.shape[0]
     tiling = _tiling(width)
     inputs: Any = (*_strided(x), *_strided(residual), None if residual is None else summed, stats)
     if tiling["WIDE"]:

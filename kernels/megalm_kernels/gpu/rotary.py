@@ -13,6 +13,20 @@ TILE = 1024
 
 
 @triton.jit
+def copy_heads(
+    source, source_stride, target, target_stride,
+    HEADS: tl.constexpr, START: tl.constexpr, SIZE: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Copies the channels from START on, of each of one token's heads."""
+    for first_head in range(0, HEADS, HEAD_BLOCK):
+        heads = (first_head + tl.arange(0, HEAD_BLOCK)[:, None]).to(tl.int64)
+        for start in tl.static_range(START, SIZE, BLOCK):
+            cols = start + tl.arange(0, BLOCK)[None, :]
+            mask = (heads < HEADS) & (cols < SIZE)
+            tl.store(target + heads * target_stride + cols, tl.load(source + heads * source_stride + cols, mask), mask)
+
+
+@triton.jit
 def _move_heads(
     fused, fused_stride, split, split_stride, cos, sin,
     HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
@@ -23,20 +37,19 @@ def _move_heads(
         source, source_stride, target, target_stride = split, split_stride, fused, fused_stride
     else:
         source, source_stride, target, target_stride = fused, fused_stride, split, split_stride
-    cols = tl.arange(0, BLOCK)[None, :]
-    for first_head in range(0, HEADS, HEAD_BLOCK):
-        heads = first_head + tl.arange(0, HEAD_BLOCK)[:, None]
-        read = source + heads.to(tl.int64) * source_stride + cols
-        write = target + heads.to(tl.int64) * target_stride + cols
-        if HALF > 0:
+    if HALF > 0:
+        cols = tl.arange(0, BLOCK)[None, :]
+        for first_head in range(0, HEADS, HEAD_BLOCK):
+            heads = first_head + tl.arange(0, HEAD_BLOCK)[:, None]
+            read = source + heads.to(tl.int64) * source_stride + cols
+            write = target + heads.to(tl.int64) * target_stride + cols
             mask = (heads < HEADS) & (cols < HALF)
             first = tl.load(read, mask).to(tl.float32)
             second = tl.load(read + HALF, mask).to(tl.float32)
             tl.store(write, first * cos - second * sin, mask)
             tl.store(write + HALF, second * cos + first * sin, mask)
-        for start in tl.static_range(2 * HALF, SIZE, BLOCK):
-            rest = (heads < HEADS) & (start + cols < SIZE)
-            tl.store(write + start, tl.load(read + start, rest), rest)
+    if 2 * HALF < SIZE:
+        copy_heads(source, source_stride, target, target_stride, HEADS, 2 * HALF, SIZE, HEAD_BLOCK, BLOCK)
 
 
 @triton.jit
@@ -61,30 +74,30 @@ def _rotary_kernel(
 
 def _run(qkv: Tensor, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> None:
     tokens, q_heads, size = q.shape
-    if not cos.shape == sin.shape == (tokens, cos.shape[-1]) or 2 * cos.shape[-1] > size:
-        raise ValueError(f"cos and sin must be [{tokens}, at most {size // 2}], not {cos.shape} and {sin.shape}")
-    if qkv.shape[1] != q_heads + 2 * k.shape[1]:
-        raise ValueError(f"qkv has {qkv.shape[1]} heads, not {q_heads} + 2 x {k.shape[1]}")
     block = power_of_two(size // 2)
     launch(
-        _rotary_kernel, (tokens,), *(arg for x in (qkv, q, k, v) for arg in (x, x.stride(0), x.stride(1))),
-        cos.contiguous(), sin.contiguous(), Q=q_heads, KV=k.shape[1], SIZE=size, HALF=cos.shape[-1], BACKWARD=backward,
+        _rotary_kernel, (tokens,), qkv, *qkv.stride()[:2], q, *q.stride()[:2], k, *k.stride()[:2], v, *v.stride()[:2],
+        cos.contiguous(), sin.contiguous(), Q=q_heads, KV=k.shape[1], SIZE=size, HALF=cos.shape[1], BACKWARD=backward,
         HEAD_BLOCK=min(power_of_two(q_heads), max(TILE // block, 1)), BLOCK=block, num_warps=4,
     )  # fmt: skip
 
 
-def _empty_fused(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return q.new_empty(q.shape[0], q.shape[1] + 2 * k.shape[1], q.shape[2])
+def _empty_fused(q: Tensor, k: Tensor, *_: Any) -> Tensor:
+    tokens, q_heads, size = q.shape
+    return q.new_empty((tokens, q_heads + 2 * k.shape[1], size))
 
 
-def _empty_split(qkv: Tensor, cos: Tensor, sin: Tensor, q_heads: int, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = (qkv.new_empty(qkv.shape[0], heads, qkv.shape[2]) for heads in (q_heads, kv_heads, kv_heads))
-    return q, k, v
+def empty_split(
+    qkv: Tensor, cos: Tensor, sin: Tensor, q_heads: int, kv_heads: int, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    tokens, _heads, size = qkv.shape
+    kv_shape = (tokens, kv_heads, size)
+    return qkv.new_empty((tokens, q_heads, size)), qkv.new_empty(kv_shape), qkv.new_empty(kv_shape)
 
 
 @operator(_empty_fused)
 def _rotary_backward(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    qkv = _empty_fused(q, k, v, cos, sin)
+    qkv = _empty_fused(q, k)
     _run(qkv, unit_stride(q), unit_stride(k), unit_stride(v), cos, sin, backward=True)
     return qkv
 
@@ -97,9 +110,15 @@ def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     return _rotary_backward(*grads, *ctx.saved_tensors), None, None, None, None
 
 
-@operator(_empty_split, _save, _backward)
+@operator(empty_split, _save, _backward)
 def _rotary(qkv: Tensor, cos: Tensor, sin: Tensor, q_heads: int, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = _empty_split(qkv, cos, sin, q_heads, kv_heads)
+    tokens, heads, size = qkv.shape
+    half = cos.shape[-1]
+    if not cos.shape == sin.shape == (tokens, half) or 2 * half > size:
+        raise ValueError(f"cos and sin must be [{tokens}, at most {size // 2}], not {cos.shape} and {sin.shape}")
+    if heads != q_heads + 2 * kv_heads:
+        raise ValueError(f"qkv has {heads} heads, not {q_heads} + 2 x {kv_heads}")
+    q, k, v = empty_split(qkv, cos, sin, q_heads, kv_heads)
     _run(unit_stride(qkv), q, k, v, cos, sin, backward=False)
     return q, k, v
 

@@ -36,13 +36,14 @@ def _run(gate_up: Tensor, grad: Tensor | None, out: Tensor) -> Tensor:
     width = gate_up.shape[-1] // 2
     grad = None if grad is None else as_rows(grad)
     grad_stride = 0 if grad is None else grad.stride(0)
-    grid = (len(x) * cdiv(width, BLOCK),)
+    grid = (x.shape[0] * cdiv(width, BLOCK),)
     launch(_swiglu_kernel, grid, x, x.stride(0), grad, grad_stride, out, width, BLOCK=BLOCK, num_warps=4)
     return out
 
 
 def _empty_output(gate_up: Tensor) -> Tensor:
-    return gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
+    *rows, width = gate_up.shape
+    return gate_up.new_empty((*rows, width // 2))
 
 
 @operator(lambda gate_up, grad: gate_up.new_empty(gate_up.shape))
