@@ -22,9 +22,13 @@ class Pending(NamedTuple):
     work: Any = None
 
     def wait(self, reason: str = "comm") -> Tensor:
-        if self.work is not None:
+        if self.work is None:
+            return self.result
+        if self.group.stopwatch.running:
             with self.group.stopwatch.timing(reason):
                 self.work.wait()
+        else:
+            self.work.wait()
         return self.result
 
 
@@ -43,14 +47,14 @@ def all_reduce(tensor: Tensor, group: Group) -> Pending:
 def all_gather(tensor: Tensor, group: Group, out: Tensor | None = None) -> Pending:
     if group.size == 1:
         return Pending(tensor, group)
-    out = tensor.new_empty((group.size * len(tensor), *tensor.shape[1:])) if out is None else out
+    out = tensor.new_empty((group.size * tensor.shape[0], *tensor.shape[1:])) if out is None else out
     return _start(_all_gather, group, out, tensor.contiguous())
 
 
 def reduce_scatter(tensor: Tensor, group: Group, out: Tensor | None = None) -> Pending:
     if group.size == 1:
         return Pending(tensor, group)
-    out = tensor.new_empty((len(tensor) // group.size, *tensor.shape[1:])) if out is None else out
+    out = tensor.new_empty((tensor.shape[0] // group.size, *tensor.shape[1:])) if out is None else out
     return _start(_reduce_scatter, group, out, tensor.contiguous())
 
 

@@ -41,6 +41,11 @@ class CoalescedAllReduce:
             torch._foreach_copy_(self.views, self.parts)
 
 
+def _needs_row_norms(view: Tensor) -> bool:
+    """torch's CPU norm loses digits over many elements, so a large gradient's norm is taken row by row."""
+    return not view.is_cuda and view.numel() > 1 << 14
+
+
 class GradSync:
     def __init__(self, gradients: Iterable[Fragment], mesh: Mesh) -> None:
         self.mesh = mesh
@@ -55,6 +60,8 @@ class GradSync:
                     partial.setdefault(part.copies, []).append(view)
                 if owned and spec.owns(part, mesh.tp.rank):
                     self.counted.append(view)
+        self.by_rows = [view for view in self.counted if _needs_row_norms(view)]
+        self.whole = [view for view in self.counted if not _needs_row_norms(view)]
         sums = [(views, mesh.tp_copies[copies]) for copies, views in sorted(partial.items())] + [(tied, mesh.embedding)]
         self.all_reduces = [
             CoalescedAllReduce(views, group, mesh.device) for views, group in sums if views and group.size > 1
@@ -71,9 +78,8 @@ class GradSync:
     def _global_norm(self) -> Tensor:
         squares = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
         if self.counted:
-            if self.counted[0].is_cuda:
-                norms = torch.stack(torch._foreach_norm(self.counted))
-            else:  # Take norms row by row, because torch's CPU norm loses digits over millions of elements.
-                norms = torch.cat([vector_norm(view, dim=-1).flatten() for view in self.counted])
-            squares = norms.double().square().sum().to(self.mesh.device)
+            norms = [vector_norm(view, dim=-1).flatten() for view in self.by_rows]
+            if self.whole:
+                norms.append(torch.stack(torch._foreach_norm(self.whole)))
+            squares = torch.cat(norms).double().square().sum().to(self.mesh.device)
         return all_reduce(squares, self.mesh.world).wait().sqrt().float()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from megalm.distributed.collectives import Pending, all_gather, all_reduce, reduce_scatter
 from megalm.distributed.main_grad import MainGrad, WeightGradStore, WgradWork
-from megalm.distributed.sharding import WEIGHT
+from megalm.distributed.sharding import VECTORS, WEIGHT
 from megalm.optim.backend import Backend, BackendConfig, frozen_parameters
 from megalm.optim.buckets import Bucket, buckets_of
 from megalm.optim.grad_sync import Fragment, GradSync
@@ -94,12 +94,16 @@ class NativeBackend(Backend):
     def __init__(self, config: BackendConfig) -> None:
         self.buckets = [FlatBucket(bucket, config) for bucket in buckets_of(config.specs, config.mesh.layout)]
         self.gradients: dict[str, Tensor] = {}
+        self.vectors: list[tuple[nn.Parameter, Tensor]] = []  # Norm weights and biases, each with its fp32 gradient.
         parameters = frozen_parameters(config)
         for bucket in self.buckets:
             for name in bucket.layout.starts:
                 parameters[name] = nn.Parameter(bucket.view(bucket.weights, name))
                 self.gradients[name] = bucket.view(bucket.gradients, name)
-                parameters[name].register_post_accumulate_grad_hook(partial(_move_gradient, self.gradients[name]))
+                if bucket.layout.optimizer_group == VECTORS:
+                    self.vectors.append((parameters[name], self.gradients[name]))
+                else:
+                    parameters[name].register_post_accumulate_grad_hook(partial(_move_gradient, self.gradients[name]))
         super().__init__(config, parameters)
         fragments = [fragment for bucket in self.buckets for fragment in bucket.fragments(bucket.gradient_shard)]
         self.grad_sync = GradSync(fragments, config.mesh)
@@ -132,13 +136,28 @@ class NativeBackend(Backend):
         """Reduces the buckets that are complete, strictly from the last to the first: all ranks need one order."""
         self.finished.add(finished_unit)
         while self.unreduced and self.unreduced[-1].layout.units <= self.finished:
-            self.unreduced.pop().start_reduction()
+            bucket = self.unreduced.pop()
+            if bucket.layout.optimizer_group == VECTORS:
+                self._move_vector_gradients()
+            bucket.start_reduction()
+
+    def _move_vector_gradients(self) -> None:
+        """Adds the vectors' gradients from autograd to their buffers in one call, which costs less than a hook each."""
+        buffers, gradients = [], []
+        for parameter, buffer in self.vectors:
+            if parameter.grad is not None:
+                buffers.append(buffer)
+                gradients.append(parameter.grad)
+                parameter.grad = None
+        if gradients:
+            torch._foreach_add_(buffers, gradients)
 
     def backward(self, output: Tensor, grad: Tensor | None, finished: list[str], defer: bool) -> list[WgradWork]:
         work: list[WgradWork] = []
         self.finishing = finished
         self.wgrad_store.deferred = work if defer else None
         output.backward(grad)
+        self._move_vector_gradients()
         self.wgrad_store.flush()
         for unit in finished:
             self.after_backward(unit)
