@@ -13,4 +13,4 @@ class Function(torch.autograd.Function):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        cls.apply = super(torch.autograd.Function, cls).apply  # type: ignore[misc]
+        cls.apply = super(torch.autograd.Function, cls).apply  # type: ignore[method-assign]

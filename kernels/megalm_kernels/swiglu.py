@@ -30,7 +30,7 @@ class _SwiGlu(Function):
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (gate_up,) = ctx.saved_tensors
         gate, up = gate_up.chunk(2, dim=-1)
-        result = gate_up.new_empty(gate_up.shape)
+        result = torch.empty_like(gate_up, memory_format=torch.contiguous_format)
         grad_gate, grad_up = result.chunk(2, dim=-1)
         torch.ops.aten.silu.out(gate, out=grad_up).mul_(grad)
         torch.mul(grad, up, out=grad_gate)

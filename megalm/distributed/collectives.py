@@ -14,6 +14,10 @@ from megalm.errors import UserError
 
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+# The process group's own methods. A layer has ten of these collectives, and torch's wrappers double the host's time.
+_RENAMED = hasattr(dist.ProcessGroup, "all_gather_single")
+_ALL_GATHER = "all_gather_single" if _RENAMED else "_allgather_base"
+_REDUCE_SCATTER = "reduce_scatter_single" if _RENAMED else "_reduce_scatter_base"
 
 
 class Pending(NamedTuple):
@@ -45,17 +49,27 @@ def all_reduce(tensor: Tensor, group: Group) -> Pending:
 
 
 def all_gather(tensor: Tensor, group: Group, out: Tensor | None = None) -> Pending:
-    if group.size == 1:
+    size = group.size
+    if size == 1:
         return Pending(tensor, group)
-    out = tensor.new_empty((group.size * tensor.shape[0], *tensor.shape[1:])) if out is None else out
-    return _start(_all_gather, group, out, tensor.contiguous())
+    if out is None:
+        rows, *rest = tensor.shape
+        out = tensor.new_empty(size * rows, *rest)
+    if torch.compiler.is_compiling():
+        return _start(_all_gather, group, out, tensor.contiguous())
+    return Pending(out, group, getattr(group.handle, _ALL_GATHER)(out, tensor.contiguous()))
 
 
 def reduce_scatter(tensor: Tensor, group: Group, out: Tensor | None = None) -> Pending:
-    if group.size == 1:
+    size = group.size
+    if size == 1:
         return Pending(tensor, group)
-    out = tensor.new_empty((tensor.shape[0] // group.size, *tensor.shape[1:])) if out is None else out
-    return _start(_reduce_scatter, group, out, tensor.contiguous())
+    if out is None:
+        rows, *rest = tensor.shape
+        out = tensor.new_empty(rows // size, *rest)
+    if torch.compiler.is_compiling():
+        return _start(_reduce_scatter, group, out, tensor.contiguous())
+    return Pending(out, group, getattr(group.handle, _REDUCE_SCATTER)(out, tensor.contiguous()))
 
 
 def all_to_all(tensor: Tensor, group: Group) -> Pending:

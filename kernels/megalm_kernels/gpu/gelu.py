@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megalm_kernels.gpu.launch import as_rows, cdiv, launch, operator
+from megalm_kernels.gpu.launch import as_rows, cdiv, contiguous_like, launch, operator
 
 BLOCK = 1024
 ROWS_PER_PARTIAL = 16
@@ -65,12 +65,12 @@ def _gelu_backward_kernel(
 
 
 def _empty_gradients(x: Tensor, bias: Tensor | None, grad: Tensor, tanh: bool) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(0) if bias is None else bias.new_empty(bias.shape)
+    return contiguous_like(x), x.new_empty(0) if bias is None else contiguous_like(bias)
 
 
 @operator(_empty_gradients)
 def _bias_gelu_backward(x: Tensor, bias: Tensor | None, grad: Tensor, tanh: bool) -> tuple[Tensor, Tensor]:
-    grad_x = x.new_empty(x.shape)
+    grad_x = contiguous_like(x)
     x, grad = as_rows(x), as_rows(grad)
     rows, width = x.shape
     group_rows = 1 if bias is None else ROWS_PER_PARTIAL
@@ -94,9 +94,9 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
     return grad_x, None if bias is None else grad_bias, None
 
 
-@operator(lambda x, bias, tanh: x.new_empty(x.shape), _save, _backward)
+@operator(lambda x, bias, tanh: contiguous_like(x), _save, _backward)
 def _bias_gelu(x: Tensor, bias: Tensor | None, tanh: bool) -> Tensor:
-    out = x.new_empty(x.shape)
+    out = contiguous_like(x)
     x = as_rows(x)
     rows, width = x.shape
     launch(

@@ -25,6 +25,11 @@ def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
+def contiguous_like(x: Tensor) -> Tensor:
+    """An empty contiguous tensor. `new_empty` takes the host twice as long if it is given a shape as one argument."""
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
 def unit_stride(x: Tensor) -> Tensor:
     """`x` with a last stride of 1, which the kernels' vector loads need. The other strides may be anything."""
     return x if x.stride(-1) == 1 else x.contiguous()

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megalm_kernels.gpu.launch import as_rows, cdiv, launch, operator, power_of_two, processors
+from megalm_kernels.gpu.launch import as_rows, cdiv, contiguous_like, launch, operator, power_of_two, processors
 
 WIDEST_ROW = 8192
 TILE = 2048
@@ -147,12 +147,14 @@ def _tiling(width: int) -> dict[str, int]:
 def _strided(x: Tensor | None) -> tuple[Tensor | None, int]:
     if x is None:
         return None, 0
-    x = as_rows(x)
-    return x, x.stride(0)
+    strides = x.stride()
+    if len(strides) == 2 and strides[1] == 1:
+        return x, strides[0]
+    return _strided(as_rows(x))
 
 
 def _empty_gradients(x: Tensor, weight: Tensor, stats: Tensor, grad: Tensor, skip: Tensor | None, center: bool) -> Any:
-    return x.new_empty(x.shape), weight.new_empty((2 if center else 1) * weight.shape[0])
+    return contiguous_like(x), weight.new_empty((2 if center else 1) * weight.shape[0])
 
 
 @operator(_empty_gradients)
@@ -162,7 +164,7 @@ def _norm_backward(
     """The input gradient plus the residual gradient `skip`, and the weight and (if `center`) bias gradients joined."""
     rows, width = stats.shape[0], weight.shape[0]
     tiling = _tiling(width)
-    grad_x = x.new_empty(x.shape)
+    grad_x = contiguous_like(x)
     dots = torch.empty_like(stats) if tiling["WIDE"] else None
     inputs: Any = (*_strided(x), *_strided(grad), weight.contiguous(), stats, dots)
     if tiling["WIDE"]:
@@ -170,7 +172,7 @@ def _norm_backward(
     # Enough programs to keep 16 warps on every multiprocessor, and no more: each adds a row of partial sums.
     blocks = cdiv(width, tiling["BLOCK"])
     groups = min(cdiv(rows, tiling["ROWS"]), cdiv(16 * processors(x.device), tiling["num_warps"] * blocks))
-    partials = stats.new_empty((groups, 2 * width if center else width))
+    partials = stats.new_empty(groups, 2 * width if center else width)
     launch(
         _norm_backward_kernel, (groups, blocks), *inputs, *_strided(skip), grad_x, partials, rows, width,
         CENTER=center, **tiling,
@@ -180,10 +182,11 @@ def _norm_backward(
 
 def _empty_outputs(x: Tensor, residual: Tensor | None, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Allocates the output, the residual sum (empty without a residual), and each row's mean and reciprocal std."""
-    shape = x.shape
-    y = x.new_empty(shape, dtype=x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype))
-    summed = y.new_empty(0 if residual is None else shape)
-    return y, summed, x.new_empty((x.numel() // shape[-1], 2), dtype=torch.float32)
+    y = contiguous_like(x)
+    if residual is not None and residual.dtype != x.dtype:
+        y = y.to(torch.promote_types(x.dtype, residual.dtype))
+    summed = y.new_empty(0) if residual is None else torch.empty_like(y)
+    return y, summed, x.new_empty(x.numel() // x.shape[-1], 2, dtype=torch.float32)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:

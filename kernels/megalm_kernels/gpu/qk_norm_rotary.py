@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megalm_kernels.gpu.launch import launch, operator, power_of_two, processors, unit_stride
+from megalm_kernels.gpu.launch import contiguous_like, launch, operator, power_of_two, processors, unit_stride
 from megalm_kernels.gpu.rotary import copy_heads, empty_split
 
 TILE = 512
@@ -138,7 +138,7 @@ def _with_strides(x: Tensor) -> tuple[Any, ...]:
 
 
 def _empty_gradients(qkv: Tensor, q_weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return qkv.new_empty(qkv.shape), q_weight.new_empty(2, qkv.shape[2])
+    return contiguous_like(qkv), q_weight.new_empty(2, qkv.shape[2])
 
 
 @operator(_empty_gradients)
@@ -155,7 +155,7 @@ def _qk_norm_rotary_backward(
 ) -> tuple[Tensor, Tensor]:
     """From the gradients of q, k and v to that of `qkv`, and those of the two weights stacked."""
     tokens, q_heads, size = q.shape
-    grad_qkv = qkv.new_empty(qkv.shape)
+    grad_qkv = contiguous_like(qkv)
     programs = min(tokens, PROGRAMS_PER_PROCESSOR * processors(qkv.device))
     partials = qkv.new_empty(programs, 2, size, dtype=torch.float32)
     launch(

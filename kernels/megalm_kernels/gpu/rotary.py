@@ -3,6 +3,7 @@
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -84,15 +85,15 @@ def _run(qkv: Tensor, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor,
 
 def _empty_fused(q: Tensor, k: Tensor, *_: Any) -> Tensor:
     tokens, q_heads, size = q.shape
-    return q.new_empty((tokens, q_heads + 2 * k.shape[1], size))
+    return q.new_empty(tokens, q_heads + 2 * k.shape[1], size)
 
 
 def empty_split(
     qkv: Tensor, cos: Tensor, sin: Tensor, q_heads: int, kv_heads: int, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     tokens, _heads, size = qkv.shape
-    kv_shape = (tokens, kv_heads, size)
-    return qkv.new_empty((tokens, q_heads, size)), qkv.new_empty(kv_shape), qkv.new_empty(kv_shape)
+    k = qkv.new_empty(tokens, kv_heads, size)
+    return qkv.new_empty(tokens, q_heads, size), k, torch.empty_like(k)
 
 
 @operator(_empty_fused)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megalm_kernels.gpu.launch import as_rows, cdiv, launch, operator
+from megalm_kernels.gpu.launch import as_rows, cdiv, contiguous_like, launch, operator
 
 BLOCK = 1024
 
@@ -43,12 +43,12 @@ def _run(gate_up: Tensor, grad: Tensor | None, out: Tensor) -> Tensor:
 
 def _empty_output(gate_up: Tensor) -> Tensor:
     *rows, width = gate_up.shape
-    return gate_up.new_empty((*rows, width // 2))
+    return gate_up.new_empty(*rows, width // 2)
 
 
-@operator(lambda gate_up, grad: gate_up.new_empty(gate_up.shape))
+@operator(lambda gate_up, grad: contiguous_like(gate_up))
 def _swiglu_backward(gate_up: Tensor, grad: Tensor) -> Tensor:
-    return _run(gate_up, grad, gate_up.new_empty(gate_up.shape))
+    return _run(gate_up, grad, contiguous_like(gate_up))
 
 
 def _save(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
