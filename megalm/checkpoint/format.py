@@ -16,7 +16,9 @@ from megalm.files import atomic_write
 from megalm.models.config import ModelConfig
 from megalm.models.spec import global_shapes
 
-INDEX, FORMAT, VERSION = "index.json", "megalm-checkpoint", 1
+INDEX, FORMAT, VERSION = "index.json", "megalm-checkpoint", 2
+# Version 2 adds Muon's state. A checkpoint with only these kinds of tensor is written as version 1, for older readers.
+VERSION_1_KINDS = {WEIGHT, "exp_avg", "exp_avg_sq"}
 MODEL = "model"  # The name of a run's main model. A checkpoint may hold others, such as PPO's value model.
 Json = dict[str, Any]
 
@@ -39,7 +41,8 @@ def build_index(
     if fault := _incomplete(tensors, configs):
         raise UserError(f"the ranks' shards do not make up the model ({fault}).")
     models = {model: dataclasses.asdict(config) for model, config in configs.items()}
-    header = {"format": FORMAT, "version": VERSION, "step": step, "run": state.get("run"), "state": state}
+    version = 1 if {key.split("/")[1] for key in tensors} <= VERSION_1_KINDS else 2
+    header = {"format": FORMAT, "version": version, "step": step, "run": state.get("run"), "state": state}
     return _serialise(header | {"models": models, "attachments": attachments, "shards": files, "tensors": tensors})
 
 

@@ -21,7 +21,8 @@ from megalm.launch.devices import Devices, choose_device
 from megalm.launch.environment import launcher_ranks
 from megalm.launch.memory import check_host_memory, memory_advice
 from megalm.launch.start import fail_together, launch
-from megalm.models.spec import balanced_layers, parameter_count
+from megalm.models.spec import balanced_layers, model_spec, parameter_count
+from megalm.optim.optimizers import state_elements
 from megalm.training.finished import finished_message, is_finished, result_is_intact
 from megalm.training.run import DataT, Recipe, Run, SettingsT
 from megalm.training.start import find_start
@@ -100,11 +101,18 @@ def _launch(run: Run, devices: Devices, flags: Mapping[str, Any], *names: str) -
     world, minutes = run.layout.world, run.settings.layout.distributed_timeout_minutes
     advice = memory_advice(run, flags, devices.kind)
     if devices.kind == "cpu":
-        # Training holds a weight, a gradient and Adam's two moments in fp32. Inference may hold 16-bit weights alone.
-        size = parameter_count(run.config) * (16 if flags.get("skip_train") is False else 2)
+        size = _least_bytes(run, trains=flags.get("skip_train") is False)
         ranks = launcher_ranks()
         fail_together(check_host_memory, size * ranks.local_world // world if ranks else size, advice)
     return launch(world, devices, minutes, _call, run, *names, tp=run.layout.tp, memory_advice=advice)
+
+
+def _least_bytes(run: Run, trains: bool) -> int:
+    """Training holds weights, gradients and optimizer state in fp32. Inference may hold 16-bit weights alone."""
+    if not trains:
+        return 2 * parameter_count(run.config)
+    state = state_elements(model_spec(run.config).unsharded(), run.settings.optimizer)
+    return 4 * (2 * parameter_count(run.config) + state)
 
 
 def _choose_devices(run: Run, demo: bool) -> tuple[Run, Devices]:

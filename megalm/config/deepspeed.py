@@ -93,8 +93,8 @@ FIXED: dict[str, tuple[Any, str]] = {
         (False, "quantizing would make the result depend on the layout"),
     ),
     "gradient_allreduce_op": ("mean", "the loss is always a mean over the global batch"),
-    "optimizer.params.bias_correction": (True, "the optimizer is always AdamW"),
-    "optimizer.params.amsgrad": (False, "the optimizer is always AdamW"),
+    "optimizer.params.bias_correction": (True, "AdamW always corrects its bias"),
+    "optimizer.params.amsgrad": (False, "AMSGrad is not supported"),
     "scheduler.params.last_batch_iteration": (-1, "a resumed run finds its own place in the schedule"),
     "fp16.consecutive_hysteresis": (False, "the hysteresis is restored when the scale grows"),
 }
@@ -334,6 +334,8 @@ def _precision(file: _ConfigFile, settings: Settings) -> dict[str, Any]:
 
 def _optimizer(file: _ConfigFile, settings: Settings) -> dict[str, Any]:
     kind = file.entries.get("optimizer.type")
+    if kind and settings.optimizer.optimizer != "adam":
+        raise _key_error("optimizer.type", f"is {kind}, but --optimizer is {settings.optimizer.optimizer}. Drop one.")
     section = "optimizer.params."
     values = file.flags(section, lr="lr", adam_eps="eps", weight_decay="weight_decay")
     betas = file.entries.get(section + "betas", ["auto", "auto"])

@@ -60,7 +60,7 @@ IDLE_SWITCHES = """
 """
 IDLE_WITH_A_VALUE = """
     transformer_impl attention_backend cross_entropy_fusion_impl cuda_graph_impl cuda_graph_warmup_steps
-    main_grads_dtype main_params_dtype exp_avg_dtype exp_avg_sq_dtype
+    main_grads_dtype main_params_dtype exp_avg_dtype exp_avg_sq_dtype muon_fp32_matmul_prec
 
     DDP_impl ddp_num_buckets ddp_bucket_size num_distributed_optimizer_instances suggested_communication_unit_size
     nccl_communicator_config_path sharp_enabled_group distributed_timeout_seconds_after_init tp_comm_overlap_cfg
@@ -90,7 +90,7 @@ IDLE_WITH_VALUES = """
 _EXPERTS = "mixture-of-experts models are not supported."
 # Flags that are accepted with only the value that describes megalm: that value, and why no other will do.
 ONLY_VALUE = {
-    "optimizer": ("adam", "the optimizer is always AdamW."),
+    "muon_scalar_optimizer": ("adam", "what Muon does not train is always trained by AdamW."),
     "weight_decay_incr_style": ("constant", "weight decay is constant."),
     "dataloader_type": ("single", "samples are read in one shuffled order."),
     "rope_type": ("rope", "use --rotary-scaling yarn."),
@@ -132,6 +132,12 @@ def _virtual_stages(layers_each: int, given: Values) -> Values:
     return {"pipeline_schedule": schedule, "pipeline_chunks": chunks, "pipeline_layers": counts}
 
 
+def _muon_tp_mode(mode: str, _: Values) -> Values:
+    if mode.lower() not in ("duplicated", "distributed"):
+        raise UserError(f"--muon-tp-mode cannot be {mode!r}: Muon always orthogonalises whole matrices. Drop it.")
+    return {}
+
+
 # For each translated flag: its type, and the megalm flags that follow from its value and from all the given flags.
 TRANSLATED: dict[str, tuple[type, Callable[[Any, Values], Values]]] = {
     "use_rotary_position_embeddings": (bool, lambda *_: {"position_embedding_type": "rope"}),
@@ -150,6 +156,7 @@ TRANSLATED: dict[str, tuple[type, Callable[[Any, Values], Values]]] = {
     "use_distributed_optimizer": (bool, lambda _, given: {} if _shards_more(given) else {"zero_stage": 1}),
     "use_torch_fsdp2": (bool, lambda *_: {"zero_stage": 3}),
     "data_parallel_sharding_strategy": (str, lambda strategy, _: {"zero_stage": ZERO_STAGES[strategy]}),
+    "muon_tp_mode": (str, _muon_tp_mode),
     "save_retain_interval": (int, lambda every, given: {"keep_every": every, "keep_last": given.get("keep_last", 1)}),
 }
 
@@ -208,7 +215,8 @@ _ADVICE = {
     "num_experts moe_* *_moe_* ep": _EXPERTS,
     "fp8 fp8_* *_fp8_* *mxfp8* fp4* first_last_layers_bf16 *_in_bf16": "fp8 and fp4 are not supported. Use --bf16.",
     "decoupled_lr decoupled_min_lr": "a separate learning rate for the embeddings is not supported.",
-    "muon_* sgd_momentum": "the optimizer is always AdamW.",
+    "sgd_momentum lion_*": "the optimizer is AdamW or Muon.",
+    "muon_no_split_qkv": "Muon always orthogonalises Q, K and V apart. Drop it.",
     "start_weight_decay end_weight_decay": "weight decay is constant. Use --weight-decay.",
     "mock_data": "give real data with --data-path; `megalm plan` and `megalm verify` need none.",
     "data_args_path per_split_data_args_path": "list the sources under `data-path` in a --config file.",

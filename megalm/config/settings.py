@@ -118,9 +118,31 @@ class RunFlags:
 
 
 @dataclass(frozen=True)
+class MuonFlags:
+    """Muon."""
+
+    muon_momentum: float = flag(0.95, "the decay rate of Muon's momentum", least=0, below=1)
+    muon_nesterov: bool = flag(True, "use Nesterov momentum in Muon", aliases=("muon-use-nesterov",))
+    muon_num_ns_steps: int = flag(5, "the Newton-Schulz iterations that orthogonalise an update", least=1, below=100)
+    muon_coefficient_type: Literal["simple", "quintic"] = flag(
+        "simple", "the Newton-Schulz coefficients: torch's, or Megatron's default, which differ over five iterations"
+    )
+    muon_scale_mode: Literal["spectral", "shape_scaling", "unit_rms_norm"] = flag(
+        "spectral",
+        "multiply an update by the root of max(outputs, inputs), of max(1, outputs / inputs), or of outputs / inputs",
+    )
+    muon_extra_scale_factor: float | None = flag(
+        None,
+        "a further factor of Muon's updates (default: 0.2 in the spectral mode, to match AdamW's; else 1)",
+        above=0,
+    )
+
+
+@dataclass(frozen=True)
 class OptimizerFlags:
     """Optimizer."""
 
+    optimizer: Literal["adam", "muon"] = flag("adam", "AdamW, or Muon for the layers' matrices and AdamW for the rest")
     lr: float = flag(3e-4, "the peak learning rate", least=0)
     min_lr: float = flag(0.0, "the learning rate at the end of the decay", least=0)
     lr_decay_style: Literal["constant", "linear", "cosine", "WSD"] = flag(
@@ -153,7 +175,7 @@ class OptimizerFlags:
     lr_wsd_decay_style: Literal["exponential", "linear", "cosine"] = flag(
         "exponential", "how the learning rate falls in the final decay of the WSD schedule"
     )
-    weight_decay: float = flag(0.01, "AdamW's decoupled weight decay", least=0)
+    weight_decay: float = flag(0.01, "the decoupled weight decay", least=0)
     weight_decay_on: Literal["matrices", "all"] = flag(
         "matrices", "what gets weight decay; matrices skips biases and norms"
     )
@@ -161,6 +183,7 @@ class OptimizerFlags:
     adam_beta2: float = flag(0.999, "Adam's decay rate for the second moment", least=0, below=1)
     adam_eps: float = flag(1e-8, "the epsilon that Adam adds to its denominator", above=0)
     clip_grad: float = flag(1.0, "clip the global gradient norm to this value; 0 turns clipping off", least=0)
+    muon: MuonFlags = field(default_factory=MuonFlags)
 
 
 @dataclass(frozen=True)

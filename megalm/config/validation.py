@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from megalm.config.deepspeed import apply_deepspeed_config
 from megalm.config.flags import flag_name, flag_values, non_default, with_flags_set
-from megalm.config.settings import LayoutFlags, RunFlags, Settings, SpeedFlags
+from megalm.config.settings import LayoutFlags, OptimizerFlags, RunFlags, Settings, SpeedFlags
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
 
@@ -19,6 +19,7 @@ def resolve_settings(settings: S, model: ModelConfig, seq_length: int, world: in
     """Validates a training run's flags and fills in defaults. `world` is the launcher's rank count, if any."""
     settings = resolve_layout(settings, model, world, trains=True)
     _check_training(settings)
+    _check_muon(settings.optimizer)
     layout = settings.layout
     micro_batch_size = _micro_batch_size(settings.training, layout.dp or 1, layout.pp, seq_length)
     return with_flags_set(settings, micro_batch_size=micro_batch_size)
@@ -171,6 +172,18 @@ def _check_training(settings: Settings) -> None:
     for name in non_default(settings.saving):
         if name in ("save_interval", "keep_last", "keep_every") and not settings.saving.save:
             raise UserError(f"{flag_name(name)} needs --save, the folder to save in.")
+
+
+def _check_muon(flags: OptimizerFlags) -> None:
+    given = non_default(flags.muon)
+    if given and flags.optimizer != "muon":
+        raise UserError(f"{flag_name(given[0])} has no effect without --optimizer muon. Drop it, or add that flag.")
+    steps = flags.muon.muon_num_ns_steps
+    if flags.muon.muon_coefficient_type == "quintic" and steps % 5:
+        raise UserError(
+            f"--muon-coefficient-type quintic is a sequence of 5 iterations, and --muon-num-ns-steps {steps} would cut "
+            f"it short. Use --muon-num-ns-steps {max(5, steps // 5 * 5)}, or --muon-coefficient-type simple."
+        )
 
 
 def _check_speed(speed: SpeedFlags, layout: LayoutFlags) -> None:

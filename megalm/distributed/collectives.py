@@ -77,6 +77,13 @@ def all_to_all(tensor: Tensor, group: Group) -> Pending:
     return _start(dist.all_to_all_single, group, torch.empty_like(tensor), tensor)
 
 
+def uneven_all_to_all(tensor: Tensor, group: Group, sent: list[int], received: list[int]) -> Pending:
+    """`sent` and `received` are the numbers of rows for and from each rank. Any of them may be zero."""
+    out = tensor.new_empty((sum(received), *tensor.shape[1:]))
+    work = dist.all_to_all_single(out, tensor.contiguous(), received, sent, group=group.handle, async_op=True)
+    return Pending(out, group, work)
+
+
 def broadcast(tensor: Tensor, group: Group, source: int) -> Pending:
     if group.size == 1:
         return Pending(tensor, group)

@@ -80,6 +80,7 @@ class Mesh:
     dp: Group
     pp: Group
     dp_cp: Group  # The ranks that hold the same parameters.
+    dp_cp_tp: Group  # All ranks of this pipeline stage. Muon shares out its matrices among them.
     embedding: Group  # The first and the last pipeline stage, which share a tied embedding.
     tp_copies: dict[int, Group]  # The consecutive TP ranks that hold copies of one slice, by the number of copies.
 
@@ -114,17 +115,22 @@ def build_mesh(layout: Layout, device: torch.device, kv_heads: int, timeout: tim
     kv_copies = max(1, layout.tp // kv_heads)
     if kv_copies < tp.size:
         tp_copies[kv_copies] = own_group("kv", [everyone[at : at + kv_copies] for at in everyone[::kv_copies]])
+    world = Group(everyone, rank, dist.group.WORLD if layout.world > 1 else None, stopwatch, "world")
+    dp_cp = own_group("dp_cp", layout.groups("cp", "dp"))
+    # Nothing else runs during Muon's all-to-alls, so they can use another role's communicator if it has the same ranks.
+    stage = next((group for group in (tp, dp_cp, world) if group.size == layout.size("tp", "cp", "dp")), None)
     return Mesh(
         layout=layout,
         device=device,
         stopwatch=stopwatch,
-        world=Group(everyone, rank, dist.group.WORLD if layout.world > 1 else None, stopwatch, "world"),
+        world=world,
         host=host_group(layout.world, timeout),
         tp=tp,
         cp=own_group("cp", layout.groups("cp")),
         dp=own_group("dp", layout.groups("dp")),
         pp=own_group("pp", layout.groups("pp")),
-        dp_cp=own_group("dp_cp", layout.groups("cp", "dp")),
+        dp_cp=dp_cp,
+        dp_cp_tp=stage or own_group("stage", layout.groups("tp", "cp", "dp")),
         embedding=own_group("embedding", [tuple(sorted({ranks[0], ranks[-1]})) for ranks in layout.groups("pp")]),
         tp_copies=tp_copies,
     )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from megalm.distributed.layout import Layout
 from megalm.distributed.sharding import VECTORS, Specs
+from megalm.optim.optimizers import optimizer_group
 
 BUCKET_ELEMENTS = 1 << 22  # A bucket takes whole units until it has this many elements.
 ALIGNMENT = 64
@@ -18,7 +19,7 @@ class Bucket:
     size: int = 0
 
 
-def buckets_of(specs: Specs, layout: Layout) -> list[Bucket]:
+def buckets_of(specs: Specs, layout: Layout, optimizer: str = "adam") -> list[Bucket]:
     """The trainable parameters' buckets, in the order in which the forward pass needs them.
 
     Vectors are small, so those of all units share a bucket, which comes first.
@@ -29,12 +30,13 @@ def buckets_of(specs: Specs, layout: Layout) -> list[Bucket]:
         param = spec.param
         if not param.trainable:
             continue
+        group = optimizer_group(spec, optimizer)
         # A tied matrix has a bucket to itself, so that ZeRO cuts it at the same places on both of its stages.
-        key = (param.reduce_over, param.optimizer_group, spec.tied)
+        key = (param.reduce_over, group, spec.tied)
         bucket = filling.get(key)
-        is_vector = param.optimizer_group == VECTORS
+        is_vector = group == VECTORS
         if bucket is None or (bucket.size >= BUCKET_ELEMENTS and spec.unit not in bucket.units and not is_vector):
-            bucket = filling[key] = Bucket(param.reduce_over, param.optimizer_group)
+            bucket = filling[key] = Bucket(param.reduce_over, group)
             buckets.insert(0 if is_vector else len(buckets), bucket)
         bucket.starts[name] = bucket.size
         bucket.units.add(spec.unit)

@@ -17,7 +17,8 @@ from megalm.distributed.sharding import VECTORS, WEIGHT
 from megalm.optim.backend import Backend, BackendConfig, frozen_parameters
 from megalm.optim.buckets import Bucket, buckets_of
 from megalm.optim.grad_sync import Fragment, GradSync
-from megalm.optim.optimizers import EXP_AVG, EXP_AVG_SQ, GradScale, optimizer_for
+from megalm.optim.muon.update import ShardedMuon
+from megalm.optim.optimizers import EXP_AVG, EXP_AVG_SQ, HIDDEN, MOMENTUM, GradScale, Muon, optimizer_for
 
 
 class FlatBucket:
@@ -68,6 +69,11 @@ class FlatBucket:
 
     def step(self, lr: float, number: Tensor, scale: GradScale) -> None:
         """Updates this rank's shard of the weights, starts to share it, and clears the gradients."""
+        if isinstance(self.optimizer, Muon):  # It has already updated the master weights, of all buckets together.
+            self.cast()
+            self.start_all_gather()
+            self.gradients.zero_()
+            return
         moments = self.state[EXP_AVG], self.state[EXP_AVG_SQ]
         step = self.optimizer.step(lr, number, scale)
         self.adamw(self.master, self.gradient_shard, *moments, step, self.cast_shard, zero_grad=True)
@@ -92,7 +98,8 @@ class FlatBucket:
 
 class NativeBackend(Backend):
     def __init__(self, config: BackendConfig) -> None:
-        self.buckets = [FlatBucket(bucket, config) for bucket in buckets_of(config.specs, config.mesh.layout)]
+        layouts = buckets_of(config.specs, config.mesh.layout, config.optimizer.optimizer)
+        self.buckets = [FlatBucket(bucket, config) for bucket in layouts]
         self.gradients: dict[str, Tensor] = {}
         self.vectors: list[tuple[nn.Parameter, Tensor]] = []  # Norm weights and biases, each with its fp32 gradient.
         parameters = frozen_parameters(config)
@@ -107,6 +114,11 @@ class NativeBackend(Backend):
         super().__init__(config, parameters)
         fragments = [fragment for bucket in self.buckets for fragment in bucket.fragments(bucket.gradient_shard)]
         self.grad_sync = GradSync(fragments, config.mesh)
+        hidden = [bucket for bucket in self.buckets if bucket.layout.optimizer_group == HIDDEN]
+        masters = [fragment for bucket in hidden for fragment in bucket.fragments(bucket.master)]
+        momenta = [fragment for bucket in hidden for fragment in bucket.fragments(bucket.state[MOMENTUM])]
+        self.muon = ShardedMuon(config, masters, momenta) if hidden else None
+        self.muon_gradients = [part.flat for bucket in hidden for part in bucket.fragments(bucket.gradient_shard)]
         self.steps = torch.zeros((), dtype=torch.float32, device=config.mesh.device)  # The updates made so far.
         self.wgrad_store = WeightGradStore()
         # A single replica has no gradient reduction to start during the backward pass.
@@ -171,6 +183,8 @@ class NativeBackend(Backend):
         self._wait()
         norm, scale = self.grad_sync.finalize(loss_scale, self.config.optimizer.clip_grad)
         self.steps += 1 - scale.found_inf
+        if self.muon:
+            self.muon.step(self.muon_gradients, lr, scale)
         for bucket in self.buckets:
             bucket.step(lr, self.steps, scale)
         self.unreduced = list(self.buckets)

@@ -103,10 +103,13 @@ class Candidate:
 
     def parameters(self, rank: int) -> int:
         """The parameters of a pipeline rank, with their buckets' padding."""
-        pp = self.layout.pp
-        counts = map(sum, zip(*self.stage_layers[rank::pp], strict=True))
-        layers = sum(count * kind.parameters for count, kind in zip(counts, self.layer_kinds, strict=True))
-        return layers + _end_parameters(self.problem.spec, self.layout.tp, rank == 0, rank == pp - 1)
+        ends = _end_parameters(self.problem.spec, self.layout.tp, rank == 0, rank == self.layout.pp - 1)
+        return self.layer_parameters(rank) + ends
+
+    def layer_parameters(self, rank: int) -> int:
+        """Those of a pipeline rank's parameters that are in its layers."""
+        counts = map(sum, zip(*self.stage_layers[rank :: self.layout.pp], strict=True))
+        return sum(count * kind.parameters for count, kind in zip(counts, self.layer_kinds, strict=True))
 
     def extreme_ranks(self) -> list[int]:
         """The pipeline ranks that may need the most memory: of those with the same layers, the first and the last."""

@@ -4,8 +4,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from megalm.distributed.pipeline.schedules import BACKWARD, FORWARD, ORDERS, WEIGHTS
-from megalm.distributed.sharding import MATRICES
-from megalm.optim.optimizers import optimizer_for
+from megalm.optim.optimizers import AdamW, Muon
+from megalm.plan import muon
 from megalm.plan.candidate import Candidate, LayerSizes
 
 LARGEST_BUCKET = 2e8  # The most elements that DeepSpeed reduces at once.
@@ -57,7 +57,8 @@ def state_bytes(candidate: Candidate, rank: int) -> tuple[float, float, float]:
     gradients = 4 * (shard if zero > 1 else full)
     if machine.gpu and settings.layout.offload_optimizer:
         return weights, gradients if zero < 2 else 0.0, 0.0
-    fp32_tensors = len(optimizer_for(MATRICES, settings.optimizer).state_names)
+    hidden = muon.hidden_share(candidate, rank)
+    fp32_tensors = hidden * len(Muon.state_names) + (1 - hidden) * len(AdamW.state_names)
     if machine.itemsize < 4 or (candidate.deepspeed and zero < 3):
         fp32_tensors += 1  # The master weights.
     return weights, gradients, 4 * fp32_tensors * (shard if zero else full)
@@ -146,7 +147,9 @@ def _activations(candidate: Candidate, rank: int, kinds: list[LayerBytes]) -> fl
     # After three rounds of micro-batches a schedule only repeats itself.
     passes = _fullest_passes(candidate.schedule, pp, min(candidate.micro_batches, 3 * pp), candidate.chunks, rank)
     peak = max(sum(map(float.__mul__, counts, saved + wgrad)) + during[action] for action, counts in passes)
-    return buffers.always + max(peak + (2 * hidden if pp > 1 else 0), buffers.updating)
+    return buffers.always + max(
+        peak + (2 * hidden if pp > 1 else 0), buffers.updating + muon.buffer_bytes(candidate, rank)
+    )
 
 
 def _logits(candidate: Candidate) -> float:

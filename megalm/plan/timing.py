@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from megalm.distributed.pipeline.schedules import BACKWARD, FORWARD, WEIGHTS, compute_orders, finish_times
 from megalm.models.spec import model_flops
+from megalm.plan import muon
 from megalm.plan.candidate import Candidate, LayerSizes
 from megalm.plan.machine import HOST_LINK
 
@@ -176,6 +177,7 @@ def _optimizer_step(candidate: Candidate, costs: list[Passes]) -> float:
     reduce = _dp_collective(candidate, "reduce_scatter" if zero else "all_reduce", 4 * parameters) * (zero < 2)
     all_gather = _dp_collective(candidate, "all_gather", machine.itemsize * parameters) * (zero in (1, 2))
     seconds = (ADAM_BYTES * own + 4 * (own if zero > 1 else parameters)) / machine.bandwidth
+    seconds += muon.step_seconds(candidate)
     if problem.settings.layout.offload_optimizer and machine.gpu:
         trips = candidate.micro_batches if zero > 1 else 1
         seconds += own * (ADAM_BYTES / HOST_ADAM_BANDWIDTH + (4 * trips + machine.itemsize) / HOST_LINK)

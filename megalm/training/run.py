@@ -119,6 +119,7 @@ def resolve_run(
         config = replace(config, bos_token_id=None, eos_token_ids=(vocabulary.eod,), pad_token_id=None)
     trained = configure(_with_new_rows(config, vocabulary, start) if vocabulary else config)
     _check_start(settings, start, trained if start.resume else config, trained)
+    _check_same_optimizer(settings, start)
     export_notices = _check_export(settings, trained, vocabulary)
     _check_vocabulary(vocabulary, trained, start)
     resolved = resolve_settings(settings, trained, seq_length, world)
@@ -196,6 +197,19 @@ def _check_export(settings: Settings, config: ModelConfig, vocabulary: Vocabular
     except UserError as error:
         raise UserError(f"--export-to cannot be written: {error} Or drop --export-to.") from None
     return export_warnings(vocabulary.files if vocabulary else {}, config.arch)
+
+
+def _check_same_optimizer(settings: Settings, start: Start) -> None:
+    """Refuses to load one optimizer's state into another."""
+    if start.source is None or not (start.resume or settings.start.init_optimizer):
+        return
+    stored = start.source.state["settings"].get("optimizer", "adam") if start.source.state else "adam"
+    if stored != settings.optimizer.optimizer:
+        afresh = "start a new run with --init-from and another --save" if start.resume else "drop --init-optimizer"
+        raise UserError(
+            f"{start.source.folder} has the state of --optimizer {stored}, which {settings.optimizer.optimizer} cannot "
+            f"use. Give --optimizer {stored}, or {afresh}, to take only the weights."
+        )
 
 
 def _check_start(settings: Settings, start: Start, config: ModelConfig, trained: ModelConfig) -> None:

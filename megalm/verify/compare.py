@@ -20,7 +20,7 @@ from megalm.distributed.sharding import WEIGHT, TensorShard
 from megalm.errors import UserError
 from megalm.models.initialization import initialise
 from megalm.models.spec import global_shapes, model_spec
-from megalm.optim.optimizers import EXP_AVG
+from megalm.optim.optimizers import EXP_AVG, MOMENTUM
 from megalm.tasks.pretrain.data import open_corpus
 from megalm.training.loader import Loader
 from megalm.training.model import Model
@@ -78,12 +78,15 @@ def unsharded_start(run: Run, weights: str | None, device: torch.device) -> dict
     return {shard.name: shard.view for shard in shards}
 
 
-def assemble(model: Model, kind: str) -> tuple[dict[str, Tensor], list[str]]:
-    """The unsharded tensors, on rank 0 only, and on every rank the faults in how they are sharded."""
+def assemble(model: Model, *kinds: str) -> tuple[dict[str, Tensor], list[str]]:
+    """The unsharded tensors, on rank 0 only, and on every rank the faults in how they are sharded.
+
+    Each parameter must have exactly one of the `kinds`.
+    """
     host = model.mesh.host
     mine = defaultdict(list)
     for shard in model.backend.shards():
-        if shard.kind == kind:
+        if shard.kind in kinds:
             mine[shard.name].append(shard)
     shapes, wholes, counts = global_shapes(model.config), {}, []
     for name, shape in shapes.items():
@@ -152,7 +155,7 @@ def compare(device: torch.device, run: Run[VerifySettings, Trial]) -> None:
                     break
                 scale /= 2
             loss = objective.metrics(read_sums([outcome.sums], objective, model.mesh)[0])["loss"]
-            (weights, held), (moments, _) = assemble(model, WEIGHT), assemble(model, EXP_AVG)
+            (weights, held), (moments, _) = assemble(model, WEIGHT), assemble(model, EXP_AVG, MOMENTUM)
             faults = []
             if reference:
                 checks = reference.step(read(samples), scale, Observed(loss, norm, weights, moments))

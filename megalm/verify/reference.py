@@ -14,6 +14,8 @@ from torch import Tensor
 from megalm.config.settings import OptimizerFlags
 from megalm.data.example import Example
 from megalm.models.config import ModelConfig
+from megalm.optim.optimizers import Muon
+from megalm.verify.muon import muon_update
 from megalm.verify.plain import PlainDecoder
 
 Tensors = Mapping[str, Tensor]
@@ -46,12 +48,12 @@ class Check(NamedTuple):
 
 @dataclass(frozen=True)
 class Observed:
-    """The layout's loss and gradient norm in a step, and its unsharded weights and Adam first moments after it."""
+    """The layout's loss and gradient norm in a step, and its unsharded weights and gradient averages after it."""
 
     loss: float
     norm: float
     weights: Tensors
-    moments: Tensors
+    moments: Tensors  # Adam's first moment, or Muon's momentum.
 
 
 class Reference:
@@ -60,9 +62,13 @@ class Reference:
         self.weights = {name: weight.clone() for name, weight in weights.items()}
         self.moments: Tensors = {name: torch.zeros_like(weight) for name, weight in weights.items()}
         decay_all = flags.weight_decay_on == "all"
+        self.muon = Muon.from_flags(flags)
+        matrices = (name for name, weight in weights.items() if name.startswith("layers.") and weight.dim() > 1)
+        self.hidden = set(matrices) if flags.optimizer == "muon" else set()  # The parameters that Muon trains.
         groups = [
             {"params": [weight], "weight_decay": flags.weight_decay if weight.dim() > 1 or decay_all else 0.0}
-            for weight in self.weights.values()
+            for name, weight in self.weights.items()
+            if name not in self.hidden
         ]
         betas = (flags.adam_beta1, flags.adam_beta2)
         self.optimizer = torch.optim.AdamW(groups, flags.lr, betas, flags.adam_eps, foreach=False)
@@ -81,13 +87,16 @@ class Reference:
             allowed = max(tolerance * _norm(exact), ROUNDING_MARGIN * rounding) + slack
             return Check(what, name, _norm(actual - exact), allowed, _norm(exact))
 
-        # Recover the clipped gradient from the change in Adam's first moment, which every optimizer backend keeps.
-        beta = self.flags.adam_beta1
+        # Recover the clipped gradient from the change in its moving average, which every optimizer backend keeps.
+        betas = {name: self.muon.momentum if name in self.hidden else self.flags.adam_beta1 for name in self.weights}
         limit = self.flags.clip_grad
         moments = observed.moments
-        clipped = {name: (moments[name].double() - beta * m.double()) / (1 - beta) for name, m in self.moments.items()}
+        clipped = {
+            name: (moments[name].double() - beta * self.moments[name].double()) / (1 - beta)
+            for name, beta in betas.items()
+        }
         unclip = max(1.0, (observed.norm + 1e-6) / limit) if limit else 1.0
-        slack = {name: 2 * ULP * _norm(moment) * unclip / (1 - beta) for name, moment in moments.items()}
+        slack = {name: 2 * ULP * _norm(moment) * unclip / (1 - betas[name]) for name, moment in moments.items()}
         checks = [
             check("gradient", name, clipped[name] * unclip, gradients[name], rounded_grads[name], slack[name])
             for name in reversed(self.weights)
@@ -119,11 +128,32 @@ class Reference:
         self.optimizer.step()
         checks = []
         for name, weight in self.weights.items():
-            size = _norm(weight - before[name])
-            allowed = UPDATE_TOLERANCE * size + 2 * ULP * _norm(weight)
-            checks.append(Check("update", name, _norm(actual[name] - weight), allowed, size))
+            if name in self.hidden:
+                checks += self._check_muon(name, gradients[name], actual[name])
+            else:
+                size = _norm(weight - before[name])
+                allowed = UPDATE_TOLERANCE * size + 2 * ULP * _norm(weight)
+                checks.append(Check("update", name, _norm(actual[name] - weight), allowed, size))
             weight.copy_(actual[name])  # Adopt the layout's weights, so rounding error does not accumulate.
         return checks
+
+    def _check_muon(self, name: str, gradient: Tensor, actual: Tensor) -> list[Check]:
+        """Check the whole update, and then its part along the momentum's large singular values.
+
+        The iterations amplify rounding where those are small, so in 16 bits only the second check is tight.
+        """
+        lr, weight, momentum = self.flags.lr, self.weights[name], self.moments[name]
+        dtypes = (PRECISIONS[self.dtype][0], torch.float32 if self.dtype == torch.float32 else torch.bfloat16)
+        exact, rounded = (lr * muon_update(self.muon, gradient, momentum, dtype) for dtype in dtypes)
+        change = exact + lr * self.flags.weight_decay * weight
+        differences = (actual - (weight - change), rounded - exact, change)
+        unit = momentum / max(_norm(momentum), 1e-30)
+        along = [x @ unit.T if unit.shape[0] <= unit.shape[1] else unit.T @ x for x in differences]
+        slack = 2 * ULP * _norm(weight)
+        return [
+            Check("update", name, error, max(UPDATE_TOLERANCE * size, ROUNDING_MARGIN * rounding) + slack, size)
+            for error, rounding, size in (map(_norm, differences), map(_norm, along))
+        ]
 
 
 def _norm(tensor: Tensor) -> float:

@@ -81,9 +81,9 @@ def test_a_step_that_was_asked_for_has_no_substitute(run):
 
 def test_a_newer_format_is_refused_and_left_alone(run):
     index = run / "step-00000010" / "index.json"
-    index.write_text(json.dumps(json.loads(index.read_text()) | {"version": 2}))
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"version": 3}))
     for attempt in (lambda: newest_intact(run, Group(), True), lambda: peek(run)):
-        with pytest.raises(UserError, match=r"version 2.*Upgrade"):
+        with pytest.raises(UserError, match=r"version 3.*Upgrade"):
             attempt()
     assert names_in(run) == ["step-00000009", "step-00000010"]
 

@@ -77,10 +77,12 @@ def test_one_of_several_ranks(monkeypatch, capfd, task, status):
     assert re.match(r"error: rank 1 .*memory.*--micro-batch-size than 2.*--zero-stage 2", only_line(capfd))
 
 
-def test_a_model_that_cannot_fit_is_refused_before_it_is_built(monkeypatch, capfd):
+@pytest.mark.parametrize(("optimizer", "gib"), [("adam", "38,401"), ("muon", "28,801")])  # 16 and 12 bytes a parameter.
+def test_a_model_that_cannot_fit_is_refused_before_it_is_built(monkeypatch, capfd, optimizer, gib):
     monkeypatch.setattr(train, "launch", lambda *_, **__: pytest.fail("the ranks were started"))
-    assert main(f"{PRETRAIN} --hidden-size 32768 --num-attention-heads 256 --num-layers 200".split()) == 2
-    assert re.match(r"error: the run would run out of memory: .* 38,401\.\d GiB.*megalm plan", only_line(capfd))
+    model = "--hidden-size 32768 --num-attention-heads 256 --num-layers 200"
+    assert main(f"{PRETRAIN} {model} --optimizer {optimizer}".split()) == 2
+    assert re.match(rf"error: the run would run out of memory: .* {gib}\.\d GiB.*megalm plan", only_line(capfd))
 
 
 @pytest.mark.parametrize(

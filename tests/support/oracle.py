@@ -72,10 +72,10 @@ def adamw_for(model, lr=1e-2, eps=1e-3, weight_decay=0.1, **options):
     return torch.optim.AdamW(groups, lr=lr, eps=eps, **options)
 
 
-def reference_steps(model, examples, size=8, clip=1.0, loss=loss_of):
+def reference_steps(model, examples, size=8, clip=1.0, loss=loss_of, optimizer_for=adamw_for):
     """The oracle for `run_steps` under its common flags."""
     model = copy.deepcopy(model)
-    optimizer, result = adamw_for(model), Result([], [], {}, {})
+    optimizer, result = optimizer_for(model), Result([], [], {}, {})
     for start in range(0, len(examples), size):
         value = loss(model, examples[start : start + size])
         value.backward()

@@ -14,7 +14,7 @@ from megalm.data.batch import pack
 from megalm.data.example import Example
 from megalm.distributed.sharding import WEIGHT, TensorShard
 from megalm.models.spec import global_shapes
-from megalm.optim.optimizers import EXP_AVG, EXP_AVG_SQ
+from megalm.optim.optimizers import EXP_AVG, EXP_AVG_SQ, MOMENTUM
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tasks.pretrain.data import outline, prepare
 from megalm.tasks.pretrain.task import Pretrain
@@ -137,10 +137,10 @@ def run_steps(flags, examples, loss_scale=1.0, **options):
     assert all(other == losses[0] for other in losses) and all(
         np.array_equal(o, norms[0], equal_nan=True) for o in norms
     )
-    # After one step Adam's first moment is (1 - beta1) x the gradient, on every back end.
-    gradients = {
-        name: moment / (1 - job.settings.optimizer.adam_beta1) for name, moment in assemble(first)[EXP_AVG].items()
-    }
+    # After one step Adam's first moment, like Muon's momentum, is (1 - beta) x the gradient, on every back end.
+    optimizer, state = job.settings.optimizer, assemble(first)
+    betas = {EXP_AVG: optimizer.adam_beta1, MOMENTUM: optimizer.muon.muon_momentum}
+    gradients = {name: mean / (1 - beta) for kind, beta in betas.items() for name, mean in state.get(kind, {}).items()}
     return Result(losses[0], norms[0], gradients, assemble(last)[WEIGHT])
 
 

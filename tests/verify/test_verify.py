@@ -13,6 +13,7 @@ from megalm.errors import UserError
 from megalm.models.initialization import initialise
 from megalm.models.spec import parameter_count
 from megalm.optim import grad_sync, zero
+from megalm.optim.optimizers import Muon
 from megalm.training import loader
 from megalm.verify.plain import PlainDecoder
 from megalm.verify.trial import VerifySettings, prepare_trial
@@ -147,6 +148,18 @@ def everything_decays():
     ParamSpec.optimizer_group = "matrices"
 
 
+def muon_scales_by_the_shard():
+    factor = Muon.factor
+    build = zero.ShardedMuon.__init__
+
+    def with_halved_shapes(self, *arguments):
+        Muon.factor = lambda rule, shape: factor(rule, (shape[0] // 2, shape[1]))
+        build(self, *arguments)
+        Muon.factor = factor
+
+    zero.ShardedMuon.__init__ = with_halved_shapes
+
+
 def streams_depend_on_the_rank():
     from megalm.training.model import Model
 
@@ -168,11 +181,33 @@ def streams_depend_on_the_rank():
         (mask_dropped, "--reset-attention-mask", "step 1. First, the gradient of norm.bias "),
         (bias_added_on_every_rank, "--tp 2", "step 1. First, the gradient of norm.bias "),
         (everything_decays, "", "step 1. First, the update of layers.0.attention_norm.weight "),
+        (muon_scales_by_the_shard, "--tp 2 --optimizer muon", "step 1. First, the update of layers.0.mlp.up.weight "),
+        pytest.param(
+            muon_scales_by_the_shard,
+            "--optimizer muon --bf16",
+            "the update of layers.0.mlp.up.weight ",
+            marks=pytest.mark.slow,
+        ),
         (streams_depend_on_the_rank, "--pp 2", "before the first step. First, the ranks' copies of embedding.weight "),
     ],
 )
 def test_faults_are_named(fault, flags, named):
     assert named in str(verdict(SMALL + flags, fault))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--tp 2 --pp 2 --dp 2",
+        "--arch llama --bf16 --tp 2 --no-muon-nesterov --muon-scale-mode unit_rms_norm",
+        "--fp16 --dp 2 --deepspeed --zero-stage 3 --muon-momentum 0.5",
+    ],
+)
+def test_muon_agrees(flags):
+    if "--deepspeed" in flags:
+        pytest.importorskip("deepspeed")
+    assert verdict(f"{SMALL} --optimizer muon {flags}") == 0
 
 
 @pytest.mark.slow

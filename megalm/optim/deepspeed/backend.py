@@ -1,6 +1,6 @@
 """The DeepSpeed back end. DeepSpeed reduces over DP x CP, shards and offloads; megalm finalises and updates."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -15,7 +15,17 @@ from megalm.optim.backend import Backend, BackendConfig
 from megalm.optim.deepspeed.engine import DataParallelUnit, deepspeed_config, initialize_deepspeed, start_engine
 from megalm.optim.deepspeed.partitions import Gatherer, GroupPartitions, ParameterPartitions, Units, stage3_partitions
 from megalm.optim.grad_sync import CoalescedAllReduce, Fragment, GradSync
-from megalm.optim.optimizers import EXP_AVG, EXP_AVG_SQ, GradScale, optimizer_for
+from megalm.optim.muon.update import ShardedMuon
+from megalm.optim.optimizers import (
+    EXP_AVG,
+    EXP_AVG_SQ,
+    HIDDEN,
+    MOMENTUM,
+    AdamW,
+    GradScale,
+    optimizer_for,
+    optimizer_group,
+)
 
 
 class DeepSpeedWeights(Backend):
@@ -112,19 +122,22 @@ class _OptimizerAdapter(torch.optim.Optimizer):
     scale: GradScale
 
     def __init__(self, weights: DeepSpeedWeights) -> None:
+        flags = weights.config.optimizer
         # A tied embedding is a group of its own, so that ZeRO cuts it at the same places on both of its stages.
         groups: dict[tuple[str, bool], list[Tensor]] = {}
         for name, spec in weights.config.specs.items():
             if spec.param.trainable:
-                groups.setdefault((spec.param.optimizer_group, spec.tied), []).append(weights.parameters[name])
-        flags = weights.config.optimizer
+                groups.setdefault((optimizer_group(spec, flags.optimizer), spec.tied), []).append(
+                    weights.parameters[name]
+                )
         self.adamw = weights.config.kernels.adamw
         self.steps = torch.zeros((), dtype=torch.float32, device=weights.mesh.device)  # The updates made so far.
         super().__init__([{"params": held, "rule": optimizer_for(key[0], flags)} for key, held in groups.items()], {})
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
+        """Applies AdamW. Muon needs all groups at once, so the back end has already applied it."""
+        for group in (group for group in self.param_groups if isinstance(group["rule"], AdamW)):
             for master in group["params"]:
                 state = self.state[master]
                 scale = GradScale(*(scalar.to(master.device) for scalar in self.scale))
@@ -158,6 +171,16 @@ class DeepSpeedBackend(DeepSpeedWeights):
         for master, group in zip(self.partitions.masters, self.partitions.group_numbers, strict=True):
             rule = self.optimizer.param_groups[group]["rule"]
             self.optimizer.state[master] = {name: torch.zeros_like(master) for name in rule.state_names}
+        self.muon = None
+        if config.optimizer.optimizer == "muon":
+            masters = self._hidden(fragment for kind, fragment in self._fragments() if kind == WEIGHT)
+            momenta = self._hidden(fragment for kind, fragment in self._fragments() if kind == MOMENTUM)
+            self.muon = ShardedMuon(config, masters, momenta)
+
+    def _hidden(self, fragments: Iterable[Fragment]) -> list[Fragment]:
+        """The fragments that Muon trains, without the empty ones."""
+        trained = (fragment for fragment in fragments if fragment.spec.param.trainable and len(fragment.flat))
+        return [fragment for fragment in trained if optimizer_group(fragment.spec, "muon") == HIDDEN]
 
     def backward(self, output: Tensor, grad: Tensor | None, finished: list[str], defer: bool) -> list[WgradWork]:
         assert not defer, "ZeRO needs each weight's gradient within the backward pass"
@@ -185,6 +208,8 @@ class DeepSpeedBackend(DeepSpeedWeights):
         clip = self.config.optimizer.clip_grad
         self.norm, self.optimizer.scale = GradSync(gradients, mesh).finalize(self.loss_scale, clip)
         self.optimizer.steps += 1 - self.optimizer.scale.found_inf
+        if self.muon:
+            self.muon.step([part.flat for part in self._hidden(gradients)], self.optimizer.lr, self.optimizer.scale)
         return self.norm
 
     def _gradients(self) -> Iterator[Fragment]:

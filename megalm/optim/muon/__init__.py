@@ -1,0 +1,1 @@
+"""Muon on sharded matrices: each is gathered on one rank, orthogonalised there, and sent back."""
