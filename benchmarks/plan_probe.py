@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from megalm.cli.parser import parse
 from megalm.data.pretraining.masks import Row, make_example
-from megalm.distributed.collectives import host_all_reduce
+from megalm.distributed.host import host_all_reduce
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tasks.pretrain.data import outline
 from megalm.training.loader import Loader

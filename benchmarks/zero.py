@@ -55,7 +55,7 @@ def _measure(rank: int, words: list[str], folder: str) -> None:
 
     from megalm.cli.parser import parse
     from megalm.data.example import Example
-    from megalm.distributed.collectives import host_all_reduce
+    from megalm.distributed.host import host_all_reduce
     from megalm.models.spec import parameter_count
     from megalm.tasks.pretrain.config import PretrainSettings
     from megalm.tasks.pretrain.data import outline

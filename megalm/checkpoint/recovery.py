@@ -8,7 +8,7 @@ from megalm.checkpoint.format import open_step
 from megalm.checkpoint.run_folder import candidates, first_intact
 from megalm.checkpoint.source import ModelSource
 from megalm.checkpoint.tensor_files import Damaged
-from megalm.distributed.collectives import on_all_ranks, on_rank_zero
+from megalm.distributed.host import on_all_ranks, on_rank_zero
 from megalm.distributed.mesh import Group
 from megalm.errors import UserError
 from megalm.files import fsync

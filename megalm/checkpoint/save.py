@@ -21,8 +21,8 @@ from megalm.checkpoint.format import INDEX, MODEL, Json, build_index
 from megalm.checkpoint.lock import Lease
 from megalm.checkpoint.run_folder import DISK_FULL, how_to_go_on, partial_folder, prune, step_folder
 from megalm.checkpoint.tensor_files import bytes_of, dtype_name, header, plain_name, write_file
-from megalm.distributed.collectives import on_all_ranks, on_rank_zero
-from megalm.distributed.mesh import Group
+from megalm.distributed.host import host_barrier, on_all_ranks, on_rank_zero
+from megalm.distributed.mesh import Group, host_group
 from megalm.distributed.sharding import WEIGHT, TensorShard
 from megalm.errors import UserError
 from megalm.files import fsync
@@ -106,8 +106,8 @@ class Checkpointer:
         self._failure: Exception | None = None
         self._token, self.notices = on_rank_zero(host, self._take_lease)
         # The writer thread has its own process group, so that its collectives cannot interleave with training's.
-        handle = dist.new_group(list(host.ranks), timeout=WRITE_TIMEOUT, backend="gloo") if host.size > 1 else None
-        self._group = replace(host, handle=handle)
+        self._group = host_group(host.size, WRITE_TIMEOUT)
+        host_barrier(self._group)  # Connects it now: connecting reads the store, which the main thread may hold later.
 
     def prepare(self, shards: Iterable[TensorShard]) -> None:
         """Allocates and touches the staging buffers, so that the first checkpoint stalls no longer than later ones."""

@@ -1,6 +1,5 @@
 """Collectives over a Group. Those on tensors work along dimension 0, start at once, and give their result on `wait`."""
 
-import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megalm.distributed.mesh import Group, Mesh
-from megalm.errors import UserError
 
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -116,45 +114,9 @@ class Collective(torch.autograd.Function):
         return ctx.collective(grad, ctx.mesh), None, None, None
 
 
-def host_all_reduce(values: Any, host: Group, largest: bool = False) -> np.ndarray:
-    """All-reduces numbers over gloo, by sum or by maximum, without touching the device."""
+def all_reduce_numbers(values: Any, mesh: Mesh) -> np.ndarray:
+    """Sums the hosts' numbers over all ranks, on the devices' network. The host waits for the device."""
     array = np.array(values, dtype=np.float64)
-    if host.size > 1:
-        dist.all_reduce(torch.from_numpy(array), dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, host.handle)
-    return array
-
-
-def on_all_ranks(group: Group, work: Callable[[], Any], first_only: bool = False) -> list[Any]:
-    """Calls `work` on every rank, and all-gathers the results as JSON. If any raises a UserError, all ranks raise it.
-
-    With `first_only` the results are gathered on rank 0 alone, and the other ranks get an empty list.
-    """
-    try:
-        failed, message = False, json.dumps(work())
-    except UserError as error:
-        failed, message = True, json.dumps(str(error))
-    data = torch.frombuffer(bytearray(message.encode()), dtype=torch.uint8)
-    headers = _gather(group, torch.tensor([failed, len(data)], device="cpu"))
-    failures, sizes = torch.stack(headers).T.tolist()
-    padded = torch.cat([data, data.new_zeros(max(sizes) - len(data))])
-    received = _gather(group, padded, first_only and not any(failures))
-    results = [json.loads(row[:size].numpy().tobytes()) for row, size in zip(received, sizes, strict=False)]
-    if any(failures):
-        raise UserError(results[failures.index(1)])
-    return results
-
-
-def on_rank_zero(group: Group, work: Callable[[], Any]) -> Any:
-    """Calls `work` on rank 0 only. Every rank gets its result, or raises its UserError."""
-    return on_all_ranks(group, lambda: work() if group.rank == 0 else None)[0]
-
-
-def _gather(group: Group, mine: torch.Tensor, first_only: bool = False) -> list[torch.Tensor]:
-    if group.size == 1:
-        return [mine]
-    received = [] if first_only and group.rank else [torch.empty_like(mine) for _ in group.ranks]
-    if first_only:
-        dist.gather(mine, received or None, dst=group.ranks[0], group=group.handle)
-    else:
-        dist.all_gather(received, mine, group=group.handle)
-    return received
+    if mesh.world.size == 1 or not array.size:
+        return array
+    return all_reduce(torch.from_numpy(array).to(mesh.device), mesh.world).wait().cpu().numpy()

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from itertools import count
 from typing import Any
 
 import torch
@@ -60,6 +61,8 @@ class Group:
     handle: dist.ProcessGroup | None = None  # None for a group of one rank.
     stopwatch: Stopwatch = field(default_factory=lambda: Stopwatch(torch.device("cpu")))
     role: str = ""  # What the group is for. Profiles and NCCL's errors show it.
+    tag: int = 0  # Each thread that uses a host group marks its messages with a tag of its own.
+    unused_tags: Iterator[int] = field(default_factory=lambda: count(1), compare=False)
 
     @property
     def size(self) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megalm.data.batch import Batch, pack
 from megalm.data.example import Example, texts_apart
-from megalm.distributed.collectives import all_reduce, host_all_reduce
+from megalm.distributed.collectives import all_reduce, all_reduce_numbers
 from megalm.distributed.mesh import Mesh
 from megalm.models.heads import LMHead, ScalarHead
 from megalm.training.model import Model
@@ -36,12 +36,12 @@ def gather_rows(mesh: Mesh, results: Mapping[int, np.ndarray], count: int) -> li
     `results` maps this DP rank's rows to vectors of any length. Only the output ranks' are read, so each counts once.
     """
     results = results if is_output_rank(mesh) else {}
-    lengths = host_all_reduce([len(results.get(row, ())) for row in range(count)], mesh.host)
+    lengths = all_reduce_numbers([len(results.get(row, ())) for row in range(count)], mesh)
     offsets = np.cumsum([0, *lengths], dtype=np.int64)
     joined = np.zeros(offsets[-1])
     for row, values in results.items():
         joined[offsets[row] : offsets[row + 1]] = values
-    joined = host_all_reduce(joined, mesh.host)
+    joined = all_reduce_numbers(joined, mesh)
     return [joined[start:stop] for start, stop in pairwise(offsets)]
 
 
@@ -60,7 +60,8 @@ def forward_rows(model: Model, micro_batches: Sequence[Sequence[Example]], tempe
     field = "labels" if labels else "extras"
     groups = [[replace(example, **{field: next(indices)}) for example in group] for group in micro_batches]
     # ZeRO-3 all-gathers weights in every pass, so all DP ranks must run the same number of micro-batches.
-    groups += [[]] * (int(host_all_reduce([len(groups)], mesh.host, largest=True)[0]) - len(groups))
+    counts = all_reduce_numbers(len(groups) * (np.arange(mesh.world.size) == mesh.world.rank), mesh)
+    groups += [[]] * (int(counts.max()) - len(groups))
 
     def read_head(head: LMHead | ScalarHead, hidden: Tensor, batch: Batch) -> Tensor:
         if isinstance(head, ScalarHead):

@@ -5,7 +5,7 @@ import traceback
 import torch
 import torch.distributed as dist
 
-from megalm.distributed.environ import temporary_environ
+from megalm.distributed.environ import CONNECT_ON_FIRST_USE, temporary_environ, unless_set
 from megalm.errors import UserError
 from megalm.launch import cpu
 from megalm.launch.environment import LaunchSpec, Ranks, gpus_bound_to_tasks, variables_of
@@ -22,7 +22,7 @@ def run(spec: LaunchSpec, ranks: Ranks, store: dist.Store) -> None:
         device = torch.device("cpu")
         cpu.keep_freed_memory()
     cpu_settings = cpu.torch_cpu_settings(ranks, flush_denormals=spec.device_type == "cpu")
-    with temporary_environ(variables_of(ranks)), cpu_settings:
+    with temporary_environ(variables_of(ranks) | unless_set(CONNECT_ON_FIRST_USE)), cpu_settings:
         # No device_id: it would make NCCL serialise all of a group's sends and receives on one communicator.
         backend = "nccl" if spec.device_type == "cuda" else "gloo"
         timeout = spec.timeout + GRACE

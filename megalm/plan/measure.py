@@ -10,15 +10,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from megalm.distributed.collectives import (
-    all_gather,
-    all_reduce,
-    all_to_all,
-    host_all_reduce,
-    receive,
-    reduce_scatter,
-    send,
-)
+from megalm.distributed.collectives import all_gather, all_reduce, all_to_all, receive, reduce_scatter, send
+from megalm.distributed.host import host_all_reduce
 from megalm.distributed.layout import Layout
 from megalm.distributed.mesh import Group, build_mesh
 from megalm.metrics.hardware import cpu_has_bf16

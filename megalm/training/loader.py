@@ -2,14 +2,17 @@
 
 import heapq
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from megalm.data.batch import Batch, pack
 from megalm.data.example import Example
-from megalm.distributed.collectives import host_all_reduce
+from megalm.distributed.host import HostThread, host_all_reduce
+from megalm.distributed.mesh import Group
 from megalm.models.spec import model_flops
 from megalm.training.model import Model
 from megalm.training.objective import Objective
@@ -42,50 +45,79 @@ class Load:
     flops: float
 
 
+class _Share(NamedTuple):
+    examples: list[Example]  # This DP rank's.
+    table: np.ndarray  # A row of `_measure` for each example of the global batch.
+
+
 class Loader:
-    """Prefetches the next step's examples on a thread. Only the main thread runs collectives."""
+    """Reads and balances a global batch on a thread, a step ahead. All ranks must make the same calls."""
 
     def __init__(self, model: Model, objective: Objective, read: Callable[[Sequence[int]], list[Example]]) -> None:
         self.model = model
         self.objective = objective
         self.read = read
-        self._thread = ThreadPoolExecutor(1, "megalm-loader")
-        self._prefetched: tuple[range, Future[dict[int, Example]]] | None = None
+        self._thread = HostThread(model.mesh.host, "loader")
+        self._prefetched: tuple[range, Future[_Share]] | None = None
+
+    def prefetch(self, samples: range) -> Future[_Share]:
+        """Starts on these samples, unless that has been done."""
+        if self._prefetched is None or self._prefetched[0] != samples:
+            self._prefetched = samples, self._thread.submit(partial(self._share, samples))
+        return self._prefetched[1]
 
     def load(self, samples: range, next_samples: range | None = None) -> Load:
-        """All ranks must call this together. `next_samples` are prefetched for the next call."""
-        mesh, dp = self.model.mesh, self.model.mesh.dp
-        prefetched, self._prefetched = self._prefetched, None
-        if prefetched and prefetched[0] == samples:
-            examples = prefetched[1].result()
-        else:
-            examples = self._read(samples[dp.rank :: dp.size])
-
-        # All-reduce each example's FLOPs, tokens and loss weights. One rank of each DP replica contributes its rows.
-        table = np.zeros((len(samples), 2 + self.objective.terms))
-        if mesh.tp.rank == mesh.cp.rank == mesh.pp.rank == 0:
-            for index, example in examples.items():
-                weights = self.objective.weights(example)
-                table[index - samples.start] = [self._flops(example), len(example.tokens), *weights]
-        table = host_all_reduce(table, mesh.host)
-
-        mine = [samples[place] for place in balance_across_ranks(table[:, 0].tolist(), dp.size)[dp.rank]]
-        examples |= self._read([index for index in mine if index not in examples])
+        """The micro-batches of `samples`. `next_samples` are prefetched for the next call."""
+        share = self.prefetch(samples).result()
+        self._prefetched = None
+        load = _packed(self.model, share)
         if next_samples:
-            self._prefetched = next_samples, self._thread.submit(self._read, next_samples[dp.rank :: dp.size])
-        # Every DP rank runs the same number of micro-batches, of padding alone if need be.
-        size = self.model.settings.training.micro_batch_size or 1
-        starts = range(0, -(-len(samples) // dp.size), size)
-        batches = [pack([examples[index] for index in mine[start : start + size]], mesh) for start in starts]
-        flops, tokens, *totals = table.sum(0).tolist()
-        return Load(batches, totals, int(tokens), flops)
+            self.prefetch(next_samples)
+        return load
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        self._thread.close()
+
+    def _share(self, samples: range, host: Group) -> _Share:
+        mesh, dp = self.model.mesh, self.model.mesh.dp
+        table = np.zeros((len(samples), 2 + self.objective.terms))
+        try:
+            examples = self._read(samples[dp.rank :: dp.size])
+            if mesh.tp.rank == mesh.cp.rank == mesh.pp.rank == 0:  # One rank of each DP replica gives its rows.
+                for index, example in examples.items():
+                    table[index - samples.start] = _measure(self.model, self.objective, example)
+        finally:
+            # The run may stop before it needs this batch, and then a failed read must not leave other ranks waiting.
+            table = host_all_reduce(table, host)
+        mine = [samples[row] for row in _own_rows(table, dp)]
+        examples |= self._read([index for index in mine if index not in examples])
+        return _Share([examples[index] for index in mine], table)
 
     def _read(self, indices: Sequence[int]) -> dict[int, Example]:
         return dict(zip(indices, self.read(indices), strict=True)) if indices else {}
 
-    def _flops(self, example: Example) -> float:
-        squares = float(np.square(np.diff(example.offsets), dtype=np.float64).sum())
-        return model_flops(self.model.config, len(example.tokens), squares, int(np.count_nonzero(example.weights)))
+
+def load_examples(model: Model, objective: Objective, examples: Sequence[Example]) -> Load:
+    """This DP rank's share of a global batch that every rank holds whole, which needs no collective."""
+    table = np.array([_measure(model, objective, example) for example in examples], np.float64)
+    return _packed(model, _Share([examples[row] for row in _own_rows(table, model.mesh.dp)], table))
+
+
+def _measure(model: Model, objective: Objective, example: Example) -> list[float]:
+    """An example's FLOPs, its tokens, and its weight in each term of the loss."""
+    squares = float(np.square(np.diff(example.offsets), dtype=np.float64).sum())
+    flops = model_flops(model.config, len(example.tokens), squares, int(np.count_nonzero(example.weights)))
+    return [flops, len(example.tokens), *objective.weights(example)]
+
+
+def _own_rows(table: np.ndarray, dp: Group) -> list[int]:
+    return balance_across_ranks(table[:, 0].tolist(), dp.size)[dp.rank]
+
+
+def _packed(model: Model, share: _Share) -> Load:
+    # Every DP rank runs the same number of micro-batches, of padding alone if need be.
+    size = model.settings.training.micro_batch_size or 1
+    starts = range(0, -(-len(share.table) // model.mesh.dp.size), size)
+    batches = [pack(share.examples[start : start + size], model.mesh) for start in starts]
+    flops, tokens, *totals = share.table.sum(0).tolist()
+    return Load(batches, totals, int(tokens), flops)

@@ -70,9 +70,15 @@ class Trainer:
         """Whether no further step will be taken."""
         return self.finished or self.stop_reason is not None
 
+    @property
+    def logged(self) -> bool:
+        """Whether the current step's metrics are logged, for which all ranks wait for each other."""
+        return self.finished or self.progress.step % self.run.settings.reports.log_interval == 0
+
     def fit(self) -> None:
         if not self.finished:
             self.monitor.start()
+            self.task.prefetch(self._next_samples())
         for callback in self.callbacks:
             callback.on_train_start(self)
         self.monitor.restart_clock()
@@ -119,14 +125,11 @@ class Trainer:
             self.say(f"passing over step {progress.step}")
             return
 
-        next_size = 0 if self.finished else batch_size(settings.training, samples.stop)
         lr = self.schedule.lr.at(progress.scheduled_steps, progress.scheduled_samples)
         loss_scale = progress.scale.value if progress.scale else 1.0
-        logged = self.finished or progress.step % settings.reports.log_interval == 0
-        stopwatch.running = logged
+        stopwatch.running = self.logged
         with stopwatch.timing("step"):
-            next_samples = range(samples.stop, samples.stop + next_size)
-            output = self.task.train_step(samples, next_samples, progress.step, lr, loss_scale)
+            output = self.task.train_step(samples, self._next_samples(), progress.step, lr, loss_scale)
         stopwatch.running = False
 
         progress.tokens += output.tokens
@@ -136,10 +139,20 @@ class Trainer:
         if not (progress.scale and self.monitor.overflowed):
             progress.scheduled_steps += 1
             progress.scheduled_samples += len(samples)
-        if logged:
+        if self.logged:
             metrics = self.monitor.interval_metrics()
             for callback in self.callbacks:
                 callback.on_log(self, metrics)
+
+    def _next_samples(self) -> range:
+        """The samples of the next step that is not passed over. Empty if there is none."""
+        flags, start = self.run.settings.training, self.progress.samples
+        for step in range(self.progress.step + 1, self.schedule.last_step + 1):
+            stop = start + batch_size(flags, start)
+            if step not in flags.iterations_to_skip:
+                return range(start, stop)
+            start = stop
+        return range(0)
 
     def _check(self) -> None:
         self.monitor.check()

@@ -6,7 +6,7 @@ from collections import Counter
 
 import torch
 
-from megalm.distributed.collectives import host_all_reduce
+from megalm.distributed.host import host_all_reduce, host_barrier
 from megalm.errors import UserError
 from megalm.metrics.hardware import peak_flops, peak_memory_bytes
 from megalm.training.objective import Metrics
@@ -33,7 +33,7 @@ class Monitor:
 
     def start(self) -> None:
         host = self.mesh.host
-        host_all_reduce([0], host)  # A barrier: ranks that share cores must measure their peak at the same time.
+        host_barrier(host)  # Ranks that share cores must measure their peak at the same time.
         self.peak_flops = float(host_all_reduce([peak_flops(self.mesh.device, self.task.model.dtype)], host)[0])
         self.restart_clock()
 

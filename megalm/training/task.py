@@ -92,6 +92,10 @@ class Task(Objective, Generic[S, D]):
         self.model = model
         self.loader = Loader(model, self, self.examples)
 
+    def prefetch(self, samples: range) -> None:
+        """Reads the first step's samples, so that opening the data is not timed as part of that step."""
+        self.loader.prefetch(samples).result()
+
     def train_step(self, samples: range, next_samples: range, step: int, lr: float, loss_scale: float) -> StepOutput:
         """One optimizer step on these samples. `next_samples` are prefetched meanwhile."""
         start = time.perf_counter()

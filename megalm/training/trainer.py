@@ -9,8 +9,8 @@ import torch
 
 from megalm.checkpoint.run_folder import DISK_FULL, how_to_go_on
 from megalm.checkpoint.source import ModelSource
-from megalm.distributed.collectives import on_all_ranks
-from megalm.distributed.mesh import Mesh, build_mesh
+from megalm.distributed.host import on_all_ranks
+from megalm.distributed.mesh import Mesh, build_mesh, host_group
 from megalm.errors import UserError
 from megalm.metrics.streams import survive_lost_output
 from megalm.training.callbacks.checkpoint import Checkpoint, changed_settings, find_source, open_checkpointer
@@ -29,8 +29,11 @@ from megalm.training.task import Task
 
 
 def mesh_for(run: Run, device: torch.device) -> Mesh:
-    timeout = timedelta(minutes=run.settings.layout.distributed_timeout_minutes) + GRACE
-    return build_mesh(run.layout, device, run.config.num_query_groups, timeout)
+    return build_mesh(run.layout, device, run.config.num_query_groups, _timeout(run))
+
+
+def _timeout(run: Run) -> timedelta:
+    return timedelta(minutes=run.settings.layout.distributed_timeout_minutes) + GRACE
 
 
 def train(device: torch.device, run: Run, task_class: type[Task], callbacks: Sequence[Callback] = ()) -> None:
@@ -69,7 +72,7 @@ def train(device: torch.device, run: Run, task_class: type[Task], callbacks: Seq
 
 def train_unless_intact(device: torch.device, run: Run, task_class: type[Task]) -> None:
     """Trains again unless the finished run's last checkpoint is intact. A launcher's ranks verify it together."""
-    host = mesh_for(run, device).host
+    host = host_group(run.layout.world, _timeout(run))
     if not all(on_all_ranks(host, lambda: result_is_intact(run, host.rank, host.size))):
         train(device, run, task_class)
     elif host.rank == 0:

@@ -13,7 +13,8 @@ from torch import Tensor
 from megalm.checkpoint.load import open_model
 from megalm.data.example import Example
 from megalm.data.pretraining.masks import Row, make_example
-from megalm.distributed.collectives import all_reduce, host_all_reduce, on_rank_zero
+from megalm.distributed.collectives import all_reduce
+from megalm.distributed.host import host_all_reduce, on_rank_zero
 from megalm.distributed.mesh import Group
 from megalm.distributed.seeds import derive_seed
 from megalm.distributed.sharding import WEIGHT, TensorShard

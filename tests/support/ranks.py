@@ -99,6 +99,7 @@ def _serve(connection):
 def _adopt(environment, folder, path, preload, name, file):
     os.environ.clear()
     os.environ.update(environment, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
+    os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")  # As on megalm's own ranks.
     os.chdir(folder)
     sys.path[:] = path
     for other in preload:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from megalm.distributed.collectives import host_all_reduce
+from megalm.distributed.host import host_all_reduce
 from megalm.distributed.mesh import Mesh
 from megalm.distributed.overlap.chunks import Overlap, overlap_for
 from megalm.distributed.overlap.passes import ColumnPasses, RowPasses

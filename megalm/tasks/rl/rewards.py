@@ -42,7 +42,7 @@ class RewardFunction(NamedTuple):
 
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[np.ndarray]) -> np.ndarray:
         """Every rank passes all the rows and gets all the scores. With no rows, the function is only imported."""
-        from megalm.distributed.collectives import on_all_ranks
+        from megalm.distributed.host import raise_on_all_ranks
         from megalm.inference.completions import completion_text
         from megalm.inference.forward import dp_rows, gather_rows, is_output_rank
 
@@ -58,7 +58,7 @@ class RewardFunction(NamedTuple):
                 values = call_function(self.name, function, [prompts[row].original for row in rows], texts, columns)
                 scores.update(zip(rows, np.array(values)[:, None], strict=True))
 
-        on_all_ranks(self.mesh.host, lambda: score_rows() if is_output_rank(self.mesh) else None)
+        raise_on_all_ranks(self.mesh, lambda: score_rows() if is_output_rank(self.mesh) else None)
         return np.ravel(gather_rows(self.mesh, scores, len(prompts)))
 
 

@@ -19,7 +19,7 @@ from megalm.data.readers.reader import BadRow, Reader, Row
 from megalm.data.rows.encode import Fields, MalformedRow, RowInput, count_warnings, read_rows, warning_lines
 from megalm.data.rows.forms import EXAMPLE_HEADERS
 from megalm.data.select import line_of
-from megalm.distributed.collectives import on_rank_zero
+from megalm.distributed.host import on_rank_zero
 from megalm.errors import UserError
 from megalm.inference.forward import gather_rows, score_texts
 from megalm.tasks.score.data import Request, Text, WindowEncoder

@@ -11,7 +11,7 @@ from megalm.checkpoint.save import Checkpointer
 from megalm.checkpoint.source import ModelSource
 from megalm.config.data import MaskFlags
 from megalm.config.flags import flag_name, flag_values
-from megalm.distributed.collectives import on_rank_zero
+from megalm.distributed.host import on_rank_zero
 from megalm.distributed.mesh import Group
 from megalm.errors import UserError
 from megalm.training.loop import Callback, Trainer

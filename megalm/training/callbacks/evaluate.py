@@ -5,7 +5,7 @@ from pathlib import Path
 
 from megalm.checkpoint.run_folder import is_step, step_folder
 from megalm.checkpoint.save import Checkpointer
-from megalm.distributed.collectives import on_rank_zero
+from megalm.distributed.host import on_rank_zero
 from megalm.distributed.mesh import Group
 from megalm.errors import UserError
 from megalm.training.loop import Callback, Trainer

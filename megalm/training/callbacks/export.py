@@ -9,7 +9,7 @@ from megalm.checkpoint.load import open_model
 from megalm.checkpoint.recovery import verify_checksums
 from megalm.checkpoint.run_folder import step_folder
 from megalm.checkpoint.source import ModelSource
-from megalm.distributed.collectives import on_rank_zero
+from megalm.distributed.host import on_rank_zero
 from megalm.distributed.mesh import Group
 from megalm.errors import UserError
 from megalm.training.finished import mark_finished

@@ -1,7 +1,6 @@
 """The PPO task. A training step is one rollout and its PPO epochs. Checkpoints also hold the value model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,7 +26,7 @@ from megalm.tasks.rl.ppo.data import VALUE, ModelPlan, PPOModels, read_prompt
 from megalm.tasks.rl.ppo.loss import Advantages, PolicyLoss, ValueLoss, adapt_kl_coef, compute_advantages, value_example
 from megalm.tasks.rl.rewards import Prompt, RewardFunction
 from megalm.tasks.rl.rollout import Rollout, completion_log_probs, model_outputs, policy_example, roll_out, score_rows
-from megalm.training.loader import Load, Loader
+from megalm.training.loader import load_examples
 from megalm.training.model import Model
 from megalm.training.objective import Metrics, Objective, Sums
 from megalm.training.run import Run
@@ -107,7 +106,7 @@ class Models:
         outcomes: list[Outcome] = []
         for rows in self._minibatches(len(rollout.prompts), step):
             for model, loss, example in zip((self.policy, self.value), self.losses, examples, strict=True):
-                load = _load_minibatch(model, loss, [example(row) for row in rows])
+                load = load_examples(model, loss, [example(row) for row in rows])
                 outcomes.append(train_step(model, loss, load.batches, load.totals, step, lr, loss_scale))
                 flops += load.flops
         totals = [torch.stack([outcome.sums for outcome in outcomes[first::2]]).sum(0) for first in (0, 1)]
@@ -140,11 +139,6 @@ class Models:
         return (order[start : start + size] for start in range(0, len(order), size))
 
 
-def _load_minibatch(model: Model, loss: Objective, examples: Sequence[Example]) -> Load:
-    with closing(Loader(model, loss, lambda rows: [examples[row] for row in rows])) as loader:
-        return loader.load(range(len(examples)))
-
-
 class PPO(Finetune[PpoSettings, PPOModels]):
     def __init__(self, run: Run[PpoSettings, RowData[PPOModels]], state: State | None) -> None:
         super().__init__(run, state)
@@ -165,8 +159,11 @@ class PPO(Finetune[PpoSettings, PPOModels]):
         self.models = Models(self, checkpoint)
         self.other_models[VALUE] = self.models.value
 
+    def prefetch(self, samples: range) -> None:
+        """Nothing is prefetched, since a rollout needs the latest weights."""
+
     def train_step(self, samples: range, next_samples: range, step: int, lr: float, loss_scale: float) -> StepOutput:
-        """One rollout and its PPO epochs. Nothing is prefetched, since a rollout needs the latest weights."""
+        """One rollout and its PPO epochs."""
         prompts = [read_prompt(arrays) for arrays in self.rows(samples)]
         experience = self.models.experience(prompts, samples, self.kl_coef)
         self.kl_coef = adapt_kl_coef(self.kl_coef, experience.metrics["kl"], len(samples), self.settings.scoring)
