@@ -13,13 +13,17 @@ from megalm.errors import UserError
 HEAD_BYTES = 1 << 16  # How much of a file is inspected to detect its format.
 BOM = "\ufeff"
 BAD_ENCODING = "bytes that are not valid in the file's encoding. If it is not UTF-8, give --encoding, such as cp1252"
-# Two starts that xopen misjudges: the skippable frame that pzstd writes first, and text that resembles bz2.
-ZSTD_SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
-TEXT_LIKE_BZ2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P))")
+# xopen's own detection takes some text for bz2, and misses the skippable frame that pzstd writes first.
+ARCHIVE_STARTS = {
+    "gz": re.compile(rb"\x1f\x8b"),
+    "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)"),
+    "xz": re.compile(rb"\xfd7zXZ\x00"),
+    "zst": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
+}
 
 
 class _RawStream(io.RawIOBase):
-    """A stream over a `read` function. It has no file name, so xopen detects compression from its content."""
+    """A stream over a `read` function."""
 
     def __init__(self, read: Callable[[int], bytes]) -> None:
         self._read = read
@@ -35,7 +39,6 @@ class _RawStream(io.RawIOBase):
 
 def decompressed(file: BinaryIO, name: str, on_bytes: Callable[[int], object]) -> io.BufferedReader:
     """The file's content, whose `peek` returns HEAD_BYTES. `on_bytes` gets the size of each read from `file`."""
-    from xopen import xopen
 
     def read_file(size: int) -> bytes:
         data = file.read(size)
@@ -53,8 +56,10 @@ def decompressed(file: BinaryIO, name: str, on_bytes: Callable[[int], object]) -
     stream: io.BufferedReader = io.BufferedReader(_RawStream(read_file), HEAD_BYTES)
     for _ in range(2):  # A web server may have compressed an archive a second time.
         head = stream.peek()
-        archive = xopen(stream, "rb", threads=0, format="zst" if ZSTD_SKIPPABLE_FRAME.match(head) else None)
-        if archive is not stream and not TEXT_LIKE_BZ2.match(head):
+        if compression := next((name for name, start in ARCHIVE_STARTS.items() if start.match(head)), None):
+            from xopen import xopen  # Plain files open without it, on machines where nothing can be installed.
+
+            archive = xopen(stream, "rb", threads=0, format=compression)
             stream = io.BufferedReader(_RawStream(partial(read_archive, archive)), HEAD_BYTES)
     return stream
 
