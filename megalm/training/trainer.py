@@ -11,11 +11,13 @@ from megalm.checkpoint.run_folder import DISK_FULL, how_to_go_on
 from megalm.checkpoint.source import ModelSource
 from megalm.distributed.host import on_all_ranks
 from megalm.distributed.mesh import Mesh, build_mesh, host_group
+from megalm.distributed.warm_up import warm_up
 from megalm.errors import UserError
 from megalm.metrics.streams import survive_lost_output
 from megalm.training.callbacks.checkpoint import Checkpoint, changed_settings, find_source, open_checkpointer
 from megalm.training.callbacks.evaluate import Evaluate, KeepBest
 from megalm.training.callbacks.export import Export
+from megalm.training.callbacks.garbage import CollectGarbage
 from megalm.training.callbacks.log import Log
 from megalm.training.callbacks.profile import Profile
 from megalm.training.callbacks.stop import GRACE, Stop
@@ -29,7 +31,10 @@ from megalm.training.task import Task
 
 
 def mesh_for(run: Run, device: torch.device) -> Mesh:
-    return build_mesh(run.layout, device, run.config.num_query_groups, _timeout(run))
+    mesh = build_mesh(run.layout, device, run.config.num_query_groups, _timeout(run))
+    if device.type == "cuda" and run.layout.world > 1:
+        warm_up(mesh, run.config.tied, circular=len(run.settings.layout.pipeline_layers) > run.layout.pp)
+    return mesh
 
 
 def _timeout(run: Run) -> timedelta:
@@ -64,7 +69,7 @@ def train(device: torch.device, run: Run, task_class: type[Task], callbacks: Seq
             checkpointer.prepare(shard for each in trained for shard in each.backend.shards())
 
         log = Log(task, progress, state, notices) if mesh.world.rank == 0 else Callback()
-        ordered = [log, Profile(), Evaluate(), keep_best, *callbacks, Checkpoint()]
+        ordered = [log, CollectGarbage(), Profile(), Evaluate(), keep_best, *callbacks, Checkpoint()]
         for callback in ordered:
             stack.enter_context(closing(callback))
         Trainer(task, progress, checkpointer, [*ordered, stop, export]).fit()

@@ -1,0 +1,81 @@
+"""Runs each process group's collectives once, before the model takes the GPU's memory.
+
+NCCL allocates a communicator, and each algorithm's buffers, on first use. That would be at the first step's peak, and
+NCCL cannot make torch free its cache.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from megalm.distributed.collectives import (
+    Pending,
+    all_gather,
+    all_reduce,
+    all_to_all,
+    broadcast,
+    receive,
+    reduce_scatter,
+    send,
+)
+from megalm.distributed.host import host_barrier
+from megalm.distributed.mesh import Group, Mesh
+
+MESSAGE_BYTES = (1 << 10, 1 << 22)  # NCCL has different algorithms for small and for large messages.
+
+
+def broadcast_from_last(tensor: Tensor, group: Group) -> Pending:
+    return broadcast(tensor, group, group.size - 1)
+
+
+# What each role's group is used for. A communicator takes memory, so a group that runs nothing is left out.
+COLLECTIVES: dict[str, tuple[Callable[[Tensor, Group], Pending], ...]] = {
+    "world": (all_reduce,),
+    "tp": (all_reduce, all_gather, reduce_scatter),
+    "kv": (all_reduce,),
+    "cp": (all_reduce, all_gather, all_to_all),
+    "dp_cp": (all_reduce, all_gather, reduce_scatter),
+    "pp": (broadcast_from_last,),
+    "embedding": (all_reduce,),
+}
+
+
+def warm_up(mesh: Mesh, tied: bool, circular: bool) -> None:
+    """All ranks must call this together. In a `circular` pipeline the last stage also sends to the first."""
+    fields = (*vars(mesh).values(), *mesh.tp_copies.values())
+    groups = {group.role: group for group in fields if isinstance(group, Group) and group.size > 1}
+    for role, collectives in COLLECTIVES.items():
+        if role not in groups or (role == "embedding" and not tied):
+            continue
+        for size in MESSAGE_BYTES:
+            message = torch.zeros(groups[role].size, -(-size // (4 * groups[role].size)), device=mesh.device)
+            for collective in collectives:
+                collective(message, groups[role]).wait()
+        _finish(mesh)
+    _exchange_with_neighbours(mesh, circular)
+    if mesh.device.type == "cuda":
+        torch.cuda.empty_cache()
+    host_barrier(mesh.host)
+
+
+def _exchange_with_neighbours(mesh: Mesh, circular: bool) -> None:
+    """Each pair of stages has a communicator of its own, and each direction is connected on its first send."""
+    pp = mesh.pp
+    message = torch.zeros(MESSAGE_BYTES[-1] // 4, device=mesh.device)
+    firsts = range(pp.size if circular and pp.size > 2 else pp.size - 1)
+    # All ranks take the pairs in one order, so nothing deadlocks. Even pairs come first, and connect at the same time.
+    for first in sorted(firsts, key=lambda first: first % 2):
+        second = (first + 1) % pp.size
+        for source, destination in ((first, second), (second, first)):
+            if pp.rank == source:
+                send(message, pp, destination).wait()
+            elif pp.rank == destination:
+                receive(message, pp, source).wait()
+        _finish(mesh)
+
+
+def _finish(mesh: Mesh) -> None:
+    """Creating a communicator may wait for the device, so no other communicator's kernel may still be running."""
+    if mesh.device.type == "cuda":
+        torch.cuda.synchronize(mesh.device)
