@@ -16,6 +16,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from megalm.launch.environment import Ranks
@@ -82,7 +83,7 @@ class Watchdog:
         if silent:
             lines.append(f"No answer from {format_ranks(silent)}: dead, frozen, or in a call that blocks every thread.")
         elif not busy:
-            lines.append("Every rank is waiting, so the network has failed or their collectives do not match.")
+            lines.append("Every rank is waiting, so a GPU or the network has failed, or their collectives differ.")
         by_stack: dict[str, list[int]] = {}
         for rank in busy or ([] if silent else answers):
             by_stack.setdefault(answers[rank]["stack"], []).append(rank)
@@ -111,6 +112,26 @@ def _wait_state() -> tuple[bool, str]:
     """Whether this rank is waiting for another, and its main thread's stack."""
     stacks = {thread: traceback.extract_stack(frame) for thread, frame in sys._current_frames().items()}
     main = stacks[threading.main_thread().ident or 0]
-    # On a GPU the backward pass, with its collectives, runs in its own thread.
+    # On a GPU the backward pass, with its collectives, runs in a thread of torch's. The collectives of megalm's own
+    # threads hold the rank up only while the main thread waits for a thread.
+    if main[-1].filename != threading.__file__:
+        ours = {thread.ident for thread in threading.enumerate() if thread.name.startswith("megalm-")}
+        stacks = {thread: stack for thread, stack in stacks.items() if thread not in ours}
     in_collective = any(stack[-1].filename.startswith(TORCH_DISTRIBUTED) for stack in stacks.values())
-    return in_collective or bool(SYNC_CALL.search(main[-1].line or "")), "".join(main.format()).rstrip()
+    waiting = in_collective or bool(SYNC_CALL.search(main[-1].line or "")) or _nccl_is_waiting()
+    return waiting, "".join(main.format()).rstrip()
+
+
+def _nccl_is_waiting() -> bool:
+    """Whether the GPU is stuck behind a collective. The host then blocks in whichever launch fills the GPU's queue."""
+    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", None)  # Only builds with NCCL have it.
+    return dump is not None and has_unfinished_collective(json.loads(dump()))
+
+
+def has_unfinished_collective(trace: dict[str, Any]) -> bool:
+    """Whether any group's newest entry in torch's flight recorder is unfinished.
+
+    Older entries cannot tell: those for the parts of a coalesced operation are never retired.
+    """
+    newest = {entry["pg_id"]: entry for entry in trace.get("entries", ())}
+    return not all(entry["retired"] for entry in newest.values())
