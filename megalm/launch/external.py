@@ -19,10 +19,11 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from megalm.distributed.environ import ON_LOOPBACK, temporary_environ
+from megalm.distributed.environ import temporary_environ
 from megalm.errors import UserError
 from megalm.launch import rank, rendezvous
 from megalm.launch.environment import STOP_SIGNALS, LaunchSpec, Ranks, rendezvous_address
+from megalm.launch.network import interface_variables
 from megalm.launch.watchdog import POLL_SECONDS, Watchdog, format_ranks, gather_stacks
 from megalm.training.callbacks.stop import GRACE
 
@@ -97,13 +98,12 @@ def check_in(ranks: Ranks) -> WatchdogThread:
 def run(spec: LaunchSpec, ranks: Ranks) -> int:
     thread = check_in(ranks)
     store = thread.connection(spec.timeout)
-    loopback = ON_LOOPBACK if rendezvous_address()[0] in rendezvous.LOCAL_ADDRESSES else {}
     try:
-        rendezvous.join(store, ranks, spec.timeout, spec.tp)
+        own_address = rendezvous.join(store, ranks, spec.timeout, spec.tp)
         thread.watchdog = Watchdog(thread.store, ranks, spec.timeout)
         group_store = store.clone()
         group_store.set_timeout(spec.timeout + GRACE)
-        with temporary_environ({name: os.environ.get(name, value) for name, value in loopback.items()}):
+        with temporary_environ(interface_variables(own_address)):
             rank.run(spec, ranks, group_store)
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)

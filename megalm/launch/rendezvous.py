@@ -1,16 +1,20 @@
 """The rendezvous of an external launcher's ranks in a TCPStore. A slow rank is awaited while it sends heartbeats."""
 
+import json
 import os
+import resource
 import socket
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 
 import torch.distributed as dist
 
 from megalm.errors import UserError
 from megalm.launch.environment import Ranks, rendezvous_address
+from megalm.launch.network import address_towards
 from megalm.launch.watchdog import format_ranks, node_name
 
 LOCAL_ADDRESSES = ("127.0.0.1", "localhost")
@@ -31,6 +35,8 @@ def connect(ranks: Ranks) -> dist.Store:
     address, port = rendezvous_address()
     hosting = hosts_store(ranks)
     listener = None
+    if hosting:
+        _raise_open_file_limit()
     if not hosting:
         socket.create_connection((address, port), timeout=5).close()  # torch would retry, and log each attempt.
     elif address in LOCAL_ADDRESSES:  # TCPStore's own socket would listen on every interface.
@@ -41,6 +47,13 @@ def connect(ranks: Ranks) -> dist.Store:
     store.set_timeout(STORE_TIMEOUT)
     # torchrun's store outlives a restart of its workers, so each restart gets its own key prefix.
     return dist.PrefixStore(f"megalm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def _raise_open_file_limit() -> None:
+    """The store holds three sockets for each rank, so the usual soft limit of 1,024 files would end near 300 ranks."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS refuses its own hard limit, which is infinite.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def unreachable(ranks: Ranks, cause: object) -> UserError:
@@ -63,17 +76,27 @@ def wait_for_latecomers(store: dist.Store, ranks: Ranks) -> None:
         time.sleep(0.2)
 
 
-def join(store: dist.Store, ranks: Ranks, timeout: timedelta, tp: int) -> None:
-    """Returns once every rank has joined. Rank 0 then warns if a TP group spans nodes."""
-    store.set(f"node/{ranks.rank}", node_name())
-    if ranks.rank:
-        _wait_for(store, {0: "joined"}, timeout)
-        return
-    keys = {rank: f"node/{rank}" for rank in range(ranks.world)}
+def join(store: dist.Store, ranks: Ranks, timeout: timedelta, tp: int) -> str | None:
+    """Waits until every rank has joined. Returns the address at which other nodes reach this rank, if there are any."""
+    master, port = rendezvous_address()
+    own_address = address_towards(master, port)
+    store.set(f"node/{ranks.rank}", json.dumps([node_name(), own_address]))
+    if ranks.rank == 0:
+        _admit(store, ranks.world, timeout, tp)
+    _wait_for(store, {0: "joined"}, timeout)
+    # On the master's own node its name may be loopback. The route to another node then shows the interface.
+    other_address = store.get("joined").decode()
+    return own_address or (address_towards(other_address, port) if other_address else None)
+
+
+def _admit(store: dist.Store, world: int, timeout: timedelta, tp: int) -> None:
+    """Rank 0 waits for all ranks, warns if a TP group spans nodes, and publishes an address that is not loopback."""
+    keys = {rank: f"node/{rank}" for rank in range(world)}
     _wait_for(store, keys, timeout)
-    if warning := cross_node_tp_warning([store.get(key).decode() for key in keys.values()], tp):
+    nodes, addresses = zip(*(json.loads(store.get(key)) for key in keys.values()), strict=True)
+    if warning := cross_node_tp_warning(nodes, tp):
         print(warning, file=sys.stderr, flush=True)
-    store.set("joined", "")
+    store.set("joined", next(filter(None, addresses), ""))
 
 
 def cross_node_tp_warning(nodes: Sequence[str], tp: int) -> str | None:
