@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
 from typing import Literal, NamedTuple, NoReturn
 
-from megalm.cli.parser import parse
 from megalm.errors import UserError
 
 
@@ -105,6 +104,8 @@ def dispatch(words: list[str]) -> int:
 def _run_command(name: str, words: list[str]) -> int:
     module, _, kind = COMMANDS[name]
     if kind == "plain":
+        from megalm.cli.parser import parse  # Not at the top: a CPU run would import it again after its restart.
+
         function = resolve_name(module)
         replaced = function.__globals__.get("REPLACED", {}).get(name, {})
         settings, *_ = function.__annotations__.values()

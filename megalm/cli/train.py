@@ -104,7 +104,11 @@ def _launch(run: Run, devices: Devices, flags: Mapping[str, Any], *names: str) -
         size = _least_bytes(run, trains=flags.get("skip_train") is False)
         ranks = launcher_ranks()
         fail_together(check_host_memory, size * ranks.local_world // world if ranks else size, advice)
-    return launch(world, devices, minutes, _call, run, *names, tp=run.layout.tp, memory_advice=advice)
+    modules = [__name__, *(name.partition(":")[0] for name in names)]
+    speed = run.settings.speed
+    if speed.compile or run.settings.layout.deepspeed or speed.recompute == "full" or speed.mlp_tiles > 1:
+        modules.append("torch._dynamo")  # It takes as long to import as torch. `torch.utils.checkpoint` uses it too.
+    return launch(world, devices, minutes, _call, run, *names, tp=run.layout.tp, memory_advice=advice, modules=modules)
 
 
 def _least_bytes(run: Run, trains: bool) -> int:

@@ -2,16 +2,20 @@
 
 import importlib.util
 import json
+import os
 import runpy
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from megalm.distributed.environ import unless_set
 from megalm.errors import UserError
 from megalm.launch.environment import gpus_bound_to_tasks
 from megalm.limits import LOCAL_RANKS
+
+ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 @dataclass(frozen=True)
@@ -61,10 +65,22 @@ print(json.dumps([bool(torch.version.hip) or torch.cuda.get_device_capability(n)
 """
 
 
+def allocator_variables() -> dict[str, str]:
+    """The environment that lets CUDA's allocator grow its segments, so that uneven batches do not fragment memory."""
+    if any(name in os.environ for name in ALLOCATOR_VARIABLES) or not _torch_version().get("cuda"):
+        return {}
+    # NCCL registers the buffers of a CUDA graph's collectives, which is unsafe for memory that may be remapped.
+    return unless_set({"PYTORCH_ALLOC_CONF": "expandable_segments:True", "NCCL_GRAPH_REGISTER": "0"})
+
+
 def torch_has_gpu_support() -> bool:
-    """Whether torch is a CUDA or ROCm build. Reads its version file, since importing torch takes seconds."""
+    version = _torch_version()
+    return bool(version.get("cuda") or version.get("hip"))
+
+
+def _torch_version() -> dict[str, Any]:
+    """The names in torch's version file, since importing torch takes seconds."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         raise UserError("torch is not installed. Run `make demo`, or `pip install .` in the checkout.")
-    version = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
-    return bool(version.get("cuda") or version.get("hip"))
+    return runpy.run_path(str(Path(spec.origin).with_name("version.py")))

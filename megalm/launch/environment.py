@@ -130,3 +130,4 @@ class LaunchSpec:
     args: tuple[Any, ...]
     tp: int = 1
     memory_advice: str = ""  # The flags that would help, for the message about a rank that ran out of memory.
+    modules: tuple[str, ...] = ()  # What every rank needs, and would otherwise import during its first step.

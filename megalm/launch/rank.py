@@ -9,6 +9,7 @@ from megalm.distributed.environ import CONNECT_ON_FIRST_USE, temporary_environ, 
 from megalm.errors import UserError
 from megalm.launch import cpu
 from megalm.launch.environment import LaunchSpec, Ranks, gpus_bound_to_tasks, variables_of
+from megalm.launch.imports import preload
 from megalm.launch.memory import describe_out_of_memory
 from megalm.training.callbacks.stop import GRACE
 
@@ -27,6 +28,7 @@ def run(spec: LaunchSpec, ranks: Ranks, store: dist.Store) -> None:
         backend = "nccl" if spec.device_type == "cuda" else "gloo"
         timeout = spec.timeout + GRACE
         dist.init_process_group(backend, store=store, rank=ranks.rank, world_size=ranks.world, timeout=timeout)
+        preload(*spec.modules)
         spec.entry(device, *spec.args)
 
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -16,8 +16,9 @@ from megalm.distributed.environ import ON_LOOPBACK, temporary_environ
 from megalm.errors import UserError
 from megalm.launch import environment
 from megalm.launch.cpu import restart_if_on_cpu, start_up_variables
-from megalm.launch.devices import Devices
+from megalm.launch.devices import Devices, allocator_variables
 from megalm.launch.environment import HANDLED_SIGNALS, STOP_SIGNALS, LaunchSpec, Ranks, launcher_ranks
+from megalm.launch.imports import preload
 from megalm.launch.memory import describe_out_of_memory, describe_signal
 from megalm.metrics.streams import survive_lost_output
 
@@ -28,11 +29,13 @@ SUPERVISOR = "import sys; sys.path[:] = sys.argv[2:]; from megalm.launch.supervi
 
 
 def begin() -> None:
-    """Tunes malloc, guards the log and starts heartbeats. Call it first in a training program."""
+    """Tunes the allocators, guards the log and starts heartbeats. Call it first in a training program."""
     restart_if_on_cpu()
+    os.environ.update(allocator_variables())
     survive_lost_output()
     with suppress(UserError):  # `launch` reports a bad environment.
         if ranks := launcher_ranks():
+            preload("torch")
             from megalm.launch import external
 
             external.check_in(ranks)
@@ -46,6 +49,7 @@ def launch(
     *args: Any,
     tp: int = 1,
     memory_advice: str = "",
+    modules: Sequence[str] = (),
 ) -> int:
     """Calls `entry(device, *args)` on `world` ranks with the default process group up. Returns the exit status.
 
@@ -57,7 +61,7 @@ def launch(
         device = torch.device("cuda", torch.cuda.current_device()) if devices.kind == "cuda" else torch.device("cpu")
         entry(device, *args)
         return 0
-    spec = LaunchSpec(devices.kind, timedelta(minutes=timeout_minutes), entry, args, tp, memory_advice)
+    spec = LaunchSpec(devices.kind, timedelta(minutes=timeout_minutes), entry, args, tp, memory_advice, tuple(modules))
     if environment.under_torchrun():
         threading.Thread(target=_stop_when_orphaned, args=(os.getppid(),), daemon=True).start()
     if ranks := launcher_ranks():
@@ -96,6 +100,7 @@ def _check_world(ranks: Ranks, world: int) -> None:
 
 
 def _run_single_rank(spec: LaunchSpec) -> int:
+    preload("torch")
     import torch.distributed as dist
 
     from megalm.launch import rank
@@ -119,7 +124,9 @@ def _run_single_rank(spec: LaunchSpec) -> int:
 
 def _run_local_ranks(spec: LaunchSpec, world: int) -> int:
     """Pipes the spec to a supervisor, which kills the ranks when the pipe closes, even if this process is killed."""
-    payload = pickle.dumps((world, spec.device_type, spec.memory_advice, pickle.dumps(spec)))
+    # Before a GPU's ranks are forked only torch is imported. Other modules may initialise CUDA, which a fork breaks.
+    preloaded = ["torch", "megalm.launch.rank", *spec.modules] if spec.device_type == "cpu" else ["torch"]
+    payload = pickle.dumps((world, preloaded, spec.memory_advice, pickle.dumps(spec)))
     sys.stdout.flush()
     read_fd, write_fd = os.pipe()
     # The supervisor inherits this mask, so signals stay pending until both processes have their handlers.

@@ -5,7 +5,6 @@ training code, so it can always forward a signal, report the first failure and k
 """
 
 import faulthandler
-import importlib
 import multiprocessing
 import os
 import pickle
@@ -21,6 +20,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from megalm.launch.environment import HANDLED_SIGNALS, STOP_SIGNALS, Ranks
+from megalm.launch.imports import preload
 from megalm.launch.memory import describe_signal
 
 
@@ -29,9 +29,8 @@ def main(parent_fd: int) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED_SIGNALS)
     with open(parent_fd, "rb", closefd=False) as pipe:
-        world, device_type, memory_advice, spec = pickle.load(pipe)
-    # Optimizers and custom operators import dynamo on first use. Preload it only for CPU runs: it may initialise CUDA.
-    importlib.import_module("torch._dynamo" if device_type == "cpu" else "torch")
+        world, modules, memory_advice, spec = pickle.load(pipe)
+    preload(*modules)
     signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)
     try:
         with tempfile.TemporaryDirectory(prefix="megalm-") as folder:

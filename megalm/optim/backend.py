@@ -137,3 +137,22 @@ class OffloadedFrozenBackend(Backend):
 
     def _frozen_weight(self, name: str) -> Tensor:
         return self.host_weights[name]
+
+
+class _BackwardFrom(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, grad: Tensor) -> Tensor:
+        ctx.save_for_backward(grad)
+        return output.new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0], None
+
+
+def as_scalar(output: Tensor, grad: Tensor | None) -> Tensor:
+    """A scalar whose gradient for `output` is `grad`. Without `grad`, the output is the loss itself.
+
+    DeepSpeed starts a backward pass only from a scalar, and torch imports sympy to start one from anything else.
+    """
+    return output if grad is None else _BackwardFrom.apply(output, grad)

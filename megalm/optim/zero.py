@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from megalm.distributed.collectives import Pending, all_gather, all_reduce, reduce_scatter
 from megalm.distributed.main_grad import MainGrad, WeightGradStore, WgradWork
 from megalm.distributed.sharding import VECTORS, WEIGHT
-from megalm.optim.backend import Backend, BackendConfig, frozen_parameters
+from megalm.optim.backend import Backend, BackendConfig, as_scalar, frozen_parameters
 from megalm.optim.buckets import Bucket, buckets_of
 from megalm.optim.grad_sync import Fragment, GradSync
 from megalm.optim.muon.update import ShardedMuon
@@ -168,7 +168,7 @@ class NativeBackend(Backend):
         work: list[WgradWork] = []
         self.finishing = finished
         self.wgrad_store.deferred = work if defer else None
-        output.backward(grad)
+        as_scalar(output, grad).backward()
         self._move_vector_gradients()
         self.wgrad_store.flush()
         for unit in finished:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from megalm.distributed.main_grad import WgradWork
 from megalm.distributed.mesh import Group
 from megalm.distributed.sharding import WEIGHT
-from megalm.optim.backend import Backend, BackendConfig
+from megalm.optim.backend import Backend, BackendConfig, as_scalar
 from megalm.optim.deepspeed.engine import DataParallelUnit, deepspeed_config, initialize_deepspeed, start_engine
 from megalm.optim.deepspeed.partitions import Gatherer, GroupPartitions, ParameterPartitions, Units, stage3_partitions
 from megalm.optim.grad_sync import CoalescedAllReduce, Fragment, GradSync
@@ -145,19 +145,6 @@ class _OptimizerAdapter(torch.optim.Optimizer):
                 self.adamw(master, master.grad, state[EXP_AVG], state[EXP_AVG_SQ], step)
 
 
-class _BackwardFrom(torch.autograd.Function):
-    """A scalar whose gradient for `output` is `grad`, because DeepSpeed starts a backward pass only from a scalar."""
-
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, grad: Tensor) -> Tensor:
-        ctx.save_for_backward(grad)
-        return output.new_zeros((), dtype=torch.float32)
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
-        return ctx.saved_tensors[0], None
-
-
 class DeepSpeedBackend(DeepSpeedWeights):
     def __init__(self, config: BackendConfig) -> None:
         super().__init__(config, _OptimizerAdapter)
@@ -184,7 +171,7 @@ class DeepSpeedBackend(DeepSpeedWeights):
 
     def backward(self, output: Tensor, grad: Tensor | None, finished: list[str], defer: bool) -> list[WgradWork]:
         assert not defer, "ZeRO needs each weight's gradient within the backward pass"
-        self.engine.backward(output if grad is None else _BackwardFrom.apply(output, grad), scale_wrt_gas=False)
+        self.engine.backward(as_scalar(output, grad), scale_wrt_gas=False)
         if self.gatherer:
             self.gatherer.end_backward()
         return []
