@@ -1,0 +1,93 @@
+"""Runs a few steps of every task on one device, through the commands that a user would type."""
+
+import json
+import math
+import shlex
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import chdir
+from pathlib import Path
+
+from benchmarks.compare import table
+from benchmarks.gpu_check import on_cpu
+from megalm.cli.demo.pretrain import write_rows
+from megalm.cli.demo.rlhf import make_rows
+from megalm.cli.main import main as run_command
+
+ROWS = 200
+STEPS = "--train-iters 4 --global-batch-size 8 --lr 1e-4"
+PREPARATION = (
+    "train-tokenizer --input text.jsonl --vocab-size 400 --output tokenizer",
+    "preprocess --input text.jsonl --output-prefix data --tokenizer-model tokenizer --append-eod --workers 1",
+)
+# Later tasks start from the checkpoints of earlier ones.
+TRAINING = {
+    "pretrain": "--arch llama --num-layers 2 --hidden-size 128 --num-attention-heads 2 --num-query-groups 1 "
+    "--seq-length 128 --tokenizer-model tokenizer --data-path data_text_document --split 80,20,0 --eval-iters 1",
+    "sft": "--init-from pretrain --train-data answers.jsonl",
+    "reward": "--init-from sft --train-data pairs.jsonl",
+    "rater": "--init-from pretrain --train-data judged.jsonl --label-field quality",
+    "ppo": "--init-from sft --reward-model reward --train-data prompts.jsonl --max-new-tokens 8",
+}
+INFERENCE = {
+    "generate": "--init-from sft --input prompts.jsonl --max-new-tokens 8",
+    "score": "--init-from rater --input text.jsonl",
+}
+
+
+def write_inputs() -> None:
+    """Writes every task's data, and a tokenizer, into the working folder."""
+    files = {name: rows[:ROWS] for name, rows in make_rows(seed=0).items()}
+    judgment = [[0.5, 0.9], [0.1, 0.5]]
+    files["judged"] = [{"texts": [row["rejected"], row["chosen"]], "quality": judgment} for row in files["pairs"]]
+    for name, rows in files.items():
+        write_rows(Path(f"{name}.jsonl"), rows)
+    for command in PREPARATION:
+        if status := run_command(shlex.split(command)):
+            raise RuntimeError(f"`megalm {command}` exited with status {status}")
+
+
+def command_for(task: str) -> list[str]:
+    """The task's command. It writes its metrics, or its results, to `TASK.out`."""
+    if task in INFERENCE:
+        return shlex.split(f"{task} {INFERENCE[task]} --output {task}.out")
+    return shlex.split(f"{task} {TRAINING[task]} {STEPS} --save {task} --metrics-file {task}.out")
+
+
+def run_task(task: str) -> str:
+    """Runs the task, and describes its output. Raises if it failed."""
+    if status := run_command(command_for(task) + (["--cpu"] if on_cpu() else [])):
+        raise RuntimeError(f"exit status {status}")
+    lines = [json.loads(line) for line in Path(f"{task}.out").read_text().splitlines()]
+    if task in INFERENCE:
+        if len(lines) != ROWS:
+            raise RuntimeError(f"{len(lines)} results for {ROWS} rows")
+        return f"{len(lines)} rows"
+    last = [line for line in lines if "loss" in line][-1]
+    if not all(math.isfinite(last[name] or math.nan) for name in ("loss", "grad_norm")):
+        raise RuntimeError(f"the loss is {last['loss']} and the gradient norm {last['grad_norm']}")
+    return f"loss {last['loss']:.4f} at step {last['step']}"
+
+
+def main() -> int:
+    failed = False
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        write_inputs()
+        rows = []
+        for task in (*TRAINING, *INFERENCE):
+            start = time.monotonic()
+            try:
+                result = run_task(task)
+            except Exception:
+                traceback.print_exc()
+                failed = True
+                result = "FAILED"
+            rows.append([task, result, f"{time.monotonic() - start:.1f}"])
+    print(table(["Task", "Result", "Seconds"], rows))
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
