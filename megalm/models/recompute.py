@@ -41,13 +41,3 @@ def recompute_in_backward(value: Tensor, recompute: Callable[[], Tensor], enable
             return recompute() if tensor is None else tensor
 
     return saved_tensors_hooks(pack, unpack)
-
-
-def offload_to_cpu() -> AbstractContextManager[Any]:
-    """Keeps saved tensors in pinned host memory. In torch 2.11, `save_on_cpu` makes the host wait for each copy."""
-
-    def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:
-        host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-        return host.copy_(tensor.detach(), non_blocking=True), tensor.device
-
-    return saved_tensors_hooks(pack, lambda packed: packed[0].to(packed[1], non_blocking=True))

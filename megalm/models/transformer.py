@@ -18,7 +18,8 @@ from megalm.models.attention import Attend, AttentionContext
 from megalm.models.blocks import LayerSpec, RopeSpec
 from megalm.models.heads import LMHead, ScalarHead
 from megalm.models.norm import Norm
-from megalm.models.recompute import checkpoint_activations, in_tiles, offload_to_cpu, recompute_in_backward
+from megalm.models.offload import ActivationOffloader, CopyStream
+from megalm.models.recompute import checkpoint_activations, in_tiles, recompute_in_backward
 from megalm.models.rope import Rotary
 from megalm.models.spec import ModelSpec
 from megalm_kernels import Segments
@@ -80,6 +81,7 @@ class Transformer(nn.Module):
         self.mesh = build.mesh
         self.provider = build.provider
         self.compiled = build.compiled
+        self.copy_stream = CopyStream(build.mesh.device) if options.offload_activations else None
         self.layers = nn.ModuleDict()
         self.rotaries: dict[RopeSpec, Rotary] = {}
         for stage in stages:
@@ -107,11 +109,12 @@ class Transformer(nn.Module):
         """Runs one pipeline stage on tokens or on hidden states. The last stage returns `finish(head, hidden)`."""
         hidden = self._embed(inputs, positions, seed) if stage.first else inputs
         residual = None
+        offloader = self.copy_stream and ActivationOffloader(self.copy_stream)
         for number, angles in self._angles(stage, positions).items():
             self._enter(f"layers.{number}", hidden)
             context = AttentionContext(segments, angles)
             if self.options.recompute == "full":  # Summed, so that one tensor is saved for each layer and not two.
-                with offload_to_cpu() if self.options.offload_activations else nullcontext():
+                with offloader.layer() if offloader else nullcontext():
                     hidden = checkpoint_activations(self._summed_layer, hidden, context, number, seed)
             elif self.compiled:  # Summed, so that the first layer needs no graph of its own.
                 hidden = self._summed_layer(hidden, context, number, seed)
