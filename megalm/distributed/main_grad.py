@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from megalm_kernels.matmul import add_product, matmul
 
 WgradWork = Callable[[], object]
+MOST_POSTPONED = 2  # Each postponed wgrad keeps its two operands in memory.
 
 
 class WeightGradStore:
@@ -26,14 +27,21 @@ class WeightGradStore:
             self.deferred.append(work)
 
     def postpone(self, work: WgradWork) -> None:
-        """Keeps the work until the next `flush`, so that it can overlap a collective later in this backward pass."""
+        """Keeps the work, so that it can overlap a collective later in this backward pass."""
         (self.postponed if self.deferred is None else self.deferred).append(work)
+        if len(self.postponed) > MOST_POSTPONED:
+            self.run_postponed()
+
+    def run_postponed(self) -> None:
+        """Runs the oldest postponed work, if there is any."""
+        if self.postponed:
+            self.postponed.pop(0)()
 
     def flush(self) -> None:
-        """Runs the postponed work. The back end calls this before it reads a gradient."""
+        """Runs all postponed work. The back end calls this before it reads a gradient."""
         while self.postponed:
             with torch.no_grad():
-                self.postponed.pop(0)()
+                self.run_postponed()
 
 
 @dataclass(frozen=True)
@@ -44,11 +52,12 @@ class MainGrad:
     wgrad_store: WeightGradStore
 
 
-def wgrad(grad: Tensor, inputs: Tensor, main_grad: MainGrad | None) -> Tensor | None:
+def wgrad(grad: Tensor, inputs: Tensor, main_grad: MainGrad | None, postpone: bool = False) -> Tensor | None:
     """A linear layer's weight gradient, or None if that is added to `main_grad`."""
     if main_grad is None:
         return matmul(grad.t(), inputs)
-    main_grad.wgrad_store.run(partial(add_product, main_grad.buffer, grad.t(), inputs))
+    store = main_grad.wgrad_store
+    (store.postpone if postpone else store.run)(partial(add_product, main_grad.buffer, grad.t(), inputs))
     return None
 
 

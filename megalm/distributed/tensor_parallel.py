@@ -102,11 +102,15 @@ class _Linear(nn.Module):
 
     def _passes(self, build: BuildContext) -> Passes | OpaquePasses:
         mesh = build.mesh
+        # A row-parallel wgrad covers the next all-gather of sequence parallelism, or all-to-all of context parallelism.
+        has_collective = mesh.cp.size > 1 or bool(mesh.layout.sequence_parallel and build.overlap)
+        postpone_wgrad = has_collective and self.parallel_passes is RowPasses and not build.compiled
         if mesh.tp.size == 1:
-            return Passes(build.main_grad(), build.kernels.linear)
+            return Passes(build.main_grad(), build.kernels.linear, postpone_wgrad)
         passes = self.parallel_passes(
             build.main_grad(),
             build.kernels.linear,
+            postpone_wgrad,
             group=mesh.tp,
             sequence_parallel=mesh.layout.sequence_parallel,
             overlap=build.overlap,

@@ -38,6 +38,8 @@ class Attention(nn.Module):
             self.q_norm = Norm(spec.qk_norm, build / "q_norm")
             self.k_norm = Norm(spec.qk_norm, build / "k_norm")
         self.out = RowParallelLinear(build / "out", spec.output_bias)
+        main_grad = (build / "out").main_grad()
+        self.wgrad_store = main_grad.wgrad_store if main_grad else None
 
     def forward(self, hidden: Tensor, context: AttentionContext) -> Tensor:
         q, k, v = self._split_heads(self.qkv(hidden), context.angles)
@@ -49,7 +51,7 @@ class Attention(nn.Module):
             dropout = self.spec.dropout if self.training else 0.0
             return self.kernels.attention(q, k, v, context.segments, dropout, context.dropout_seed)
 
-        return self.out(ulysses_attention(attend, q, k, v, self.mesh).flatten(1))
+        return self.out(ulysses_attention(attend, q, k, v, self.mesh, self.wgrad_store).flatten(1))
 
     def _split_heads(self, projected: Tensor, angles: tuple[Tensor, Tensor] | None) -> tuple[Tensor, ...]:
         """Queries, keys and values as [tokens, heads, channels], after QK-norm and the rotary embedding."""

@@ -2,6 +2,8 @@
 
 import itertools
 import random
+from collections import Counter
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -11,7 +13,6 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megalm.data.batch import pack
-from megalm.distributed import collectives
 from megalm.distributed.layout import Layout
 from megalm.distributed.main_grad import MainGrad, WeightGradStore
 from megalm.distributed.mesh import build_mesh
@@ -29,34 +30,41 @@ SMALL = "--arch llama --num-layers 3 --hidden-size 32 --num-attention-heads 4 --
 class LateCollectives(TorchDispatchMode):
     """A collective reads its input only when it is waited for, and until then its output is NaN.
 
-    `exposed` counts the elements of the collectives that no matmul overlapped.
+    `exposed` counts, for each group's role, the elements of the collectives that no matmul overlapped.
     """
 
     def __init__(self):
         super().__init__()
-        self.queue, self.matmuls, self.exposed = [], 0, 0
+        self.queue, self.matmuls, self.exposed = [], 0, Counter()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         self.matmuls += operation.__name__.startswith(("mm", "addmm", "bmm", "baddbmm"))
         return operation(*args, **kwargs or {})
 
-    def start(self, operation, group, result, *inputs):
-        if inputs and result.untyped_storage() is not inputs[0].untyped_storage():
-            result.fill_(torch.nan)
-        entry = (
-            lambda: operation(result, *inputs, group=group.handle),
-            self.matmuls,
-            max(map(torch.numel, (result, *inputs))),
-        )
+    def patch(self):
+        names = "allreduce all_gather_single reduce_scatter_single all_to_all_single"
+        if not hasattr(dist.ProcessGroup, "all_gather_single"):  # torch 2.11.
+            names = "allreduce _allgather_base _reduce_scatter_base alltoall_base"
+        methods = {name: self.delayed(getattr(dist.ProcessGroup, name)) for name in names.split()}
+        return mock.patch.multiple(dist.ProcessGroup, **methods)
+
+    def delayed(self, method):
+        return lambda group, *args: self.start(group, method, *args)
+
+    def start(self, group, method, *args):
+        tensors = args[0] if isinstance(args[0], list) else args[:2]
+        if tensors[0].untyped_storage() is not tensors[-1].untyped_storage():
+            tensors[0].fill_(torch.nan)
+        entry = (partial(method, group, *args), group.group_desc, max(map(torch.numel, tensors)), self.matmuls)
         self.queue.append(entry)
 
         def wait():
             while any(each is entry for each in self.queue):
-                run, matmuls, elements = self.queue.pop(0)
-                self.exposed += elements * (matmuls == self.matmuls)
-                run()
+                run, role, elements, matmuls = self.queue.pop(0)
+                self.exposed[role] += elements * (matmuls == self.matmuls)
+                run().wait()
 
-        return collectives.Pending(result, group, mock.Mock(wait=wait))
+        return mock.Mock(wait=wait)
 
 
 def random_layers(seed):
@@ -82,9 +90,13 @@ def random_layers(seed):
         store.deferred = [] if mode == "deferred" else None
         main_grad = MainGrad(torch.zeros_like(own_weight), store) if mode in modes[2:] else None
         passes = (ColumnPasses if column else RowPasses)(
-            main_grad, group=mesh.tp, sequence_parallel=sequence_parallel, overlap=overlap_for(False, chunks)
+            main_grad,
+            postpone_wgrad=chunks > 1,
+            group=mesh.tp,
+            sequence_parallel=sequence_parallel,
+            overlap=overlap_for(False, chunks),
         )
-        with torch.no_grad(), mock.patch.object(collectives, "_start", (late := LateCollectives()).start):
+        with torch.no_grad(), (late := LateCollectives()).patch():
             result = passes.forward(own_inputs, own_weight, own(bias, 0 if column else None))
             grad_inputs, grad_weight = passes.backward(own(grad, output_dim), own_inputs, own_weight, mode != "frozen")
             assert mode != "deferred" or not main_grad.buffer.any()
@@ -102,13 +114,13 @@ def test_the_passes_match_an_unsplit_linear_layer(tp):
     run_ranks(tp, random_layers, tp)
 
 
-def exposed_in_a_step(job):
+def exposed_in_a_step(job, role="tp"):
     """In units of one collective of the hidden states."""
     model = build_model(job)
     batch = pack(random_examples(16), model.mesh)
-    with LateCollectives() as late, mock.patch.object(collectives, "_start", late.start):
+    with LateCollectives() as late, late.patch():
         train_step(model, NextToken(job.seq_length), [batch], [1.0], 1, 1e-3)
-    return late.exposed / (len(batch.tokens) * job.config.hidden_size)
+    return late.exposed[role] / (len(batch.tokens) * job.config.hidden_size)
 
 
 @pytest.mark.parametrize(
@@ -125,6 +137,11 @@ def exposed_in_a_step(job):
 def test_matmuls_cover_all_but_one_chunk_of_a_collective(flags, expected):
     exposed = on_ranks(job_of(f"{SMALL} {flags}"), exposed_in_a_step)[0]
     assert expected - 0.1 < exposed < expected + 0.3  # The loss's statistics and the norms' gradients add a little.
+
+
+def test_postponed_wgrads_cover_the_backward_all_to_alls():
+    exposed = on_ranks(job_of(f"{SMALL} --tp 1 --cp 2"), exposed_in_a_step, "cp")[0]
+    assert exposed == 3 * (3 + 1)  # Each layer's forward pass exchanges q, k and v, and then attention's output.
 
 
 def with_a_faulty_bmm(job, fault):

@@ -27,19 +27,20 @@ class Passes:
 
     main_grad: MainGrad | None = None
     linear: Callable[..., Tensor] = linear
+    postpone_wgrad: bool = False  # Whether wgrad waits, to overlap a later collective.
 
     def forward(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self.linear(inputs, weight, bias)
 
     def backward(self, grad: Tensor, inputs: Tensor, weight: Tensor, trained: bool) -> Gradients:
-        return matmul(grad, weight), wgrad(grad, inputs, self.main_grad) if trained else None
+        return matmul(grad, weight), wgrad(grad, inputs, self.main_grad, self.postpone_wgrad) if trained else None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelPasses(Passes):
     group: Group
     sequence_parallel: bool
-    overlap: Overlap | None  # With None, no collective is cut into chunks and no wgrad is moved.
+    overlap: Overlap | None  # With None, no collective is cut into chunks or started early.
 
     def _chunks(self, tokens: int, hidden_size: int, width: int, itemsize: int) -> int:
         if self.overlap is None:
@@ -151,14 +152,11 @@ class RowPasses(ParallelPasses):
             if trained:
                 inputs = _in_chunk_order(inputs, self.group.size, chunks)
             grad_inputs = self._matmul_gathered(started, tokens, weight, None)
-        if trained and self.main_grad and self.overlap:
-            self.main_grad.wgrad_store.postpone(partial(add_product, self.main_grad.buffer, gathered.t(), inputs))
-            return grad_inputs, None
-        return grad_inputs, wgrad(gathered, inputs, self.main_grad) if trained else None
+        return grad_inputs, wgrad(gathered, inputs, self.main_grad, self.postpone_wgrad) if trained else None
 
     def _run_postponed_wgrad(self) -> None:
         if self.main_grad:
-            self.main_grad.wgrad_store.flush()
+            self.main_grad.wgrad_store.run_postponed()
 
 
 def _by_rank(whole: Tensor, ranks: int, chunks: int) -> tuple[Tensor, ...]:
