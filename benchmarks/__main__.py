@@ -8,6 +8,7 @@ NAMES = (
     "steps",
     "host",
     "parallel",
+    "overlap",
     "loss",
     "masks",
     "saving",
