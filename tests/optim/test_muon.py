@@ -12,8 +12,10 @@ import torch
 from megalm.data.batch import pack
 from megalm.optim.muon import owners, update
 from megalm.optim.optimizers import MOMENTUM
+from megalm.training.model import Model
 from megalm.training.objective import NextToken
 from megalm.training.step import train_step
+from megalm.training.trainer import mesh_for
 from support.models import tiny_model
 from support.muon import TORCH_COEFFICIENTS, PlainMuon
 from support.oracle import reference_steps
@@ -217,6 +219,17 @@ def test_each_matrix_is_orthogonalised_once_in_a_batch_of_its_shape(flags):
     assert all(len(mine) == len({batch[1:] for batch in mine}) for mine in batches)
     assert max(map(len, small_batches)) > max(map(len, batches))
     torch.testing.assert_close(in_rounds, result, atol=1e-6, rtol=0)
+
+
+def step_on_the_meta_device(job):
+    model = Model(job.config, job.settings, mesh_for(job, torch.device("meta")))
+    batch = pack(random_examples(1), model.mesh)
+    return train_step(model, NextToken(32), [batch], [20.0], 1, 1e-2, 1024.0).grad_norm.is_meta
+
+
+def test_the_host_reads_nothing_in_a_step():
+    """The meta device has no numbers, so a read is an error."""
+    assert on_ranks(job_of(TINY + "--fp16"), step_on_the_meta_device) == [True]
 
 
 @pytest.mark.parametrize("seed", range(20))
