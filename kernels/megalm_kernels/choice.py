@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megalm_kernels import adamw, decode, gelu, loss, matmul, norms, rotary, swiglu
+from megalm_kernels import adamw, decode, experts, gelu, loss, matmul, norms, rotary, routes, swiglu
 from megalm_kernels.attention import attention
 from megalm_kernels.probes import cause_of, check_close, run_probe
 from megalm_kernels.rotary import qk_norm_rotary
@@ -51,6 +51,9 @@ class Kernels:
     decode_attention: Callable[..., Tensor] = decode.decode_attention
     attention: Callable[..., Tensor] = attention
     qk_norm_rotary: Callable[..., tuple[Tensor, Tensor, Tensor]] = qk_norm_rotary
+    experts: Callable[..., Tensor] = experts.experts
+    permute: Callable[..., Tensor] = routes.permute
+    combine: Callable[..., Tensor] = routes.combine
 
 
 def select(mode: str, device: torch.device | str, dtype: torch.dtype, widths: Mapping[str, int]) -> Kernels:

@@ -87,7 +87,7 @@ def _tasks_per_node(stage: Stage, settings: Settings) -> int:
     if not gpus and (gres := re.search(r"\bgpu(?::[A-Za-z][^:,]*)?:(\d+)", str(stage.options.get("gres", "")))):
         gpus = int(gres[1])
     replica = layout.tp * layout.pp * layout.cp
-    tasks = count(stage.options, "ntasks-per-node", gpus or math.ceil(replica * (layout.dp or 1) / nodes))
+    tasks = count(stage.options, "ntasks-per-node", gpus or math.ceil(replica * layout.dp_without_launcher / nodes))
     if 0 < gpus < tasks and not settings.training.cpu:
         raise UserError(f"--ntasks-per-node {tasks} is more than --gpus-per-node {gpus}. Drop the first.")
     ranks = f"{nodes} nodes x {tasks} ranks"

@@ -13,6 +13,7 @@ from megalm.checkpoint.hf.publish import check_publishing, exported_from, upload
 from megalm.checkpoint.run_folder import peek
 from megalm.checkpoint.tensor_files import read_json_or_empty
 from megalm.cli.parser import as_yaml
+from megalm.config.experts import expert_flag_values
 from megalm.config.flags import flag_values, with_flags_set
 from megalm.config.model import implied_flags
 from megalm.config.validation import check_backend
@@ -49,6 +50,7 @@ def print_config(recipe: Recipe[SettingsT, DataT], settings: SettingsT) -> int:
         "rotary_scaling": run.settings.model.rotary_scaling,
         "hidden_dropout": config.hidden_dropout if config.hidden_dropout == config.embedding_dropout else None,
         "untie_embeddings_and_output_weights": not config.tied,
+        **expert_flag_values(config),
         **implied_flags(run.settings.model, config),
     }
     balanced = balanced_layers(config, run.seq_length, len(layout.pipeline_layers))

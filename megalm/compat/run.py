@@ -185,7 +185,9 @@ def settings_of(call: Call, values: Values) -> Settings:
     """The command's settings, as far as they can be resolved without opening the model."""
     settings: Settings = parse(call.program.settings, words_of(values), call.program.command, "")
     layout, ranks = settings.layout, launcher_ranks()
-    dp = layout.dp or (max(1, ranks.world // (layout.tp * layout.pp * layout.cp)) if ranks else 1)
+    dp = layout.dp or (
+        max(1, ranks.world // (layout.tp * layout.pp * layout.cp)) if ranks else layout.dp_without_launcher
+    )
     return apply_deepspeed_config(settings, dp)
 
 

@@ -43,6 +43,9 @@ IDLE_SWITCHES = """
     memory_centric_tiled_linear disable_mem_efficient_ln use_flash_attn_builder no_delay_grad_reduce delay_param_gather
     use_cpu_initialization init_model_with_meta_device no_initialization manual_gc no_manual_gc_eval
 
+    moe_grouped_gemm moe_use_legacy_grouped_gemm moe_permute_fusion moe_router_fusion moe_shared_expert_overlap
+    moe_enable_deepep moe_layer_recompute moe_per_layer_logging overlap_moe_expert_parallel_comm
+
     async_save use_dist_ckpt use_persistent_ckpt_worker auto_detect_ckpt_format ckpt_fully_parallel_save
     no_ckpt_fully_parallel_save ckpt_fully_parallel_load ckpt_assume_constant_structure
     dist_ckpt_optim_fully_reshardable distrib_optim_fully_reshardable_mem_efficient no_save_optim no_save_rng
@@ -72,6 +75,8 @@ IDLE_WITH_A_VALUE = """
     cpu_offloading_num_layers optimizer_offload_fraction empty_unused_memory_level manual_gc_interval
     zero_reduce_bucket_size zero_allgather_bucket_size tile_factor remote_device
 
+    moe_token_dispatcher_type moe_router_dtype moe_deepep_num_sms moe_flex_dispatcher_backend
+
     ckpt_format dist_ckpt_format dist_ckpt_strictness adlr_autoresume_interval
 
     data_impl num_workers num_dataset_builder_threads mid_level_dataset_surplus object_storage_cache_path
@@ -87,7 +92,6 @@ IDLE_WITH_VALUES = """
     high_priority_stream_groups profile_ranks
 """
 
-_EXPERTS = "mixture-of-experts models are not supported."
 # Flags that are accepted with only the value that describes megalm: that value, and why no other will do.
 ONLY_VALUE = {
     "muon_scalar_optimizer": ("adam", "what Muon does not train is always trained by AdamW."),
@@ -96,8 +100,7 @@ ONLY_VALUE = {
     "rope_type": ("rope", "use --rotary-scaling yarn."),
     "softmax_type": ("vanilla", "attention has no sinks."),
     "vocab_extra_ids": ("0", "use a larger --vocab-size."),
-    "expert_model_parallel_size": ("1", _EXPERTS),
-    "expert_tensor_parallel_size": ("1", _EXPERTS),
+    "expert_tensor_parallel_size": ("1", "each rank holds whole experts. Use a larger --ep."),
 }
 ZERO_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
 LLAMA3_FACTOR, LLAMA3_LENGTH = 8.0, 8192
@@ -114,6 +117,13 @@ def _llama3_scaling(_: bool, given: Values) -> Values:
 def _no_position_embedding(_: bool, given: Values) -> Values:
     if not (given.get("position_embedding_type") == "rope" or given.get("use_rotary_position_embeddings")):
         raise UserError("--no-position-embedding needs --position-embedding-type rope.")
+    return {}
+
+
+def _no_load_optim(_: bool, given: Values) -> Values:
+    """Scripts give this flag with --load equal to --save. A run resumes with its own optimizer state."""
+    if given.get("load") not in (None, given.get("save")):
+        raise UserError("--no-load-optim cannot apply to --load, which resumes. Use --init-from to load weights alone.")
     return {}
 
 
@@ -142,6 +152,7 @@ def _muon_tp_mode(mode: str, _: Values) -> Values:
 TRANSLATED: dict[str, tuple[type, Callable[[Any, Values], Values]]] = {
     "use_rotary_position_embeddings": (bool, lambda *_: {"position_embedding_type": "rope"}),
     "no_position_embedding": (bool, _no_position_embedding),
+    "no_load_optim": (bool, _no_load_optim),
     "use_rope_scaling": (bool, _llama3_scaling),
     "rotary_seq_len_interpolation_factor": (
         float,
@@ -212,7 +223,10 @@ def translate(theirs: Values, ours: Values, refusals: Refusals) -> tuple[Values,
 
 
 _ADVICE = {
-    "num_experts moe_* *_moe_* ep": _EXPERTS,
+    "moe_expert_capacity_factor moe_pad_expert_input_to_capacity moe_token_drop_policy": "no token is ever dropped.",
+    "moe_router_num_groups moe_router_group_topk": "a token picks among all the experts.",
+    "moe_use_upcycling moe_upcycling_granularity": "give the dense model as --init-from, with --num-experts.",
+    "moe_input_jitter_eps moe_router_force_load_balancing": "the router adds no noise.",
     "fp8 fp8_* *_fp8_* *mxfp8* fp4* first_last_layers_bf16 *_in_bf16": "fp8 and fp4 are not supported. Use --bf16.",
     "decoupled_lr decoupled_min_lr": "a separate learning rate for the embeddings is not supported.",
     "sgd_momentum lion_*": "the optimizer is AdamW or Muon.",
@@ -220,7 +234,7 @@ _ADVICE = {
     "start_weight_decay end_weight_decay": "weight decay is constant. Use --weight-decay.",
     "mock_data": "give real data with --data-path; `megalm plan` and `megalm verify` need none.",
     "data_args_path per_split_data_args_path": "list the sources under `data-path` in a --config file.",
-    "finetune pretrained_checkpoint no_load_optim": "use --init-from to load weights alone.",
+    "finetune pretrained_checkpoint": "use --init-from to load weights alone.",
     "ckpt_step": "give that step's folder as --load.",
     "exit_on_missing_checkpoint": "a --load without a checkpoint is an error, unless it is also --save.",
     "use_checkpoint_opt_param_scheduler use_checkpoint_lr_scheduler": "the flags always set the learning rate.",

@@ -1,9 +1,10 @@
 """The model's flags, and how they resolve to a ModelConfig."""
 
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from megalm.config.experts import ExpertFlags, resolve_experts
 from megalm.config.flags import flag, flag_name, flag_values
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig, RotaryScaling
@@ -13,6 +14,7 @@ from megalm.models.hf_config import to_hf
 # Without --arch, any of these flags starts the model from Megatron's defaults, and the result decides its family.
 DESCRIBING_FLAGS = ("position_embedding_type", "disable_bias_linear", "add_qkv_bias", "qk_layernorm")
 MEGATRON_FAMILIES = ("gpt2", "neox", "llama", "qwen2", "qwen3", "mistral")
+MEGATRON_SPARSE_FAMILIES = ("mixtral", "qwen3_moe")
 
 if TYPE_CHECKING:
     Arch = str
@@ -80,6 +82,7 @@ class ModelFlags:
         None, "dropout probability on the attention weights (default: 0.1 for gpt2, else 0)", least=0, below=1
     )
     init_method_std: float | None = flag(None, "standard deviation of random initial weights (default: 0.02)", above=0)
+    experts: ExpertFlags = field(default_factory=ExpertFlags)
 
 
 def resolve_model(flags: ModelFlags, base: ModelConfig | None, vocab_size: int | None, seq_length: int) -> ModelConfig:
@@ -106,6 +109,7 @@ def resolve_model(flags: ModelFlags, base: ModelConfig | None, vocab_size: int |
     if config.rotary_percent and flags.max_position_embeddings is None:
         config = replace(config, max_position_embeddings=max(config.max_position_embeddings, seq_length))
     _check(config, flags, seq_length)
+    config = resolve_experts(flags.experts, config, base)
     return replace(config, arch=_family_of(config)) if described else config
 
 
@@ -127,7 +131,7 @@ def _describes_family(flags: ModelFlags) -> bool:
 
 def _family_of(config: ModelConfig) -> str:
     """The first family as which transformers can load this model. If there is none, the model cannot be exported."""
-    for arch in MEGATRON_FAMILIES:
+    for arch in MEGATRON_SPARSE_FAMILIES if config.num_experts else MEGATRON_FAMILIES:
         with suppress(UserError):
             to_hf(replace(config, arch=arch, vocab_size=config.vocab_size or 1), "float32")
             return arch

@@ -1,9 +1,11 @@
 """The flags that every training command shares. A flag left at None gets its value from other flags."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from megalm.config.experts import BalanceFlags
 from megalm.config.flags import flag
 from megalm.config.model import ModelFlags
 from megalm.errors import UserError
@@ -205,6 +207,12 @@ class LayoutFlags:
     pp: int = flag(1, "pipeline-parallel size", aliases=("pipeline-model-parallel-size",), least=1)
     cp: int = flag(1, "context-parallel size: ranks per sequence", aliases=("context-parallel-size",), least=1)
     dp: int | None = flag(None, "data-parallel size (default: as large as the launcher's ranks allow)", least=1)
+    ep: int = flag(
+        1,
+        "expert-parallel size: spread the experts over N of a stage's TP x CP x DP ranks",
+        aliases=("expert-model-parallel-size",),
+        least=1,
+    )
     sequence_parallel: bool = flag(False, "split norm and residual activations along the sequence across TP ranks")
     pipeline_schedule: ScheduleName = flag("1f1b", "the pipeline-parallel schedule; `megalm schedule` draws each one")
     pipeline_chunks: int | None = flag(
@@ -229,6 +237,11 @@ class LayoutFlags:
         None, "torch.distributed's backend (default: nccl on GPUs, gloo on CPUs)"
     )
     distributed_timeout_minutes: float = flag(30.0, "how long a rank waits in a collective before failing", above=0)
+
+    @property
+    def dp_without_launcher(self) -> int:
+        """--dp, or else the least DP size whose ranks EP divides."""
+        return self.dp or self.ep // math.gcd(self.ep, self.tp * self.cp)
 
 
 @dataclass(frozen=True)
@@ -287,6 +300,7 @@ class Settings:
     tokenizer: TokenizerFlags = field(default_factory=TokenizerFlags)
     training: RunFlags = field(default_factory=RunFlags)
     optimizer: OptimizerFlags = field(default_factory=OptimizerFlags)
+    balancing: BalanceFlags = field(default_factory=BalanceFlags)
     scaling: LossScaleFlags = field(default_factory=LossScaleFlags)
     layout: LayoutFlags = field(default_factory=LayoutFlags)
     speed: SpeedFlags = field(default_factory=SpeedFlags)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from megalm.config.deepspeed import apply_deepspeed_config
+from megalm.config.experts import check_balancing
 from megalm.config.flags import flag_name, flag_values, non_default, with_flags_set
 from megalm.config.settings import LayoutFlags, OptimizerFlags, RunFlags, Settings, SpeedFlags
 from megalm.errors import UserError
@@ -20,6 +21,7 @@ def resolve_settings(settings: S, model: ModelConfig, seq_length: int, world: in
     settings = resolve_layout(settings, model, world, trains=True)
     _check_training(settings)
     _check_muon(settings.optimizer)
+    check_balancing(settings.balancing, model)
     layout = settings.layout
     micro_batch_size = _micro_batch_size(settings.training, layout.dp or 1, layout.pp, seq_length)
     return with_flags_set(settings, micro_batch_size=micro_batch_size)
@@ -32,6 +34,7 @@ def resolve_layout(settings: S, model: ModelConfig, world: int | None, trains: b
     layout = settings.layout
     stage, deepspeed = _zero(layout, dp)
     _check_heads(layout, model)
+    _check_ep(layout, model, dp, world is None and layout.dp is None, deepspeed)
     chunks = _chunks(layout, model)
     precisions = [flag_name(name) for name in ("bf16", "fp16", "fp32") if flag_values(settings.training)[name]]
     if len(precisions) > 1:
@@ -61,7 +64,7 @@ def _nearest_multiples(value: int, unit: int) -> str:
 def _dp_size(layout: LayoutFlags, world: int | None) -> int:
     replica = layout.tp * layout.pp * layout.cp
     if world is None:
-        return layout.dp or 1
+        return layout.dp_without_launcher
     words = f"--tp {layout.tp} x --pp {layout.pp}" + (f" x --cp {layout.cp}" if layout.cp > 1 else "")
     if world % replica:
         raise UserError(f"{world} ranks are not a multiple of {words}. Start {_nearest_multiples(world, replica)}.")
@@ -102,6 +105,29 @@ def _check_heads(layout: LayoutFlags, model: ModelConfig) -> None:
     if layout.tp * layout.cp not in fitting:
         options = _either(n // layout.tp for n in fitting if n % layout.tp == 0)
         raise UserError(f"--tp {layout.tp} x --cp {layout.cp} does not divide {heads}. Use --cp {options}.")
+
+
+def _check_ep(layout: LayoutFlags, model: ModelConfig, dp: int, dp_grows: bool, deepspeed: bool) -> None:
+    ep, experts, ranks = layout.ep, model.num_experts, layout.tp * layout.cp * dp
+    if ep == 1:
+        return
+    if not experts:
+        raise UserError(f"--ep {ep} has no experts to spread: the model is dense. Use --ep 1, or add --num-experts.")
+    divisors = [n for n in range(1, experts + 1) if experts % n == 0]
+    fitting = _either(n for n in divisors if ranks % n == 0)
+    if experts % ep:
+        options = _either(divisors) if dp_grows else fitting
+        raise UserError(f"--ep {ep} does not divide --num-experts {experts}. Use --ep {options}.")
+    if ranks % ep:
+        raise UserError(
+            f"--ep {ep} does not divide a stage's {ranks} ranks (TP {layout.tp} x CP {layout.cp} x DP {dp}). "
+            f"Use --ep {fitting}."
+        )
+    if deepspeed:
+        raise UserError(
+            "DeepSpeed (--deepspeed, --zero-stage 2 and 3, offload) shards all parameters over one group of ranks, but "
+            f"with --ep {ep} those ranks hold different experts. Use --ep 1, or --zero-stage 1 without DeepSpeed."
+        )
 
 
 def _chunks(layout: LayoutFlags, model: ModelConfig) -> int:

@@ -13,10 +13,16 @@ class Layout:
     dp: int = 1
     pp: int = 1
     sequence_parallel: bool = False
+    ep: int = 1  # Adds no ranks: a stage's TP x CP x DP ranks are also counted as EP x EDP.
 
     @property
     def world(self) -> int:
         return self.tp * self.cp * self.dp * self.pp
+
+    @property
+    def edp(self) -> int:
+        """The number of a stage's ranks that hold the same experts."""
+        return self.tp * self.cp * self.dp // self.ep
 
     def size(self, *axes: str) -> int:
         """The number of ranks in a group along these axes."""
@@ -35,3 +41,11 @@ class Layout:
             others = tuple(place for axis, place in self.coordinates(rank).items() if axis not in axes)
             groups.setdefault(others, []).append(rank)
         return [tuple(ranks) for ranks in groups.values()]
+
+    def ep_groups(self) -> list[tuple[int, ...]]:
+        """The ranks that hold all the experts between them. They are neighbours, to keep all-to-alls inside a node."""
+        return [tuple(range(first, first + self.ep)) for first in range(0, self.world, self.ep)]
+
+    def edp_groups(self) -> list[tuple[int, ...]]:
+        """The ranks that hold the same experts."""
+        return [stage[place :: self.ep] for stage in self.groups("tp", "cp", "dp") for place in range(self.ep)]

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from megalm.distributed.layout import AXES, Layout
-from megalm.distributed.sharding import TPRank
+from megalm.distributed.sharding import EDP, EPRank, TPRank
 
 # A pipeline receive is posted early, and its kernel then holds this many multiprocessors until the data arrives.
 PIPELINE_CTAS = 4
@@ -84,6 +84,8 @@ class Mesh:
     pp: Group
     dp_cp: Group  # The ranks that hold the same parameters.
     dp_cp_tp: Group  # All ranks of this pipeline stage. Muon shares out its matrices among them.
+    ep: Group
+    edp: Group  # The ranks that hold the same experts. Without EP, experts are reduced like any other parameter.
     embedding: Group  # The first and the last pipeline stage, which share a tied embedding.
     tp_copies: dict[int, Group]  # The consecutive TP ranks that hold copies of one slice, by the number of copies.
 
@@ -91,8 +93,14 @@ class Mesh:
     def tp_rank(self) -> TPRank:
         return TPRank(self.tp.rank, self.tp.size, self.layout.sequence_parallel)
 
+    @property
+    def ep_rank(self) -> EPRank:
+        return EPRank(self.ep.rank, self.ep.size)
+
     def group(self, *axes: str) -> Group:
         """The ranks that differ from this one only along these axes."""
+        if axes == EDP:
+            return self.edp
         group: Group = getattr(self, "_".join(sorted(axes, key=AXES.index, reverse=True)))
         return group
 
@@ -134,6 +142,8 @@ def build_mesh(layout: Layout, device: torch.device, kv_heads: int, timeout: tim
         pp=own_group("pp", layout.groups("pp")),
         dp_cp=dp_cp,
         dp_cp_tp=stage or own_group("stage", layout.groups("tp", "cp", "dp")),
+        ep=own_group("ep", layout.ep_groups()),
+        edp=own_group("edp", layout.edp_groups() if layout.ep > 1 else []),
         embedding=own_group("embedding", [tuple(sorted({ranks[0], ranks[-1]})) for ranks in layout.groups("pp")]),
         tp_copies=tp_copies,
     )

@@ -1,4 +1,4 @@
-"""How tensors are split over TP ranks, and which rectangles of the unsharded tensors a rank holds. Needs no torch.
+"""How TP and EP split tensors, and which rectangles of the unsharded tensors a rank holds. Needs no torch.
 
 Initialisation, gradient reduction, the gradient norm and checkpoints all work on these descriptions, so none of them
 knows any kind of layer.
@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 VOCABULARY_MULTIPLE = 64  # A rank's vocabulary rows are padded to a multiple of this, to align the head's matmuls.
 WEIGHT = "weight"  # The `kind` of a shard of weights. Every other kind is named by an optimizer, for its state.
 MATRICES, VECTORS = "matrices", "vectors"  # The optimizer groups. Biases and norm weights are vectors.
+EDP = ("edp",)  # Under expert parallelism, the axis whose ranks sum an expert's gradient.
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ class Shard:
     dim: int
     multiple: int = 1  # Each rank's width is padded to a multiple of this.
     heads: int | None = None  # Splits only between so many heads. With more ranks than heads, ranks share a head.
+
+
+class Expert(NamedTuple):
+    number: int
+    total: int  # The number of experts in the layer.
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,8 @@ class ParamSpec:
     # The mesh axes whose ranks sum this tensor's gradient, and which ZeRO shards it over.
     reduce_over: tuple[str, ...] = ("cp", "dp")
     trainable: bool = True
+    expert: Expert | None = None  # The routed expert that the tensor belongs to. Its rank holds the tensor whole.
+    buffer: bool = False  # True for fp32 state that is saved with the weights, but that no back end holds.
 
     @property
     def optimizer_group(self) -> str:
@@ -89,6 +97,24 @@ class ShardSpec:
 Specs = dict[str, ShardSpec]  # A rank's parameters by their module names, in the order of the forward pass.
 
 
+class EPRank(NamedTuple):
+    """A rank's place in its expert-parallel group."""
+
+    rank: int = 0
+    size: int = 1
+
+    def select(self, params: Iterable[ParamSpec]) -> Iterator[ParamSpec]:
+        """Leaves out other ranks' experts. Each rank has equally many, with consecutive numbers."""
+        for param in params:
+            if param.expert is None or self.size == 1:
+                yield param
+            elif param.expert.number * self.size // param.expert.total == self.rank:
+                yield replace(param, reduce_over=EDP, partial_grad=False)
+
+
+NO_EP = EPRank()
+
+
 @dataclass(frozen=True)
 class TPRank:
     """A rank's place in its tensor-parallel group."""
@@ -126,6 +152,8 @@ class TPRank:
 
     def _slice(self, param: ParamSpec, at: int) -> tuple[Slice, int]:
         """This rank's slice of a tensor, and the slice's width with its padding."""
+        if param.reduce_over == EDP:  # That group has whichever TP ranks hold a copy.
+            return Slice(param, 0, param.shape[0], at, copies=1, partial_grad=False), param.shape[0]
         if param.tp is None:
             # Under sequence parallelism a TP rank applies a replicated weight to its own tokens only.
             partial_grad = self.size > 1 and (self.sequence_parallel or param.partial_grad)

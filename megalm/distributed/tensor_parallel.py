@@ -4,7 +4,8 @@ Between these layers the hidden states are replicated on the TP ranks or, under 
 along the tokens. The TP all-reduce then becomes a reduce-scatter, and each layer's input is all-gathered.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class BuildContext:
     prefix: str = ""
     overlap: Overlap | None = None
     compiled: bool = False  # Whether the layers will run under torch.compile.
+    buffers: Mapping[str, Tensor] = field(default_factory=dict)  # The modules' state other than parameters, by name.
 
     def __truediv__(self, child: str) -> "BuildContext":
         return replace(self, prefix=f"{self.prefix}{child}.")
@@ -38,6 +40,9 @@ class BuildContext:
     def parameter(self, name: str) -> nn.Parameter:
         """The module's parameter of this name. Raises KeyError unless the model's spec has it."""
         return self.provider.parameters[self.prefix + name]
+
+    def buffer(self, name: str) -> Tensor:
+        return self.buffers[self.prefix + name]
 
     def main_grad(self) -> MainGrad | None:
         """Where the gradient of the module's `weight` is accumulated."""

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from megalm.distributed.context_parallel import ulysses_attention
 from megalm.distributed.tensor_parallel import BuildContext, ColumnParallelLinear, RowParallelLinear
 from megalm.models.blocks import AttentionSpec
+from megalm.models.moe.router import Routing
 from megalm.models.norm import Norm
+from megalm.models.qk_norm import NormAcrossHeads
 from megalm_kernels import Segments
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # Attention through a KV cache: (layer number, q, k, v).
@@ -23,6 +25,7 @@ class AttentionContext(NamedTuple):
     dropout_seed: Tensor | None = None
     # During generation, attention through the KV cache, in place of `segments`.
     cached: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    routing: Routing | None = None  # For the layer's mixture of experts, if it has one.
 
 
 class Attention(nn.Module):
@@ -35,8 +38,9 @@ class Attention(nn.Module):
         self.kv_heads = build.mesh.tp_rank.width(spec.kv_heads)
         self.qkv = ColumnParallelLinear(build / "qkv", spec.qkv_bias)
         if spec.qk_norm:
-            self.q_norm = Norm(spec.qk_norm, build / "q_norm")
-            self.k_norm = Norm(spec.qk_norm, build / "k_norm")
+            norm = NormAcrossHeads if spec.qk_norm_across_heads else Norm
+            self.q_norm = norm(spec.qk_norm, build / "q_norm")
+            self.k_norm = norm(spec.qk_norm, build / "k_norm")
         self.out = RowParallelLinear(build / "out", spec.output_bias)
         main_grad = (build / "out").main_grad()
         self.wgrad_store = main_grad.wgrad_store if main_grad else None

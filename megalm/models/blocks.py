@@ -18,6 +18,7 @@ class Execution(NamedTuple):
     cp: int = 1
     selective_recompute: bool = False
     fused_kernels: bool = True
+    ep: int = 1
 
 
 class Activations(NamedTuple):
@@ -122,13 +123,17 @@ class AttentionSpec(BlockSpec):
     dropout: float
     init_std: float
     output_init_std: float
+    qk_norm_across_heads: bool = False
 
     def parameters(self) -> list[ParamSpec]:
         params = []
         for name, heads in (("q", self.heads), ("k", self.kv_heads), ("v", self.kv_heads)):
             outputs = heads * self.head_size
             params += column_parallel(name, outputs, self.hidden_size, self.init_std, self.qkv_bias, "qkv", heads)
-        if self.qk_norm:
+        if self.qk_norm and self.qk_norm_across_heads:
+            for name, heads in (("q", self.heads), ("k", self.kv_heads)):
+                params.append(ParamSpec(f"{name}_norm.weight", (heads * self.head_size,), Shard(0, heads=heads), 1.0))
+        elif self.qk_norm:
             params += self.qk_norm.parameters("q_norm", partial_grad=True)
             params += self.qk_norm.parameters("k_norm", partial_grad=True)
         queries = self.heads * self.head_size

@@ -53,6 +53,22 @@ class ModelConfig:
     bos_token_id: int | None = None
     eos_token_ids: tuple[int, ...] = ()
     pad_token_id: int | None = None
+    qk_norm_across_heads: bool = False  # QK-norm takes its statistic over all the heads, not over each.
+    num_experts: int = 0  # 0 means a dense model, to which the fields below do not apply.
+    moe_router_topk: int = 2
+    moe_ffn_hidden_size: int = 0
+    moe_dense_layers: tuple[int, ...] = ()  # The layers that have an MLP of `ffn_hidden_size` in place of experts.
+    moe_shared_expert_intermediate_size: int = 0
+    moe_router_score_function: Literal["softmax", "sigmoid"] = "softmax"
+    moe_router_pre_softmax: bool = False
+    moe_router_topk_scaling_factor: float = 1.0
+    moe_router_enable_expert_bias: bool = False
+
+    @property
+    def moe_normalizes(self) -> bool:
+        """Whether the weights of a token's experts are divided by their sum."""
+        sigmoid = self.moe_router_score_function == "sigmoid"
+        return self.moe_router_topk > 1 if sigmoid else not self.moe_router_pre_softmax
 
     @property
     def rotary_channels(self) -> int:

@@ -61,16 +61,24 @@ def from_hf(config_json: dict[str, Any]) -> ModelConfig:
         values |= _rotary(config_json, family, values)
     if "sliding_window" in family.keys:
         values["sliding_window"] = _window(config_json, family, values["sliding_window"], values["num_layers"])
-    return ModelConfig(**values | head_from_hf(config_json))
+    if values.get("moe_router_topk", 0) > values.get("num_experts", 0):
+        raise _unsupported("num_experts_per_tok", values["moe_router_topk"], f"at most {values['num_experts']}")
+    return ModelConfig(**values | family.read(config_json, values) | head_from_hf(config_json))
+
+
+def exported_arch(config: ModelConfig) -> str:
+    """The family that transformers knows this model as: a Llama with experts is a Mixtral."""
+    return (config.num_experts and families()[config.arch].with_experts) or config.arch
 
 
 def to_hf(config: ModelConfig, dtype: Any) -> dict[str, Any]:
     """A config.json in transformers 4's spellings, which 5 also reads. Dropout that the family lacks is left out."""
+    config = dataclasses.replace(config, arch=exported_arch(config))
     family = families()[config.arch]
     precision = str(dtype).removeprefix("torch.")
     entries: dict[str, Any] = {"architectures": [family.architecture], "model_type": family.model_type}
     entries |= {key: getattr(config, name) for name, (key, _) in family.keys.items()}
-    entries |= {key: getattr(config, name) for key, name in family.copies.items()}
+    entries |= {key: getattr(config, name) for key, name in family.copies.items()} | family.write(config)
     spellings = [theirs for theirs, ours in family.activations.items() if ours == config.activation]
     entries[family.keys["activation"][0]] = (spellings or list(family.activations))[0]
     ends = config.eos_token_ids
@@ -102,6 +110,7 @@ def _check_nothing_lost(config: ModelConfig, theirs: ModelConfig) -> None:
     # An export folds the score's bias into the offset.
     harmless = {*DROPOUTS, "rotary_scaling", "label_names", "score_std", "score_bias"}
     harmless |= set() if config.rotary_percent else {"rotary_base"}
+    harmless |= {"ffn_hidden_size"} if config.num_experts and not config.moe_dense_layers else set()
     lost = [name for name in _TYPES if name not in harmless and getattr(config, name) != getattr(theirs, name)]
     if lost:
         settings = ", ".join(f"{name} {getattr(config, name)} (it has {getattr(theirs, name)})" for name in lost)

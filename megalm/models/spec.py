@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from megalm.distributed.pipeline.stages import Stage, balance_stages
-from megalm.distributed.sharding import VOCABULARY_MULTIPLE, ParamSpec, Shard, Specs, TPRank
+from megalm.distributed.sharding import NO_EP, VOCABULARY_MULTIPLE, EPRank, ParamSpec, Shard, Specs, TPRank
 from megalm.models.blocks import AttentionSpec, LayerSpec, MLPSpec, NormSpec, RopeSpec, prefixed
 from megalm.models.config import ModelConfig
 from megalm.models.families import families
+from megalm.models.moe.spec import MoESpec, RouterSpec
 
 # An embedding lookup is bound by memory: each value that it moves takes about as long as this many FLOPs.
 EMBEDDING_FLOPS_PER_VALUE = 100
@@ -68,6 +69,11 @@ class ModelSpec:
         """How often each distinct layer occurs."""
         return Counter(self.layers)
 
+    @cached_property
+    def sparse_layers(self) -> dict[int, MoESpec]:
+        """The mixtures of experts, by the numbers of their layers."""
+        return {number: layer.ffn for number, layer in enumerate(self.layers) if isinstance(layer.ffn, MoESpec)}
+
     def unsharded(self) -> Specs:
         """The parameters of the whole model in one process."""
         return self.parameters(TPRank(), [self.single_stage])
@@ -81,14 +87,14 @@ class ModelSpec:
         """The model's tensors as checkpoints name them: unfused, unpadded, and a tied matrix once."""
         return {part.param.name: part.param.shape for spec in self.unsharded().values() for part in spec.slices}
 
-    def parameters(self, tp: TPRank, stages: Iterable[Stage]) -> Specs:
+    def parameters(self, tp: TPRank, stages: Iterable[Stage], ep: EPRank = NO_EP) -> Specs:
         """The parameters of the rank that holds these pipeline stages."""
         units: dict[str, list[ParamSpec]] = {}
         for stage in stages:
             if stage.first:
                 units["embedding"] = self.embedding.parameters()
             for number in stage.layers:
-                units[f"layers.{number}"] = prefixed(f"layers.{number}", self.layers[number].parameters())
+                units[f"layers.{number}"] = prefixed(f"layers.{number}", ep.select(self.layers[number].parameters()))
             if stage.last:
                 units["head"] = self.head.parameters(self.embedding)
         if self.head.tied and "head" in units and "embedding" not in units:
@@ -143,17 +149,34 @@ def model_spec(config: ModelConfig) -> ModelSpec:
         dropout=config.attention_dropout,
         init_std=std,
         output_init_std=output_std,
+        qk_norm_across_heads=config.qk_norm_across_heads,
     )
     mlp = MLPSpec(hidden, config.ffn_hidden_size, config.activation, config.mlp_bias, std, output_std)
     standard = LayerSpec(norm, attention, mlp, config.parallel_residual, config.hidden_dropout)
+    sparse = replace(standard, ffn=_moe_spec(config, mlp)) if config.num_experts else standard
+    layers = [standard if number in config.moe_dense_layers else sparse for number in range(config.num_layers)]
     family = families()[config.arch]
     positions = 0 if config.rotary_percent else config.max_position_embeddings
     tied = config.tied and not config.num_labels
     return ModelSpec(
         EmbeddingSpec(config.vocab_size, hidden, positions, config.embedding_dropout, std),
-        tuple(family.layer(standard, number) for number in range(config.num_layers)),
+        tuple(family.layer(layer, number) for number, layer in enumerate(layers)),
         HeadSpec(norm, tied, config.num_labels, config.score_bias, config.score_std or std),
     )
+
+
+def _moe_spec(config: ModelConfig, mlp: MLPSpec) -> MoESpec:
+    router = RouterSpec(
+        experts=config.num_experts,
+        top_k=config.moe_router_topk,
+        sigmoid=config.moe_router_score_function == "sigmoid",
+        normalize=config.moe_normalizes,
+        scaling_factor=config.moe_router_topk_scaling_factor,
+        expert_bias=config.moe_router_enable_expert_bias,
+    )
+    shared_width = config.moe_shared_expert_intermediate_size
+    shared = replace(mlp, ffn_hidden_size=shared_width) if shared_width else None
+    return MoESpec(router, replace(mlp, ffn_hidden_size=config.moe_ffn_hidden_size), shared)
 
 
 def global_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
@@ -162,6 +185,12 @@ def global_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
 
 def parameter_count(config: ModelConfig) -> int:
     return sum(map(math.prod, model_spec(config).global_shapes.values()))
+
+
+def active_parameter_count(config: ModelConfig) -> int:
+    """The parameters without the experts that a token does not pick."""
+    blocks = model_spec(config).sparse_layers.values()
+    return parameter_count(config) - sum((b.router.experts - b.router.top_k) * b.expert_elements for b in blocks)
 
 
 def model_flops(config: ModelConfig, tokens: float, squares: float, loss_tokens: float) -> float:

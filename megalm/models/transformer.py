@@ -17,6 +17,8 @@ from megalm.distributed.tensor_parallel import BuildContext, VocabParallelEmbedd
 from megalm.models.attention import Attend, AttentionContext
 from megalm.models.blocks import LayerSpec, RopeSpec
 from megalm.models.heads import LMHead, ScalarHead
+from megalm.models.moe.router import Routing
+from megalm.models.moe.spec import MoESpec
 from megalm.models.norm import Norm
 from megalm.models.offload import ActivationOffloader, CopyStream
 from megalm.models.recompute import checkpoint_activations, in_tiles, recompute_in_backward
@@ -47,6 +49,7 @@ class TransformerLayer(nn.Module):
         super().__init__()
         self.spec = spec
         self.mlp_tiles = mlp_tiles
+        self.sparse = isinstance(spec.ffn, MoESpec)
         self.selective_recompute = build.selective_recompute
         self.attention_norm = Norm(spec.norm, build / "attention_norm")
         self.attention = pkgutil.resolve_name(spec.attention.module)(spec.attention, build / "attention")
@@ -65,6 +68,8 @@ class TransformerLayer(nn.Module):
             normed, residual = self.mlp_norm(attended, layer_input)
             mlp_input = residual
         with recompute_in_backward(normed, lambda: self.mlp_norm(mlp_input)[0], self.selective_recompute):
+            if self.sparse:
+                return self._dropout(self.mlp(normed, context.routing, self.mlp_tiles)), residual
             return self._dropout(in_tiles(self.mlp, normed, self.mlp_tiles)), residual
 
     def _dropout(self, branch: Tensor) -> Tensor:
@@ -104,7 +109,14 @@ class Transformer(nn.Module):
         return LMHead(self.spec.embedding.vocab_size, build / owner, self.options.logit_block_size)
 
     def forward(
-        self, stage: Stage, inputs: Tensor, positions: Tensor, segments: Segments, seed: int, finish: Callable[..., Any]
+        self,
+        stage: Stage,
+        inputs: Tensor,
+        positions: Tensor,
+        segments: Segments,
+        seed: int,
+        finish: Callable[..., Any],
+        routing: Routing | None = None,
     ) -> Any:
         """Runs one pipeline stage on tokens or on hidden states. The last stage returns `finish(head, hidden)`."""
         hidden = self._embed(inputs, positions, seed) if stage.first else inputs
@@ -112,7 +124,7 @@ class Transformer(nn.Module):
         offloader = self.copy_stream and ActivationOffloader(self.copy_stream)
         for number, angles in self._angles(stage, positions).items():
             self._enter(f"layers.{number}", hidden)
-            context = AttentionContext(segments, angles)
+            context = AttentionContext(segments, angles, routing=routing)
             if self.options.recompute == "full":  # Summed, so that one tensor is saved for each layer and not two.
                 with offloader.layer() if offloader else nullcontext():
                     hidden = checkpoint_activations(self._summed_layer, hidden, context, number, seed)

@@ -1,6 +1,6 @@
 """The back end: whatever owns a model's weights, gradients and optimizer state. This one holds frozen weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +26,7 @@ class BackendConfig:
     optimizer: OptimizerFlags
     compiled: bool
     kernels: Kernels
+    buffers: Sequence[TensorShard] = ()  # Other state of the model, which is saved and loaded with the back end's.
 
     @property
     def frozen(self) -> bool:
@@ -68,6 +69,7 @@ class Backend(ParameterProvider):
         """This rank's fp32 master weights and optimizer state, and its frozen weights in the compute dtype."""
         for kind, (spec, start, flat, owned) in self._fragments():
             yield from shards_of(kind, spec, start, flat, self.mesh.tp.rank, owned)
+        yield from self.config.buffers
 
     def optimizer_step(self) -> int:
         """The number of updates that the optimizer state has seen."""

@@ -130,7 +130,8 @@ class NativeBackend(Backend):
 
     def main_grad(self, name: str) -> MainGrad | None:
         # A compiled layer cannot write to a buffer in its backward pass, so its gradients go through autograd.
-        if name not in self.gradients or (self.config.compiled and name.startswith("layers.")):
+        compiled = self.config.compiled and name.startswith("layers.") and not self.config.specs[name].param.expert
+        if name not in self.gradients or compiled:
             return None
         return MainGrad(self.gradients[name], self.wgrad_store)
 

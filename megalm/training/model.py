@@ -5,10 +5,12 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megalm.checkpoint.source import BAND, ModelSource
+from megalm.checkpoint.upcycle import upcycled
 from megalm.config.settings import Settings
+from megalm.distributed.expert_parallel import experts_for_decoding
 from megalm.distributed.main_grad import ParameterProvider
 from megalm.distributed.mesh import Group, Mesh
 from megalm.distributed.overlap.check import checked_overlap
@@ -23,6 +25,7 @@ from megalm.models.transformer import MemoryOptions, Transformer
 from megalm.optim.backend import Backend, BackendConfig, FrozenBackend, OffloadedFrozenBackend
 from megalm.optim.deepspeed.backend import DeepSpeedBackend, DeepSpeedWeights
 from megalm.optim.zero import NativeBackend
+from megalm.training.balancer import Balancer
 from megalm_kernels import Kernels, attention, select
 from megalm_kernels.attention.selection import AttentionNeeds, select_attention
 from megalm_kernels.choice import KernelError
@@ -46,7 +49,9 @@ class Model:
         )
         self.spec = replace(model_spec(config), trainable=not frozen)
         self.stages = stages_of(settings.layout.pipeline_layers, mesh.pp.size, mesh.pp.rank)
-        self.specs = self.spec.parameters(mesh.tp_rank, self.stages.values())
+        self.specs = self.spec.parameters(mesh.tp_rank, self.stages.values(), mesh.ep_rank)
+        self.balancer = Balancer(self.spec, self.specs, settings.balancing, mesh) if config.num_experts else None
+        self.buffers = self.balancer.buffers() if self.balancer else {}
         widths = self.spec.kernel_widths(mesh.tp_rank)
         if not (frozen or settings.layout.offload_optimizer):  # An offloaded optimizer runs on the host, in torch.
             widths["adamw"] = ADAMW_PROBE_ELEMENTS
@@ -55,6 +60,10 @@ class Model:
         self.kernels = replace(self._select(widths), attention=partial(attention, kernels=self.attention.names))
         # Whether decoding steps are captured. The first graph that fails turns this off.
         self.cuda_graphs = mesh.device.type == "cuda" and settings.speed.kernels != "torch"
+        if (
+            config.num_experts and self.kernels.experts is Kernels.experts
+        ):  # The torch version reads counts on the host.
+            self.cuda_graphs = False
         self.notices = [*self.kernels.notices, *self.attention.notices]  # A line for each fast path that failed.
         self.overlap = None
         if mesh.tp.size > 1 and settings.speed.tp_comm_overlap:
@@ -62,7 +71,7 @@ class Model:
             self.notices += notices
         self.backend = _build_backend(
             BackendConfig(
-                self.specs,
+                {name: spec for name, spec in self.specs.items() if not spec.param.buffer},
                 self._build,
                 mesh,
                 self.dtype,
@@ -70,6 +79,7 @@ class Model:
                 settings.optimizer,
                 settings.speed.compile,
                 self.kernels,
+                buffers=list(self.balancer.shards()) if self.balancer else (),
             )
         )
 
@@ -96,8 +106,14 @@ class Model:
     def decoding_module(self) -> Transformer:
         """The same parameters without SP, CP, dropout or compilation. Use it inside `backend.gathered()`."""
         mesh = replace(self.mesh, layout=replace(self.mesh.layout, sequence_parallel=False), cp=Group())
-        build = BuildContext(mesh, self.decoding_kernels, ParameterProvider(self.backend.parameters))
+        provider = ParameterProvider({**self.backend.parameters, **self._experts_for_decoding()})
+        build = BuildContext(mesh, self.decoding_kernels, provider, buffers=self.buffers)
         return Transformer(self.spec, build, self.stages.values(), MemoryOptions()).eval()
+
+    def _experts_for_decoding(self) -> dict[str, nn.Parameter]:
+        held = {name: self.backend.parameters[name].data for name, spec in self.specs.items() if spec.param.expert}
+        experts = self.config.num_experts
+        return {name: nn.Parameter(experts_for_decoding(held[name], experts, self.mesh), False) for name in held}
 
     def _select(self, widths: dict[str, int]) -> Kernels:
         try:
@@ -118,14 +134,17 @@ class Model:
     def _build(self, provider: ParameterProvider) -> Transformer:
         speed = self.settings.speed
         options = MemoryOptions(speed.recompute, speed.offload_activations, speed.mlp_tiles, speed.logit_block_size)
-        build = BuildContext(self.mesh, self.kernels, provider, overlap=self.overlap, compiled=speed.compile)
+        build = BuildContext(
+            self.mesh, self.kernels, provider, overlap=self.overlap, compiled=speed.compile, buffers=self.buffers
+        )
         module = Transformer(self.spec, build, self.stages.values(), options)
         used = set(module.parameters())
         if unused := [name for name, parameter in provider.parameters.items() if parameter not in used]:
             raise KeyError(f"the model's spec has parameters that no module uses: {', '.join(unused)}")
         if speed.compile:
             for layer in module.layers.values():
-                layer.compile(fullgraph=True)
+                # The shapes in a mixture of experts depend on the routing, so only that layer's attention is compiled.
+                layer.get_submodule("attention" if layer.sparse else "").compile(fullgraph=True)
         return module
 
 
@@ -143,6 +162,9 @@ def warm_start(model: Model, source: ModelSource, new_tokens: tuple[int, ...] = 
     A head that does not fit is randomly initialised. Returns a notice for each such tensor.
     """
     config, old = model.config, source.config
+    upcycles = bool(config.num_experts and not old.num_experts)
+    if upcycles:
+        source = upcycled(source, config)
     new_tokens = tuple(sorted({*new_tokens, *range(old.vocab_size, config.vocab_size)}))
     same_head = (old.num_labels, old.score_bias) == (config.num_labels, config.score_bias)
     if old.label_names and config.label_names and old.label_names != config.label_names:
@@ -167,7 +189,13 @@ def warm_start(model: Model, source: ModelSource, new_tokens: tuple[int, ...] = 
             mean = _mean_row(source, name, min(*new_tokens, old.vocab_size))
             for shard, row in held:
                 shard.view.detach()[row].copy_(mean.narrow(0, shard.global_offset[1], shard.view.shape[1]))
+    if upcycles:
+        for shard in shards:  # A new shared expert adds nothing at first, so the model starts as the dense one.
+            if shard.name.endswith("mlp.shared.down.weight"):
+                shard.view.detach().zero_()
     model.backend.after_load(0)
+    if upcycles:
+        absent = [name for name in absent if ".mlp." not in name]
     return [f"note: {name} starts fresh: the starting point has none that fits." for name in absent]
 
 

@@ -58,6 +58,9 @@ class Monitor:
         for step, step_sums, norm in zip(unread, sums, norms, strict=True):
             self.latest |= self.task.metrics(step_sums) | {"grad_norm": norm}
             self._check_step(step, self.latest["loss"], norm)
+        balancer, router_sums = self.task.model.balancer, unread[max(unread)].router_sums
+        if balancer and router_sums is not None:
+            self.latest |= balancer.metrics(router_sums)
 
     def _check_step(self, step: int, loss: float, grad_norm: float) -> None:
         progress, flags = self.progress, self.task.settings.scaling

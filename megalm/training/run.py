@@ -8,7 +8,9 @@ from typing import Generic, NamedTuple, cast
 from typing_extensions import TypeVar  # typing's own TypeVar has defaults only from Python 3.13.
 
 from megalm.checkpoint.hf.names import check_exportable
+from megalm.checkpoint.upcycle import upcycling_notices, with_experts_of
 from megalm.config import deepspeed
+from megalm.config.experts import expert_notices
 from megalm.config.flags import with_flags_set
 from megalm.config.model import differences, resolve_model
 from megalm.config.settings import Settings
@@ -52,7 +54,7 @@ class Run(Generic[S, D]):
     @property
     def layout(self) -> Layout:
         flags = self.settings.layout
-        return Layout(flags.tp, flags.cp, flags.dp or 1, flags.pp, flags.sequence_parallel and flags.tp > 1)
+        return Layout(flags.tp, flags.cp, flags.dp or 1, flags.pp, flags.sequence_parallel and flags.tp > 1, flags.ep)
 
     @property
     def micro_batch_size(self) -> int:
@@ -124,6 +126,8 @@ def resolve_run(
     _check_vocabulary(vocabulary, trained, start)
     resolved = resolve_settings(settings, trained, seq_length, world)
     notices = deepspeed.notices(settings, resolved.layout.dp) + export_notices
+    notices += expert_notices(settings.model.experts, settings.balancing, trained)
+    notices += upcycling_notices(start.source.config, trained) if start.source else []
     return _build_run(resolved, start, trained, vocabulary, seq_length, notices)
 
 
@@ -224,13 +228,13 @@ def _check_start(settings: Settings, start: Start, config: ModelConfig, trained:
         )
     # The number of heads changes no shape when their size makes up for it, but it does change what the weights mean.
     reshaped = ("num_attention_heads", "num_query_groups", "kv_channels", "activation")
-    resized = global_shapes(config) != global_shapes(start.source.config)
+    resized = global_shapes(config) != global_shapes(with_experts_of(start.source.config, config))
     if resized or any(change.startswith(reshaped) for change in changes):
         raise UserError(
             f"the flags change the shape of the model in --init-from ({', '.join(changes)}). Drop them, or use "
             "--model-config for randomly initialised weights."
         )
     if settings.start.init_optimizer and not start.resume:
-        if global_shapes(trained) != global_shapes(config):
-            raise UserError("--init-optimizer has no optimizer state for this run's new head or tokens. Drop it.")
+        if global_shapes(trained) != global_shapes(start.source.config):
+            raise UserError("--init-optimizer has no state for this run's new head, tokens or experts. Drop it.")
         _ = start.source.optimizer_step  # Refuses optimizer state that is absent or cannot be matched.

@@ -13,6 +13,7 @@ from megalm.distributed.main_grad import WgradWork
 from megalm.distributed.mesh import Mesh
 from megalm.distributed.pipeline.schedules import BACKWARD, FORWARD, RECEIVE, SEND, WEIGHTS, Action, schedule
 from megalm.distributed.seeds import derive_seed
+from megalm.models.moe.router import Routing
 from megalm.training.model import Model
 from megalm.training.objective import Objective, Sums
 
@@ -24,15 +25,20 @@ class Outcome(NamedTuple):
 
     sums: Tensor  # This rank's part of the objective's sums, concatenated. `read_sums` all-reduces them.
     grad_norm: Tensor
+    router_sums: Tensor | None = None  # A sparse model's, over all ranks. `Balancer.metrics` reads them.
 
 
-def run_schedule(model: Model, name: str, batches: Sequence[Batch], finish: Finish, step: int = 0) -> None:
+def run_schedule(
+    model: Model, name: str, batches: Sequence[Batch], finish: Finish, step: int = 0, routings: Sequence[Routing] = ()
+) -> None:
     """Runs the micro-batches through the pipeline. `name` is a --pipeline-schedule, or `forward` for no gradients."""
     pp = model.mesh.pp
     training = name != "forward"
     if model.backend.module.training != training:
         model.backend.module.train(training)
     runner = _Runner(model, batches, finish, step, defer=name == "zero-bubble")
+    if model.balancer:
+        runner.routings = routings or model.balancer.routings(batches)
     handlers = {FORWARD: runner.forward, BACKWARD: runner.backward, WEIGHTS: runner.weights}
     handlers |= {SEND: runner.send, RECEIVE: runner.receive}
     with torch.set_grad_enabled(training):
@@ -49,6 +55,7 @@ class _Runner:
         self.finish = finish
         self.step = step
         self.defer = defer  # Whether wgrad waits for an action of its own, as in the zero-bubble schedule.
+        self.routings: Sequence[Routing] = ()  # One for each micro-batch, if the model is sparse.
         self.arriving: dict[tuple[str, int, int], Pending] = {}
         self.sending: dict[int, Pending] = {}  # The sends in flight, by peer.
         self.result: Tensor | None = None  # The activations or gradients that the next SEND passes on.
@@ -61,7 +68,13 @@ class _Runner:
         inputs = batch.tokens if stage.first else self._arrived(action).requires_grad_(torch.is_grad_enabled())
         seed = derive_seed(model.settings.training.seed, self.step, action.micro_batch, mesh.dp_cp.rank)
         output = model.backend.forward(
-            stage, inputs, batch.positions, batch.segments, seed, lambda head, hidden: self.finish(head, hidden, batch)
+            stage,
+            inputs,
+            batch.positions,
+            batch.segments,
+            seed,
+            lambda head, hidden: self.finish(head, hidden, batch),
+            self.routings[action.micro_batch] if self.routings else None,
         )
         if torch.is_grad_enabled():
             self.graphs[action.micro_batch, action.stage] = inputs, output
@@ -107,8 +120,14 @@ def train_step(
 ) -> Outcome:
     """Runs one optimizer step. `totals` is each loss term's weight in the whole global batch."""
     scales = [loss_scale / total if total else 0.0 for total in totals]
-    sums = _run(model, model.settings.layout.pipeline_schedule, objective, batches, scales, step)
-    return Outcome(sums, model.backend.step(lr, loss_scale))
+    balancer = model.balancer
+    if balancer and balancer.lacks_load():
+        run_schedule(model, "forward", batches, lambda _, hidden, __: hidden, step, balancer.routings(batches, True))
+        balancer.take_load()
+    routings = balancer.start_step(batches, loss_scale) if balancer else ()
+    sums = _run(model, model.settings.layout.pipeline_schedule, objective, batches, scales, step, routings)
+    grad_norm = model.backend.step(lr, loss_scale)
+    return Outcome(sums, grad_norm, balancer.end_step(grad_norm) if balancer else None)
 
 
 def forward_only(model: Model, objective: Objective, batches: Sequence[Batch]) -> Tensor:
@@ -123,7 +142,13 @@ def read_sums(parts: Sequence[Tensor], objective: Objective, mesh: Mesh) -> list
 
 
 def _run(
-    model: Model, schedule: str, objective: Objective, batches: Sequence[Batch], scales: list[float], step: int
+    model: Model,
+    schedule: str,
+    objective: Objective,
+    batches: Sequence[Batch],
+    scales: list[float],
+    step: int,
+    routings: Sequence[Routing] = (),
 ) -> Tensor:
     sums = torch.zeros(sum(objective.sums.values()), dtype=torch.float64, device=model.mesh.device)
 
@@ -133,5 +158,5 @@ def _run(
             sums.add_(torch.cat([loss.sums[name].detach().double().flatten() for name in objective.sums]))
         return loss.value
 
-    run_schedule(model, schedule, batches, finish, step)
+    run_schedule(model, schedule, batches, finish, step, routings)
     return sums

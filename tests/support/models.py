@@ -18,13 +18,28 @@ FAMILIES = {
     "qwen2": ("Qwen2Config", dict(ROTARY, tie_word_embeddings=True)),
     "qwen3": ("Qwen3Config", ROTARY),
 }
+SPARSE_FAMILIES = {
+    "mixtral": ("MixtralConfig", dict(ROTARY, intermediate_size=21, num_local_experts=8, num_experts_per_tok=2)),
+    "qwen3_moe": (
+        "Qwen3MoeConfig",
+        dict(ROTARY, num_experts=24, num_experts_per_tok=5, moe_intermediate_size=7, mlp_only_layers=[1])
+        | dict(norm_topk_prob=True, tie_word_embeddings=True),
+    ),
+    "olmoe": (
+        "OlmoeConfig",
+        dict(SIZES, hidden_size=48, intermediate_size=11, num_key_value_heads=2, num_experts=12, num_experts_per_tok=3)
+        | dict(eos_token_id=1, pad_token_id=None),
+    ),
+}
 
 
 def tiny_model(family, folder=None, auto="AutoModelForCausalLM", seed=0, **changes):
     """In eval mode and fp32, and saved in `folder` if one is given."""
-    name, sizes = FAMILIES[family]
+    name, sizes = (FAMILIES | SPARSE_FAMILIES)[family]
     torch.manual_seed(seed)
-    model = getattr(transformers, auto).from_config(getattr(transformers, name)(**sizes | changes)).eval()
+    # transformers' grouped matmul refuses awkward widths.
+    options = dict(experts_implementation="eager") if family in SPARSE_FAMILIES else {}
+    model = getattr(transformers, auto).from_config(getattr(transformers, name)(**sizes | changes), **options).eval()
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.1)

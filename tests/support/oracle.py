@@ -20,6 +20,8 @@ NAMES = {
     r"self_attn|attn(?=\.c_attn)": "attention",
     r"c_fc|dense_h_to_4h": "up",
     r"c_proj|dense_4h_to_h": "down",
+    r"mlp\.gate\.": "mlp.router.",
+    r"shared_experts": "shared",
     r"_proj": "",
 }
 
@@ -39,6 +41,12 @@ def canonical(model, pick=lambda parameter: parameter):
             tensors |= {
                 name.replace("query_key_value", part): by_head[:, n].flatten(0, 1) for n, part in enumerate("qkv")
             }
+        elif ".experts." in name:
+            block, _, stack = name.rpartition(".")
+            parts = stack.split("_")
+            for number, matrices in enumerate(tensor):
+                for part, matrix in zip(parts, matrices.chunk(len(parts)), strict=True):
+                    tensors[f"{block}.{number}.{part}.weight"] = matrix
         else:
             tensors[name] = tensor
     return tensors

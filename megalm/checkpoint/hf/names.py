@@ -1,5 +1,6 @@
 """Maps megalm's tensors to transformers' fused and transposed ones, for both import and export."""
 
+import re
 from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from megalm.checkpoint.tensor_files import Shape
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
 from megalm.models.families import TensorNames, families
-from megalm.models.hf_config import to_hf
+from megalm.models.hf_config import exported_arch, to_hf
 from megalm.models.spec import global_shapes
 
 
@@ -32,7 +33,7 @@ class Fused(NamedTuple):
 
 def their_tensors(config: ModelConfig) -> dict[str, Fused]:
     """The model's tensors under transformers' names, in the order of the forward pass."""
-    naming = families()[config.arch].tensors
+    naming = families()[exported_arch(config)].tensors
     shapes = global_shapes(config)
     members = defaultdict(list)
     for name in shapes:
@@ -72,6 +73,8 @@ def _their_name(naming: TensorNames, name: str) -> str:
     if module.startswith("layers."):
         _, layer, module = module.split(".", 2)
         prefix += f".{naming.layers}.{layer}"
-    if module not in naming.modules:
+    expert = re.findall(r"(?<=\.)\d+(?=\.)", module)
+    module = re.sub(r"\.\d+\.", ".{}.", module)
+    if module not in naming.modules or kind not in ("weight", "bias"):
         raise UserError(f"this model's family has no name in transformers for {name}. The model works only in megalm.")
-    return f"{prefix}.{naming.modules[module]}.{kind}"
+    return f"{prefix}.{naming.modules[module].format(*expert)}.{kind}"

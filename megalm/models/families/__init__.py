@@ -11,6 +11,7 @@ from typing import Any
 
 from megalm.errors import UserError
 from megalm.models.blocks import LayerSpec
+from megalm.models.config import ModelConfig
 
 # For each field of ModelConfig: its key in config.json, and transformers' default for that key.
 ConfigKeys = dict[str, tuple[str, Any]]
@@ -23,7 +24,8 @@ class TensorNames:
     body: str  # The prefix of everything but the head.
     layers: str
     head: str
-    modules: dict[str, str]  # From megalm's name to transformers'. Modules that get the same name are fused, in order.
+    # From megalm's name to transformers', with {} for an expert's number. Modules of the same name are fused, in order.
+    modules: dict[str, str]
     fused_by_head: bool = False  # The fused matrix has q, k and v of the first head, then of the second, and so on.
     transposed: bool = False  # A layer's matrices are [inputs, outputs].
 
@@ -42,6 +44,10 @@ class Family:
     aliases: dict[str, str] = field(default_factory=dict)  # Other spellings of keys, which outrank the usual ones.
     # Extra config.json keys that an export writes for other tools, each with the ModelConfig field that it copies.
     copies: dict[str, str] = field(default_factory=dict)
+    # For keys that are not simply a field: from config.json and the fields of `keys` to more fields, and back.
+    read: Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]] = lambda entries, values: {}
+    write: Callable[[ModelConfig], dict[str, Any]] = lambda config: {}
+    with_experts: str | None = None  # The family as which a model of this one is exported if it has experts.
     heads_divide_hidden_size: bool = False  # transformers refuses any other model of this family.
     window_is_optional: bool = False  # `use_sliding_window` and `max_window_layers` say which layers have a window.
 

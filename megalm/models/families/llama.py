@@ -36,5 +36,6 @@ FAMILY = Family(
     },
     activations=ACTIVATIONS,
     tensors=TENSORS,
+    with_experts="mixtral",
     heads_divide_hidden_size=True,
 )

@@ -13,4 +13,5 @@ FAMILY = Family(
     },
     activations=llama.ACTIVATIONS,
     tensors=llama.TENSORS,
+    with_experts="mixtral",
 )

@@ -9,5 +9,6 @@ FAMILY = Family(
     keys={**qwen2.FAMILY.keys, **llama.BIAS_KEYS, "kv_channels": ("head_dim", 128)},
     activations=llama.ACTIVATIONS,
     tensors=llama.TENSORS,
+    with_experts="qwen3_moe",
     window_is_optional=True,
 )

@@ -62,6 +62,7 @@ class PlacementFlags:
     pp: int = _copy_flag(LayoutFlags, "pp")
     cp: int = flag(1, "CP ranks; they split the prompts, as DP ranks do", aliases=("context-parallel-size",), least=1)
     dp: int | None = _copy_flag(LayoutFlags, "dp")
+    ep: int = _copy_flag(LayoutFlags, "ep")
     pipeline_layers: tuple[int, ...] = _copy_flag(LayoutFlags, "pipeline_layers")
     distributed_backend: Literal["nccl", "gloo"] | None = _copy_flag(LayoutFlags, "distributed_backend")
     distributed_timeout_minutes: float = _copy_flag(LayoutFlags, "distributed_timeout_minutes")

@@ -8,7 +8,7 @@ import torch
 from megalm.config.flags import flag_values
 from megalm.metrics.hardware import cpu_has_bf16
 from megalm.metrics.reporter import Reporter
-from megalm.models.spec import parameter_count
+from megalm.models.spec import active_parameter_count, parameter_count
 from megalm.training.finished import finished_message
 from megalm.training.loop import Callback, Trainer
 from megalm.training.objective import Metrics
@@ -64,10 +64,16 @@ def _summary(task: Task, last_step: int) -> Iterator[str]:
         f"model: {config.arch}, {parameter_count(config):,} parameters: {config.num_layers} layers, width "
         f"{config.hidden_size}, MLP {config.ffn_hidden_size}, {heads}, vocabulary {config.vocab_size:,}"
     )
+    if config.num_experts:
+        yield (
+            f"experts: top {config.moe_router_topk} of {config.num_experts}, {config.moe_ffn_hidden_size} wide, in "
+            f"{len(model.spec.sparse_layers)} layers; {active_parameter_count(config):,} parameters are active"
+        )
 
     axes = {"TP": layout.tp, "PP": layout.pp, **({"CP": layout.cp} if layout.cp > 1 else {}), "DP": layout.dp}
     stages = "+".join(map(str, settings.layout.pipeline_layers))
     details = {
+        f"EP {layout.ep}": layout.ep > 1,
         "sequence parallel": layout.sequence_parallel,
         f"{settings.layout.pipeline_schedule} with layers {stages}": layout.pp > 1,
         f"ZeRO-{settings.layout.zero_stage}": settings.layout.zero_stage,

@@ -194,7 +194,8 @@ def _check_reward(run: Run[PpoSettings], reward: ModelSource, tokenizer: Tokeniz
 def _model_plan(run: Run[PpoSettings], folder: str | Path, config: ModelConfig) -> ModelPlan:
     """A model with a scalar head may have another shape than the policy, so its layout is checked and balanced anew."""
     try:
-        resolve_layout(with_flags_set(run.settings, pipeline_layers=()), config, run.layout.world, trains=False)
+        ep = run.layout.ep if config.num_experts else 1  # A dense model beside a sparse policy has no use for EP.
+        resolve_layout(with_flags_set(run.settings, pipeline_layers=(), ep=ep), config, run.layout.world, trains=False)
     except UserError as error:
         raise UserError(f"for the reward model, {error}") from None
     layers = balanced_layers(config, run.seq_length, len(run.settings.layout.pipeline_layers))

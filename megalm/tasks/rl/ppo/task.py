@@ -114,7 +114,7 @@ class Models:
         sums = torch.cat([*totals, outcomes[0].sums, to_device(rollout_sums, self.mesh.device)])
         norm = torch.stack([outcome.grad_norm for outcome in outcomes]).view(-1, 2).norm(dim=1).mean()
         tokens = sum(len(prompt.tokens) for prompt in rollout.prompts) + int(rollout.lengths.sum())
-        return StepOutput(Outcome(sums, norm), tokens, flops)
+        return StepOutput(Outcome(sums, norm, outcomes[-2].router_sums), tokens, flops)
 
     def evaluate(self, prompts: Sequence[Prompt], first: int) -> tuple[Rollout, dict[str, Any]]:
         """Samples completions for evaluation, with each one's score and its KL at the training temperature."""
