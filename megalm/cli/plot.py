@@ -22,7 +22,7 @@ class PlotFlags:
 
 
 def main(flags: PlotFlags) -> None:
-    """Plots training and validation loss, and loss by position where measured."""
+    """Plots training and validation loss, and loss by position and the experts' load where measured."""
     output = Path(flags.output)
     runs = {name: read_metrics(Path(name)) for name in flags.metrics}
     if output.suffix.lower() not in FORMATS or output.is_dir():

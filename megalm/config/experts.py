@@ -66,7 +66,10 @@ def resolve_experts(flags: ExpertFlags, config: ModelConfig, base: ModelConfig |
     if not config.num_experts:
         _refuse_without_experts(flags)
         return config
-    config = replace(config, moe_ffn_hidden_size=config.moe_ffn_hidden_size or config.ffn_hidden_size)
+    # In a model without dense layers, a new --ffn-hidden-size can only mean the experts' width.
+    resized = base and base.ffn_hidden_size != config.ffn_hidden_size and not config.moe_dense_layers
+    if not config.moe_ffn_hidden_size or (resized and flags.moe_ffn_hidden_size is None):
+        config = replace(config, moe_ffn_hidden_size=config.ffn_hidden_size)
     if flags.moe_layer_freq is not None:
         config = replace(config, moe_dense_layers=dense_layers(flags.moe_layer_freq, config.num_layers))
     config = replace(config, moe_dense_layers=tuple(n for n in config.moe_dense_layers if n < config.num_layers))

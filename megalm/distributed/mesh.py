@@ -99,7 +99,7 @@ class Mesh:
 
     def group(self, *axes: str) -> Group:
         """The ranks that differ from this one only along these axes."""
-        if axes == EDP:
+        if EDP[0] in axes:  # That group already spans the other axes of a stage.
             return self.edp
         group: Group = getattr(self, "_".join(sorted(axes, key=AXES.index, reverse=True)))
         return group

@@ -36,6 +36,8 @@ COLLECTIVES: dict[str, tuple[Callable[[Tensor, Group], Pending], ...]] = {
     "kv": (all_reduce,),
     "cp": (all_reduce, all_gather, all_to_all),
     "dp_cp": (all_reduce, all_gather, reduce_scatter),
+    "ep": (all_to_all, all_gather),
+    "edp": (all_reduce, all_gather, reduce_scatter),
     "pp": (broadcast_from_last,),
     "embedding": (all_reduce,),
 }

@@ -1,7 +1,8 @@
 """Plots loss curves from metrics records."""
 
+import math
 from collections.abc import Mapping, Sequence
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,8 @@ CURVES: dict[str, tuple[str, dict[str, Any]]] = {
     "eval_loss": ("validation", {"marker": "o", "linestyle": "--", "markersize": 5}),
     "test_loss": ("test", {"marker": "*", "linestyle": "", "markersize": 11}),
 }
-PANELS = {"score": "Score", "kl": "KL from the reference"}  # Extra panels for PPO, whose loss says little.
+# Extra panels: for PPO, whose loss says little, and for sparse models.
+PANELS = {"score": "Score", "kl": "KL from the reference", "aux_loss": "Balance loss (1 is even)"}
 POSITIONS = ("eval_loss_by_position", "test_loss_by_position")
 
 
@@ -33,7 +35,7 @@ def points(records: Sequence[Record], field: str) -> list[tuple[int, float]]:
 
 
 def draw(runs: Mapping[str, Sequence[Record]]) -> Figure:
-    """Loss by step for each named run and, where a run has it, its score, KL and last loss by position."""
+    """Loss by step for each named run and, where a run has it, its score, KL, experts' load and loss by position."""
     by_position = {
         name: (record["step"], record[field])
         for name, records in runs.items()
@@ -43,7 +45,8 @@ def draw(runs: Mapping[str, Sequence[Record]]) -> Figure:
     everything = [record for records in runs.values() for record in records]
     titles = {"loss": next(iter(runs)) if len(runs) == 1 else "Loss"}
     titles |= {metric: title for metric, title in PANELS.items() if points(everything, metric)}
-    count = len(titles) + bool(by_position)
+    loads = {name: found for name, records in runs.items() if (found := _loads(records))}
+    count = len(titles) + len(loads) + bool(by_position)
     figure = Figure(figsize=(4 + 4 * count, 4.5), dpi=140, layout="constrained")
     panels = figure.subplots(1, count, squeeze=False)[0]
     for number, (name, records) in enumerate(runs.items()):
@@ -59,9 +62,31 @@ def draw(runs: Mapping[str, Sequence[Record]]) -> Figure:
             panels[-1].plot(*zip(*losses, strict=True), "o-", color=f"C{number}", label=f"{prefix}step {step}")
     for panel, (metric, title) in zip(panels, titles.items(), strict=False):
         _label_axes(panel, "step", metric, title)
+    for panel, (name, by_step) in zip(panels[len(titles) :], loads.items(), strict=False):
+        _draw_loads(panel, by_step, f"{name}: fullest expert" if len(runs) > 1 else "Fullest expert")
     if by_position:
         _label_axes(panels[-1], "position in the row", "loss", "Loss by position")
     return figure
+
+
+def _loads(records: Sequence[Record]) -> dict[int, dict[int, float]]:
+    """The fullest expert's load over the mean, by step and then by layer."""
+    field = "expert_load_by_layer"
+    return {record["step"]: dict(record[field]) for record in records if record.get(field)}
+
+
+def _draw_loads(panel: Any, loads: Mapping[int, Mapping[int, float]], title: str) -> None:
+    layers = sorted({layer for by_layer in loads.values() for layer in by_layer})
+    table = [[by_layer.get(layer, math.nan) for by_layer in loads.values()] for layer in layers]
+    cells = panel.pcolormesh(_edges(list(loads)), _edges(layers), table, vmin=1, cmap="magma_r", rasterized=True)
+    panel.figure.colorbar(cells, ax=panel, label="load over the mean")
+    panel.set(xlabel="step", ylabel="layer", title=title)
+    for axis in (panel.xaxis, panel.yaxis):
+        axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+
+
+def _edges(centres: Sequence[int]) -> list[float]:
+    return [centres[0] - 0.5, *((before + after) / 2 for before, after in pairwise(centres)), centres[-1] + 0.5]
 
 
 def save(runs: Mapping[str, Sequence[Record]], path: Path, file_format: str) -> None:

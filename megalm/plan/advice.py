@@ -63,6 +63,9 @@ def table_of(plans: list[Plan], given: Mapping[str, Any]) -> str:
                 f"{record['days']:.3g}" if record["days"] else "-",
             ]
         )
+    if problem.config.num_experts:
+        for row, ep in zip(rows, ["EP", *(plan.candidate.layout.ep for plan in plans)], strict=True):
+            row.insert(rows[0].index("DP") + 1, str(ep))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         f"{parameter_count(problem.config):,} parameters, {problem.settings.training.global_batch_size} x "

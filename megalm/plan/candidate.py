@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from megalm.distributed.layout import Layout
 from megalm.distributed.pipeline.stages import Stage, stages_of
-from megalm.distributed.sharding import VOCABULARY_MULTIPLE, Specs, TPRank
+from megalm.distributed.sharding import VOCABULARY_MULTIPLE, EPRank, Specs, TPRank
 from megalm.models.blocks import Activations, Execution, LayerSpec, matrix_elements
 from megalm.models.config import ModelConfig
+from megalm.models.moe.spec import MoESpec
 from megalm.models.spec import ModelSpec, model_spec
 from megalm.optim.buckets import buckets_of
 from megalm.plan.machine import Machine
@@ -37,7 +38,8 @@ class LayerSizes(NamedTuple):
     ffn: Activations
     parameters: int  # The number of parameters, including the gradient buckets' padding.
     largest_parameter: int
-    active: float  # The share of the layer's matrices that each token is multiplied by.
+    active: float  # How many parameters the rank multiplies each token of its micro-batch by, on average.
+    experts: int  # How many of the parameters belong to routed experts.
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,9 @@ class Candidate:
     def layer_kinds(self) -> list[LayerSizes]:
         problem = self.problem
         fused = problem.machine.gpu and problem.settings.speed.kernels != "torch"
-        execution = Execution(TPRank(0, self.layout.tp), self.layout.cp, self.recompute == "selective", fused)
+        execution = Execution(
+            TPRank(0, self.layout.tp), self.layout.cp, self.recompute == "selective", fused, self.layout.ep
+        )
         return _layer_sizes(problem.spec, execution)
 
     @cached_property
@@ -111,6 +115,22 @@ class Candidate:
         counts = map(sum, zip(*self.stage_layers[rank :: self.layout.pp], strict=True))
         return sum(count * kind.parameters for count, kind in zip(counts, self.layer_kinds, strict=True))
 
+    def expert_parameters(self, rank: int) -> int:
+        """Those of a pipeline rank's parameters that belong to routed experts."""
+        if not self.problem.config.num_experts:
+            return 0
+        counts = map(sum, zip(*self.stage_layers[rank :: self.layout.pp], strict=True))
+        return sum(count * kind.experts for count, kind in zip(counts, self.layer_kinds, strict=True))
+
+    def spread_parameters(self, rank: int) -> int:
+        """The parameters that EP spreads, which are reduced and sharded over the EDP group."""
+        return self.expert_parameters(rank) if self.layout.ep > 1 else 0
+
+    def shard(self, rank: int) -> float:
+        """The parameters of a pipeline rank that one rank keeps state for under ZeRO."""
+        spread = self.spread_parameters(rank)
+        return (self.parameters(rank) - spread) / self.replicas + spread / self.layout.edp
+
     def extreme_ranks(self) -> list[int]:
         """The pipeline ranks that may need the most memory: of those with the same layers, the first and the last."""
         pp = self.layout.pp
@@ -127,6 +147,7 @@ class Candidate:
             "pp": layout.pp,
             "cp": layout.cp,
             "dp": layout.dp,
+            "ep": layout.ep if self.problem.config.num_experts else None,
             "sequence_parallel": layout.sequence_parallel or None,
             "pipeline_schedule": self.schedule if layout.pp > 1 else None,
             "pipeline_chunks": self.chunks if self.schedule == "interleaved" else None,
@@ -146,11 +167,15 @@ def _bucketed_size(specs: Specs) -> int:
 def _layer_sizes(spec: ModelSpec, execution: Execution) -> list[LayerSizes]:
     sizes = []
     for layer in spec.layer_kinds:
-        specs = execution.tp.shard(layer.parameters(), "layer")
+        specs = execution.tp.shard(EPRank(0, execution.ep).select(layer.parameters()), "layer")
         activations = (layer.attention.activations(execution), layer.ffn.activations(execution))
         largest = max(each.numel for each in specs.values())
-        active = layer.flops(1, 0) / (6 * matrix_elements(layer.parameters()))
-        sizes.append(LayerSizes(layer, *activations, _bucketed_size(specs), largest, active))
+        parameters = _bucketed_size(specs)
+        experts = sum(each.numel for each in specs.values() if each.param.expert)
+        active = parameters * layer.flops(1, 0) / (6 * matrix_elements(layer.parameters()))
+        if isinstance(layer.ffn, MoESpec):  # A rank routes 1 / TP of the tokens, and gets as many back.
+            active = parameters - experts + layer.ffn.router.top_k * layer.ffn.expert_elements / execution.tp.size
+        sizes.append(LayerSizes(layer, *activations, parameters, largest, active, experts))
     return sizes
 
 

@@ -50,7 +50,7 @@ def state_bytes(candidate: Candidate, rank: int) -> tuple[float, float, float]:
     """The bytes of a pipeline rank's weights, gradients and optimizer state."""
     settings, machine, zero = candidate.problem.settings, candidate.problem.machine, candidate.zero
     full = candidate.parameters(rank)
-    shard = full / candidate.replicas
+    shard = candidate.shard(rank)
     weights = machine.itemsize * (shard if zero > 2 else full)
     if machine.gpu and settings.layout.offload_parameters:
         weights = 0.0

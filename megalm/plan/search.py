@@ -112,11 +112,11 @@ def _variants(shape: Candidate, quickest: bool = False) -> Iterator[Candidate]:
     problem = shape.problem
     speed, layout, given = problem.settings.speed, problem.settings.layout, problem.given
     least = 3 if layout.offload_parameters else int(layout.offload_optimizer)
-    sharded = shape.replicas > 1 or layout.offload_optimizer
+    sharded = shape.replicas > 1 or (shape.layout.ep > 1 and shape.layout.edp > 1) or layout.offload_optimizer
     zeros: list[int] = (
         [*range(least, 4 if sharded else least + 1)] if layout.zero_stage is None else [layout.zero_stage]
     )
-    if shape.schedule == "zero-bubble" or ("deepspeed" in given and not layout.deepspeed):
+    if shape.schedule == "zero-bubble" or shape.layout.ep > 1 or ("deepspeed" in given and not layout.deepspeed):
         zeros = [zero for zero in zeros if zero < 2] or zeros
     recomputes: list[str | None] = [None, "selective", "full"]
     if speed.recompute or speed.offload_activations or "checkpoint_activations" in given:
@@ -127,7 +127,7 @@ def _variants(shape: Candidate, quickest: bool = False) -> Iterator[Candidate]:
 
 
 def _shapes(problem: Problem, gpus: int) -> Iterator[Candidate]:
-    """Every way to split the ranks into TP, CP, PP and DP, with each schedule and micro-batch size."""
+    """Every way to split the ranks into TP, CP, PP and DP, with each EP size, schedule and micro-batch size."""
     config, run, machine, values = (
         problem.config,
         problem.settings.training,
@@ -154,11 +154,15 @@ def _shapes(problem: Problem, gpus: int) -> Iterator[Candidate]:
         splits = options("sequence_parallel", [False] if tp == 1 else [True] if machine.gpu else [False, True])
         most = min(batch // dp, max(1, MOST_TOKENS * cp // problem.seq_length))
         sizes = [n for n in options("micro_batch_size", range(1, most + 1)) if batch // dp % n == 0]
+        shared = math.gcd(config.num_experts or 1, gpus // pp)
+        eps = [ep for ep in options("ep", range(1, shared + 1)) if shared % ep == 0]
         for schedule in options("pipeline_schedule", ["1f1b", "zero-bubble", "interleaved"]):
             interleaved = schedule == "interleaved"
             for chunks in options("pipeline_chunks", range(2, MOST_CHUNKS + 1) if interleaved else [1]):
                 if (pp == 1 and schedule != "1f1b") or interleaved != (chunks > 1) or pp * chunks > config.num_layers:
                     continue
-                for split, size in itertools.product(splits, sizes if len(layers(pp * chunks)) == pp * chunks else []):
-                    layout = Layout(tp, cp, dp, pp, split and tp > 1)
+                if len(layers(pp * chunks)) != pp * chunks:
+                    continue
+                for ep, split, size in itertools.product(eps, splits, sizes):
+                    layout = Layout(tp, cp, dp, pp, split and tp > 1, ep)
                     yield Candidate(problem, layout, schedule, layers(pp * chunks), size, 0, None)

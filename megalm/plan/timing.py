@@ -5,6 +5,7 @@ from operator import mul
 from typing import NamedTuple
 
 from megalm.distributed.pipeline.schedules import BACKWARD, FORWARD, WEIGHTS, compute_orders, finish_times
+from megalm.models.moe.spec import MoESpec
 from megalm.models.spec import model_flops
 from megalm.plan import muon
 from megalm.plan.candidate import Candidate, LayerSizes
@@ -85,7 +86,7 @@ def _layer(candidate: Candidate, layer: LayerSizes) -> Passes:
     problem, layout, tokens = candidate.problem, candidate.layout, candidate.tokens
     machine, speed = problem.machine, problem.settings.speed
     size = machine.itemsize
-    matmuls = 2 * tokens * layer.parameters * layer.active / machine.matmul
+    matmuls = 2 * tokens * layer.active / machine.matmul
     squares = candidate.micro_batch_size * problem.seq_length**2
     attention = layer.spec.flops(0, squares) / (3 * layout.tp * layout.cp * machine.attention)
     # Each activation is written once and read about once in each pass; the fp32 gradient is read and written.
@@ -99,6 +100,9 @@ def _layer(candidate: Candidate, layer: LayerSizes) -> Passes:
     gather, scatter = _tp_collectives(candidate)
     exchanged = (*layer.attention.all_to_alls, *layer.ffn.all_to_alls)
     all_to_alls = sum(machine.seconds("all_to_all", tokens * size * width, layout.cp, layout.tp) for width in exchanged)
+    if isinstance(layer.spec.ffn, MoESpec) and layout.ep > 1:  # The dispatch and the combine.
+        sent = candidate.gathered_bytes / layout.tp * layer.spec.ffn.ranks_per_token(layout.ep)
+        all_to_alls += 2 * machine.seconds("all_to_all", sent, layout.ep, 1) + machine.launch / 2
     forward += 2 * (gather + scatter) + all_to_alls
     # Under zero-bubble there is no wgrad for the backward pass's collectives to overlap with.
     exposed = EXPOSED if machine.gpu and candidate.schedule != "zero-bubble" else 1.0
@@ -173,9 +177,15 @@ def _optimizer_step(candidate: Candidate, costs: list[Passes]) -> float:
     problem, layout, machine, zero = candidate.problem, candidate.layout, candidate.problem.machine, candidate.zero
     parameters = candidate.parameters(0)
     own_stages = costs[:: layout.pp]
-    own = parameters / candidate.replicas if zero else parameters
-    reduce = _dp_collective(candidate, "reduce_scatter" if zero else "all_reduce", 4 * parameters) * (zero < 2)
-    all_gather = _dp_collective(candidate, "all_gather", machine.itemsize * parameters) * (zero in (1, 2))
+    own = candidate.shard(0) if zero else parameters
+    spread = candidate.spread_parameters(0)
+
+    def collective(name: str, itemsize: int) -> float:
+        experts = machine.seconds(name, itemsize * spread, layout.edp, layout.ep) if spread else 0.0
+        return _dp_collective(candidate, name, itemsize * (parameters - spread)) + experts
+
+    reduce = collective("reduce_scatter" if zero else "all_reduce", 4) * (zero < 2)
+    all_gather = collective("all_gather", machine.itemsize) * (zero in (1, 2))
     seconds = (ADAM_BYTES * own + 4 * (own if zero > 1 else parameters)) / machine.bandwidth
     seconds += muon.step_seconds(candidate)
     if problem.settings.layout.offload_optimizer and machine.gpu:
@@ -185,6 +195,8 @@ def _optimizer_step(candidate: Candidate, costs: list[Passes]) -> float:
     seconds += (
         all_gather if candidate.deepspeed else _exposed(candidate, sum(cost.forward for cost in own_stages), all_gather)
     )
+    if replicated := candidate.expert_parameters(0) - spread:  # Without EP, the TP ranks sum the experts' gradients.
+        seconds += machine.seconds("all_reduce", 4 * replicated * own / parameters, layout.tp, 1)
     if problem.config.tied:
         tied = 4 * candidate.vocab_rows * problem.config.hidden_size * own / parameters
         seconds += machine.seconds("all_reduce", tied, min(2, layout.pp), layout.world // layout.pp)

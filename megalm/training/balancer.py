@@ -84,7 +84,8 @@ class Balancer:
     def start_step(self, batches: Sequence[Batch], loss_scale: float) -> list[Routing]:
         flags = self.flags
         tokens = to_device(np.array([sum(sum(batch.lengths) for batch in batches)], np.int64), self.mesh.device)
-        scale = loss_scale / all_reduce(tokens, self.mesh.dp).wait().clamp(min=1)
+        # Every CP rank knows the whole length of its examples, so each token is counted CP times.
+        scale = loss_scale * self.mesh.cp.size / all_reduce(tokens, self.mesh.dp_cp).wait().clamp(min=1)
         loss = AuxLoss(flags.moe_aux_loss_coeff, flags.balances_sequences, flags.moe_z_loss_coeff, scale)
         return self.routings(batches, counting=True, loss=loss)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 
@@ -29,12 +29,13 @@ from megalm.training.objective import NextToken
 from megalm.training.run import Run
 from megalm.training.step import read_sums, train_step
 from megalm.training.trainer import mesh_for
+from megalm.verify.experts import PickRecorder, Read, numbered
+from megalm.verify.plain_balance import PlainBalance
 from megalm.verify.reference import Check, Observed, Reference
 from megalm.verify.trial import Trial, VerifySettings
 
 JITTER = 0.05
 MOST_LISTED = 6
-Read = Callable[[Sequence[int]], list[Example]]
 
 
 def reader(run: Run[VerifySettings, Trial]) -> Read:
@@ -128,20 +129,23 @@ def compare(device: torch.device, run: Run[VerifySettings, Trial]) -> None:
     settings, layout = run.settings, run.layout
     model = Model(run.config, settings, mesh_for(run, device))
     objective = NextToken(run.seq_length)
-    read = reader(run)
     host = model.mesh.host
     size = settings.training.global_batch_size
+    recorder = PickRecorder(model, run.seq_length) if run.config.num_experts else None
+    read = numbered(reader(run), size, run.seq_length) if recorder else reader(run)
     load_start(model, run.data.weights)
     weights, faults = assemble(model, WEIGHT)
     reference = None
     if host.rank == 0:
         sizes = f"TP {layout.tp} x PP {layout.pp} x CP {layout.cp} x DP {layout.dp}"
+        sizes += f", EP {layout.ep}" if layout.ep > 1 else ""
         precision = str(model.dtype).removeprefix("torch.")
         title = f"{sizes}, ZeRO {settings.layout.zero_stage}, {precision} on {device.type}, against one process:"
         print(*run.notices, title, sep="\n", flush=True)
         start = unsharded_start(run, run.data.weights, device)
         faults += [f"the initial value of {name} differs" for name in start if not start[name].equal(weights[name])]
-        reference = Reference(run.config, settings.optimizer, model.dtype, start)
+        balance = PlainBalance(run.config, settings.balancing)
+        reference = Reference(run.config, settings.optimizer, model.dtype, start, balance)
     _conclude(faults, "before the first step", host)
 
     scale = (settings.scaling.loss_scale or settings.scaling.initial_loss_scale) if settings.training.fp16 else 1.0
@@ -157,9 +161,10 @@ def compare(device: torch.device, run: Run[VerifySettings, Trial]) -> None:
                 scale /= 2
             loss = objective.metrics(read_sums([outcome.sums], objective, model.mesh)[0])["loss"]
             (weights, held), (moments, _) = assemble(model, WEIGHT), assemble(model, EXP_AVG, MOMENTUM)
+            picks = recorder.gather(load.batches, read(samples)) if recorder else []
             faults = []
             if reference:
-                checks = reference.step(read(samples), scale, Observed(loss, norm, weights, moments))
+                checks = reference.step(read(samples), scale, Observed(loss, norm, weights, moments, picks))
                 print(_summary(step, loss, norm, checks), flush=True)
                 faults = [_explain(check) for check in checks if not check.passed]
             _conclude(faults + held, f"at step {step}", host)

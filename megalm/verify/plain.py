@@ -18,9 +18,12 @@ class PlainDecoder:
         self.config, self.weights = config, weights
         table = weights["embedding.weight"]
         self.device, self.reduce_dtype = table.device, torch.promote_types(table.dtype, torch.float32)
+        # Of the last example, by sparse layer: the router's logits, and the scores that decide which experts to pick.
+        self.router_logits: dict[str, Tensor] = {}
+        self.rankings: dict[str, Tensor] = {}
 
-    def loss(self, example: Example) -> Tensor:
-        """The weighted sum of the example's cross entropies."""
+    def loss(self, example: Example, picks: Mapping[str, Tensor] = {}) -> Tensor:
+        """The weighted sum of the example's cross entropies. `picks` replace the sparse layers' own."""
         config, weights = self.config, self.weights
         tokens, targets, positions, loss_weights = (
             torch.tensor(array, device=self.device)
@@ -33,7 +36,11 @@ class PlainDecoder:
         for layer in (f"layers.{number}" for number in range(config.num_layers)):
             attended = x + self._attention(self._norm(x, f"{layer}.attention_norm"), layer, positions, mask)
             mlp_input = x if config.parallel_residual else attended
-            x = attended + self._mlp(self._norm(mlp_input, f"{layer}.mlp_norm"), layer)
+            normed = self._norm(mlp_input, f"{layer}.mlp_norm")
+            if f"{layer}.mlp.router.weight" in weights:
+                x = attended + self._experts(normed, layer, picks.get(layer))
+            else:
+                x = attended + self._mlp(normed, f"{layer}.mlp")
         logits = self._linear(self._norm(x, "norm"), "embedding" if config.tied else "head")
         return (F.cross_entropy(logits.to(self.reduce_dtype), targets, reduction="none") * loss_weights).sum()
 
@@ -50,7 +57,14 @@ class PlainDecoder:
     def _attention(self, x: Tensor, layer: str, positions: Tensor, mask: Tensor) -> Tensor:
         config, name = self.config, f"{layer}.attention"
         q, k, v = (self._linear(x, f"{name}.{p}").view(len(x), -1, config.kv_channels).transpose(0, 1) for p in "qkv")
-        if config.qk_norm:
+        if config.qk_norm and config.qk_norm_across_heads:
+            q, k = (
+                self._norm(each.transpose(0, 1).flatten(1), f"{name}.{p}_norm")
+                .view(len(x), len(each), -1)
+                .transpose(0, 1)
+                for p, each in zip("qk", (q, k), strict=True)
+            )
+        elif config.qk_norm:
             q, k = self._norm(q, f"{name}.q_norm"), self._norm(k, f"{name}.k_norm")
         if config.rotary_percent:
             q, k = self._rotate(q, positions), self._rotate(k, positions)
@@ -71,13 +85,34 @@ class PlainDecoder:
             rotated = rotated * (scaling.attention_factor or 1 + math.log(max(scaling.factor, 1)) / 10)
         return torch.cat([rotated.real.to(x.dtype), rotated.imag.to(x.dtype), x[..., 2 * half :]], -1)
 
-    def _mlp(self, x: Tensor, layer: str) -> Tensor:
-        up = self._linear(x, f"{layer}.mlp.up")
+    def _experts(self, x: Tensor, layer: str, picks: Tensor | None) -> Tensor:
+        config, name = self.config, f"{layer}.mlp"
+        logits = x.to(self.reduce_dtype) @ self.weights[f"{name}.router.weight"].to(self.reduce_dtype).T
+        scores = logits.sigmoid() if config.moe_router_score_function == "sigmoid" else logits.softmax(1)
+        self.router_logits[layer] = logits
+        self.rankings[layer] = scores.detach() + self.weights.get(f"{name}.router.expert_bias", 0)
+        if picks is None:
+            picks = self.rankings[layer].topk(config.moe_router_topk).indices
+        picked = F.one_hot(picks, config.num_experts).sum(1)
+        shares = scores * picked
+        if config.moe_normalizes:
+            shares = shares / shares.sum(1, keepdim=True)
+        total = torch.zeros_like(x, dtype=self.reduce_dtype)
+        for expert in range(config.num_experts):
+            rows = picked[:, expert].nonzero()[:, 0]
+            total = total.index_add(
+                0, rows, shares[rows, expert, None] * self._mlp(x[rows], f"{name}.experts.{expert}")
+            )
+        routed = (config.moe_router_topk_scaling_factor * total).to(x.dtype)
+        return routed + self._mlp(x, f"{name}.shared") if config.moe_shared_expert_intermediate_size else routed
+
+    def _mlp(self, x: Tensor, name: str) -> Tensor:
+        up = self._linear(x, f"{name}.up")
         if self.config.activation == "swiglu":
-            inner = F.silu(self._linear(x, f"{layer}.mlp.gate")) * up
+            inner = F.silu(self._linear(x, f"{name}.gate")) * up
         else:
             inner = F.gelu(up, approximate="tanh" if self.config.activation == "gelu_tanh" else "none")
-        return self._linear(inner, f"{layer}.mlp.down")
+        return self._linear(inner, f"{name}.down")
 
 
 def _mask(example: Example) -> Tensor:

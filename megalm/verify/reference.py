@@ -17,6 +17,7 @@ from megalm.models.config import ModelConfig
 from megalm.optim.optimizers import Muon
 from megalm.verify.muon import muon_update
 from megalm.verify.plain import PlainDecoder
+from megalm.verify.plain_balance import Picks, PlainBalance
 
 Tensors = Mapping[str, Tensor]
 ULP = torch.finfo(torch.float32).eps
@@ -54,13 +55,18 @@ class Observed:
     norm: float
     weights: Tensors
     moments: Tensors  # Adam's first moment, or Muon's momentum.
+    picks: Sequence[Picks] = ()  # In a sparse model, the experts that each example's tokens picked.
 
 
 class Reference:
-    def __init__(self, config: ModelConfig, flags: OptimizerFlags, dtype: torch.dtype, weights: Tensors) -> None:
+    def __init__(
+        self, config: ModelConfig, flags: OptimizerFlags, dtype: torch.dtype, weights: Tensors, balance: PlainBalance
+    ) -> None:
         self.config, self.flags, self.dtype = config, flags, dtype
-        self.weights = {name: weight.clone() for name, weight in weights.items()}
-        self.moments: Tensors = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+        self.balance = balance
+        self.expert_biases = {name: weight for name, weight in weights.items() if name.endswith("expert_bias")}
+        self.weights = {name: weight.clone() for name, weight in weights.items() if name not in self.expert_biases}
+        self.moments: Tensors = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
         decay_all = flags.weight_decay_on == "all"
         self.muon = Muon.from_flags(flags)
         matrices = (name for name, weight in weights.items() if name.startswith("layers.") and weight.dim() > 1)
@@ -76,11 +82,14 @@ class Reference:
     def step(self, examples: Sequence[Example], scale: float, observed: Observed) -> list[Check]:
         """Check one step. Gradients are listed first, in backward order, so the first failure is nearest its cause."""
         exact_dtype, tolerance = PRECISIONS[self.dtype]
-        loss, gradients = self._differentiate(examples, exact_dtype, 1.0)
-        rounded_loss, rounded_grads = self._differentiate(examples, self.dtype, scale)
+        picks = observed.picks
+        if picks:
+            self.balance.start_step(picks)
+        loss, gradients, rankings = self._differentiate(examples, picks, exact_dtype, 1.0)
+        rounded_loss, rounded_grads, rounded_rankings = self._differentiate(examples, picks, self.dtype, scale)
         while scale > 1 and not _global_norm(rounded_grads).isfinite():
             scale /= 4
-            rounded_loss, rounded_grads = self._differentiate(examples, self.dtype, scale)
+            rounded_loss, rounded_grads, _ = self._differentiate(examples, picks, self.dtype, scale)
 
         def check(what: str, name: str, actual: Tensor, exact: Tensor, rounded: Tensor, slack: float = 0.0) -> Check:
             rounding = _norm((rounded - exact).nan_to_num(0, 0, 0))
@@ -96,29 +105,45 @@ class Reference:
             for name, beta in betas.items()
         }
         unclip = max(1.0, (observed.norm + 1e-6) / limit) if limit else 1.0
-        slack = {name: 2 * ULP * _norm(moment) * unclip / (1 - betas[name]) for name, moment in moments.items()}
-        checks = [
+        slack = {name: 2 * ULP * _norm(moments[name]) * unclip / (1 - beta) for name, beta in betas.items()}
+        checks = [_check_picks(layer, picks, rankings[layer], rounded_rankings[layer]) for layer in rankings]
+        checks += [
             check("gradient", name, clipped[name] * unclip, gradients[name], rounded_grads[name], slack[name])
             for name in reversed(self.weights)
         ]
         checks.append(check("loss", "", loss.new_tensor(observed.loss), loss, rounded_loss))
         norm, rounded_norm = _global_norm(gradients), _global_norm(rounded_grads)
         checks.append(check("gradient norm", "", loss.new_tensor(observed.norm), norm, rounded_norm))
-        self.moments = observed.moments
-        return checks + self._update(clipped, observed.weights)
+        self.moments = {name: moments[name] for name in self.weights}
+        return checks + self._update(clipped, observed.weights) + self._update_expert_biases(observed.weights)
 
-    def _differentiate(self, examples: Sequence[Example], dtype: torch.dtype, scale: float) -> tuple[Tensor, Tensors]:
+    def _differentiate(
+        self, examples: Sequence[Example], picks: Sequence[Picks], dtype: torch.dtype, scale: float
+    ) -> tuple[Tensor, Tensors, Tensors]:
+        """The loss, the gradients, and each sparse layer's ranking of the experts for every token."""
         leaves = {name: weight.to(dtype, copy=True).requires_grad_() for name, weight in self.weights.items()}
-        model = PlainDecoder(self.config, leaves)
+        model = PlainDecoder(self.config, leaves | self.expert_biases)
         total = sum(float(e.weights.sum(dtype="float64")) for e in examples)
         sums = {name: torch.zeros_like(leaf, dtype=model.reduce_dtype) for name, leaf in leaves.items()}
         losses = []
-        for example in examples:
-            loss = model.loss(example) / (total or 1)
-            for summed, part in zip(sums.values(), torch.autograd.grad(loss * scale, [*leaves.values()]), strict=True):
+        rankings = []
+        for example, picked in zip(examples, picks or [{}] * len(examples), strict=True):
+            loss = model.loss(example, picked) / (total or 1)
+            scaled = (loss + self.balance.loss(model.router_logits, picked) if picked else loss) * scale
+            rankings.append(dict(model.rankings))
+            for summed, part in zip(sums.values(), torch.autograd.grad(scaled, [*leaves.values()]), strict=True):
                 summed.add_(part, alpha=1 / scale)
             losses.append(loss.detach().double())
-        return torch.stack(losses).sum(), sums
+        joined = {layer: torch.cat([each[layer] for each in rankings]) for layer in model.rankings}
+        return torch.stack(losses).sum(), sums, joined
+
+    def _update_expert_biases(self, actual: Tensors) -> list[Check]:
+        checks = []
+        for name, update in self.balance.bias_updates().items():
+            error = _norm(actual[name] - self.expert_biases[name] - update)
+            checks.append(Check("update", name, error, 2 * ULP * (_norm(actual[name]) + _norm(update)), _norm(update)))
+            self.expert_biases[name] = actual[name]
+        return checks
 
     def _update(self, gradients: Tensors, actual: Tensors) -> list[Check]:
         """Check the update using the layout's gradients: Adam amplifies a tiny gradient's rounding to a full step."""
@@ -154,6 +179,15 @@ class Reference:
             Check("update", name, error, max(UPDATE_TOLERANCE * size, ROUNDING_MARGIN * rounding) + slack, size)
             for error, rounding, size in (map(_norm, differences), map(_norm, along))
         ]
+
+
+def _check_picks(layer: str, picks: Sequence[Picks], exact: Tensor, rounded: Tensor) -> Check:
+    """A token may pass over an expert only for one whose score is as high, up to the rounding of both."""
+    picked = torch.cat([example[layer] for example in picks])
+    regret = exact.scatter(1, picked, -torch.inf).amax(1) - exact.gather(1, picked).amin(1)
+    size = float(exact.abs().max())
+    rounding = max(ULP * size, float((rounded - exact).abs().max()))
+    return Check("routing", layer, max(0.0, float(regret.max())), 2 * ROUNDING_MARGIN * rounding, size)
 
 
 def _norm(tensor: Tensor) -> float:

@@ -8,7 +8,7 @@ from megalm.data.pretraining.sources import open_sources
 from megalm.distributed.sharding import VOCABULARY_MULTIPLE
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
-from megalm.models.spec import model_flops, parameter_count
+from megalm.models.spec import global_shapes, model_flops, parameter_count
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tasks.pretrain.data import outline
 from megalm.tokenizer.resolve import Vocabulary, resolve_tokenizer
@@ -36,6 +36,7 @@ MOST_PARAMETERS = 10_000_000
 MOST_FLOPS = 2e10
 STAND_IN_VOCABULARY = 1009  # Prime, so that it needs padding rows on any layout.
 SEQ_LENGTH, VOCABULARY, HEAD_SIZE = 64, 256, 16
+TOP_K = 4
 
 
 def shrunk(run: VerifyRun, asked: bool | None) -> tuple[VerifyRun, list[str]]:
@@ -82,7 +83,22 @@ def _small_model(run: VerifyRun) -> VerifyRun:
         vocab_size=_with_remainder(config.vocab_size, VOCABULARY_MULTIPLE * layout.tp, VOCABULARY),
         init_method_std=config.init_method_std * math.sqrt(config.hidden_size / hidden),  # Activations keep their size.
     )
+    if config.num_experts:
+        small = _small_experts(small, config, layout.ep)
     return replace(run, config=small, settings=with_flags_set(run.settings, pipeline_layers=counts))
+
+
+def _small_experts(small: ModelConfig, config: ModelConfig, ep: int) -> ModelConfig:
+    """Few and narrow experts, but at least two on each rank. A model with dense layers keeps one."""
+    top_k = min(config.moe_router_topk, TOP_K)
+    return replace(
+        small,
+        num_experts=min(config.num_experts, ep * max(2, -(-2 * top_k // ep))),
+        moe_router_topk=top_k,
+        moe_ffn_hidden_size=_with_remainder(config.moe_ffn_hidden_size, 16, HEAD_SIZE),
+        moe_shared_expert_intermediate_size=min(config.moe_shared_expert_intermediate_size, small.ffn_hidden_size),
+        moe_dense_layers=(0,) if config.moe_dense_layers and small.num_layers > 1 else (),
+    )
 
 
 def _head_size(config: ModelConfig) -> int:
@@ -140,7 +156,11 @@ def prepare_trial(settings: VerifySettings, world: int | None) -> Run[VerifySett
     if not has_data:
         notices.append("note: there is no data, so the samples are random tokens, unevenly scored.")
     run, changes = shrunk(replace(real, config=config), settings.verify.shrink)
-    weights = str(start.source.folder) if start.source and run.config == config else None
+    # An upcycled model's experts are all alike, which would hide a token that reaches the wrong one.
+    fits = start.source and run.config == config and global_shapes(start.source.config) == global_shapes(config)
+    weights = str(start.source.folder) if start.source and fits else None
+    if start.source and not (fits or changes):
+        notices.append("note: the weights are randomly initialised, since --init-from lacks some of them.")
     if changes:
         random = ", with randomly initialised weights" if start.source and not weights else ""
         notices.append(f"note: shrunk on the same layout{random}: {', '.join(changes)}. --no-shrink checks it all.")

@@ -46,11 +46,21 @@ LLAMA_LACKING = """
 --decoupled-lr 5.0e-4 --decoupled-min-lr 4.5e-5 --fp8-format hybrid --fp8-amax-history-len 1024
 --fp8-amax-compute-algo max --fp8-param-gather
 """
-# What examples/mixtral adds to a Llama.
-MIXTRAL = "--no-masked-softmax-fusion --no-position-embedding --no-load-rng --use-distributed-optimizer "
-MIXTRAL_LACKING = """
---num-experts 8 --moe-router-topk 2 --moe-router-load-balancing-type aux_loss --moe-aux-loss-coeff 1e-2
---moe-grouped-gemm --moe-token-dispatcher-type alltoall --expert-model-parallel-size 8 --no-load-optim
+# Those of examples/mixtral/train_mixtral_8x7b_distributed.sh.
+MIXTRAL = """
+--use-mcore-models --disable-bias-linear --seq-length 4096 --max-position-embeddings 32768 --num-layers 32
+--hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32 --init-method-std 0.01 --attention-dropout 0.0
+--hidden-dropout 0.0 --normalization RMSNorm --position-embedding-type rope --swiglu
+--untie-embeddings-and-output-weights --group-query-attention --num-query-groups 8 --no-masked-softmax-fusion
+--no-position-embedding --rotary-base 1000000 --num-experts 8 --moe-router-topk 2
+--moe-router-load-balancing-type aux_loss --moe-aux-loss-coeff 1e-2 --moe-grouped-gemm
+--moe-token-dispatcher-type alltoall --overlap-param-gather --overlap-grad-reduce --tokenizer-type Llama2Tokenizer
+--tokenizer-model tokenizer.model --data-path data --split 99990,8,2 --micro-batch-size 1 --global-batch-size 256
+--lr 1e-4 --train-iters 500000 --lr-decay-iters 320000 --lr-decay-style cosine --min-lr 1.0e-5 --weight-decay 0.1
+--lr-warmup-iters 500 --clip-grad 1.0 --bf16 --tensor-model-parallel-size 1 --pipeline-model-parallel-size 4
+--expert-model-parallel-size 8 --use-distributed-optimizer --sequence-parallel --log-interval 1 --save-interval 10000
+--eval-interval 1000 --eval-iters 10 --save run --load run --tensorboard-dir run/tensorboard --no-load-optim
+--no-load-rng
 """
 SMALL = "--num-layers 4 --hidden-size 32 --num-attention-heads 4 --vocab-size 99 --seq-length 16 --train-iters 1 "
 LIKE_LLAMA = "--swiglu --normalization RMSNorm --use-rotary-position-embeddings --disable-bias-linear "
@@ -112,16 +122,26 @@ def test_the_llama_script_gives_llama_3_8b(capsys):
     assert count == parameter_count(config) == 8_030_261_248
 
 
-@pytest.mark.parametrize(("accepted", "lacking"), [(LLAMA, LLAMA_LACKING), (LLAMA + MIXTRAL, MIXTRAL_LACKING)])
-def test_one_message_lists_exactly_the_flags_that_megalm_lacks(accepted, lacking, capsys):
-    advised = {"--bf16", "--init-from"}
-    assert flags_in(refusal(accepted + lacking, capsys)) - advised == flags_in(lacking)
+def test_the_mixtral_script_gives_mixtral_8x7b(capsys):
+    assert main(["pretrain", *MIXTRAL.split(), "--print-config"]) == 0
+    printed, notes = capsys.readouterr()
+    assert {"--moe-grouped-gemm", "--no-load-optim"} < flags_in(notes) and "--num-experts" not in notes
+    assert yaml.safe_load(printed).items() >= {"arch": "mixtral", "ep": 8, "dp": 8, "pp": 4}.items()
+    config = model_of(MIXTRAL + "--vocab-size 32000")
+    theirs, count = in_transformers(config)
+    assert (theirs.model_type, theirs.num_local_experts, theirs.num_experts_per_tok) == ("mixtral", 8, 2)
+    assert count == parameter_count(config) == 46_702_792_704
+    assert "--init-from" in refusal(MIXTRAL + "--load another", capsys)
+
+
+def test_one_message_lists_exactly_the_flags_that_megalm_lacks(capsys):
+    assert flags_in(refusal(LLAMA + LLAMA_LACKING, capsys)) - {"--bf16"} == flags_in(LLAMA_LACKING)
 
 
 def test_faults_of_the_command_line_and_of_the_file_are_refused_together(tmp_path, capsys):
-    (tmp_path / "run.yaml").write_text("use_flash_attn: true\nnum_experts: 8\nlr: fast\nnonsense: 1\n")
+    (tmp_path / "run.yaml").write_text("use_flash_attn: true\nmtp_num_layers: 8\nlr: fast\nnonsense: 1\n")
     line = refusal("--config run.yaml --mock-data --tokenizer-type NullTokenizer --optimizer sgd --tp 0", capsys)
-    faults = ["--num-experts (run.yaml, line 2)", "line 3: --lr", "line 4: unknown flag --nonsense", "--mock-data"]
+    faults = ["--mtp-num-layers (run.yaml, line 2)", "line 3: --lr", "line 4: unknown flag --nonsense", "--mock-data"]
     assert all(fault in line for fault in [*faults, "NullTokenizer", "'sgd'", "--tp must"]) and "flash" not in line
 
 

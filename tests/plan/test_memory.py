@@ -13,6 +13,7 @@ from support.ranks import run_ranks
 SIZES = "--num-layers 4 --hidden-size 128 --num-attention-heads 8 --vocab-size 1000 --seq-length 128 "
 LLAMA = f"{SIZES} --arch llama --num-query-groups 4 --global-batch-size 8 --micro-batch-size 2 "
 GPT2 = f"{SIZES} --attention-dropout 0 --global-batch-size 8 --micro-batch-size 2 "
+SPARSE = LLAMA + "--num-experts 8 --moe-ffn-hidden-size 160 "
 QUICK = [
     LLAMA + "--tp 2 --sequence-parallel",
     LLAMA + "--pp 2 --pipeline-schedule zero-bubble",
@@ -46,6 +47,11 @@ OTHERS = [
     LLAMA + "--optimizer muon --hidden-size 256 --seq-length 16 --dp 4 --zero-stage 0",
     LLAMA + "--optimizer muon --hidden-size 256 --seq-length 16 --dp 2 --zero-stage 3",
     LLAMA + "--arch qwen3 --vocab-size 16000",
+    SPARSE,
+    SPARSE + "--ep 4",
+    SPARSE + "--tp 2 --dp 2 --ep 2 --sequence-parallel --moe-shared-expert-intermediate-size 128",
+    SPARSE + "--tp 2 --ep 2 --moe-layer-freq 2 --checkpoint-activations",
+    SPARSE + "--dp 2 --zero-stage 2",
     GPT2 + "--tp 2 --pp 2 --sequence-parallel",
     GPT2 + "--arch neox --recompute-granularity selective",
 ]

@@ -44,6 +44,15 @@ def job_for(record, world):
     return outline(settings, find_start(settings), world)
 
 
+def test_a_sparse_model_is_spread_by_ep(plan):
+    mixtral = LLAMA_7B + "--ffn-hidden-size 14336 --num-experts 8 --global-batch-size 256 --gpus 32 --device H100 "
+    records = plan(mixtral + "--json")
+    assert all(job_for(record, 32).layout.ep > 1 and 0.2 < record["mfu"] < 0.7 for record in records)
+    fixed = mixtral + "--tp 1 --pp 4 --cp 1 --zero-stage 1 --json --top 1 --device B200 --ep "
+    weights = [plan(fixed + ep)[0]["memory_bytes"]["weights"] for ep in "248"]
+    assert weights[0] - weights[1] == 2 * (weights[1] - weights[2]) == 2 * 8 * 2 * 3 * 4096 * 14336
+
+
 def test_every_plan_for_405b_is_valid_and_keeps_the_batch(plan):
     records = plan(LLAMA_405B + "--gpus 16384 --device H100 --json")
     assert len(records) == 5 and records == sorted(records, key=lambda record: record["step_time"])

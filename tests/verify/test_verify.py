@@ -1,57 +1,27 @@
-import shlex
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from megalm.cli import verify
-from megalm.cli.parser import parse
 from megalm.distributed import tensor_parallel as layers
 from megalm.distributed.sharding import ParamSpec
-from megalm.errors import UserError
 from megalm.models.initialization import initialise
 from megalm.models.spec import parameter_count
 from megalm.optim import grad_sync, zero
 from megalm.optim.optimizers import Muon
 from megalm.training import loader
 from megalm.verify.plain import PlainDecoder
-from megalm.verify.trial import VerifySettings, prepare_trial
 from megalm_kernels import Segments
 from support.models import tiny_model
 from support.oracle import canonical, loss_of
-from support.ranks import run_ranks
 from support.training import job_of, random_examples
+from support.verify import SMALL, trial_of, verdict
 
-SMALL = (
-    "--num-layers 3 --hidden-size 32 --num-attention-heads 4 --ffn-hidden-size 53 --vocab-size 211 --seq-length 15 "
-    "--global-batch-size 4 --micro-batch-size 1 --verify-steps 2 --cpu "
-)
 LLAMA_405B = (
     "--arch llama --num-layers 126 --hidden-size 16384 --ffn-hidden-size 53248 --num-attention-heads 128 "
     "--num-query-groups 8 --vocab-size 128256 --seq-length 8192 --global-batch-size 2048 "
 )
-
-
-def trial_of(flags):
-    return prepare_trial(parse(VerifySettings, shlex.split(flags), "verify", ""), None)
-
-
-def _verdict(flags, fault):
-    if fault:
-        fault()
-    try:
-        return verify.main(shlex.split(flags))
-    except UserError as error:
-        return str(error)
-
-
-def verdict(flags, fault=None):
-    """The command's exit status, or its error. The ranks are forked, so a fault dies with them."""
-    preload = ("deepspeed",) if "--deepspeed" in flags else ()
-    first, *others = run_ranks(trial_of(flags).layout.world, _verdict, flags, fault, preload=preload)
-    assert all(other == first for other in others)
-    return first
 
 
 YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=16, rope_theta=100.0)

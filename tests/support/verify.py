@@ -1,0 +1,35 @@
+"""Runs `megalm verify` on real ranks, optionally with a fault planted in each."""
+
+import shlex
+
+from megalm.cli import verify
+from megalm.cli.parser import parse
+from megalm.errors import UserError
+from megalm.verify.trial import VerifySettings, prepare_trial
+from support.ranks import run_ranks
+
+SMALL = (
+    "--num-layers 3 --hidden-size 32 --num-attention-heads 4 --ffn-hidden-size 53 --vocab-size 211 --seq-length 15 "
+    "--global-batch-size 4 --micro-batch-size 1 --verify-steps 2 --cpu "
+)
+
+
+def trial_of(flags):
+    return prepare_trial(parse(VerifySettings, shlex.split(flags), "verify", ""), None)
+
+
+def _verdict(flags, fault):
+    if fault:
+        fault()
+    try:
+        return verify.main(shlex.split(flags))
+    except UserError as error:
+        return str(error)
+
+
+def verdict(flags, fault=None):
+    """The command's exit status, or its error. The ranks are forked, so a fault dies with them."""
+    preload = ("deepspeed",) if "--deepspeed" in flags else ()
+    first, *others = run_ranks(trial_of(flags).layout.world, _verdict, flags, fault, preload=preload)
+    assert all(other == first for other in others)
+    return first
