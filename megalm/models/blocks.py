@@ -160,7 +160,8 @@ class AttentionSpec(BlockSpec):
     @property
     def fuses_qk_norm(self) -> bool:
         """Whether QK-norm runs inside the rotary kernel, which must then rotate whole heads."""
-        return bool(self.qk_norm and self.rope and self.rope.channels == self.head_size)
+        per_head = self.qk_norm and not self.qk_norm_across_heads
+        return bool(per_head and self.rope and self.rope.channels == self.head_size)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from megalm.config.experts import BalanceFlags
 from megalm.data.batch import Batch, to_device
-from megalm.distributed.collectives import all_reduce, host_all_reduce
+from megalm.distributed.collectives import all_reduce
 from megalm.distributed.context_parallel import local_tokens
+from megalm.distributed.host import host_all_reduce
 from megalm.distributed.mesh import Mesh
 from megalm.distributed.sharding import WEIGHT, Specs, TensorShard
 from megalm.models.moe.router import AuxLoss, RouterSums, Routing

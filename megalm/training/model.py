@@ -60,10 +60,8 @@ class Model:
         self.kernels = replace(self._select(widths), attention=partial(attention, kernels=self.attention.names))
         # Whether decoding steps are captured. The first graph that fails turns this off.
         self.cuda_graphs = mesh.device.type == "cuda" and settings.speed.kernels != "torch"
-        if (
-            config.num_experts and self.kernels.experts is Kernels.experts
-        ):  # The torch version reads counts on the host.
-            self.cuda_graphs = False
+        if config.num_experts and self.kernels.experts is Kernels.experts:
+            self.cuda_graphs = False  # The torch version of the experts reads their token counts on the host.
         self.notices = [*self.kernels.notices, *self.attention.notices]  # A line for each fast path that failed.
         self.overlap = None
         if mesh.tp.size > 1 and settings.speed.tp_comm_overlap:

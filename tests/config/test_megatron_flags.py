@@ -131,6 +131,9 @@ def test_the_mixtral_script_gives_mixtral_8x7b(capsys):
     theirs, count = in_transformers(config)
     assert (theirs.model_type, theirs.num_local_experts, theirs.num_experts_per_tok) == ("mixtral", 8, 2)
     assert count == parameter_count(config) == 46_702_792_704
+
+
+def test_no_load_optim_is_refused_where_it_would_matter(capsys):
     assert "--init-from" in refusal(MIXTRAL + "--load another", capsys)
 
 

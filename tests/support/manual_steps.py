@@ -27,6 +27,7 @@ RUN = {
     r"^megalm pretrain FLAGS --save ": f"{MODEL} --save-interval 1",
     r"^megalm pretrain FLAGS --load ": "--load runs/a/step-00000001",
     r"^megalm pretrain FLAGS --init-from ": "",
+    r"^megalm pretrain FLAGS --arch mixtral ": MODEL,
     r"^megalm pretrain FLAGS --dp ": f"{MODEL} --dp 2",
     r"^megalm pretrain --tp 2 --pp 2 --dp 2 ": "--dp 1 --global-batch-size 4",
     r"^megalm pretrain --train-iters 5 ": "--global-batch-size 4",

@@ -30,6 +30,8 @@ def test_the_plain_model_is_transformers(family, tmp_path):
         "--tp 2 --dp 2 --ep 4 --moe-z-loss-coeff 0.01 --checkpoint-activations",
         BIASED + "--cp 2 --pp 2 --ep 2 --moe-router-load-balancing-type seq_aux_loss --moe-layer-freq 2",
         BIASED + "--ep 2 --bf16",
+        BIASED + "--tp 2 --dp 2 --ep 2 --optimizer muon",
+        "--tp 2 --dp 2 --optimizer muon",
         "--arch olmoe --num-experts 16 --tp 2 --ep 2 --sequence-parallel --fp16 --initial-loss-scale 1e7",
         BIASED + "--dp 2 --deepspeed --zero-stage 3 --bf16",
     ],
