@@ -13,6 +13,7 @@ NAMES = (
     "masks",
     "saving",
     "long_context",
+    "window",
     "preprocess",
     "data",
     "zero",

@@ -42,7 +42,7 @@ def rows_for(workload: Workload, repeats: int) -> Iterator[Sequence[object]]:
     else:
         ceiling = COUNT * 2 * SIDE**3 / yardstick.median
     tokens = workload.batch * workload.length
-    flops = model_flops(config, tokens, tokens * workload.length, tokens)
+    flops = model_flops(config, [workload.length] * workload.batch, tokens)
     for side in sides:
         against = ["", ""] if side is ours else [speedup(ours, side), f"{ours.peak_bytes / side.peak_bytes:.0%}"]
         share = f"{flops / side.median / ceiling:.0%} of {ceiling / 1e9:,.0f} GFLOP/s"

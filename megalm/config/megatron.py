@@ -248,7 +248,7 @@ _ADVICE = {
     "fp32_residual_connection": "hidden states have the run's precision. Use --fp32.",
     "init_method_xavier_uniform embedding_init_method_std": "all weights are drawn with --init-method-std.",
     "squared_relu quick_geglu glu_activation geglu": "the MLP has GELU, or SwiGLU with --swiglu.",
-    "window_size window_attn_skip_freq": "sliding-window attention is not supported.",
+    "window_size": "use --sliding-window, which also counts the current token: 127,0 becomes 128.",
     "multi_latent_attention q_lora_rank kv_lora_rank": "multi-latent attention is not supported.",
     "mtp_*": "multi-token prediction is not supported.",
     "mamba_* hybrid_* is_hybrid_model spec": "only transformer layers are supported.",

@@ -72,6 +72,12 @@ class ModelFlags:
         None, "the factor by which --rotary-scaling extends the context", aliases=("rope-scaling-factor",), least=1
     )
     rotary_original_length: int | None = flag(None, "the context length before llama3 or yarn scaling", least=1)
+    sliding_window: int | None = flag(
+        None, "attend only to the last N tokens, the current one included; 0 removes a model's window", least=0
+    )
+    window_attn_skip_freq: int | None = flag(
+        None, "give every Nth layer full attention in place of the sliding window; 0 gives all the window", least=0
+    )
     untie_embeddings_and_output_weights: bool | None = flag(
         None, "give the output layer a matrix of its own (default: tied for gpt2 only)"
     )
@@ -103,6 +109,7 @@ def resolve_model(flags: ModelFlags, base: ModelConfig | None, vocab_size: int |
     if described and config.activation == "gelu_tanh":
         config = replace(config, activation="gelu")
     config = replace(config, **_layer_fields(flags, config))
+    config = replace(config, **_window_fields(flags, config))
     if multiple := flags.make_vocab_size_divisible_by:
         config = replace(config, vocab_size=-(-config.vocab_size // multiple) * multiple)
     config = replace(config, rotary_scaling=_scaling(flags, base or config))
@@ -154,6 +161,22 @@ def _layer_fields(flags: ModelFlags, config: ModelConfig) -> dict[str, Any]:
             raise UserError(f"--rotary-percent {flags.rotary_percent} contradicts --position-embedding-type {kind}.")
         fields["rotary_percent"] = (config.rotary_percent or 1.0) if kind == "rope" else 0.0
     return fields
+
+
+def _window_fields(flags: ModelFlags, config: ModelConfig) -> dict[str, Any]:
+    """The sliding window and its layers. A model in which no layer is left with the window has none."""
+    frequency = flags.window_attn_skip_freq
+    if frequency is not None and not config.sliding_window:
+        raise UserError("--window-attn-skip-freq needs a window. Add --sliding-window, such as 1024.")
+    if frequency is None:
+        full = tuple(layer for layer in config.full_attention_layers if layer < config.num_layers)
+    else:
+        full = tuple(range(frequency - 1, config.num_layers, frequency)) if frequency else ()
+    if config.sliding_window and len(full) < config.num_layers:
+        return {"full_attention_layers": full}
+    if flags.sliding_window or frequency:
+        raise UserError("no layer would have the sliding window. Use --window-attn-skip-freq 0, or 2 or more.")
+    return {"sliding_window": None, "full_attention_layers": ()}
 
 
 def differences(old: ModelConfig, new: ModelConfig) -> list[str]:
@@ -232,8 +255,3 @@ def _check(config: ModelConfig, flags: ModelFlags, seq_length: int) -> None:
                 f"--seq-length {seq_length} is more than the model's {config.max_position_embeddings} learned "
                 f"positions (--max-position-embeddings). Use --seq-length {config.max_position_embeddings}."
             )
-    if config.sliding_window and seq_length > config.sliding_window:
-        raise UserError(
-            f"this model attends through a sliding window of {config.sliding_window} tokens, which megalm does not "
-            f"apply. Use --seq-length {config.sliding_window} or less."
-        )

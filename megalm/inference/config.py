@@ -25,8 +25,7 @@ class SamplingParams:
 
 def longest_text(config: ModelConfig) -> int | None:
     """The most tokens in a prompt and its completion. Rotary positions have no hard limit."""
-    limits = (None if config.rotary_percent else config.max_position_embeddings, config.sliding_window)
-    return min((limit for limit in limits if limit), default=None)
+    return None if config.rotary_percent else config.max_position_embeddings
 
 
 def prompt_problem(prompt: Collection[int], config: ModelConfig) -> str | None:

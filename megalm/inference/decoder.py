@@ -11,7 +11,7 @@ from megalm.data.batch import to_device
 from megalm.distributed.collectives import broadcast, receive, send
 from megalm.inference.config import SamplingParams
 from megalm.inference.cuda_graphs import Graphed
-from megalm.inference.kv_cache import KVCache
+from megalm.inference.kv_cache import KVCache, Prompts
 from megalm.inference.sampling import sample
 from megalm.models.heads import LMHead
 from megalm.models.transformer import Transformer
@@ -72,7 +72,9 @@ class Decoder:
             positions = self.to_device(np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths[group]))
             segments = Segments.build(offsets).to(tokens.device)
             token_rows = self.to_device(np.repeat(rows[group], lengths[group]))
-            attend = partial(self.cache.prefill, segments, token_rows, positions)
+            to_end = np.repeat(offsets[1:], lengths[group]) - np.arange(offsets[-1])
+            recent = {size: self.to_device(np.flatnonzero(to_end <= size)) for size in set(self.cache.windows.values())}
+            attend = partial(self.cache.prefill, Prompts(segments, token_rows, positions, recent))
             advance = partial(self.module.advance, positions=positions, attend=attend)
             self._pipeline([partial(advance, stage) for stage in self.model.stages.values()], tokens)
 

@@ -53,7 +53,9 @@ class Attention(nn.Module):
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             assert context.segments is not None
             dropout = self.spec.dropout if self.training else 0.0
-            return self.kernels.attention(q, k, v, context.segments, dropout, context.dropout_seed)
+            return self.kernels.attention(
+                q, k, v, context.segments, dropout, context.dropout_seed, window=self.spec.window
+            )
 
         return self.out(ulysses_attention(attend, q, k, v, self.mesh, self.wgrad_store).flatten(1))
 

@@ -96,7 +96,7 @@ class BlockSpec(ABC):
     def activations(self, execution: Execution) -> Activations: ...
 
     def flops(self, tokens: float, squares: float) -> float:
-        """The forward and backward matmuls' FLOPs. `squares` is the sum of the attention segments' squared lengths."""
+        """The forward and backward matmuls' FLOPs. `squares` is from `AttentionSpec.squares`."""
         return 6 * tokens * self._matrix_elements
 
     def kernel_widths(self, tp: TPRank) -> dict[str, int]:
@@ -124,6 +124,7 @@ class AttentionSpec(BlockSpec):
     init_std: float
     output_init_std: float
     qk_norm_across_heads: bool = False
+    window: int | None = None
 
     def parameters(self) -> list[ParamSpec]:
         params = []
@@ -138,6 +139,10 @@ class AttentionSpec(BlockSpec):
             params += self.qk_norm.parameters("k_norm", partial_grad=True)
         queries = self.heads * self.head_size
         return params + row_parallel("out", self.hidden_size, queries, self.output_init_std, self.output_bias)
+
+    def squares(self, lengths: Iterable[int]) -> int:
+        """The sum of the attention segments' squared lengths, less the corners that lie outside the window."""
+        return sum(length**2 - max(0, length - (self.window or length)) ** 2 for length in lengths)
 
     def flops(self, tokens: float, squares: float) -> float:
         """The projections' FLOPs plus causal attention's, which counts as half of the full square."""

@@ -45,7 +45,8 @@ class ModelConfig:
     score_bias: bool = False
     score_offset: float = 0.0  # Subtracted from a reward model's scores.
     score_std: float | None = None  # Initialises a new scalar head; None means init_method_std.
-    sliding_window: int | None = None  # Not applied: sequences longer than the window are refused.
+    sliding_window: int | None = None  # How many tokens a token attends to, itself included.
+    full_attention_layers: tuple[int, ...] = ()  # The layers that have no sliding window, in order. Never all of them.
     embedding_dropout: float = 0.0
     hidden_dropout: float = 0.0
     attention_dropout: float = 0.0
@@ -73,6 +74,15 @@ class ModelConfig:
     @property
     def rotary_channels(self) -> int:
         return int(self.kv_channels * self.rotary_percent)
+
+    @property
+    def attention_span(self) -> int:
+        """The context length, or the sliding window if that is shorter and every layer has it."""
+        window = None if self.full_attention_layers else self.sliding_window
+        return min(self.max_position_embeddings, window or self.max_position_embeddings)
+
+    def window_of(self, layer: int) -> int | None:
+        return None if layer in self.full_attention_layers else self.sliding_window
 
     @property
     def is_reward_model(self) -> bool:

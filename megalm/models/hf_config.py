@@ -25,6 +25,7 @@ SCALING_KEYS = {
     "llama3": ("low_freq_factor", "high_freq_factor"),
     "yarn": ("beta_fast", "beta_slow", "truncate", "attention_factor"),
 }
+FULL, SLIDING = "full_attention", "sliding_attention"  # The values in `layer_types`.
 DROPOUTS = ("embedding_dropout", "hidden_dropout", "attention_dropout")
 # Keys of a source's config.json that an export drops. They point to code or paths, describe the tool that wrote the
 # file, or are another spelling of something that training may change.
@@ -60,7 +61,7 @@ def from_hf(config_json: dict[str, Any]) -> ModelConfig:
     if "rotary_base" in family.keys:
         values |= _rotary(config_json, family, values)
     if "sliding_window" in family.keys:
-        values["sliding_window"] = _window(config_json, family, values["sliding_window"], values["num_layers"])
+        values |= _window(config_json, family, values["sliding_window"], values["num_layers"])
     if values.get("moe_router_topk", 0) > values.get("num_experts", 0):
         raise _unsupported("num_experts_per_tok", values["moe_router_topk"], f"at most {values['num_experts']}")
     return ModelConfig(**values | family.read(config_json, values) | head_from_hf(config_json))
@@ -85,8 +86,8 @@ def to_hf(config: ModelConfig, dtype: Any) -> dict[str, Any]:
     entries["eos_token_id"] = ends[0] if len(ends) == 1 else list(ends) or None
     if "rotary_base" in family.keys:
         entries["rope_scaling"] = config.rotary_scaling and _scaling_json(config.rotary_scaling, config)
-    if family.window_is_optional:
-        entries |= {"use_sliding_window": config.sliding_window is not None, "max_window_layers": 0}
+    if "sliding_window" in family.keys:
+        entries |= _window_json(config, family)
     if family.heads_divide_hidden_size and config.hidden_size % config.num_attention_heads:
         raise UserError(f"transformers' {family.model_type} needs a hidden size that is a multiple of the heads.")
     entries |= head_to_hf(config, family.architecture) if config.num_labels else {}
@@ -214,16 +215,30 @@ def _scaling_json(scaling: RotaryScaling, config: ModelConfig) -> dict[str, Any]
     return entries | {name: value for name, value in given.items() if value is not None and value is not True}
 
 
-def _window(entries: dict[str, Any], family: Family, window: int | None, layers: int) -> int | None:
-    if family.window_is_optional and not entries.get("use_sliding_window"):
-        return None
-    first = (entries.get("max_window_layers", 28) or 0) if family.window_is_optional else 0
-    given = entries.get("layer_types")
-    sliding = {kind != "full_attention" for kind in given} if given else {layer >= first for layer in range(layers)}
-    if window and len(sliding) > 1:
-        key = "layer_types" if given else "max_window_layers"
-        raise _unsupported(key, given or first, "a sliding window on all layers or on none")
-    return window if True in sliding else None
+def _window(entries: dict[str, Any], family: Family, window: int | None, layers: int) -> dict[str, Any]:
+    """The fields of ModelConfig that say which layers have which window."""
+    if window is None or (family.window_is_optional and not entries.get("use_sliding_window")):
+        return {"sliding_window": None}
+    if family.has_layer_types and (kinds := entries.get("layer_types")):
+        if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in (FULL, SLIDING) for kind in kinds):
+            raise _unsupported("layer_types", kinds, f'"{FULL}" or "{SLIDING}" for each of the {layers} layers')
+        full = tuple(layer for layer, kind in enumerate(kinds) if kind == FULL)
+    else:
+        first = (entries.get("max_window_layers", 28) or 0) if family.window_is_optional else 0
+        if type(first) is not int:
+            raise _unsupported("max_window_layers", first, "a whole number")
+        full = tuple(range(min(first, layers)))
+    return {"sliding_window": window, "full_attention_layers": full} if len(full) < layers else {"sliding_window": None}
+
+
+def _window_json(config: ModelConfig, family: Family) -> dict[str, Any]:
+    kinds = [SLIDING if config.window_of(layer) else FULL for layer in range(config.num_layers)]
+    # transformers loads a Mistral that has `layer_types` as a Ministral, so the key is written only if it is needed.
+    entries: dict[str, Any] = {"layer_types": kinds} if config.full_attention_layers else {}
+    if family.window_is_optional:
+        entries["use_sliding_window"] = SLIDING in kinds
+        entries["max_window_layers"] = kinds.index(SLIDING) if SLIDING in kinds else 0
+    return entries
 
 
 def head_from_hf(entries: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -108,12 +108,13 @@ class ModelSpec:
             specs[name] = replace(specs[name], tied=True, duplicate="head" in units)
         return specs
 
-    def flops(self, tokens: float, squares: float, loss_tokens: float) -> float:
+    def flops(self, lengths: Sequence[int], loss_tokens: float) -> float:
         """The FLOPs of the forward and backward matmuls, without recomputation, as MFU counts them.
 
-        `squares` is the sum of the attention segments' squared lengths.
+        `lengths` are those of the attention segments.
         """
-        layers = sum(count * layer.flops(tokens, squares) for layer, count in self.layer_kinds.items())
+        kinds = self.layer_kinds.items()
+        layers = sum(count * layer.flops(sum(lengths), layer.attention.squares(lengths)) for layer, count in kinds)
         return layers + self.head_flops(loss_tokens)
 
     def head_flops(self, loss_tokens: float) -> float:
@@ -155,6 +156,7 @@ def model_spec(config: ModelConfig) -> ModelSpec:
     standard = LayerSpec(norm, attention, mlp, config.parallel_residual, config.hidden_dropout)
     sparse = replace(standard, ffn=_moe_spec(config, mlp)) if config.num_experts else standard
     layers = [standard if number in config.moe_dense_layers else sparse for number in range(config.num_layers)]
+    layers = [replace(one, attention=replace(attention, window=config.window_of(n))) for n, one in enumerate(layers)]
     family = families()[config.arch]
     positions = 0 if config.rotary_percent else config.max_position_embeddings
     tied = config.tied and not config.num_labels
@@ -193,12 +195,12 @@ def active_parameter_count(config: ModelConfig) -> int:
     return parameter_count(config) - sum((b.router.experts - b.router.top_k) * b.expert_elements for b in blocks)
 
 
-def model_flops(config: ModelConfig, tokens: float, squares: float, loss_tokens: float) -> float:
-    return model_spec(config).flops(tokens, squares, loss_tokens)
+def model_flops(config: ModelConfig, lengths: Sequence[int], loss_tokens: float) -> float:
+    return model_spec(config).flops(lengths, loss_tokens)
 
 
 def balanced_layers(config: ModelConfig, seq_length: int, stages: int) -> tuple[int, ...]:
     """How many layers each pipeline stage gets by default, so that the stages have about equal FLOPs."""
     spec = model_spec(config)
-    costs = [layer.flops(1, seq_length) for layer in spec.layers]
+    costs = [layer.flops(1, layer.attention.squares([seq_length]) / seq_length) for layer in spec.layers]
     return balance_stages(costs, EMBEDDING_FLOPS_PER_VALUE * config.hidden_size, spec.head_flops(1), stages)

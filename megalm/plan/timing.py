@@ -55,7 +55,7 @@ def least_step_time(candidate: Candidate) -> float:
 def utilisation(candidate: Candidate, seconds: float) -> float:
     """MFU, as the trainer reports it."""
     problem, length = candidate.problem, candidate.problem.seq_length
-    flops = problem.settings.training.global_batch_size * model_flops(problem.config, length, length**2, length)
+    flops = problem.settings.training.global_batch_size * model_flops(problem.config, [length], length)
     return flops / (seconds * candidate.layout.world * problem.machine.peak)
 
 
@@ -87,7 +87,7 @@ def _layer(candidate: Candidate, layer: LayerSizes) -> Passes:
     machine, speed = problem.machine, problem.settings.speed
     size = machine.itemsize
     matmuls = 2 * tokens * layer.active / machine.matmul
-    squares = candidate.micro_batch_size * problem.seq_length**2
+    squares = candidate.micro_batch_size * layer.spec.attention.squares([problem.seq_length])
     attention = layer.spec.flops(0, squares) / (3 * layout.tp * layout.cp * machine.attention)
     # Each activation is written once and read about once in each pass; the fp32 gradient is read and written.
     written = 6 * candidate.hidden_bytes + tokens * size * (layer.attention.written + layer.ffn.written)

@@ -105,8 +105,7 @@ def load_examples(model: Model, objective: Objective, examples: Sequence[Example
 
 def _measure(model: Model, objective: Objective, example: Example) -> list[float]:
     """An example's FLOPs, its tokens, and its weight in each term of the loss."""
-    squares = float(np.square(np.diff(example.offsets), dtype=np.float64).sum())
-    flops = model_flops(model.config, len(example.tokens), squares, int(np.count_nonzero(example.weights)))
+    flops = model_flops(model.config, np.diff(example.offsets).tolist(), int(np.count_nonzero(example.weights)))
     return [flops, len(example.tokens), *objective.weights(example)]
 
 

@@ -125,7 +125,7 @@ class Model:
             heads=config.num_attention_heads // (self.mesh.tp.size * self.mesh.cp.size),
             group=config.num_attention_heads // config.num_query_groups,
             head_size=config.kv_channels,
-            windows={None},
+            windows={layer.attention.window for layer in self.spec.layer_kinds},
             dropout=config.attention_dropout,
         )
 

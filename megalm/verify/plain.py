@@ -30,10 +30,14 @@ class PlainDecoder:
             for array in (example.tokens, example.targets, example.positions, example.weights)
         )
         x = weights["embedding.weight"][tokens]
-        mask = _mask(example).to(self.device)
+        full_mask = _mask(example).to(self.device)
+        reach = (config.sliding_window or len(x)) - 1
+        sliding_mask = full_mask.tril(reach).triu(-reach) if reach < len(x) - 1 else full_mask
         if not config.rotary_percent:
             x = x + weights["positions.weight"][positions]
-        for layer in (f"layers.{number}" for number in range(config.num_layers)):
+        for number in range(config.num_layers):
+            layer = f"layers.{number}"
+            mask = full_mask if number in config.full_attention_layers else sliding_mask
             attended = x + self._attention(self._norm(x, f"{layer}.attention_norm"), layer, positions, mask)
             mlp_input = x if config.parallel_residual else attended
             normed = self._norm(mlp_input, f"{layer}.mlp_norm")

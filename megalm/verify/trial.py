@@ -45,7 +45,7 @@ def shrunk(run: VerifyRun, asked: bool | None) -> tuple[VerifyRun, list[str]]:
         return run, []
     small = _small_model(run) if asked or parameter_count(run.config) > MOST_PARAMETERS else run
     length = run.seq_length
-    flops = run.settings.training.global_batch_size * model_flops(run.config, length, length**2, length)
+    flops = run.settings.training.global_batch_size * model_flops(run.config, [length], length)
     if small is not run or flops > MOST_FLOPS:
         small = _small_batch(small)
     before, after = (flag_values(each.config) | _batch_sizes(each) for each in (run, small))
@@ -75,6 +75,7 @@ def _small_model(run: VerifyRun) -> VerifyRun:
     small = replace(
         config,
         num_layers=sum(counts),
+        full_attention_layers=tuple(range(1, sum(counts), 2)) if config.full_attention_layers else (),
         hidden_size=hidden,
         ffn_hidden_size=_with_remainder(config.ffn_hidden_size, 8 * layout.tp, min(2 * hidden, config.ffn_hidden_size)),
         num_attention_heads=heads,
@@ -121,7 +122,10 @@ def _small_batch(run: VerifyRun) -> VerifyRun:
     count = _with_remainder(flags.global_batch_size // (run.micro_batch_size * layout.dp), layout.pp, 2 * layout.pp)
     length = _with_remainder(run.seq_length, layout.tp * layout.cp, SEQ_LENGTH)
     settings = with_flags_set(run.settings, micro_batch_size=size, global_batch_size=size * count * layout.dp)
-    return replace(run, settings=settings, seq_length=length)
+    window = run.config.sliding_window
+    if window and window < run.seq_length and length < run.seq_length:  # The window must still hide some keys.
+        window = min(window, length // 4)
+    return replace(run, config=replace(run.config, sliding_window=window), settings=settings, seq_length=length)
 
 
 @dataclass(frozen=True)
@@ -157,7 +161,8 @@ def prepare_trial(settings: VerifySettings, world: int | None) -> Run[VerifySett
         notices.append("note: there is no data, so the samples are random tokens, unevenly scored.")
     run, changes = shrunk(replace(real, config=config), settings.verify.shrink)
     # An upcycled model's experts are all alike, which would hide a token that reaches the wrong one.
-    fits = start.source and run.config == config and global_shapes(start.source.config) == global_shapes(config)
+    unshrunk = replace(run.config, sliding_window=config.sliding_window) == config
+    fits = start.source and unshrunk and global_shapes(start.source.config) == global_shapes(config)
     weights = str(start.source.folder) if start.source and fits else None
     if start.source and not (fits or changes):
         notices.append("note: the weights are randomly initialised, since --init-from lacks some of them.")

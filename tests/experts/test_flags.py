@@ -113,7 +113,7 @@ def test_mfu_counts_the_active_parameters():
     mixtral = from_hf({"model_type": "mixtral"})
     assert (parameter_count(mixtral), active_parameter_count(mixtral)) == (46_702_792_704, 12_879_925_248)
     twice_as_wide = from_hf({"model_type": "mistral", "intermediate_size": 2 * 14336})
-    assert model_flops(mixtral, 1, 7, 1) - model_flops(twice_as_wide, 1, 7, 1) == 6 * 32 * 8 * 4096  # The routers.
+    assert model_flops(mixtral, [1], 1) - model_flops(twice_as_wide, [1], 1) == 6 * 32 * 8 * 4096  # The routers.
 
 
 def test_ep_and_edp_groups_cut_each_stage_both_ways():

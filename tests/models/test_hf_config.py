@@ -93,6 +93,7 @@ def test_old_habits():
     assert from_hf(LLAMA | {"pad_token_id": -1, "rope_scaling": None, "sliding_window": 8}) == from_hf(LLAMA)
     assert from_hf({"model_type": "gpt2", "hidden_size": 48}).ffn_hidden_size == 192
     assert from_hf({"model_type": "gpt_neox", "rotary_emb_base": 99, "rotary_pct": 1}).rotary_base == 99
+    assert from_hf({"model_type": "qwen2", "use_sliding_window": True}).full_attention_layers == tuple(range(28))
     assert from_hf({"model_type": "qwen2", "sliding_window": 8, "use_sliding_window": False}).sliding_window is None
 
 
@@ -103,7 +104,10 @@ def test_old_habits():
         ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ({"model_type": "gpt2", "scale_attn_weights": False}, "scale_attn_weights"),
         ({"model_type": "gpt2", "activation_function": "relu"}, "activation_function"),
-        ({"model_type": "qwen2", "use_sliding_window": True}, "max_window_layers"),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": "28"}, "max_window_layers"),
+        ({"model_type": "mistral", "layer_types": ["sliding_attention"]}, "layer_types"),
+        ({"model_type": "mistral", "layer_types": ["chunked_attention"] * 32}, "layer_types"),
+        ({"model_type": "mistral", "layer_types": 32}, "layer_types"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type"),

@@ -63,6 +63,14 @@ def dense_mask(example):
 def logits_of(model, example):
     tokens, positions = (torch.from_numpy(array)[None] for array in (example.tokens, example.positions))
     mask = dense_mask(example).to(model.dtype)
+    if window := getattr(
+        model.config, "sliding_window", None
+    ):  # transformers adds no window to a mask that it is given.
+        distances = (torch.arange(tokens.shape[1]) - torch.arange(tokens.shape[1])[:, None]).abs()
+        masks = {"full_attention": mask, "sliding_attention": mask.masked_fill(distances >= window, -torch.inf)}
+        mask = masks if hasattr(model.config, "layer_types") else masks["sliding_attention"]
+        if len(example.prefixes) == 1 and not example.prefixes[0]:
+            mask = None
     return model(tokens, attention_mask=mask, position_ids=positions, use_cache=False).logits[0]
 
 

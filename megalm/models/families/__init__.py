@@ -50,6 +50,7 @@ class Family:
     with_experts: str | None = None  # The family as which a model of this one is exported if it has experts.
     heads_divide_hidden_size: bool = False  # transformers refuses any other model of this family.
     window_is_optional: bool = False  # `use_sliding_window` and `max_window_layers` say which layers have a window.
+    has_layer_types: bool = False  # transformers reads `layer_types`, which lists the layers that have the window.
 
 
 class Families(dict[str, Family]):

@@ -13,5 +13,6 @@ FAMILY = Family(
     },
     activations=llama.ACTIVATIONS,
     tensors=llama.TENSORS,
+    has_layer_types=True,
     with_experts="mixtral",
 )

@@ -18,4 +18,5 @@ FAMILY = Family(
     tensors=llama.TENSORS,
     fixed={"use_mrope": False},
     window_is_optional=True,
+    has_layer_types=True,
 )

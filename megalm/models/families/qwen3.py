@@ -11,4 +11,5 @@ FAMILY = Family(
     tensors=llama.TENSORS,
     with_experts="qwen3_moe",
     window_is_optional=True,
+    has_layer_types=True,
 )

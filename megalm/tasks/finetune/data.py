@@ -196,8 +196,7 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
         """The run without its data. The default micro-batch size and the length of --epochs are still None."""
         check_finetune(settings)
         base = start.architecture
-        limits = (base.max_position_embeddings, base.sliding_window) if base else ()
-        default = min([LONGEST_DEFAULT, *filter(None, limits)])
+        default = min(LONGEST_DEFAULT, base.attention_span) if base else LONGEST_DEFAULT
         seq_length = settings.data.seq_length or start.seq_length or settings.model.max_position_embeddings or default
 
         def configure(config: ModelConfig) -> ModelConfig:

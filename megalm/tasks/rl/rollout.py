@@ -82,7 +82,7 @@ def model_outputs(model: Model, examples: Sequence[Example], width: int, tempera
     """Log-probabilities, or scores less the model's offset. The examples are balanced across DP ranks by FLOPs."""
     mesh, config = model.mesh, model.config
     sizes = [(len(example.tokens), int(np.count_nonzero(example.weights))) for example in examples]
-    flops = [model_flops(config, length, length**2, scored) for length, scored in sizes]
+    flops = [model_flops(config, [length], scored) for length, scored in sizes]
     rows = balance_across_ranks(flops, mesh.dp.size)[mesh.dp.rank]
     size = model.settings.training.micro_batch_size or 1
     micro_batches = [[examples[row] for row in rows[start : start + size]] for start in range(0, len(rows), size)]

@@ -116,7 +116,7 @@ def prepare(config: ScoreConfig, world: int | None) -> Run[Settings, Request]:
     model = source.config
     tokenizer, _ = resolve_tokenizer(config.tokenizer, None, source, "inference")
     assert tokenizer
-    limits = (model.max_position_embeddings, model.sliding_window, None if model.is_reward_model else RATER_WINDOW)
+    limits = (model.attention_span, None if model.is_reward_model else RATER_WINDOW)
     window = config.seq_length or min(filter(None, limits))
     run = resolve_inference_run(settings, start, Vocabulary(tokenizer.vocab_size, tokenizer.eod), window, world)
     end, columns = _end_tokens(config, model, tokenizer), _columns(config, model)

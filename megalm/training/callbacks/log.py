@@ -60,9 +60,11 @@ def _summary(task: Task, last_step: int) -> Iterator[str]:
     heads = f"{config.num_attention_heads} heads"
     if config.num_query_groups != config.num_attention_heads:
         heads += f" ({config.num_query_groups} KV)"
+    sliding = config.num_layers - len(config.full_attention_layers)
+    window = f", window {config.sliding_window:,} in {sliding} of the layers" if config.sliding_window else ""
     yield (
         f"model: {config.arch}, {parameter_count(config):,} parameters: {config.num_layers} layers, width "
-        f"{config.hidden_size}, MLP {config.ffn_hidden_size}, {heads}, vocabulary {config.vocab_size:,}"
+        f"{config.hidden_size}, MLP {config.ffn_hidden_size}, {heads}, vocabulary {config.vocab_size:,}{window}"
     )
     if config.num_experts:
         yield (
