@@ -93,6 +93,11 @@ class Segments:
         return int(self.lengths.max())
 
     @cached_property
+    def scores_per_run(self) -> float:
+        """The mean number of one head's causal scores in a run."""
+        return sum(run.rows * run.length**2 for run in self._runs) / (2 * len(self._runs))
+
+    @cached_property
     def has_prefix(self) -> bool:
         return bool(self.prefixes.any())
 

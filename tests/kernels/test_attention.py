@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
-from megalm_kernels.attention import attention, blocked
+from megalm_kernels.attention import attention, blocked, cpu
 from megalm_kernels.attention.batched import CPU_FLASH
 from megalm_kernels.attention.dropout import NO_DROPOUT
 from megalm_kernels.attention.kernel import Options
@@ -53,13 +53,14 @@ def test_a_window_and_a_scale_match_a_dense_mask(device, rate, layout, window, s
     assert_matches_oracle(tensors, layout, segments_of(layout).to(device), rate, window, scale)
 
 
-@pytest.mark.parametrize("batch_scores", [1, 2**16])
+@pytest.mark.parametrize(("batch_scores", "block"), [(1, 5), (2**16, 64)])
 @settings(max_examples=10, derandomize=True, deadline=None, database=None)
 @given(layout=layouts(), window=WINDOWS)
-def test_the_blocked_kernel_batches_equal_segments(batch_scores, layout, window):
+def test_the_blocked_kernel_batches_equal_segments(batch_scores, block, layout, window):
     layout = [segment for segment in layout[:2] for _ in range(3)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blocked, "BATCH_SCORES", batch_scores)
+        patch.setattr(blocked, "BLOCKS", (block,))
         attend = functools.partial(attention, kernels=blocked.BLOCKED.name)
         assert_matches_oracle(inputs(layout), layout, segments_of(layout), window=window, attend=attend)
 
@@ -75,6 +76,23 @@ def test_a_window_skips_the_work_outside_it(rate, prefix_share):
         return counter.get_total_flops() / length
 
     assert 0 < flops_per_token(1536) < 1.1 * flops_per_token(768)
+
+
+@pytest.mark.parametrize(("size", "passes"), [(16, ["backward"]), (64, ["forward", "backward"])])
+@pytest.mark.parametrize("layout", [[(200, 0)] * 2, MIXED], ids=["rows", "mixed"])
+def test_large_calls_on_a_cpu_take_the_blocked_kernel_for_one_pass_or_both(monkeypatch, layout, size, passes):
+    def recorded(name):
+        return lambda *arguments: ran.append(name) or getattr(blocked, name)(*arguments)
+
+    ran = []
+    monkeypatch.setattr(
+        cpu, "BLOCKED", cpu.BLOCKED._replace(forward=recorded("forward"), backward=recorded("backward"))
+    )
+    monkeypatch.setattr(cpu, "MOST_THREADS", torch.get_num_threads())
+    for least_work, expected in ((cpu.LEAST_WORK, []), (1, passes)):
+        monkeypatch.setattr(cpu, "LEAST_WORK", least_work)
+        assert_matches_oracle(inputs(layout, 2, 1, size), layout, segments_of(layout))
+        assert ran == expected
 
 
 @pytest.mark.parametrize("kernel", [CPU_FLASH, blocked.BLOCKED], ids=lambda kernel: kernel.name)

@@ -8,9 +8,10 @@ import torch
 from hypothesis import strategies as st
 
 from megalm_kernels.attention import attention
-from megalm_kernels.attention.blocked import BLOCK, DROPOUT_BLOCK
+from megalm_kernels.attention.blocked import BLOCKS, DROPOUT_BLOCK
 from megalm_kernels.segments import Segments
 
+BLOCK = BLOCKS[0]
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 WINDOWS = st.none() | st.sampled_from([1, 2, 3, BLOCK - 1, BLOCK, BLOCK + 1]) | st.integers(1, 200)

@@ -14,11 +14,19 @@ from megalm_kernels.attention.dropout import KeepMasks
 from megalm_kernels.attention.kernel import Kernel, Options
 from megalm_kernels.segments import Run, Segments
 
-# Queries per block. Smaller blocks compute fewer masked scores; larger ones make more efficient matmuls.
-BLOCK = 64
+# Queries per block. Smaller blocks compute fewer masked scores, and larger ones need fewer calls from Python. The two
+# costs are level when the square on a block's diagonal is this much work.
+BLOCKS = (64, 96, 128, 192)
+DIAGONAL_WORK = 4e6
 DROPOUT_BLOCK = 96  # Masks are drawn block by block, so another size would change the losses of resumed runs.
 BATCH_SCORES = 2**21  # Equal segments are batched until a block has this many scores.
+ROW_PADDING = 16  # Rows whose length is a power of two would share a cache set, and be slow to transpose.
 LOG2_E = math.log2(math.e)
+
+
+def work(scores: float, head_size: int) -> float:
+    """A measure of the time that this many scores take. A score's softmax costs as much as 16 channels of matmuls."""
+    return scores * (head_size + 16)
 
 
 class _Scratch:
@@ -43,15 +51,19 @@ class _Blocks:
         self.kv_heads = k.shape[1]
         self.group = self.heads // self.kv_heads
         self.window = options.window or segments.longest
-        self.block = DROPOUT_BLOCK if options.dropout.rate else BLOCK
+        self.block = DROPOUT_BLOCK if options.dropout.rate else self._best_block(segments, q.shape[2])
         self.batches = [
             batch
             for run in segments.runs()
             for batch in run.split(1 if options.dropout.rate else BATCH_SCORES // self._block_scores(run))
         ]
-        square = self.like.new_full((self.block, self.block), -math.inf)
+        square = self.like.new_full([min(self.block, segments.longest)] * 2, -math.inf)
         self._too_late = square.triu(1).repeat_interleave(self.group, 0)
         self._too_early = square.tril_(-1).repeat_interleave(self.group, 0) if options.window else None
+
+    def _best_block(self, segments: Segments, head_size: int) -> int:
+        matrices = self.heads * max(segments.runs(), key=lambda run: run.rows * run.length**2).rows
+        return next((size for size in BLOCKS if work(matrices * size**2, head_size) >= DIAGONAL_WORK), BLOCKS[-1])
 
     def _widest(self, run: Run) -> int:
         """An upper bound on the keys that a block sees."""
@@ -148,10 +160,10 @@ def backward(
     mask_buffer = blocks.scores_buffer() if masks else scores_buffer
     size = q.shape[2]
     keys_buffer = blocks.keys_buffer(size)
-    dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
     minus_lse = lse.unsqueeze(2) * -LOG2_E
     # Softmax's backward subtracts rowsum(grad * out) from each row, as in FlashAttention.
     minus_delta = (grad.to(lse.dtype) * out).sum(2, keepdim=True).neg_()
+    dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
     for run in blocks.batches:
         queries = blocks.rows(run, q, options.scale * LOG2_E, last=blocks.by_head(run, minus_lse))
         grads = blocks.rows(run, grad, 1 / (1 - rate), last=blocks.by_head(run, minus_delta))
@@ -159,7 +171,7 @@ def backward(
         values = blocks.rows(run, v, last=0.0 if masks else 1.0)
         d_queries = []
         # dK and dV are accumulated transposed, because BLAS is slow when the large operand is the transposed one.
-        d_keys, d_values = blocks.like.new_zeros(2, len(keys), size, run.length)
+        d_keys, d_values = blocks.like.new_zeros(2, len(keys), size, run.length + ROW_PADDING)[..., : run.length]
         for rows, columns, scores in blocks.scores(run, queries, keys, scores_buffer):
             kept = probs = scores.exp2_()
             d_scores = grad_buffer.product(grads[:, rows], values[:, columns].mT)

@@ -10,11 +10,12 @@ import torch
 
 from megalm_kernels.attention.batched import CPU_FLASH, CUDNN, CUDNN_MULTIPLE, EFFICIENT
 from megalm_kernels.attention.blocked import BLOCKED
+from megalm_kernels.attention.cpu import CPU
 from megalm_kernels.attention.kernel import Kernel, Options
 from megalm_kernels.attention.varlen import FLASH_2, FLASH_3, FLASH_4
 from megalm_kernels.segments import Segments
 
-KERNELS = {kernel.name: kernel for kernel in (CUDNN, FLASH_3, FLASH_4, FLASH_2, EFFICIENT, CPU_FLASH, BLOCKED)}
+KERNELS = {kernel.name: kernel for kernel in (CUDNN, FLASH_3, FLASH_4, FLASH_2, EFFICIENT, CPU, CPU_FLASH, BLOCKED)}
 HOPPER, BLACKWELL = 9, 10  # Major compute capabilities.
 
 
@@ -24,7 +25,7 @@ def candidates(
 ) -> tuple[Kernel, ...]:
     """The kernels to try, in order. The last takes every call. With `packages`, some may come from outside torch."""
     if device.type == "cpu":
-        return CPU_FLASH, BLOCKED
+        return CPU, BLOCKED
     if device.type != "cuda" or dtype == torch.float64:
         return (BLOCKED,)
     # Other head sizes overflow the shared memory of some GPUs in FlashAttention-2's backward pass.
