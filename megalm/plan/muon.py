@@ -20,10 +20,13 @@ class _Work(NamedTuple):
 
 
 def hidden_share(candidate: Candidate, rank: int) -> float:
-    """The share of a pipeline rank's parameters that Muon trains. The layers' few vectors count as matrices."""
+    """The share that Muon trains of the parameters that a rank keeps state for. The layers' few vectors count too."""
     if candidate.problem.settings.optimizer.optimizer != "muon":
         return 0.0
-    return candidate.layer_parameters(rank) / candidate.parameters(rank)
+    layers = candidate.layer_parameters(rank)
+    if not (candidate.zero and candidate.spread_parameters(rank)):
+        return layers / candidate.parameters(rank)
+    return 1 - (candidate.parameters(rank) - layers) / candidate.replicas / candidate.shard(rank)
 
 
 def buffer_bytes(candidate: Candidate, rank: int) -> float:

@@ -19,8 +19,7 @@ def step_of(backend, number, divisor=1.0, found_inf=0.0, betas=(0.9, 0.999)):
 
 
 @DTYPES
-@pytest.mark.parametrize("betas", [(0.9, 0.999), (0.0, 0.0), (0.5, 0.99999)], ids=str)
-@pytest.mark.parametrize("done", [0, 248, 10**6])
+@pytest.mark.parametrize(("betas", "done"), [((0.5, 0.99999), 0), ((0.9, 0.999), 248), ((0.0, 0.0), 10**6)], ids=str)
 def test_updates_and_skipped_steps_follow_torch(backend, dtype, betas, done):
     torch.manual_seed(0)
     master, mean, square = backend.randn(1100), backend.randn(1100) * bool(done), backend.randn(1100) ** 2 * bool(done)

@@ -32,7 +32,7 @@ from support.training import (
 
 CLIP = 0.25
 VARIANTS = {
-    **{family: (family, {}) for family in ("gpt2", "llama", "qwen3")},
+    **{family: (family, {}) for family in ("gpt2", "llama", "qwen3", "mixtral", "qwen3_moe", "olmoe")},
     "tied": ("llama", dict(tie_word_embeddings=True, num_hidden_layers=5, attention_bias=True, mlp_bias=True)),
     "one-kv": ("llama", dict(num_key_value_heads=1)),
     "thin": ("llama", dict(intermediate_size=5)),  # At TP 4 the last rank has only padding of the MLP.
@@ -80,6 +80,15 @@ def check(tmp_path_factory):
         ("llama", ""),
         ("llama", "--tp 4 --dp 2"),
         ("llama", "--zero-stage 3 --dp 2"),
+        ("mixtral", "--ep 2 --dp 4"),
+        slow("mixtral", ""),
+        slow("mixtral", "--ep 8"),
+        slow("mixtral", "--tp 2 --dp 2 --sequence-parallel"),
+        slow("mixtral", "--zero-stage 3 --tp 2 --dp 4"),
+        slow("mixtral", "--zero-stage 2 --dp 2 --offload-optimizer"),
+        slow("olmoe", "--ep 2 --tp 2 --cp 2 --dp 2 --zero-stage 0"),
+        slow("qwen3_moe", f"--ep 2 {CUBE}"),
+        slow("qwen3_moe", "--ep 2 --pp 3 --pipeline-layers 1 1 1"),  # The middle stage has no experts.
         slow("gpt2", ""),
         slow("gpt2", "--tp 8 --sequence-parallel"),
         slow("thin", "--tp 4"),
@@ -219,6 +228,12 @@ def test_each_matrix_is_orthogonalised_once_in_a_batch_of_its_shape(flags):
     assert all(len(mine) == len({batch[1:] for batch in mine}) for mine in batches)
     assert max(map(len, small_batches)) > max(map(len, batches))
     torch.testing.assert_close(in_rounds, result, atol=1e-6, rtol=0)
+
+
+@pytest.mark.slow
+def test_experts_are_shared_out_evenly_among_the_ranks_that_hold_them():
+    _, batches, _ = run_states("--num-experts 4 --moe-ffn-hidden-size 9 --ep 2 --dp 4", [1.0])
+    assert [[batch for batch in mine if batch[1] == 9] for mine in batches] == [[(6, 9, 24)]] * 4
 
 
 def step_on_the_meta_device(job):

@@ -63,6 +63,22 @@ def test_a_resume_on_another_layout_follows_an_unbroken_run(flags, tmp_path, fir
 
 
 @pytest.mark.slow
+def test_experts_resume_on_another_layout(flags, tmp_path):
+    pytest.importorskip("deepspeed")
+    sparse = f"{MUON} --num-experts 4 --moe-ffn-hidden-size 9 --moe-shared-expert-intermediate-size 11 "
+    pretrain(flags("whole", sparse))
+    for layout in (
+        "--ep 4 --tp 2 --dp 4 --exit-interval 2",
+        "--zero-stage 3 --dp 2 --exit-interval 3",
+        "--ep 2 --pp 2",
+    ):
+        pretrain(flags("broken", sparse + layout))
+    expected = everything_in(tmp_path / "whole")
+    torch.testing.assert_close(everything_in(tmp_path / "broken"), expected, atol=1e-5, rtol=0)
+    assert {("momentum_buffer", f"layers.1.mlp.{name}.weight") for name in ("router", "experts.3.gate")} < set(expected)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["--dp 2 --tp 2", "--dp 2 --bf16"])
 def test_a_resume_on_the_same_layout_is_bitwise_equal(flags, tmp_path, layout):
     pretrain(flags("whole", MUON + layout))

@@ -42,6 +42,7 @@ OTHERS = [
     LLAMA + "--checkpoint-activations --mlp-tiles 4",
     LLAMA + "--tp 2 --bf16 --global-batch-size 2",
     LLAMA + "--optimizer muon",
+    LLAMA + "--optimizer muon --seq-length 16 --num-experts 8 --ep 2 --dp 4",
     LLAMA + "--optimizer muon --hidden-size 256 --seq-length 16",
     LLAMA + "--optimizer muon --hidden-size 256 --seq-length 16 --tp 2 --dp 2",
     LLAMA + "--optimizer muon --hidden-size 256 --seq-length 16 --dp 4 --zero-stage 0",

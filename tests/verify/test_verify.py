@@ -170,6 +170,7 @@ def test_faults_are_named(fault, flags, named):
     "flags",
     [
         "--tp 2 --pp 2 --dp 2",
+        "--arch mixtral --num-query-groups 2 --num-experts 4 --ep 2 --tp 2 --dp 2",
         "--arch llama --bf16 --tp 2 --no-muon-nesterov --muon-scale-mode unit_rms_norm",
         "--fp16 --dp 2 --deepspeed --zero-stage 3 --muon-momentum 0.5",
     ],

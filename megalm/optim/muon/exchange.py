@@ -112,8 +112,7 @@ class MatrixExchange:
 
     def _send(self, views: list[Tensor], outgoing: _Message, incoming: _Message) -> Pending:
         flat = torch.empty(sum(outgoing.per_rank), dtype=self.dtype, device=self.device)
-        for part, view in zip(outgoing.split(flat), views, strict=True):
-            part.copy_(view)
+        _copy(outgoing.split(flat), views)
         if self.group.size == 1:
             return Pending(flat, self.group)
         return uneven_all_to_all(flat, self.group, outgoing.per_rank, incoming.per_rank)
@@ -122,8 +121,7 @@ class MatrixExchange:
         """Assembles this rank's matrices, applies `function` to each shape's batch, and cuts out the holders' parts."""
         batches = [received.new_empty(len(matrices), *shape) for shape, matrices in current.batches.items()]
         wholes = self._unbatched(current, batches)
-        for piece, part in zip(current.from_holders.pieces, current.from_holders.split(received), strict=True):
-            _window(wholes, piece).copy_(part)
+        _copy([_window(wholes, piece) for piece in current.from_holders.pieces], current.from_holders.split(received))
         results = self._unbatched(current, map(function, batches))
         return [_window(results, piece) for piece in current.to_holders.pieces]
 
@@ -134,6 +132,11 @@ class MatrixExchange:
             for matrices, batch in zip(current.batches.values(), batches, strict=True)
             for matrix, wide in zip(matrices, batch, strict=True)
         }
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
 
 
 def _window(wholes: dict[int, Tensor], piece: Piece) -> Tensor:

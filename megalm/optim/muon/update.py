@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.linalg import matrix_norm
 
-from megalm.distributed.mesh import Group, Mesh
+from megalm.distributed.mesh import Group
 from megalm.distributed.sharding import ParamSpec, rectangles
 from megalm.optim.backend import BackendConfig
 from megalm.optim.grad_sync import Fragment
@@ -51,8 +51,10 @@ class ShardedMuon:
         by_axes: dict[tuple[str, ...], list[ParamSpec]] = {}
         for spec in config.specs.values():
             if spec.param.trainable and optimizer_group(spec, config.optimizer.optimizer) == HIDDEN:
-                by_axes.setdefault(spec.param.reduce_over, []).extend(part.param for part in spec.slices)
-        self.groups = [self._plan(config, params, _holders(config.mesh, axes)) for axes, params in by_axes.items()]
+                # The ranks along these axes hold the matrix's parts and copies. Under EP, experts have other axes.
+                axes = ("tp", *spec.param.reduce_over)
+                by_axes.setdefault(axes, []).extend(part.param for part in spec.slices)
+        self.groups = [self._plan(config, params, config.mesh.group(*axes)) for axes, params in by_axes.items()]
 
     def _plan(self, config: BackendConfig, params: list[ParamSpec], group: Group) -> _Matrices:
         numbers = {param.name: number for number, param in enumerate(params)}
@@ -89,11 +91,6 @@ class ShardedMuon:
             views = [view for index in matrices.fragments for _, _, view in rectangles(*updates[index])]
             for index, result in matrices.exchange.map(orthogonalise, views, device):
                 matrices.masters[index].add_(result, alpha=-lr * matrices.factors[index])
-
-
-def _holders(mesh: Mesh, reduce_over: tuple[str, ...]) -> Group:
-    """The ranks that hold a part or a copy of the matrices whose gradients are summed over these axes."""
-    return mesh.group("tp", *reduce_over)
 
 
 def _iteration_dtype(config: BackendConfig) -> torch.dtype:
