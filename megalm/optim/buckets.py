@@ -8,6 +8,7 @@ from megalm.optim.optimizers import optimizer_group
 
 BUCKET_ELEMENTS = 1 << 22  # A bucket takes whole units until it has this many elements.
 ALIGNMENT = 64
+MOST_OWNERS = 64  # A reduce passes through every rank in turn, so a reduce for each of more ranks would take too long.
 
 
 @dataclass
@@ -44,3 +45,11 @@ def buckets_of(specs: Specs, layout: Layout, optimizer: str = "adam") -> list[Bu
     for bucket in buckets:
         bucket.size += -bucket.size % (ALIGNMENT * layout.size(*bucket.reduce_over))
     return buckets
+
+
+def deepspeed_reduces_to_owners(ranks: int, overlapped: bool) -> bool:
+    """Whether DeepSpeed's stages 1 and 2 reduce a gradient to its owner alone, with half an all-reduce's traffic.
+
+    Two ranks would save nothing. Under `overlap_comm`, DeepSpeed would wait for the whole device before each reduce.
+    """
+    return 2 < ranks <= MOST_OWNERS and not overlapped

@@ -18,6 +18,7 @@ from megalm.distributed.environ import ON_LOOPBACK, temporary_environ
 from megalm.distributed.mesh import Group
 from megalm.distributed.sharding import VECTORS
 from megalm.optim.backend import BackendConfig
+from megalm.optim.buckets import deepspeed_reduces_to_owners
 
 
 @dataclass(frozen=True)
@@ -157,4 +158,6 @@ def _zero_section(config: BackendConfig) -> dict[str, Any]:
     # Stage 1 reduces once, at the end. Stage 2's overlap waits for the whole device after each backward pass, and so
     # for a pipeline's pending transfers, which may themselves be waiting for this rank.
     zero["overlap_comm"] &= stage == 3 or (stage == 2 and layout.pp == 1)
+    to_owners = deepspeed_reduces_to_owners(config.mesh.dp_cp.size, zero["overlap_comm"])
+    zero.setdefault("use_multi_rank_bucket_allreduce", not to_owners)
     return zero
