@@ -25,7 +25,7 @@ def _megatron(name: str, *numbers: int) -> Run:
     flags = (
         f"--num-layers {layers} --hidden-size {hidden} --num-attention-heads {heads} --vocab-size 51200 "
         f"--seq-length 2048 --tp {tp} --pp {pp} --cp 1 --no-sequence-parallel --pipeline-chunks {chunks} "
-        "--zero-stage 0 "
+        "--zero-stage 0 --no-tp-comm-overlap "
         f"--pipeline-schedule {'interleaved' if chunks > 1 else '1f1b'} --micro-batch-size {micro} --fp16 "
         f"--global-batch-size {batch} --checkpoint-activations --gpus {gpus} --device A100 "
         f"--pipeline-layers {f'{layers // (pp * chunks)} ' * pp * chunks}"

@@ -7,6 +7,7 @@ from megalm.distributed.pipeline.schedules import BACKWARD, FORWARD, ORDERS, WEI
 from megalm.optim.optimizers import AdamW, Muon
 from megalm.plan import muon
 from megalm.plan.candidate import Candidate, LayerSizes
+from megalm.plan.communication import postpones_wgrad
 
 LARGEST_BUCKET = 2e8  # The most elements that DeepSpeed reduces at once.
 
@@ -107,6 +108,8 @@ def layer_bytes(candidate: Candidate, layer: LayerSizes) -> LayerBytes:
     wgrad = 2 * hidden + 2 * gathered + per_value * (layer.attention.wgrad + layer.ffn.wgrad)
     if candidate.recompute != "full":
         return LayerBytes(saved, temporary, wgrad)
+    if postpones_wgrad(candidate):  # The layer after this one has left a wgrad, with its gradient, for later.
+        temporary += gathered
     checkpointed = 0.0 if speed.offload_activations and machine.gpu else hidden
     return LayerBytes(checkpointed, temporary + saved - checkpointed, wgrad)
 

@@ -2,26 +2,23 @@
 
 from itertools import accumulate
 from operator import mul
-from typing import NamedTuple
 
 from megalm.distributed.pipeline.schedules import BACKWARD, FORWARD, WEIGHTS, compute_orders, finish_times
-from megalm.models.moe.spec import MoESpec
 from megalm.models.spec import model_flops
 from megalm.plan import muon
 from megalm.plan.candidate import Candidate, LayerSizes
+from megalm.plan.communication import (
+    Passes,
+    exposed,
+    gradient_reduction,
+    layer_collectives,
+    overlaps_reduction,
+    tp_collectives,
+)
 from megalm.plan.machine import HOST_LINK
 
-EXPOSED = 0.3  # The share of an overlapped collective that still shows, since it slows the GPU down.
 ADAM_BYTES = 34  # Memory traffic for each parameter: the gradient norm's read, and Adam's reads and writes.
 HOST_ADAM_BANDWIDTH = 2e10  # One rank's share of the host's memory bandwidth, in bytes a second.
-
-
-class Passes(NamedTuple):
-    """Seconds for one micro-batch. The backward pass is split into the input gradients and the weight gradients."""
-
-    forward: float
-    dgrad: float
-    wgrad: float
 
 
 def step_time(candidate: Candidate) -> float:
@@ -97,24 +94,18 @@ def _layer(candidate: Candidate, layer: LayerSizes) -> Passes:
     dgrad = matmuls + 2.5 * attention + 3 * activations + weight_reads
     wgrad = matmuls + (4 + 3 * size if candidate.deepspeed else 4) * layer.parameters / machine.bandwidth
 
-    gather, scatter = _tp_collectives(candidate)
-    exchanged = (*layer.attention.all_to_alls, *layer.ffn.all_to_alls)
-    all_to_alls = sum(machine.seconds("all_to_all", tokens * size * width, layout.cp, layout.tp) for width in exchanged)
-    if isinstance(layer.spec.ffn, MoESpec) and layout.ep > 1:  # The dispatch and the combine.
-        sent = candidate.gathered_bytes / layout.tp * layer.spec.ffn.ranks_per_token(layout.ep)
-        all_to_alls += 2 * machine.seconds("all_to_all", sent, layout.ep, 1) + machine.launch / 2
-    forward += 2 * (gather + scatter) + all_to_alls
-    # Under zero-bubble there is no wgrad for the backward pass's collectives to overlap with.
-    exposed = EXPOSED if machine.gpu and candidate.schedule != "zero-bubble" else 1.0
-    dgrad += 2 * (gather + exposed * scatter) + all_to_alls
-    wgrad += 2 * exposed * gather
+    collectives = layer_collectives(candidate, layer)
+    forward += collectives.forward
+    dgrad += collectives.dgrad
+    wgrad += collectives.wgrad
 
     dgrad += {"full": forward, "selective": activations, None: 0.0}[candidate.recompute]
     if speed.mlp_tiles > 1:
         dgrad += matmuls * layer.spec.ffn.flops(1, 0) / layer.spec.flops(1, 0)
     if speed.offload_activations and machine.gpu:
-        forward += candidate.hidden_bytes / HOST_LINK
-        dgrad += candidate.hidden_bytes / HOST_LINK
+        copy = candidate.hidden_bytes / HOST_LINK
+        forward += exposed(candidate, forward, copy)
+        dgrad += exposed(candidate, dgrad + wgrad, copy)
     launches = machine.launch * (2 if candidate.recompute == "full" else 1)
     if machine.gpu:  # The host launches kernels while the GPU computes, so the slower of the two counts.
         passes = Passes(max(forward, machine.launch), max(dgrad, 2 * launches - wgrad), wgrad)
@@ -127,7 +118,7 @@ def _embedding_and_head(candidate: Candidate) -> tuple[Passes, Passes]:
     """The times of the embedding and of the head. The head computes its gradients in the forward pass."""
     machine, rows = candidate.problem.machine, candidate.vocab_rows
     parameters = rows * candidate.problem.config.hidden_size
-    base = sum(_tp_collectives(candidate)) / 2 + machine.launch / 2 + 4 * candidate.hidden_bytes / machine.bandwidth
+    base = sum(tp_collectives(candidate)) / 2 + machine.launch / 2 + 4 * candidate.hidden_bytes / machine.bandwidth
     backward = base + (16 * parameters / machine.bandwidth if candidate.deepspeed else 0)
     moved = (4 * candidate.tokens * rows + 2 * parameters) * machine.itemsize + 4 * parameters
     loss = 6 * candidate.tokens * parameters / machine.matmul + moved / machine.bandwidth
@@ -135,39 +126,24 @@ def _embedding_and_head(candidate: Candidate) -> tuple[Passes, Passes]:
     return embedding, _with_zero(candidate, Passes(base + loss, backward, 0.0), parameters)
 
 
-def _tp_collectives(candidate: Candidate) -> tuple[float, float]:
-    """The seconds of the collective before a column-parallel layer, and of the one after a row-parallel layer."""
-    layout, seconds = candidate.layout, candidate.problem.machine.seconds
-    if not layout.sequence_parallel:
-        return 0.0, seconds("all_reduce", candidate.hidden_bytes, layout.tp, 1)
-    whole = candidate.hidden_bytes * layout.tp
-    return seconds("all_gather", whole, layout.tp, 1), seconds("reduce_scatter", whole, layout.tp, 1)
-
-
 def _dp_collective(candidate: Candidate, collective: str, size: float) -> float:
     return candidate.problem.machine.seconds(collective, size, candidate.replicas, candidate.layout.tp)
 
 
-def _exposed(candidate: Candidate, computation: float, transfer: float) -> float:
-    """The seconds that a transfer adds to a computation that it overlaps. gloo needs the same cores, so hides none."""
-    if not candidate.problem.machine.gpu:
-        return transfer
-    return max(transfer - computation, 0.0) + EXPOSED * min(transfer, computation)
-
-
 def _with_zero(candidate: Candidate, passes: Passes, parameters: int) -> Passes:
-    """Adds ZeRO-2's reduce-scatter for every micro-batch, and ZeRO-3's all-gather of the weights for each pass."""
+    """Adds ZeRO-2's reduction for every micro-batch, and ZeRO-3's all-gather of the weights for each pass."""
     if candidate.zero < 2:
         return passes
     machine = candidate.problem.machine
     fetch = _dp_collective(candidate, "all_gather", machine.itemsize * parameters) * (candidate.zero > 2)
     if candidate.problem.settings.layout.offload_parameters and machine.gpu:
         fetch += machine.itemsize * parameters / candidate.replicas / HOST_LINK
-    reduce = _dp_collective(candidate, "reduce_scatter", 4 * parameters)
+    reduce = _dp_collective(candidate, gradient_reduction(candidate), 4 * parameters)
+    backward = passes.dgrad + passes.wgrad if overlaps_reduction(candidate) else 0.0
     hooks = 0.0 if machine.gpu else machine.launch * (candidate.zero - 1) * 4
     return Passes(
-        passes.forward + _exposed(candidate, passes.forward, fetch) + hooks,
-        passes.dgrad + _exposed(candidate, passes.dgrad + passes.wgrad, fetch + reduce) + hooks,
+        passes.forward + exposed(candidate, passes.forward, fetch) + hooks,
+        passes.dgrad + exposed(candidate, backward, fetch + reduce) + hooks,
         passes.wgrad,
     )
 
@@ -184,16 +160,17 @@ def _optimizer_step(candidate: Candidate, costs: list[Passes]) -> float:
         experts = machine.seconds(name, itemsize * spread, layout.edp, layout.ep) if spread else 0.0
         return _dp_collective(candidate, name, itemsize * (parameters - spread)) + experts
 
-    reduce = collective("reduce_scatter" if zero else "all_reduce", 4) * (zero < 2)
+    reduce = collective(gradient_reduction(candidate), 4) * (zero < 2)
     all_gather = collective("all_gather", machine.itemsize) * (zero in (1, 2))
     seconds = (ADAM_BYTES * own + 4 * (own if zero > 1 else parameters)) / machine.bandwidth
     seconds += muon.step_seconds(candidate)
     if problem.settings.layout.offload_optimizer and machine.gpu:
         trips = candidate.micro_batches if zero > 1 else 1
         seconds += own * (ADAM_BYTES / HOST_ADAM_BANDWIDTH + (4 * trips + machine.itemsize) / HOST_LINK)
-    seconds += _exposed(candidate, sum(cost.dgrad + cost.wgrad for cost in own_stages), reduce)
+    backward = sum(cost.dgrad + cost.wgrad for cost in own_stages) if overlaps_reduction(candidate) else 0.0
+    seconds += exposed(candidate, backward, reduce)
     seconds += (
-        all_gather if candidate.deepspeed else _exposed(candidate, sum(cost.forward for cost in own_stages), all_gather)
+        all_gather if candidate.deepspeed else exposed(candidate, sum(cost.forward for cost in own_stages), all_gather)
     )
     if replicated := candidate.expert_parameters(0) - spread:  # Without EP, the TP ranks sum the experts' gradients.
         seconds += machine.seconds("all_reduce", 4 * replicated * own / parameters, layout.tp, 1)

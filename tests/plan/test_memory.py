@@ -40,6 +40,7 @@ OTHERS = [
     LLAMA + "--recompute-granularity selective",
     LLAMA + "--checkpoint-activations",
     LLAMA + "--checkpoint-activations --mlp-tiles 4",
+    LLAMA + "--tp 4 --sequence-parallel --checkpoint-activations --seq-length 512 --vocab-size 64",
     LLAMA + "--tp 2 --bf16 --global-batch-size 2",
     LLAMA + "--optimizer muon",
     LLAMA + "--optimizer muon --seq-length 16 --num-experts 8 --ep 2 --dp 4",
