@@ -114,6 +114,22 @@ def test_the_passes_match_an_unsplit_linear_layer(tp):
     run_ranks(tp, random_layers, tp)
 
 
+def check_operators(sequence_parallel):
+    group = dist.group.WORLD.group_name
+    hidden, inner = torch.randn(6, 8), torch.randn(12 if sequence_parallel else 6, 4)
+    for column, inputs, grad in ((True, hidden, inner), (False, inner, hidden)):
+        weight, rest = torch.randn(grad.shape[1], inputs.shape[1]), (column, group, sequence_parallel, [2, 1, 1])
+        torch.library.opcheck(torch.ops.megalm.tp_linear, (inputs, weight, torch.randn(len(weight)), *rest))
+        for trained in (False, True):
+            torch.library.opcheck(torch.ops.megalm.tp_linear_backward, (grad, inputs, weight, trained, *rest))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_the_compilers_operators_describe_their_results(sequence_parallel):
+    run_ranks(2, check_operators, sequence_parallel)
+
+
 def exposed_in_a_step(job, role="tp"):
     """In units of one collective of the hidden states."""
     model = build_model(job)
