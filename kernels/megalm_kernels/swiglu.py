@@ -8,6 +8,8 @@ from torch.nn import functional as F
 
 from megalm_kernels.autograd import Function
 
+_silu, _silu_backward = torch.ops.aten.silu.out, torch.ops.aten.silu_backward.grad_input
+
 
 def swiglu(gate_up: Tensor) -> Tensor:
     """silu(gate) * up, where the last dimension holds the gate half and then the up half."""
@@ -32,7 +34,7 @@ class _SwiGlu(Function):
         gate, up = gate_up.chunk(2, dim=-1)
         result = torch.empty_like(gate_up, memory_format=torch.contiguous_format)
         grad_gate, grad_up = result.chunk(2, dim=-1)
-        torch.ops.aten.silu.out(gate, out=grad_up).mul_(grad)
+        _silu(gate, out=grad_up).mul_(grad)
         torch.mul(grad, up, out=grad_gate)
-        torch.ops.aten.silu_backward.grad_input(grad_gate, gate, grad_input=grad_gate)
+        _silu_backward(grad_gate, gate, grad_input=grad_gate)
         return result

@@ -3,10 +3,12 @@
 Each block of logits is computed in tiles along the vocabulary. While a tile is in cache, it is exponentiated, summed,
 and multiplied by the weight for the hidden states' gradient. Tiles are never normalised: the softmax denominator and
 the loss scale are applied to the [tokens, hidden] operands. Logits are in base 2, as torch's exp2 is much faster.
+Tiles go in batches of one for each thread, which is faster than all threads sharing each small matmul.
 """
 
 import math
 from collections.abc import Callable
+from itertools import cycle
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from torch import Tensor
 from megalm_kernels.vocab import VocabShard
 
 TILE = 512
+LARGEST_BATCH = 16
 LN2 = math.log(2)
 SAFE_EXPONENT = 40  # Sums between 2^-40 and 2^40 can be multiplied by loss scales within fp32's range.
 
@@ -31,12 +34,13 @@ def tiled_loss(
     temperature: float,
     reweigh: Reweigh | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    spans = [slice(start, min(start + TILE, vocab.size)) for start in range(0, vocab.size, TILE)]
-    weights = [weight[span] for span in spans]
-    # Each tile has its own allocation, small enough for malloc to reuse: a whole block would be mapped and faulted in
-    # on every call. Without a weight gradient no tile is read again, so all tiles share one buffer.
-    num_buffers = len(spans) if grad_weight is not None else 1
-    buffers = [hidden.new_empty(min(block_rows, len(hidden)) * min(TILE, vocab.size)) for _ in range(num_buffers)]
+    weights = _in_batches(weight[: vocab.size])
+    grad_weights = [] if grad_weight is None else _in_batches(grad_weight[: vocab.size])
+    # Each batch has its own allocation, small enough for malloc to reuse: a whole block would be mapped and faulted in
+    # on every call. Without a weight gradient no tile is read again, so all batches share one buffer.
+    buffers = [
+        hidden.new_empty(min(block_rows, len(hidden)) * w.shape[0] * w.shape[1]) for w in grad_weights or weights[:1]
+    ]
     losses = hidden.new_empty(len(hidden))
     grad_hidden = None if factors is None else hidden.new_zeros(hidden.shape)
     for start in range(0, len(hidden), block_rows):
@@ -44,11 +48,12 @@ def tiled_loss(
         x = hidden[rows]
         target_columns = columns[rows]
         grad_x = None if grad_hidden is None else grad_hidden[rows]
-        tiles = [buffers[i % num_buffers][: len(x) * len(w)].view(len(x), len(w)) for i, w in enumerate(weights)]
+        shapes = [(w.shape[0], len(x), w.shape[1]) for w in weights]
+        tiles = [buffer[: math.prod(shape)].view(shape) for buffer, shape in zip(cycle(buffers), shapes)]
         shift, stats = _statistics(x / (temperature * LN2), weights, target_columns, tiles, grad_x)
         lse, target = vocab.merge(stats * LN2)
         losses[rows] = lse - target
-        if factors is None or grad_x is None or not spans:
+        if factors is None or grad_x is None or not weights:
             continue
         factor = factors[rows] * reweigh(rows, losses[rows]) if reweigh else factors[rows]
         softmax_scale = ((shift * LN2 - lse).exp_() * factor).unsqueeze(1)
@@ -57,10 +62,17 @@ def tiled_loss(
         grad_x.mul_(softmax_scale).addcmul_(weight[index], target_scale)
         if grad_weight is not None:
             scaled_x = x * softmax_scale
-            for span, tile in zip(spans[::-1], tiles[::-1], strict=True):  # The last tiles are still in cache.
-                grad_weight[span].addmm_(tile.T, scaled_x)
+            for grad, batch in zip(grad_weights[::-1], tiles[::-1], strict=True):  # The last tiles are still in cache.
+                grad.baddbmm_(batch.mT, scaled_x.expand(len(batch), -1, -1))
             grad_weight.index_add_(0, index, x * target_scale)
     return losses, grad_hidden
+
+
+def _in_batches(table: Tensor) -> list[Tensor]:
+    """Views of [vocabulary, hidden] as [tiles, a tile's ids, hidden]. A last, narrower tile is a batch of its own."""
+    whole_tiles, rest = table.split([len(table) - len(table) % TILE, len(table) % TILE])
+    batches = whole_tiles.unflatten(0, (len(table) // TILE, TILE)).split(min(torch.get_num_threads(), LARGEST_BATCH))
+    return [batch for batch in (*batches, rest.unsqueeze(0)) if batch.numel()]
 
 
 def _statistics(
@@ -73,12 +85,12 @@ def _statistics(
     """
     if not weights:
         return x.new_zeros(len(x)), torch.stack([x.new_full((len(x),), -torch.inf), x.new_zeros(len(x))])
-    shift = torch.mm(x, weights[0].T).amax(1)
+    shift = torch.mm(x, weights[0][0].T).amax(1)
     if shift.abs().max() < SAFE_EXPONENT / 2:
         shift.zero_()
     sum_exp, target = _exponentiate(x, weights, columns, tiles, grad_x, shift)
     if sum_exp.max() > 2.0**SAFE_EXPONENT:
-        shift = torch.stack([torch.mm(x, weight.T).amax(1) for weight in weights]).amax(0)
+        shift = torch.stack([torch.mm(x, weight.T).amax(1) for batch in weights for weight in batch]).amax(0)
         sum_exp, target = _exponentiate(x, weights, columns, tiles, grad_x, shift)
     return shift, torch.stack([sum_exp.log2_() + shift, target])
 
@@ -86,18 +98,21 @@ def _statistics(
 def _exponentiate(
     x: Tensor, weights: list[Tensor], columns: Tensor, tiles: list[Tensor], grad_x: Tensor | None, shift: Tensor
 ) -> tuple[Tensor, Tensor]:
-    tile_sums, target_logits = x.new_empty(2, len(tiles), len(x))
+    counts = [len(batch) for batch in tiles]
+    tile_sums, target_logits = x.new_empty(2, sum(counts), len(x), 1)
     tile_columns = (columns % TILE).unsqueeze(1)
     shifted = bool(shift.any())
-    for number, (weight, tile, sum_exp, target_logit) in enumerate(
-        zip(weights, tiles, tile_sums, target_logits, strict=True)
+    if grad_x is not None:
+        grad_x.zero_()
+    for count, weight, batch, sum_exp, target_logit in zip(
+        counts, weights, tiles, tile_sums.split(counts), target_logits.split(counts), strict=True
     ):
-        torch.mm(x, weight.T, out=tile)
-        torch.gather(
-            tile, 1, tile_columns if len(weight) == TILE else tile_columns % len(weight), out=target_logit.unsqueeze(1)
-        )
-        torch.sum((tile.sub_(shift.unsqueeze(1)) if shifted else tile).exp2_(), 1, out=sum_exp)
+        width = weight.shape[1]
+        torch.bmm(x.expand(count, -1, -1), weight.mT, out=batch)
+        index = tile_columns if width == TILE else tile_columns % width
+        torch.gather(batch, 2, index.expand(count, -1, -1), out=target_logit)
+        torch.sum((batch.sub_(shift.unsqueeze(1)) if shifted else batch).exp2_(), 2, keepdim=True, out=sum_exp)
         if grad_x is not None:
-            grad_x.addmm_(tile, weight, beta=1 if number else 0)
-    holds_target = torch.arange(len(tiles), device=x.device).unsqueeze(1) == columns // TILE
-    return tile_sums.sum(0), (target_logits * holds_target).sum(0)
+            grad_x.addbmm_(batch, weight)
+    holds_target = torch.arange(sum(counts), device=x.device).unsqueeze(1) == columns // TILE
+    return tile_sums.sum((0, 2)), (target_logits.squeeze(2) * holds_target).sum(0)
