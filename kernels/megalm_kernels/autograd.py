@@ -1,16 +1,18 @@
-"""The base class of hand-written forward and backward passes."""
+"""Takes torch's Python wrappers off hand-written forward and backward passes."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+FunctionT = TypeVar("FunctionT", bound=type[torch.autograd.Function])
 
-class Function(torch.autograd.Function):
-    """An autograd function whose `apply` calls torch's C++ directly.
 
-    torch's own `apply` first prepares the arguments for torch.func, in Python, which takes as long as a small matmul.
+def direct(function: FunctionT) -> FunctionT:
+    """Has torch's C++ call an autograd function's passes directly.
+
+    The wrappers prepare for torch.func's transforms, which megalm does not use, and take as long as a small matmul.
     """
-
-    def __init_subclass__(cls, **keywords: Any) -> None:
-        super().__init_subclass__(**keywords)
-        cls.apply = super(torch.autograd.Function, cls).apply  # type: ignore[method-assign]
+    private: Any = function
+    private.apply = super(torch.autograd.Function, private).apply
+    private._backward_cls.apply = function.backward
+    return function

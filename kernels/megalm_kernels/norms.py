@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from megalm_kernels.autograd import Function
+from megalm_kernels.autograd import direct
 
 _layer_norm_backward = torch.ops.aten.native_layer_norm_backward.default
 
@@ -34,7 +34,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = No
     return F.rms_norm(summed, weight.shape, weight, eps), summed
 
 
-class _CpuRmsNorm(Function):
+@direct
+class _CpuRmsNorm(torch.autograd.Function):
     """torch has no fused RMSNorm for CPUs: its own makes a dozen passes and saves two more activations."""
 
     @staticmethod

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megalm_kernels.autograd import Function
+from megalm_kernels.autograd import direct
 from megalm_kernels.norms import rms_norm
 
 
@@ -46,7 +46,8 @@ def _rotate_heads(qkv: Tensor, cos: Tensor, sin: Tensor, heads: int, direction: 
     first.copy_(new_first)
 
 
-class _Rotary(Function):
+@direct
+class _Rotary(torch.autograd.Function):
     """Saves only cos and sin for backward. Queries and keys are neighbours in `qkv`, and so rotate together."""
 
     @staticmethod

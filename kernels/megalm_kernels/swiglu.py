@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from megalm_kernels.autograd import Function
+from megalm_kernels.autograd import direct
 
 _silu, _silu_backward = torch.ops.aten.silu.out, torch.ops.aten.silu_backward.grad_input
 
@@ -19,7 +19,8 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return _SwiGlu.apply(gate_up)
 
 
-class _SwiGlu(Function):
+@direct
+class _SwiGlu(torch.autograd.Function):
     """Saves only its input, and writes both halves of the gradient in place."""
 
     @staticmethod

@@ -77,6 +77,8 @@ def start(run: Run, task: str, demo: bool = False) -> int:
     """Starts training. `task` is `module:Class`, which only the ranks import: the launcher never loads torch."""
     fail_together(check_publishing, run.settings.reports, run.settings.export.folder is not None)
     run, devices = fail_together(_choose_devices, run, demo)
+    if devices.kind == "cuda":
+        run = run.with_flags(micro_batch_size=run.gpu_micro_batch_size)
     finished = is_finished(run)
     shared = launcher_world() is not None  # A launcher's ranks verify the last checkpoint together.
     if finished and not shared and result_is_intact(run):

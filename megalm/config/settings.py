@@ -94,7 +94,11 @@ class StartFlags:
 class RunFlags:
     """Run."""
 
-    micro_batch_size: int | None = flag(None, "samples per forward pass (default: up to 4096 tokens' worth)", least=1)
+    micro_batch_size: int | None = flag(
+        None,
+        "samples per forward pass (default: up to 4096 tokens' worth, and more for small layers on a GPU)",
+        least=1,
+    )
     global_batch_size: int = flag(32, "samples in one optimizer step, over all DP ranks", least=1)
     rampup_batch_size: tuple[int, ...] = flag(
         (), "START INCREMENT SAMPLES: grow the global batch from START, by INCREMENT, over SAMPLES", least=1

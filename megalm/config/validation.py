@@ -8,22 +8,23 @@ from typing import TypeVar
 from megalm.config.deepspeed import apply_deepspeed_config
 from megalm.config.experts import check_balancing
 from megalm.config.flags import flag_name, flag_values, non_default, with_flags_set
+from megalm.config.micro_batch import DEFAULT_TOKENS, gpu_tokens
 from megalm.config.settings import LayoutFlags, OptimizerFlags, RunFlags, Settings, SpeedFlags
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
 
 S = TypeVar("S", bound=Settings)
-MICRO_BATCH_TOKENS = 4096
 
 
-def resolve_settings(settings: S, model: ModelConfig, seq_length: int, world: int | None) -> S:
+def resolve_settings(settings: S, model: ModelConfig, seq_length: int, world: int | None, on_gpu: bool = False) -> S:
     """Validates a training run's flags and fills in defaults. `world` is the launcher's rank count, if any."""
     settings = resolve_layout(settings, model, world, trains=True)
     _check_training(settings)
     _check_muon(settings.optimizer)
     check_balancing(settings.balancing, model)
     layout = settings.layout
-    micro_batch_size = _micro_batch_size(settings.training, layout.dp or 1, layout.pp, seq_length)
+    tokens = gpu_tokens(settings, model) if on_gpu else DEFAULT_TOKENS
+    micro_batch_size = _micro_batch_size(settings.training, layout.dp or 1, layout.pp, tokens // seq_length)
     return with_flags_set(settings, micro_batch_size=micro_batch_size)
 
 
@@ -152,7 +153,7 @@ def _chunks(layout: LayoutFlags, model: ModelConfig) -> int:
     return chunks
 
 
-def _micro_batch_size(run: RunFlags, dp: int, pp: int, seq_length: int) -> int:
+def _micro_batch_size(run: RunFlags, dp: int, pp: int, largest_default: int) -> int:
     sizes = [("--global-batch-size", run.global_batch_size)]
     if run.rampup_batch_size:
         if len(run.rampup_batch_size) != 3:
@@ -173,7 +174,7 @@ def _micro_batch_size(run: RunFlags, dp: int, pp: int, seq_length: int) -> int:
             raise UserError(f"{name} {size} is not a multiple of {words}. Use {_nearest_multiples(size, unit)}.")
     per_rank = math.gcd(*(size for _, size in sizes)) // dp
     # More micro-batches make the pipeline bubble smaller, so aim for at least two for each stage.
-    most = min(MICRO_BATCH_TOKENS // seq_length, per_rank // (1 if pp == 1 else 2 * pp))
+    most = min(largest_default, per_rank // (1 if pp == 1 else 2 * pp))
     return run.micro_batch_size or max((n for n in range(1, most + 1) if per_rank % n == 0), default=1)
 
 

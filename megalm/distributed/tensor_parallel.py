@@ -18,7 +18,7 @@ from megalm.distributed.overlap.chunks import Overlap
 from megalm.distributed.overlap.compiled import OpaquePasses
 from megalm.distributed.overlap.passes import ColumnPasses, ParallelPasses, Passes, RowPasses
 from megalm_kernels import Kernels
-from megalm_kernels.autograd import Function
+from megalm_kernels.autograd import direct
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,8 @@ def reduce_from_tp_region(partial: Tensor, mesh: Mesh) -> Tensor:
     return Collective.apply(partial, mesh, _reduced, _gathered) if mesh.tp.size > 1 else partial
 
 
-class _LinearFunction(Function):
+@direct
+class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, passes: Passes) -> Tensor:
         ctx.save_for_backward(inputs, weight)

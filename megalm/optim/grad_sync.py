@@ -1,6 +1,6 @@
 """Finalises gradients after their DP x CP reduction: the TP and tied-embedding all-reduces, the norm and clipping."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,9 @@ from megalm.distributed.collectives import all_reduce
 from megalm.distributed.mesh import Group, Mesh
 from megalm.distributed.sharding import ShardSpec, rectangles
 from megalm.optim.optimizers import GradScale
+
+NORM_ROW = 1024  # On a CPU the norm is taken row by row, because torch's loses digits over millions of elements.
+LONGEST_RUN = 1 << 28
 
 
 class Fragment(NamedTuple):
@@ -41,15 +44,30 @@ class CoalescedAllReduce:
             torch._foreach_copy_(self.views, self.parts)
 
 
-def _needs_row_norms(view: Tensor) -> bool:
-    """torch's CPU norm loses digits over many elements, so a large gradient's norm is taken row by row."""
-    return not view.is_cuda and view.numel() > 1 << 14
+def _joined(views: list[Tensor]) -> Iterator[Tensor]:
+    """The same elements in fewer views: those that are neighbours in memory are joined, as rows of NORM_ROW."""
+    runs: list[Tensor] = []
+    for view in views:
+        if not view.is_contiguous():
+            yield view
+        elif runs and _continues(runs[-1], view):
+            runs[-1] = runs[-1].as_strided((runs[-1].numel() + view.numel(),), (1,))
+        else:
+            runs.append(view.view(-1))
+    for run in runs:
+        rows, rest = run.split([run.numel() - run.numel() % NORM_ROW, run.numel() % NORM_ROW])
+        yield from (part for part in (rows.view(-1, NORM_ROW), rest) if part.numel())
+
+
+def _continues(run: Tensor, view: Tensor) -> bool:
+    adjacent = run.storage_offset() + run.numel() == view.storage_offset()
+    return adjacent and run.untyped_storage() is view.untyped_storage() and run.numel() < LONGEST_RUN
 
 
 class GradSync:
     def __init__(self, gradients: Iterable[Fragment], mesh: Mesh) -> None:
         self.mesh = mesh
-        self.counted: list[Tensor] = []  # Over all ranks, these views cover every gradient exactly once.
+        counted = []
         partial: dict[int, list[Tensor]] = {}
         tied = []
         for spec, start, flat, owned in gradients:
@@ -59,9 +77,8 @@ class GradSync:
                 if part.partial_grad:
                     partial.setdefault(part.copies, []).append(view)
                 if owned and spec.owns(part, mesh.tp.rank):
-                    self.counted.append(view)
-        self.by_rows = [view for view in self.counted if _needs_row_norms(view)]
-        self.whole = [view for view in self.counted if not _needs_row_norms(view)]
+                    counted.append(view)
+        self.counted = list(_joined(counted))  # Over all ranks, these views cover every gradient exactly once.
         sums = [(views, mesh.tp_copies[copies]) for copies, views in sorted(partial.items())] + [(tied, mesh.embedding)]
         self.all_reduces = [
             CoalescedAllReduce(views, group, mesh.device) for views, group in sums if views and group.size > 1
@@ -78,8 +95,9 @@ class GradSync:
     def _global_norm(self) -> Tensor:
         squares = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
         if self.counted:
-            norms = [vector_norm(view, dim=-1).flatten() for view in self.by_rows]
-            if self.whole:
-                norms.append(torch.stack(torch._foreach_norm(self.whole)))
-            squares = torch.cat(norms).double().square().sum().to(self.mesh.device)
+            if self.counted[0].is_cuda:
+                norms = torch.stack(torch._foreach_norm(self.counted))
+            else:
+                norms = torch.cat([vector_norm(view, dim=-1).flatten() for view in self.counted])
+            squares = norms.double().square().sum().to(self.mesh.device)
         return all_reduce(squares, self.mesh.world).wait().sqrt().float()

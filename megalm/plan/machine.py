@@ -13,7 +13,9 @@ GPU_RESERVE, CPU_RESERVE = 3 * GIB, GIB // 2
 FRAGMENTATION = 0.05  # Fraction of memory that the allocator loses to fragmentation.
 BANDWIDTH_EFFICIENCY = 0.8  # Fraction of the rated memory or link bandwidth that is achieved.
 ATTENTION_EFFICIENCY = 0.75  # Fused attention's FLOP/s as a fraction of a large matmul's.
-LAUNCH_SECONDS, LATENCY = 3e-4, 1e-5  # Machine.launch and Machine.latency on a GPU.
+# Machine.launch on a GPU, and what each TP collective adds to it. `python -m benchmarks host` measures both.
+LAUNCH_SECONDS, COLLECTIVE_LAUNCH_SECONDS = 5e-4, 4e-5
+LATENCY = 1e-5  # Machine.latency on a GPU.
 HOST_LINK = 2e10  # Bytes a second between a GPU and the host's memory.
 # For each collective, how many times the whole tensor crosses each rank's link in a large group.
 PASSES = {"all_reduce": 2.0, "all_gather": 1.0, "reduce_scatter": 1.0, "all_to_all": 1.0, "send": 1.0}
@@ -29,7 +31,7 @@ class Machine:
     matmul: float  # FLOP/s that large matmuls achieve.
     attention: float  # FLOP/s that fused attention achieves.
     bandwidth: float  # Memory bandwidth, in bytes a second.
-    launch: float  # Seconds that the host needs to issue one layer's forward pass.
+    launch: float  # Seconds that the host needs to issue one layer's forward pass, and again for its backward pass.
     latency: float  # Seconds per hop of a collective, which takes log2(ranks) hops.
     links: Mapping[str, float]  # For each collective, bytes a second inside a node.
     network: float = math.inf  # Bytes a second from one rank to other nodes.

@@ -15,7 +15,7 @@ from megalm.plan.communication import (
     overlaps_reduction,
     tp_collectives,
 )
-from megalm.plan.machine import HOST_LINK
+from megalm.plan.machine import COLLECTIVE_LAUNCH_SECONDS, HOST_LINK
 
 ADAM_BYTES = 34  # Memory traffic for each parameter: the gradient norm's read, and Adam's reads and writes.
 HOST_ADAM_BANDWIDTH = 2e10  # One rank's share of the host's memory bandwidth, in bytes a second.
@@ -106,11 +106,13 @@ def _layer(candidate: Candidate, layer: LayerSizes) -> Passes:
         copy = candidate.hidden_bytes / HOST_LINK
         forward += exposed(candidate, forward, copy)
         dgrad += exposed(candidate, dgrad + wgrad, copy)
-    launches = machine.launch * (2 if candidate.recompute == "full" else 1)
+    backward_passes = 2 if candidate.recompute == "full" else 1
     if machine.gpu:  # The host launches kernels while the GPU computes, so the slower of the two counts.
-        passes = Passes(max(forward, machine.launch), max(dgrad, 2 * launches - wgrad), wgrad)
+        collectives = 0 if layout.tp == 1 else 5 if layout.sequence_parallel else 2
+        launch = machine.launch + collectives * COLLECTIVE_LAUNCH_SECONDS
+        passes = Passes(max(forward, launch), max(dgrad, backward_passes * launch - wgrad), wgrad)
     else:
-        passes = Passes(forward + machine.launch, dgrad + launches, wgrad)
+        passes = Passes(forward + machine.launch, dgrad + backward_passes * machine.launch, wgrad)
     return _with_zero(candidate, passes, layer.parameters)
 
 

@@ -50,6 +50,7 @@ class Run(Generic[S, D]):
     step: int  # The steps that the checkpoint in `resume` has taken.
     notices: tuple[str, ...]  # Opening lines for the log.
     task: str = ""  # The training command, such as `sft`. Checkpoints and records name it.
+    gpu_micro_batch_size: int | None = None  # The micro-batch size if the run turns out to train on GPUs.
 
     @property
     def layout(self) -> Layout:
@@ -73,6 +74,14 @@ class Run(Generic[S, D]):
 
     def with_flags(self, **values: object) -> "Run[S, D]":
         return replace(self, settings=with_flags_set(self.settings, **values))
+
+    def with_micro_batch_for(self, length: int, given: Settings) -> "Run[S, D]":
+        """Chooses the micro-batch sizes for samples of at most this length, unless the `given` settings have one."""
+        on_cpu, on_gpu = (
+            resolve_settings(given, self.config, length, self.layout.world, gpu).training.micro_batch_size
+            for gpu in (False, True)
+        )
+        return replace(self.with_flags(micro_batch_size=on_cpu), gpu_micro_batch_size=on_gpu)
 
     def with_notices(self, *notices: str) -> "Run[S, D]":
         """Puts these notices before the run's own."""
@@ -128,7 +137,8 @@ def resolve_run(
     notices = deepspeed.notices(settings, resolved.layout.dp) + export_notices
     notices += expert_notices(settings.model.experts, settings.balancing, trained)
     notices += upcycling_notices(start.source.config, trained) if start.source else []
-    return _build_run(resolved, start, trained, vocabulary, seq_length, notices)
+    run = _build_run(resolved, start, trained, vocabulary, seq_length, notices)
+    return run.with_micro_batch_for(seq_length, settings)
 
 
 def resolve_inference_run(

@@ -15,6 +15,7 @@ from torch import Tensor
 from megalm_kernels.attention.candidates import candidates, first_that_takes, named
 from megalm_kernels.attention.dropout import NO_DROPOUT, Dropout
 from megalm_kernels.attention.kernel import Kernel, Options
+from megalm_kernels.autograd import direct
 from megalm_kernels.segments import Segments, segments_from
 
 ALIGNMENT = 8  # GPU kernels load 16 bytes at a time
@@ -90,6 +91,7 @@ def _without_autocast(function: Callable[..., Sequence[Tensor]], first: Tensor, 
         return function(first, *rest)
 
 
+@direct
 class _EagerAttention(torch.autograd.Function):
     @staticmethod
     def forward(

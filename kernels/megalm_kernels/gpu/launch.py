@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megalm_kernels.autograd import Function
+from megalm_kernels.autograd import direct
 
 
 def cdiv(a: int, b: int) -> int:
@@ -72,8 +72,8 @@ def operator(
                 return output
 
             methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-            node: Any = type(function.__name__, (Function,), methods)
-            eager = node.apply
+            node: Any = type(function.__name__, (torch.autograd.Function,), methods)
+            eager = direct(node).apply
 
         def call(*inputs: Any) -> Any:
             return traced(*inputs) if torch.compiler.is_compiling() else eager(*inputs)

@@ -13,7 +13,7 @@ from typing_extensions import TypeVar
 
 from megalm.checkpoint.load import open_model
 from megalm.config.flags import flag_name, non_default, with_flags_set
-from megalm.config.validation import check_backend, resolve_settings
+from megalm.config.validation import check_backend
 from megalm.data.cache import open_cache
 from megalm.data.readers.inputs import check_dataset_flags, notes_of, split_of
 from megalm.data.rows.dataset import Arrays, Rows, Subset, hold_out
@@ -227,9 +227,9 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
             run = run.with_flags(train_iters=last_step(flags, len(data.train), start.step, start.samples, first_sample))
         parts = [data.train] if data.train else list(data.evaluation.values())
         longest = max(int(np.diff(part.rows.columns["tokens"][1]).max()) for part in parts)
-        sized = resolve_settings(run.settings, run.config, longest + self.generated_tokens(settings), run.layout.world)
+        run = run.with_micro_batch_for(longest + self.generated_tokens(settings), run.settings)
         run.schedule(start.step, start.samples)
-        return run.with_flags(micro_batch_size=sized.training.micro_batch_size)
+        return run
 
     def preview(self, settings: FlagsT, world: int | None) -> list[str]:
         """What --preview prints. It writes only the cache, so it may be given with the flags of a live run."""
