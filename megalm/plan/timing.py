@@ -108,8 +108,8 @@ def _layer(candidate: Candidate, layer: LayerSizes) -> Passes:
         dgrad += exposed(candidate, dgrad + wgrad, copy)
     backward_passes = 2 if candidate.recompute == "full" else 1
     if machine.gpu:  # The host launches kernels while the GPU computes, so the slower of the two counts.
-        collectives = 0 if layout.tp == 1 else 5 if layout.sequence_parallel else 2
-        launch = machine.launch + collectives * COLLECTIVE_LAUNCH_SECONDS
+        collectives_launched = 0 if layout.tp == 1 else 5 if layout.sequence_parallel else 2
+        launch = machine.launch + collectives_launched * COLLECTIVE_LAUNCH_SECONDS
         passes = Passes(max(forward, launch), max(dgrad, backward_passes * launch - wgrad), wgrad)
     else:
         passes = Passes(forward + machine.launch, dgrad + backward_passes * machine.launch, wgrad)
