@@ -13,7 +13,7 @@ help:
 	@echo "make test-all  run every test that this machine can"
 	@echo "make lint      check style, types and imports"
 	@echo "make bench     measure megalm beside its peers; BENCH=\"loss masks\" picks some"
-	@echo "make gpu-check check the GPU path, with whichever Python has torch"
+	@echo "make gpu-check check the GPU path, with whichever Python has torch; CHECK=\"mfu tests\" picks parts"
 
 demo: .venv/installed-dev
 	$(RUN) megalm demo $(DEMO)
@@ -41,7 +41,7 @@ gpu-check:
 	@set -- $(if $(PYTHON),"$(PYTHON)",.venv/bin/python $(CANDIDATES)); \
 	for python; do \
 		if "$$python" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))' 2>/dev/null; then \
-			PYTHONPATH=kernels$${PYTHONPATH:+:$$PYTHONPATH} exec "$$python" -m benchmarks.gpu_check; \
+			PYTHONPATH=kernels$${PYTHONPATH:+:$$PYTHONPATH} exec "$$python" -m benchmarks.gpu_check $(CHECK); \
 		fi; \
 	done; \
 	echo "error: found no Python with torch among: $$*. Name one: make PYTHON=/path/to/python gpu-check" >&2; \

@@ -57,8 +57,8 @@ def command_for(task: str) -> list[str]:
 
 
 def run_task(task: str) -> str:
-    """Runs the task, and describes its output. Raises if it failed."""
-    if status := run_command(command_for(task) + (["--cpu"] if on_cpu() else [])):
+    """Runs the task, and describes its output. Raises if it failed, or if a Triton kernel failed its check."""
+    if status := run_command(command_for(task) + (["--cpu"] if on_cpu() else ["--kernels", "triton"])):
         raise RuntimeError(f"exit status {status}")
     lines = [json.loads(line) for line in Path(f"{task}.out").read_text().splitlines()]
     if task in INFERENCE:

@@ -114,7 +114,7 @@ def build_mesh(layout: Layout, device: torch.device, kv_heads: int, timeout: tim
         """Each role has its own communicator, so that its collectives never queue behind another role's."""
         own = Group((rank,), 0, None, stopwatch, role)
         for ranks in (ranks for ranks in partition if len(ranks) > 1):
-            options = _nccl_options(role, timeout) if device.type == "cuda" else None
+            options = nccl_options(role, timeout) if device.type == "cuda" else None
             handle = dist.new_group(list(ranks), timeout=timeout, pg_options=options, group_desc=role)
             if rank in ranks:
                 own = Group(ranks, ranks.index(rank), handle, stopwatch, role)
@@ -157,7 +157,7 @@ def host_group(world: int, timeout: timedelta | None) -> Group:
     return Group(tuple(range(world)), dist.get_rank(), handle, role="host")
 
 
-def _nccl_options(role: str, timeout: timedelta | None) -> Any:
+def nccl_options(role: str, timeout: timedelta | None) -> Any:
     # A collective overlaps a matmul only if its kernel is scheduled before the matmul has filled the GPU.
     options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     if role == "pp":
