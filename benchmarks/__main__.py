@@ -7,6 +7,7 @@ import time
 NAMES = (
     "steps",
     "host",
+    "start_up",
     "parallel",
     "overlap",
     "loss",

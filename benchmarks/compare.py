@@ -61,7 +61,11 @@ def race(sides: Sequence[Side], repeats: int = 3, tolerance: float | None = 1e-4
 
 def speedup(ours: Side, theirs: Side) -> str:
     """Formats the median and the range of the per-round speedups of `ours` over `theirs`."""
-    ratios = [slow / fast for slow, fast in zip(theirs.seconds, ours.seconds, strict=True)]
+    return ratio_range(theirs.seconds, ours.seconds)
+
+
+def ratio_range(theirs: Sequence[float], ours: Sequence[float]) -> str:
+    ratios = [slow / fast for slow, fast in zip(theirs, ours, strict=True)]
     return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 

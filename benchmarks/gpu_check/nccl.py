@@ -66,7 +66,7 @@ def check(device: torch.device, total_bytes: int) -> None:
             rows.append([role, name, f"{1e3 * seconds:.2f}", f"{total_bytes / seconds / 1e9:.1f}"])
     if dist.get_rank() == 0:
         print(table(["Group", f"{total_bytes / 2**20:g} MiB on {world} rank(s)", "ms", "GB/s"], rows))
-    warm_up(build_mesh(Layout(pp=world), device, 1, TIMEOUT), tied=False, circular=False)
+    warm_up(build_mesh(Layout(pp=world), device, 1, TIMEOUT))
     check_flight_recorder(on_gpu)
 
 

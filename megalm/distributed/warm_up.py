@@ -4,7 +4,7 @@ NCCL allocates a communicator, and each algorithm's buffers, on first use. That 
 NCCL cannot make torch free its cache.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -43,22 +43,27 @@ COLLECTIVES: dict[str, tuple[Callable[[Tensor, Group], Pending], ...]] = {
 }
 
 
-def warm_up(mesh: Mesh, tied: bool, circular: bool) -> None:
+def warm_up(mesh: Mesh, *, tied: bool = False, circular: bool = False, muon: bool = False) -> None:
     """All ranks must call this together. In a `circular` pipeline the last stage also sends to the first."""
     fields = (*vars(mesh).values(), *mesh.tp_copies.values())
     groups = {group.role: group for group in fields if isinstance(group, Group) and group.size > 1}
     for role, collectives in COLLECTIVES.items():
-        if role not in groups or (role == "embedding" and not tied):
-            continue
-        for size in MESSAGE_BYTES:
-            message = torch.zeros(groups[role].size, -(-size // (4 * groups[role].size)), device=mesh.device)
-            for collective in collectives:
-                collective(message, groups[role]).wait()
-        _finish(mesh)
+        if role in groups and (tied or role != "embedding"):
+            _run(collectives, groups[role], mesh)
+    if muon and mesh.dp_cp_tp.size > 1:
+        _run([all_to_all], mesh.dp_cp_tp, mesh)
     _exchange_with_neighbours(mesh, circular)
     if mesh.device.type == "cuda":
         torch.cuda.empty_cache()
     host_barrier(mesh.host)
+
+
+def _run(collectives: Sequence[Callable[[Tensor, Group], Pending]], group: Group, mesh: Mesh) -> None:
+    for size in MESSAGE_BYTES:
+        message = torch.zeros(group.size, -(-size // (4 * group.size)), device=mesh.device)
+        for collective in collectives:
+            collective(message, group).wait()
+    _finish(mesh)
 
 
 def _exchange_with_neighbours(mesh: Mesh, circular: bool) -> None:

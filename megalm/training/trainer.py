@@ -33,8 +33,13 @@ from megalm.training.task import Task
 def mesh_for(run: Run, device: torch.device) -> Mesh:
     mesh = build_mesh(run.layout, device, run.config.num_query_groups, _timeout(run))
     if device.type == "cuda" and run.layout.world > 1:
-        warm_up(mesh, run.config.tied, circular=len(run.settings.layout.pipeline_layers) > run.layout.pp)
+        warm_up_for(run, mesh)
     return mesh
+
+
+def warm_up_for(run: Run, mesh: Mesh) -> None:
+    circular = len(run.settings.layout.pipeline_layers) > run.layout.pp
+    warm_up(mesh, tied=run.config.tied, circular=circular, muon=run.settings.optimizer.optimizer == "muon")
 
 
 def _timeout(run: Run) -> timedelta:

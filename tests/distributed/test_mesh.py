@@ -5,11 +5,12 @@ from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from megalm.distributed.layout import Layout
-from megalm.distributed.mesh import build_mesh
+from megalm.distributed.mesh import build_mesh, nccl_options
 
 TIMEOUT = timedelta(minutes=3)
 
@@ -64,3 +65,10 @@ def test_nccl_streams_have_priority_and_only_the_pipeline_is_held_to_few_multipr
     assert set(vars(options["pp"])) - {"_timeout"} <= stubbed_fields("Options")
     assert "max_ctas" in stubbed_fields("NCCLConfig")
     assert mesh.host.handle.backend == "gloo" and not hasattr(mesh.host.handle, "pg_options")
+
+
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a build of torch with NCCL, but no GPU")
+def test_torchs_own_options_keep_what_is_set():
+    options = nccl_options("pp", TIMEOUT)
+    assert (options.is_high_priority_stream, options.config.max_ctas, options._timeout) == (True, 4, TIMEOUT)
+    assert callable(torch._C._distributed_c10d._dump_nccl_trace_json)  # The stall report reads it.

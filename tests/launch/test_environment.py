@@ -198,3 +198,18 @@ def test_a_probe_that_fails_names_the_cause(fake_torch):
     fake_torch("12.8", None, [], source="raise OSError('libcuda.so is missing')")
     with pytest.raises(UserError, match=r"libcuda.so is missing.*--cpu"):
         devices.find_gpus()
+
+
+@pytest.mark.parametrize(
+    ("build", "variables", "expected"),
+    [
+        ({"cuda": "13.0"}, {}, {"PYTORCH_ALLOC_CONF": "expandable_segments:True", "NCCL_GRAPH_REGISTER": "0"}),
+        ({"cuda": "13.0"}, {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:512"}, {}),
+        ({"cuda": "13.0"}, {"PYTORCH_ALLOC_CONF": ""}, {}),
+        ({"hip": "7.0"}, {}, {}),
+    ],
+)
+def test_cudas_allocator_grows_its_segments_unless_the_user_has_tuned_it(monkeypatch, build, variables, expected):
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(devices, "_torch_version", lambda: build)
+    assert devices.allocator_variables() == expected
