@@ -63,10 +63,11 @@ def parts_for(cpu: bool) -> list[Part]:
 
 def pytest_arguments() -> tuple[str, ...]:
     """Names only the files that may have GPU tests, since every worker imports all the files that are named."""
-    paths = sorted(Path("tests").rglob("test_*.py"))
+    # The kernels' many short tests go last, where they fill the workers that the long ones leave idle.
+    paths = sorted(Path("tests").rglob("test_*.py"), key=lambda path: (path.parent.name == "kernels", path))
     files = [str(path) for path in paths if MARKED_FOR_GPU.search(path.read_text(encoding="utf-8"))]
     workers = min(MOST_TEST_WORKERS, (os.cpu_count() or 1) - 1)
-    parallel = ["-n", str(workers)] if workers > 1 and find_spec("xdist") else []
+    parallel = ["-n", str(workers), "--maxschedchunk=1"] if workers > 1 and find_spec("xdist") else []
     options = ["-q", "-m", "gpu", "-rfE", "--tb=short", "--timeout=150", "--continue-on-collection-errors"]
     return "-m", "pytest", *options, *parallel, *files
 

@@ -24,6 +24,7 @@ OUTPUTS = ("text", "json", "yaml")
 THEIRS = {
     "torchrun": "nnodes nproc-per-node rdzv-backend rdzv-endpoint",
     "srun": "pty kill-on-bad-exit",
+    "make gpu-check": "seconds",
     "accelerate": "config-file",
     "deepspeed": "module",
     "refused, from QuRater": "single-label-ablation",
