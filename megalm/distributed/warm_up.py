@@ -50,8 +50,9 @@ def warm_up(mesh: Mesh, *, tied: bool = False, circular: bool = False, muon: boo
     for role, collectives in COLLECTIVES.items():
         if role in groups and (tied or role != "embedding"):
             _run(collectives, groups[role], mesh)
-    if muon and mesh.dp_cp_tp.size > 1:
-        _run([all_to_all], mesh.dp_cp_tp, mesh)
+    for holders in (mesh.dp_cp_tp, mesh.edp):
+        if muon and holders.size > 1:
+            _run([all_to_all], holders, mesh)
     _exchange_with_neighbours(mesh, circular)
     if mesh.device.type == "cuda":
         torch.cuda.empty_cache()

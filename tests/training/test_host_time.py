@@ -97,13 +97,20 @@ def test_no_pretraining_step_waits_for_a_host_collective_that_it_began(data):
 
 
 @slow
-@pytest.mark.parametrize("task", [*training_commands(), "ppo with a function"])
-def test_no_tasks_step_waits_for_a_host_collective_that_it_began(models, tmp_path, monkeypatch, task):
+@pytest.mark.parametrize(
+    "command",
+    [
+        *training_commands(),
+        "ppo --reward-function lengths:length",
+        "pretrain --num-experts 4 --ep 2 --moe-aux-loss-coeff 0.01 --optimizer muon",
+    ],
+)
+def test_no_tasks_step_waits_for_a_host_collective_that_it_began(models, tmp_path, monkeypatch, command):
     monkeypatch.chdir(models)
-    words = [*tasks.command_for(task.split()[0]), "--save", f"{tmp_path}/run", "--metrics-file", f"{tmp_path}/log"]
-    if "function" in task:
-        at = words.index("--reward-model")
-        words[at : at + 2] = ["--reward-function", "lengths:length"]
+    task, *flags = command.split()
+    words = [*tasks.command_for(task), *flags, "--save", f"{tmp_path}/run", "--metrics-file", f"{tmp_path}/log"]
+    if "--reward-function" in flags:
+        words = [word for word in words if word not in ("--reward-model", "reward")]
     for waits, held in run_ranks(2, same_step_waits, words):
         assert waits == [] and held >= 3
 
@@ -206,6 +213,7 @@ class NoCycles(Pretrain):
         "--recompute-granularity selective --mlp-tiles 2 --tp 2 --sequence-parallel",
         "--pp 2 --pipeline-schedule zero-bubble",
         "--cp 2 --zero-stage 3",
+        "--arch llama --num-experts 4 --ep 2 --dp 2 --optimizer muon",
     ],
 )
 def test_a_step_frees_its_tensors_without_the_garbage_collector(data, flags):
