@@ -31,6 +31,7 @@ class Side:
     compared: bool = True  # False for a baseline that does different work, so its first value may differ.
     first: float = 0.0
     seconds: list[float] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)  # What each timed round yielded.
     peak_bytes: int = 0  # The maximum over ranks. On a CPU, this is the resident set size.
 
     @property
@@ -55,7 +56,9 @@ def race(sides: Sequence[Side], repeats: int = 3, tolerance: float | None = 1e-4
                 raise RuntimeError(f"{side.name} computes {side.first}, but {sides[0].name} {sides[0].first}")
         for _ in range(repeats):
             for side, ranks in zip(sides, pipes, strict=True):
-                side.seconds.append(_run_once(side, ranks)[1])
+                value, seconds = _run_once(side, ranks)
+                side.values.append(value)
+                side.seconds.append(seconds)
     return sides
 
 
