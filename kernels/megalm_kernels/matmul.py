@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 THIN_ROWS = 64  # With more input rows, thin_linear calls F.linear.
-ONEDNN_ROWS = 5  # With fewer input rows, BLAS is faster than oneDNN.
+VECTOR_WIDTH = 8  # oneDNN multiplies 16 input rows faster than 9 to 15, whose last vector it must mask.
+ONEDNN_ROWS = 4  # With fewer input rows, BLAS is faster than oneDNN.
 _onednn_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if torch.backends.mkldnn.is_available() else None
 
 
@@ -55,13 +56,15 @@ def thin_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
     CPU matmul libraries repack the right operand on every call, so compute weight @ x.T and avoid repacking the weight.
     """
-    if not x.is_cpu or x.dtype != torch.float32 or len(x) > THIN_ROWS or not weight.numel():
+    rows = x.shape[0]
+    if not x.is_cpu or x.dtype != torch.float32 or rows > THIN_ROWS or not weight.numel():
         return F.linear(x, weight, bias)
-    if len(x) >= ONEDNN_ROWS and _onednn_linear and torch.backends.mkldnn.enabled:
-        product = _onednn_linear(weight, x.contiguous(), None, "none", [], "")
+    if rows < ONEDNN_ROWS or not (_onednn_linear and torch.backends.mkldnn.enabled):
+        product = _transposed(torch.mm(weight, x.T))
+    elif padding := -rows % VECTOR_WIDTH:
+        product = _transposed(_onednn_linear(weight, F.pad(x, (0, 0, 0, padding)), None, "none", [], ""))[:rows]
     else:
-        product = torch.mm(weight, x.T)
-    product = _transposed(product)
+        product = _transposed(_onednn_linear(weight, x.contiguous(), None, "none", [], ""))
     return product if bias is None else product.add_(bias)
 
 

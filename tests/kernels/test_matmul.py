@@ -30,7 +30,7 @@ def test_forward_and_input_gradient(device):
     assert_near(out, want, torch.float32)
 
 
-@pytest.mark.parametrize("rows", [1, 4, 5, 33, 129])
+@pytest.mark.parametrize("rows", [1, 3, 4, 8, 33, 129])
 @pytest.mark.parametrize("biased", [False, True])
 def test_thin_linear_is_linear(device, rows, biased):
     torch.manual_seed(0)
