@@ -1,6 +1,7 @@
 """The device's side of generation: prefill, and a decoding step whose whole state is on the device."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
@@ -11,7 +12,7 @@ from megalm.data.batch import to_device
 from megalm.distributed.collectives import broadcast, receive, send
 from megalm.inference.config import SamplingParams
 from megalm.inference.cuda_graphs import Graphed
-from megalm.inference.kv_cache import KVCache, Prompts
+from megalm.inference.kv_cache import CacheFilled, KVCache, Prompts
 from megalm.inference.sampling import sample
 from megalm.models.heads import LMHead
 from megalm.models.transformer import Transformer
@@ -76,7 +77,8 @@ class Decoder:
             recent = {size: self.to_device(np.flatnonzero(to_end <= size)) for size in set(self.cache.windows.values())}
             attend = partial(self.cache.prefill, Prompts(segments, token_rows, positions, recent))
             advance = partial(self.module.advance, positions=positions, attend=attend)
-            self._pipeline([partial(advance, stage) for stage in self.model.stages.values()], tokens)
+            with suppress(CacheFilled):
+                self._pipeline([partial(advance, stage) for stage in self.model.stages.values()], tokens)
 
     def step(self, shape: Shape) -> None:
         """Samples one token for each row, and idles the rows that end with it. The host reads nothing."""

@@ -46,8 +46,10 @@ def generate(
     # The graphs and the KV cache last for one call: under ZeRO-3 the weights have other addresses in the next.
     with torch.no_grad(), model.backend.gathered():
         module = model.decoding_module()  # Even a rank with no prompts must help to gather its weights.
-        if requests:
-            Scheduler(Decoder(model, module, sampling, capacity_for(requests, sampling), sampled), requests).run()
+        # This skips autograd's bookkeeping as inference mode does, whose tensors gloo's threads could not write to.
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            if requests:
+                Scheduler(Decoder(model, module, sampling, capacity_for(requests, sampling), sampled), requests).run()
     if not len(prompts):
         return []
     tokens, log_probs = all_reduce(sampled, mesh.cp).wait().cpu().numpy()[:, 1:]

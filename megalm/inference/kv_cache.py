@@ -16,9 +16,11 @@ class Prompts(NamedTuple):
     segments: Segments
     rows: Tensor
     positions: Tensor
-    recent: Mapping[
-        int, Tensor
-    ]  # For each of the cache's windows, the tokens that are within it of their prompt's end.
+    recent: Mapping[int, Tensor]  # For each size of window, the tokens that are within it of their prompt's end.
+
+
+class CacheFilled(Exception):
+    """Ends a prefill's forward pass at the model's last keys and values, since nothing reads its output."""
 
 
 class KVCache:
@@ -30,6 +32,7 @@ class KVCache:
     def __init__(self, model: Model, rows: int, slots: int) -> None:
         self.attention = model.kernels.attention
         self.decode_attention = model.decoding_kernels.decode_attention
+        self.last_layer = max((n for stage in model.stages.values() if stage.last for n in stage.layers), default=None)
         self.layers: dict[int, Tensor] = {}  # [keys or values, rows, KV heads, slots, channels]
         self.windows: dict[int, int] = {}  # Of the layers whose window is shorter than the longest text.
         for number in (number for stage in model.stages.values() for number in stage.layers):
@@ -47,6 +50,8 @@ class KVCache:
         where = (prompts.rows[kept], slice(None), prompts.positions[kept] % keys.shape[2])
         keys[where] = k[kept]
         values[where] = v[kept]
+        if layer == self.last_layer:
+            raise CacheFilled
         return self.attention(q, k, v, prompts.segments, window=window)
 
     def decode(self, positions: Tensor, span: int, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
