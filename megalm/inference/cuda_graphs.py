@@ -53,8 +53,13 @@ class Graphed:
     def _capture(self) -> str | None:
         """Captures the function, or returns the reason why it cannot be captured."""
         mesh = self.model.mesh
-        if mesh.device.type == "cuda" and mesh.tp.size > 1 and dist.get_backend(mesh.tp.handle) != "nccl":
-            return "only NCCL's collectives can be captured"
+        # Under ROCm the process group's watchdog can abort the process when it polls its events during a capture.
+        if (
+            mesh.tp.size > 1
+            and self.inputs.is_cuda
+            and (torch.version.hip or dist.get_backend(mesh.tp.handle) != "nccl")
+        ):
+            return "TP collectives are captured only with NVIDIA's NCCL"
         try:
             graph = torch.cuda.CUDAGraph()
             with _untimed(mesh), capturing(graph):

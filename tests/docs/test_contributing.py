@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from megalm.data.builtin_corpus import write_bytes
+from support.finetuning import byte_tokenizer
 from support.manual import ROOT, steps_of
 
 NEW_FILE = re.compile(r"# (megalm/models/\S+\.py)\n")
@@ -29,6 +30,7 @@ def megalm(tmp_path_factory):
     for name, text in files.items():
         (folder / name).write_text(text)
     write_bytes(folder / "text")
+    (folder / "rewards.py").write_text("def length(prompts, completions):\n    return list(map(len, completions))\n")
     environment = os.environ | {"PYTHONPATH": f"{folder}:{ROOT / 'kernels'}", "XDG_CACHE_HOME": str(folder)}
 
     def run(command):
@@ -76,6 +78,20 @@ def test_a_new_kind_of_layer_is_counted_and_resumes_on_another_layout(megalm, tm
     assert f"{matrices + TABLE + 4 * NORMS + 16:,} parameters" in log
     flops_per_token = 6 * matrices + 4 * 6 * 16 * 16
     assert whole[0]["tflops"] * 1e12 / whole[0]["tokens_per_s"] == pytest.approx(flops_per_token)
+
+
+@pytest.mark.slow
+def test_a_new_kind_of_layer_generates_what_its_training_pass_predicts(megalm, tmp_path):
+    """PPO logs the gap between the sampler's log-probabilities and those of the training forward pass."""
+    pretrain = f"pretrain --arch hybrid {SIZES} --data-path text --global-batch-size 4 --train-iters 4 --lr 1e-2 --cpu"
+    vocabulary = len(byte_tokenizer(tmp_path).vocabulary)
+    megalm(f"{pretrain} --vocab-size {vocabulary} --tokenizer-model {tmp_path} --eval-iters 0 --save {tmp_path}/run")
+    (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"prompt": "def f" * (1 + n % 2)}) for n in range(4)))
+    megalm(
+        f"ppo --init-from {tmp_path}/run --train-data {tmp_path}/rows.jsonl --reward-function rewards:length --cpu "
+        f"--global-batch-size 4 --rollout-batch-size 2 --max-new-tokens 5 --tp 2 --metrics-file {tmp_path}/metrics"
+    )
+    assert json.loads((tmp_path / "metrics").read_text().splitlines()[0])["sampler_gap"] < 1e-5
 
 
 def test_the_planner_follows_a_new_kind_of_layer(megalm):

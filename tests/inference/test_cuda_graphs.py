@@ -72,15 +72,17 @@ def _rollouts(job, graphs):
     return completions
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [
-        "",
-        pytest.param("--tp 2 --pp 2 --sequence-parallel", marks=pytest.mark.slow),
-        pytest.param("--dp 2 --zero-stage 3", marks=pytest.mark.slow),
-    ],
-)
-def test_graphs_give_the_uncaptured_samples(layout):
+def test_graphs_give_the_uncaptured_samples_under_a_sliding_window():
+    model = build_model(job_of(f"{LLAMA} --sliding-window 6"))
+    expected = generate(model, PROMPTS, IDS, SAMPLED)
+    with as_on_a_gpu(model, fewest_rows=2) as replays:
+        assert_same(generate(model, PROMPTS, IDS, SAMPLED), expected)
+    assert model.cuda_graphs and len(replays) > 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["", "--tp 2 --pp 2 --sequence-parallel", "--dp 2 --zero-stage 3"])
+def test_graphs_give_the_uncaptured_samples_between_training_steps(layout):
     if "zero" in layout:
         pytest.importorskip("deepspeed")
     (expected,) = on_ranks(job_of(LLAMA), _rollouts, False)
@@ -88,11 +90,11 @@ def test_graphs_give_the_uncaptured_samples(layout):
         assert_same(completions, expected)
 
 
-def _reads_on_the_host(layer, inputs, output):
+def _reads_on_the_host(mlp, inputs, output):
     return output if output.isfinite().all() else 0 * output
 
 
-def _differs_when_captured(layer, inputs, output):
+def _differs_when_captured(mlp, inputs, output):
     return output * (1.01 if torch._C._len_torch_dispatch_stack() else 1)
 
 
@@ -103,7 +105,7 @@ def _with_a_faulty_block(job, hook):
     def faulty():
         module = build()
         if model.mesh.tp.rank == model.mesh.tp.size - 1:
-            module.layers["1"].register_forward_hook(hook)
+            module.layers["1"].mlp.register_forward_hook(hook)
         return module
 
     model.decoding_module = faulty
