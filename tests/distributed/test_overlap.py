@@ -160,6 +160,19 @@ def test_postponed_wgrads_cover_the_backward_all_to_alls():
     assert exposed == 3 * (3 + 1)  # Each layer's forward pass exchanges q, k and v, and then attention's output.
 
 
+def gradient_norm(job, bucket_elements):
+    with mock.patch("megalm.optim.buckets.BUCKET_ELEMENTS", bucket_elements):
+        model = build_model(job)
+    batch = pack(random_examples(4), model.mesh)
+    return float(train_step(model, NextToken(job.seq_length), [batch], [1.0], 1, 1e-3).grad_norm)
+
+
+def test_a_bucket_is_reduced_only_after_its_postponed_wgrads():
+    job = job_of(f"{SMALL} --dp 2 --sequence-parallel")
+    one_bucket, one_for_each_layer = (on_ranks(job, gradient_norm, elements)[0] for elements in (1 << 30, 1))
+    assert one_for_each_layer == pytest.approx(one_bucket, rel=1e-5)
+
+
 def with_a_faulty_bmm(job, fault):
     real = torch.bmm
 

@@ -101,7 +101,14 @@ def test_a_files_tuning_does_not_change_the_result(check, tmp_path, stage, tunin
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("flags", ["--zero-stage 2 --dp 2", "--zero-stage 3 --dp 2"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--zero-stage 2 --dp 2",
+        "--zero-stage 3 --dp 2",
+        "--zero-stage 3 --dp 2 --tp 2 --sequence-parallel --tp-comm-chunks 2",
+    ],
+)
 def test_compiled(check, flags):
     check("llama", f"--compile {flags}", timeout=800)
 
