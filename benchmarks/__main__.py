@@ -10,6 +10,7 @@ NAMES = (
     "start_up",
     "parallel",
     "overlap",
+    "experts",
     "loss",
     "masks",
     "saving",

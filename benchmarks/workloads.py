@@ -118,11 +118,11 @@ def megalm_steps(workload: Workload, folder: str, flags: str = "") -> Iterator[f
         yield objective.metrics(read_sums([outcome.sums], objective, model.mesh)[0])["loss"]
 
 
-def transformers_model(folder: str) -> Any:
+def transformers_model(folder: str, **options: Any) -> Any:
     import transformers
 
     transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_cache=False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_cache=False, **options)
     return model.to(this_device()).train()
 
 
@@ -143,8 +143,8 @@ def peer_steps(workload: Workload, model: Any, backward: Callable[[torch.Tensor]
         yield float(loss)
 
 
-def transformers_steps(workload: Workload, folder: str, mode: str = "eager") -> Iterator[float]:
-    model = transformers_model(folder)
+def transformers_steps(workload: Workload, folder: str, mode: str = "eager", experts: str = "") -> Iterator[float]:
+    model = transformers_model(folder, **({"experts_implementation": experts} if experts else {}))
     if mode == "checkpointed":
         model.gradient_checkpointing_enable()
     forward = torch.compile(model) if mode == "compiled" else model

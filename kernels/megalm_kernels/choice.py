@@ -27,6 +27,9 @@ OPERATIONS = {
     "qk_norm_rotary": ("qk_norm_rotary", "qk_norm_rotary"),
     "loss": ("loss", "blocked_loss"),
     "adamw": ("adamw", "adamw"),
+    "experts": ("experts", "experts"),
+    "permute": ("routes", "permute"),
+    "combine": ("routes", "combine"),
 }
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megalm_kernels.adamw import AdamWStep
+from megalm_kernels.routes import Routes
 from megalm_kernels.vocab import VocabShard
 
 ROWS = 16
@@ -88,6 +89,32 @@ def _adamw(adamw: Operation, draw: Draw, width: int) -> list[Tensor]:
     return results
 
 
+def _routes(tokens: int, device: torch.device) -> Routes:
+    """Two picks of four groups. Groups 0 and 1 share the first picks, 2 is empty, and every second token drops one."""
+    odd = torch.arange(tokens, device=device) % 2
+    return Routes.build(torch.stack([odd, 3 + odd], 1), 4)
+
+
+def _experts(experts: Operation, draw: Draw, width: int) -> list[Tensor]:
+    """With few tokens and with many, because the matmuls then have other tiles."""
+    hidden, results = 64, []
+    up, down = draw(4 * 2 * width, hidden) / hidden**0.5, draw(4 * hidden, width) / width**0.5
+    for tokens in (ROWS, 5 * ROWS):
+        inputs = [draw(tokens, hidden), draw(tokens, 2).float(), up, down]
+        results += _with_gradients([experts(*inputs, _routes(tokens, up.device))], inputs, draw)
+    return results
+
+
+def _permute(permute: Operation, draw: Draw, width: int) -> list[Tensor]:
+    x = draw(ROWS, width).detach()
+    return [permute(x, _routes(ROWS, x.device))[: 3 * ROWS // 2]]
+
+
+def _combine(combine: Operation, draw: Draw, width: int) -> list[Tensor]:
+    rows = draw(2 * ROWS, width).detach()
+    return [combine(rows, _routes(ROWS, rows.device))]
+
+
 PROBES = {
     "rms_norm": _norm(parameters=1),
     "layer_norm": _norm(parameters=2),
@@ -98,6 +125,9 @@ PROBES = {
     "qk_norm_rotary": _qk_norm_rotary,
     "loss": _loss,
     "adamw": _adamw,
+    "experts": _experts,
+    "permute": _permute,
+    "combine": _combine,
 }
 
 

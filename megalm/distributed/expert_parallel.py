@@ -12,6 +12,7 @@ from torch import Tensor
 from megalm.distributed.collectives import Collective, Pending, all_gather, all_to_all, uneven_all_to_all
 from megalm.distributed.mesh import Group, Mesh
 from megalm_kernels import Kernels
+from megalm_kernels.autograd import Function
 from megalm_kernels.routes import Routes
 
 
@@ -100,7 +101,7 @@ def own_picks(picks: Tensor, first: int, count: int) -> Tensor:
     return local.masked_fill_((local < 0) | (local >= count), count)
 
 
-class _Start(torch.autograd.Function):
+class _Start(Function):
     """Returns placeholders, which only tie `_Wait` to this node."""
 
     @staticmethod
@@ -114,7 +115,7 @@ class _Start(torch.autograd.Function):
         return None, *ctx.dispatcher.take(ctx.dispatcher.summed)
 
 
-class _Wait(torch.autograd.Function):
+class _Wait(Function):
     """Autograd runs later nodes first, so the work between `_Start` and this node also lies between their backwards."""
 
     @staticmethod
@@ -128,7 +129,7 @@ class _Wait(torch.autograd.Function):
         return None, *(grad.new_empty(0) for grad in grads)
 
 
-class _Combine(torch.autograd.Function):
+class _Combine(Function):
     @staticmethod
     def forward(ctx: Any, dispatcher: TokenDispatcher, results: Tensor) -> Tensor:
         ctx.dispatcher = dispatcher

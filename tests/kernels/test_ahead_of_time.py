@@ -16,6 +16,10 @@ pytestmark = pytest.mark.skipif(INTERPRETED, reason="TRITON_INTERPRET is set")
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.int64: "*i64"}
+TYPES[torch.int32] = "*i32"
+# Each target's name in the grouped matmuls' table of tiles, and the least shared memory of a GPU with those tiles.
+ARCHITECTURES = {"sm_80": ("nvidia", 64 << 10), "sm_90": ("hopper", 227 << 10), "gfx942": ("amd", 64 << 10)}
+MODULES = {*(module for module, _ in OPERATIONS.values()), "grouped_matmul"}
 
 # The widths with the highest register pressure (Llama 70B, GPT-3), which also reach every kernel.
 HARDEST = {
@@ -28,6 +32,9 @@ HARDEST = {
     "qk_norm_rotary": [(64, 8, 128, 64)],
     "loss": [128256],
     "adamw": [1 << 28, (1 << 32) + 64],
+    "experts": [14336],
+    "permute": [4096],
+    "combine": [4096],
 }
 OTHERS = {
     "rms_norm": [576, 2048, 4096, 5120, 16384],
@@ -39,14 +46,17 @@ OTHERS = {
     "qk_norm_rotary": [(16, 8, 64, 32), (5, 1, 80, 40), (16, 8, 256, 128)],
     "loss": [4000, 50304, 50257],
     "adamw": [12345],
+    "experts": [768, 176],
+    "permute": [16, 2880],
+    "combine": [16, 2880],
 }
 
 
 def launches(monkeypatch, name, width, dtype):
     """The kernels and arguments of one forward and backward pass, recorded on the meta device."""
-    module, function = OPERATIONS[name]
-    operation, seen = getattr(triton_kernels(), function), []
-    monkeypatch.setattr(f"megalm_kernels.gpu.{module}.launch", lambda kernel, _, *a, **k: seen.append((kernel, a, k)))
+    operation, seen = getattr(triton_kernels(), OPERATIONS[name][1]), []
+    for module in MODULES:
+        monkeypatch.setattr(f"megalm_kernels.gpu.{module}.launch", lambda run, _, *a, **k: seen.append((run, a, k)))
 
     def draw(*shape):
         return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
@@ -65,7 +75,7 @@ def launches(monkeypatch, name, width, dtype):
 def compile_kernel(kernel, args, keywords, target):
     """Specialises as a launch does: None and 1 become constants, and multiples of 16 are known to be aligned."""
     keywords = dict(keywords)
-    options = {"num_warps": keywords.pop("num_warps")}
+    options = {name: keywords.pop(name) for name in ("num_warps", "num_stages") if name in keywords}
     values = dict(zip(kernel.arg_names, args, strict=False)) | keywords
     signature, constants, attributes = {}, {}, {}
     for index, parameter in enumerate(kernel.params):
@@ -93,16 +103,19 @@ def spilled_bytes(compiled, folder):
 
 
 def spills(monkeypatch, folder, name, widths, dtype, target):
-    found = {}
+    found, (architecture, shared_memory) = {}, ARCHITECTURES[target]
+    monkeypatch.setattr("megalm_kernels.gpu.grouped_matmul._architecture", lambda _: architecture)
     for width in widths:
         for index, (kernel, args, keywords) in enumerate(launches(monkeypatch, name, width, dtype)):
-            if count := spilled_bytes(compile_kernel(kernel, args, keywords, target), folder):
+            compiled = compile_kernel(kernel, args, keywords, target)
+            assert compiled.metadata.shared <= shared_memory, kernel.__name__
+            if count := spilled_bytes(compiled, folder):
                 found[kernel.__name__, width, index] = count
     return found
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "experts")) for n in OPERATIONS])
 def test_no_spills_at_the_hardest_widths(monkeypatch, tmp_path, name, target):
     assert not spills(monkeypatch, tmp_path, name, HARDEST[name], torch.bfloat16, target)
 
@@ -117,7 +130,7 @@ def test_no_spills_at_other_widths_and_dtypes(monkeypatch, tmp_path, name, targe
 
 
 def test_those_widths_reach_every_kernel(monkeypatch):
-    modules = [importlib.import_module(f"megalm_kernels.gpu.{module}") for module, _ in OPERATIONS.values()]
+    modules = [importlib.import_module(f"megalm_kernels.gpu.{module}") for module in MODULES]
     defined = {name for module in modules for name in vars(module) if name.endswith("_kernel")}
     calls = [launches(monkeypatch, name, width, torch.bfloat16) for name in HARDEST for width in HARDEST[name]]
     assert {kernel.__name__ for call in calls for kernel, _, _ in call} == defined

@@ -10,7 +10,7 @@ import pytest
 
 def test_triton_kernels_in_the_interpreter():
     pytest.importorskip("triton")
-    names = ("operations", "loss", "choice", "adamw", "decode")
+    names = ("operations", "loss", "choice", "adamw", "decode", "experts")
     files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in names]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "interpreter", *files],

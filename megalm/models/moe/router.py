@@ -11,6 +11,7 @@ from megalm.distributed.collectives import all_reduce
 from megalm.distributed.main_grad import MainGrad
 from megalm.distributed.tensor_parallel import BuildContext
 from megalm.models.moe.spec import RouterSpec
+from megalm_kernels.autograd import Function
 from megalm_kernels.matmul import add_product
 
 
@@ -49,7 +50,7 @@ class RouterSums(NamedTuple):
         return cls(*sums.split([experts, experts, 1, 1], -1))
 
 
-class _Logits(torch.autograd.Function):
+class _Logits(Function):
     """A linear layer whose result is never rounded to 16 bits, and which saves no fp32 copy of its input."""
 
     @staticmethod
@@ -69,7 +70,7 @@ class _Logits(torch.autograd.Function):
         return grad @ weight, grad.T @ hidden if ctx.needs_input_grad[1] and not ctx.main_grad else None, None
 
 
-class _WithLoss(torch.autograd.Function):
+class _WithLoss(Function):
     """Passes `value` on, and adds `loss` to whatever is differentiated. Any pipeline stage can add a loss this way."""
 
     @staticmethod

@@ -84,4 +84,6 @@ class MoESpec(BlockSpec):
         return ep * (1 - missed)
 
     def kernel_widths(self, tp: TPRank) -> dict[str, int]:
-        return self.shared.kernel_widths(tp) if self.shared else {}
+        widths = self.shared.kernel_widths(tp) if self.shared else {}
+        hidden = self.expert.hidden_size
+        return widths | {"experts": self.expert.ffn_hidden_size, "permute": hidden, "combine": hidden}
