@@ -99,7 +99,7 @@ def _experts(experts: Operation, draw: Draw, width: int) -> list[Tensor]:
     """With few tokens and with many, because the matmuls then have other tiles."""
     hidden, results = 64, []
     up, down = draw(4 * 2 * width, hidden) / hidden**0.5, draw(4 * hidden, width) / width**0.5
-    for tokens in (ROWS, 5 * ROWS):
+    for tokens in (ROWS // 4, 2 * ROWS + 2):
         inputs = [draw(tokens, hidden), draw(tokens, 2).float(), up, down]
         results += _with_gradients([experts(*inputs, _routes(tokens, up.device))], inputs, draw)
     return results

@@ -48,9 +48,7 @@ def oracle(inputs, picks, grad):
 
 
 @DTYPES
-@pytest.mark.parametrize(
-    ("tokens", "trimmed"), [(7, False), (0, True), pytest.param(330, True, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("tokens", "trimmed"), [(7, False), (0, True), (330, True)])
 def test_outputs_and_gradients(backend, dtype, tokens, trimmed):
     inputs, picks = inputs_of(backend, tokens, dtype), picks_of(tokens, backend.device)
     routes = Routes.build(picks, EXPERTS)

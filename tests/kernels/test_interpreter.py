@@ -8,9 +8,13 @@ from pathlib import Path
 import pytest
 
 
-def test_triton_kernels_in_the_interpreter():
+@pytest.mark.parametrize(
+    "names",
+    [("operations", "loss", "choice", "adamw", "decode"), pytest.param(("experts",), marks=pytest.mark.slow)],
+    ids=["dense", "experts"],
+)
+def test_triton_kernels_in_the_interpreter(names):
     pytest.importorskip("triton")
-    names = ("operations", "loss", "choice", "adamw", "decode", "experts")
     files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in names]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "interpreter", *files],

@@ -5,12 +5,13 @@ import functools
 import pytest
 import torch
 
-from support.models import FAMILIES, tiny_model
+from support.models import FAMILIES, SPARSE_FAMILIES, tiny_model
 from support.oracle import reference_steps
 from support.training import assert_same, random_examples, run_steps
 
 VARIANTS = {
     **{family: (family, {}) for family in FAMILIES},
+    **{family: (family, {}) for family in SPARSE_FAMILIES},
     "tied": ("llama", dict(tie_word_embeddings=True, num_hidden_layers=5, attention_bias=True, mlp_bias=True)),
     "deep": ("gpt2", dict(n_layer=8)),
     "one-kv": ("llama", dict(num_key_value_heads=1)),
@@ -187,6 +188,8 @@ def needs_gpus(ranks):
         (2, "gpt2", "--tp 2 --sequence-parallel"),
         (2, "gpt2", "--tp 2 --sequence-parallel --tp-comm-chunks 3"),
         (2, "llama", "--cp 2"),
+        (1, "qwen3_moe", "--kernels triton"),
+        (2, "mixtral", "--ep 2 --kernels triton"),
     ],
 )
 def test_on_gpus(check, ranks, variant, flags):

@@ -15,7 +15,7 @@ from torch import Tensor
 from megalm_kernels.gpu.launch import cdiv, launch, power_of_two, unit_stride
 from megalm_kernels.routes import Routes
 
-THIN_ROWS = 32  # Up to this many rows in an average group, as in decoding, reading the weights takes all the time.
+THIN_ROWS = 16  # Up to this many rows in an average group, as in decoding, reading the weights takes all the time.
 BAND = tl.constexpr(8)  # So many row tiles go through the columns together, and share the weights in the L2 cache.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 

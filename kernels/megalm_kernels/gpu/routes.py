@@ -19,7 +19,7 @@ def _permute_kernel(x, stride, places, out, width, PICKS: tl.constexpr, BLOCK: t
     values = tl.load(x + token * stride + cols, cols < width)
     for pick in tl.static_range(PICKS):
         row = tl.load(places + token * PICKS + pick).to(tl.int64)
-        tl.store(out + row * width + cols, values, (cols < width) & (row >= 0))
+        tl.store(out + row * width + cols, values, cols < tl.where(row >= 0, width, 0))
 
 
 @triton.jit
@@ -29,7 +29,7 @@ def _combine_kernel(rows, stride, places, out, width, PICKS: tl.constexpr, BLOCK
     total = tl.zeros([BLOCK], tl.float32)
     for pick in tl.static_range(PICKS):
         row = tl.load(places + token * PICKS + pick).to(tl.int64)
-        total += tl.load(rows + row * stride + cols, (cols < width) & (row >= 0), 0.0).to(tl.float32)
+        total += tl.load(rows + row * stride + cols, cols < tl.where(row >= 0, width, 0), 0.0).to(tl.float32)
     tl.store(out + token * width + cols, total, cols < width)
 
 
