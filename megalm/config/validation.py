@@ -45,7 +45,9 @@ def resolve_layout(settings: S, model: ModelConfig, world: int | None, trains: b
 
 
 def check_backend(settings: Settings) -> None:
-    """Refuses resolved settings that need DeepSpeed where it is not installed."""
+    """Refuses resolved settings that need DeepSpeed where it is not installed, or cannot work."""
+    if settings.layout.deepspeed and settings.layout.ep > 1:
+        raise _deepspeed_with_ep(settings.layout.ep)
     if settings.layout.deepspeed and importlib.util.find_spec("deepspeed") is None:
         raise UserError(
             "--deepspeed, --zero-stage 2 and 3 and offload need the deepspeed package, which is not installed. Run "
@@ -125,10 +127,14 @@ def _check_ep(layout: LayoutFlags, model: ModelConfig, dp: int, dp_grows: bool, 
             f"Use --ep {fitting}."
         )
     if deepspeed:
-        raise UserError(
-            "DeepSpeed (--deepspeed, --zero-stage 2 and 3, offload) shards all parameters over one group of ranks, but "
-            f"with --ep {ep} those ranks hold different experts. Use --ep 1, or --zero-stage 1 without DeepSpeed."
-        )
+        raise _deepspeed_with_ep(ep)
+
+
+def _deepspeed_with_ep(ep: int) -> UserError:
+    return UserError(
+        "DeepSpeed (--deepspeed, --zero-stage 2 and 3, offload, --shard-frozen) shards all parameters over one group "
+        f"of ranks, but with --ep {ep} those ranks hold different experts. Use --ep 1, or --zero-stage 1 without it."
+    )
 
 
 def _chunks(layout: LayoutFlags, model: ModelConfig) -> int:

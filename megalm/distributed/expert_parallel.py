@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from megalm.distributed.collectives import Collective, Pending, all_gather, all_to_all, uneven_all_to_all
+from megalm.distributed.main_grad import WeightGradStore
 from megalm.distributed.mesh import Group, Mesh
 from megalm_kernels import Kernels
 from megalm_kernels.autograd import Function
@@ -44,11 +45,14 @@ class TokenDispatcher:
     Whatever is computed between `start` and `wait` overlaps the all-to-all, in the backward pass too.
     """
 
-    def __init__(self, picks: Tensor, experts: int, group: Group, kernels: Kernels) -> None:
+    def __init__(
+        self, picks: Tensor, experts: int, group: Group, kernels: Kernels, wgrad_store: WeightGradStore | None
+    ) -> None:
         """`picks` is [tokens, k], with the value `experts` for padding. The host waits once, to read the counts."""
         self.picks = picks
         self.group = group
         self.kernels = kernels
+        self.wgrad_store = wgrad_store
         self.local_experts = experts // group.size
         ranks = picks // self.local_experts
         repeated = (ranks[:, :, None] == ranks[:, None, :]).tril(-1).any(2)
@@ -126,6 +130,8 @@ class _Wait(Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         ctx.dispatcher.in_flight = [ctx.dispatcher.send_back(grad) for grad in grads]
+        if ctx.dispatcher.wgrad_store:  # The experts have postponed their wgrads, to overlap this all-to-all.
+            ctx.dispatcher.wgrad_store.flush()
         return None, *(grad.new_empty(0) for grad in grads)
 
 

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -24,11 +25,13 @@ from support.generation import generated, random_prompts, their_greedy
 from support.models import SPARSE_FAMILIES, tiny_model
 from support.oracle import canonical, logits_of
 from support.ppo import DATA, RUN, ppo, write_world
-from support.preferences import REWARD
+from support.preferences import CLASSIFIER, REWARD
+from support.ranks import run_ranks
 from support.training import (
     assert_same,
     build_model,
     job_of,
+    metrics_in,
     on_ranks,
     pieces_here,
     pretrain,
@@ -174,10 +177,41 @@ def test_other_tasks_do_not_depend_on_the_layout(tmp_path, monkeypatch, task):
         write_rows(tmp_path / "rows.jsonl", [{"prompt": WORDS[n]} | text for n, text in enumerate(texts)])
         start = f"--init-from start --train-data rows.jsonl --data-cache-path cache {RUN} {balancing}"
         run = lambda more: finetune(f"{start} {more}", *(REWARD if task == "reward" else ()))  # noqa: E731
+    if task == "ppo":
+        with pytest.raises(UserError, match="hold different experts"):
+            run("--ep 2 --shard-frozen")
     alone = run("--metrics-file alone.jsonl")
     spread = run("--metrics-file spread.jsonl --tp 2 --dp 2 --ep 4 --micro-batch-size 2")
     assert len(alone) == 3 and "aux_loss" in alone[0]
     torch.testing.assert_close(compared(spread), compared(alone), atol=1e-4, rtol=1e-4)
+
+
+def test_the_commands_that_only_run_a_model_take_ep(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "rows.jsonl", [{"text": " ".join(WORDS[n:]), "prompt": WORDS[n]} for n in range(3)])
+    commands = {"generate": ("AutoModelForCausalLM", "--max-new-tokens 4"), "score": (CLASSIFIER, "--text-field text")}
+    for command, (head, more) in commands.items():
+        tiny_model("mixtral", tmp_path / command, head, vocab_size=320, num_labels=1)
+        byte_tokenizer(tmp_path / command)
+        for ep in (1, 2):
+            flags = f"--init-from {command} --input rows.jsonl --output {command}{ep}.jsonl --cpu --ep {ep} {more}"
+            assert run_ranks(ep, _main, [command, *flags.split()]) == [0] * ep
+    texts = [[row["completion"] for row in metrics_in(f"generate{ep}.jsonl")] for ep in (1, 2)]
+    scores = [[row["score"] for row in metrics_in(f"score{ep}.jsonl")] for ep in (1, 2)]
+    assert texts[0] == texts[1] and len(scores[0]) == 3 and scores[1] == pytest.approx(scores[0], abs=1e-5)
+
+
+def _main(words):
+    return main(words)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_stacked_experts_are_imported(tmp_path, family, file):
+    model = tiny_model(family, tie_word_embeddings=False)
+    model.config.save_pretrained(tmp_path)
+    (torch.save if file.endswith(".bin") else safetensors.torch.save_file)(model.state_dict(), tmp_path / file)
+    torch.testing.assert_close(stored(tmp_path, [WEIGHT])[WEIGHT], canonical(model), atol=0, rtol=0)
 
 
 def _skipped_step(job):

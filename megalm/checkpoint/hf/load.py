@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megalm.checkpoint.hf.names import their_tensors
+from megalm.checkpoint.hf.stacked import unstacked
 from megalm.checkpoint.source import ModelSource, OptimizerState, StoredShard, StoredTensor, mismatch
 from megalm.checkpoint.tensor_files import DTYPES, File, TensorReader, open_safetensors, plain_name, read_json
 from megalm.errors import UserError
@@ -149,8 +150,8 @@ def _with_hf_names(found: Mapping[str, TensorReader], config: ModelConfig, origi
     head = f"{naming.head}.weight"
     embedding = next(iter(expected))
     tensors = {}
-    for key, tensor in found.items():
-        key = ".".join(word for word in key.split(".") if word not in WRAPPERS)
+    bare = {".".join(word for word in key.split(".") if word not in WRAPPERS): found[key] for key in found}
+    for key, tensor in unstacked(bare, naming):
         key = head if key == "lm_head.weight" else f"{naming.body}.{key}" if f"{naming.body}.{key}" in expected else key
         if BUFFERS.fullmatch(f".{key}"):
             continue

@@ -22,7 +22,11 @@ class Experts(nn.Module):
         self.down = build.parameter("down")
         self.kernels = build.kernels
         up, down = (build.provider.main_grad(build.prefix + name) for name in ("up", "down"))
-        self.main_grads = WeightGrads(up.buffer, down.buffer, up.wgrad_store.run) if up and down else None
+        self.wgrad_store = up.wgrad_store if up else None
+        self.main_grads = None
+        if up and down:
+            run = up.wgrad_store.postpone if build.mesh.ep.size > 1 else up.wgrad_store.run
+            self.main_grads = WeightGrads(up.buffer, down.buffer, run)
 
     def forward(self, hidden: Tensor, weights: Tensor, routes: Routes) -> Tensor:
         return self.kernels.experts(hidden, weights, self.up, self.down, routes, self.main_grads)
@@ -59,7 +63,7 @@ class MoE(nn.Module):
         """The outputs of the routed experts and of the shared one, which runs while the tokens travel."""
         if self.mesh.ep.size == 1:
             return self.experts(own, weights, Routes.build(picks, self.num_experts)), self._shared(shared_input)
-        dispatcher = TokenDispatcher(picks, self.num_experts, self.mesh.ep, self.kernels)
+        dispatcher = TokenDispatcher(picks, self.num_experts, self.mesh.ep, self.kernels, self.experts.wgrad_store)
         started = dispatcher.start(own, weights)
         shared = self._shared(shared_input)
         return dispatcher.combine(self.experts(*dispatcher.wait(started))), shared

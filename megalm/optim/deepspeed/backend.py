@@ -32,6 +32,7 @@ class DeepSpeedWeights(Backend):
     """A DeepSpeed engine's weights and forward passes. On its own, this is a frozen model under ZeRO-3."""
 
     def __init__(self, config: BackendConfig, optimizer: "type[_OptimizerAdapter] | None" = None) -> None:
+        assert config.mesh.ep.size == 1, "DeepSpeed would shard different experts as if they were one"
         self.stage = config.layout.zero_stage
         self.zero_group = config.mesh.dp_cp if self.stage else Group()
         options = deepspeed_config(config)
