@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from megalm.models.hf_config import from_hf, to_hf
 from megalm.training.loader import Loader
 from megalm.training.objective import NextToken
 from megalm.training.step import train_step
@@ -58,6 +59,16 @@ def test_logits_follow_transformers(family, tmp_path):
     (ours,) = on_ranks(job_of(f"--init-from {tmp_path}"), token_logits, EXAMPLES[:3])
     theirs = torch.cat([logits_of(model, example) for example in EXAMPLES[:3]])
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
+
+
+@slow
+@pytest.mark.parametrize(("family", "switch"), [("mixtral", {}), ("qwen3_moe", {"use_sliding_window": True})])
+def test_a_sliding_window_follows_transformers(family, switch, tmp_path):
+    model, (example,) = tiny_model(family, tmp_path, sliding_window=5, **switch), random_examples(1)
+    job = job_of(f"--init-from {tmp_path}")
+    assert from_hf(to_hf(job.config, "float32")) == job.config
+    (ours,) = on_ranks(job, token_logits, [example])
+    torch.testing.assert_close(ours, model(torch.from_numpy(example.tokens)[None]).logits[0], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,12 @@ import functools
 import pytest
 import torch
 
-from support.models import FAMILIES, SPARSE_FAMILIES, tiny_model
+from support.models import FAMILIES, tiny_model
 from support.oracle import reference_steps
 from support.training import assert_same, random_examples, run_steps
 
 VARIANTS = {
     **{family: (family, {}) for family in FAMILIES},
-    **{family: (family, {}) for family in SPARSE_FAMILIES},
     "tied": ("llama", dict(tie_word_embeddings=True, num_hidden_layers=5, attention_bias=True, mlp_bias=True)),
     "deep": ("gpt2", dict(n_layer=8)),
     "one-kv": ("llama", dict(num_key_value_heads=1)),
@@ -41,7 +40,7 @@ VARIANTS = {
 def check(tmp_path_factory):
     @functools.cache
     def reference(variant, masks, clip):
-        folder, (family, changes) = tmp_path_factory.mktemp(variant), VARIANTS[variant]
+        folder, (family, changes) = tmp_path_factory.mktemp(variant), VARIANTS.get(variant, (variant, {}))
         examples = random_examples(16, masks=masks)
         return folder, examples, reference_steps(tiny_model(family, folder, **changes), examples, clip=clip)
 

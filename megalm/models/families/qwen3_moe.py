@@ -36,11 +36,16 @@ def _read(entries: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(listed, list) or any(type(number) is not int for number in listed):
         raise UserError(f'config.json has "mlp_only_layers": {json.dumps(listed)}. It takes a list of layer numbers.')
     dense = tuple(number for number in range(values["num_layers"]) if number in listed or (number + 1) % step)
-    return read_router(entries, values) | {"moe_dense_layers": dense}
+    window = values["sliding_window"] if entries.get("use_sliding_window") else None  # On every layer, unlike Qwen3's.
+    return read_router(entries, values) | {"moe_dense_layers": dense, "sliding_window": window}
 
 
 def _write(config: ModelConfig) -> dict[str, Any]:
-    return write_router(config) | {"decoder_sparse_step": 1, "mlp_only_layers": list(config.moe_dense_layers)}
+    return write_router(config) | {
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": list(config.moe_dense_layers),
+        "use_sliding_window": config.sliding_window is not None,
+    }
 
 
 FAMILY = Family(
@@ -52,6 +57,7 @@ FAMILY = Family(
         **llama.ATTENTION_KEYS,
         **llama.BIAS_KEYS,
         "num_query_groups": ("num_key_value_heads", 4),
+        "sliding_window": ("sliding_window", 4096),
         "bos_token_id": ("bos_token_id", None),
         "eos_token_ids": ("eos_token_id", None),
         "num_experts": ("num_experts", 128),
@@ -63,5 +69,4 @@ FAMILY = Family(
     write=_write,
     activations=llama.ACTIVATIONS,
     tensors=TENSORS,
-    fixed={"use_sliding_window": False},
 )
