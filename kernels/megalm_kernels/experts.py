@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from megalm_kernels.autograd import Function
+from megalm_kernels.autograd import direct
 from megalm_kernels.matmul import add_product
 from megalm_kernels.routes import Routes
 
@@ -25,7 +25,8 @@ class WeightGrads(NamedTuple):
     run: Callable[[Callable[[], object]], object] = lambda work: work()  # May defer the work that fills the buffers.
 
 
-class ExpertsFunction(Function):
+@direct
+class ExpertsFunction(torch.autograd.Function):
     """Joins an implementation's `forward` and `backward`, which have the signatures of `_forward` and `_backward`."""
 
     @staticmethod

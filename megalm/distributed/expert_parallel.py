@@ -13,7 +13,7 @@ from megalm.distributed.collectives import Collective, Pending, all_gather, all_
 from megalm.distributed.main_grad import WeightGradStore
 from megalm.distributed.mesh import Group, Mesh
 from megalm_kernels import Kernels
-from megalm_kernels.autograd import Function
+from megalm_kernels.autograd import direct
 from megalm_kernels.routes import Routes
 
 
@@ -105,7 +105,8 @@ def own_picks(picks: Tensor, first: int, count: int) -> Tensor:
     return local.masked_fill_((local < 0) | (local >= count), count)
 
 
-class _Start(Function):
+@direct
+class _Start(torch.autograd.Function):
     """Returns placeholders, which only tie `_Wait` to this node."""
 
     @staticmethod
@@ -119,7 +120,8 @@ class _Start(Function):
         return None, *ctx.dispatcher.take(ctx.dispatcher.summed)
 
 
-class _Wait(Function):
+@direct
+class _Wait(torch.autograd.Function):
     """Autograd runs later nodes first, so the work between `_Start` and this node also lies between their backwards."""
 
     @staticmethod
@@ -135,7 +137,8 @@ class _Wait(Function):
         return None, *(grad.new_empty(0) for grad in grads)
 
 
-class _Combine(Function):
+@direct
+class _Combine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, dispatcher: TokenDispatcher, results: Tensor) -> Tensor:
         ctx.dispatcher = dispatcher

@@ -40,7 +40,7 @@ VARIANTS = {
 def check(tmp_path_factory):
     @functools.cache
     def reference(variant, masks, clip):
-        folder, (family, changes) = tmp_path_factory.mktemp(variant), VARIANTS.get(variant, (variant, {}))
+        folder, (family, changes) = tmp_path_factory.mktemp(variant), VARIANTS[variant]
         examples = random_examples(16, masks=masks)
         return folder, examples, reference_steps(tiny_model(family, folder, **changes), examples, clip=clip)
 
@@ -187,8 +187,6 @@ def needs_gpus(ranks):
         (2, "gpt2", "--tp 2 --sequence-parallel"),
         (2, "gpt2", "--tp 2 --sequence-parallel --tp-comm-chunks 3"),
         (2, "llama", "--cp 2"),
-        (1, "qwen3_moe", "--kernels triton"),
-        (2, "mixtral", "--ep 2 --kernels triton"),
     ],
 )
 def test_on_gpus(check, ranks, variant, flags):

@@ -11,7 +11,7 @@ from megalm.distributed.collectives import all_reduce
 from megalm.distributed.main_grad import MainGrad
 from megalm.distributed.tensor_parallel import BuildContext
 from megalm.models.moe.spec import RouterSpec
-from megalm_kernels.autograd import Function
+from megalm_kernels.autograd import direct
 from megalm_kernels.matmul import add_product
 
 
@@ -50,7 +50,8 @@ class RouterSums(NamedTuple):
         return cls(*sums.split([experts, experts, 1, 1], -1))
 
 
-class _Logits(Function):
+@direct
+class _Logits(torch.autograd.Function):
     """A linear layer whose result is never rounded to 16 bits, and which saves no fp32 copy of its input."""
 
     @staticmethod
@@ -70,7 +71,8 @@ class _Logits(Function):
         return grad @ weight, grad.T @ hidden if ctx.needs_input_grad[1] and not ctx.main_grad else None, None
 
 
-class _WithLoss(Function):
+@direct
+class _WithLoss(torch.autograd.Function):
     """Passes `value` on, and adds `loss` to whatever is differentiated. Any pipeline stage can add a loss this way."""
 
     @staticmethod
