@@ -67,10 +67,12 @@ print(json.dumps([bool(torch.version.hip) or torch.cuda.get_device_capability(n)
 
 def allocator_variables() -> dict[str, str]:
     """The environment that lets CUDA's allocator grow its segments, so that uneven batches do not fragment memory."""
-    if any(name in os.environ for name in ALLOCATOR_VARIABLES) or not _torch_version().get("cuda"):
+    if not _torch_version().get("cuda"):
         return {}
+    tuned = any(name in os.environ for name in ALLOCATOR_VARIABLES)
+    allocator = {} if tuned else {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
     # NCCL registers the buffers of a CUDA graph's collectives, which is unsafe for memory that may be remapped.
-    return unless_set({"PYTORCH_ALLOC_CONF": "expandable_segments:True", "NCCL_GRAPH_REGISTER": "0"})
+    return allocator | unless_set({"NCCL_GRAPH_REGISTER": "0"})
 
 
 def torch_has_gpu_support() -> bool:

@@ -204,8 +204,8 @@ def test_a_probe_that_fails_names_the_cause(fake_torch):
     ("build", "variables", "expected"),
     [
         ({"cuda": "13.0"}, {}, {"PYTORCH_ALLOC_CONF": "expandable_segments:True", "NCCL_GRAPH_REGISTER": "0"}),
-        ({"cuda": "13.0"}, {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:512"}, {}),
-        ({"cuda": "13.0"}, {"PYTORCH_ALLOC_CONF": ""}, {}),
+        ({"cuda": "13.0"}, {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}, {"NCCL_GRAPH_REGISTER": "0"}),
+        ({"cuda": "13.0"}, {"PYTORCH_ALLOC_CONF": "", "NCCL_GRAPH_REGISTER": "1"}, {}),
         ({"hip": "7.0"}, {}, {}),
     ],
 )
