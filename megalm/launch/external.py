@@ -28,6 +28,7 @@ from megalm.launch.watchdog import POLL_SECONDS, Watchdog, format_ranks, gather_
 from megalm.training.callbacks.stop import GRACE
 
 LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited")
+UNREACHABLE_PEER = re.compile(r"gloo.*(?:timed out connecting|SO_ERROR|connectFullMesh).*remote=(\[.*\]:\d+)")
 
 
 class WatchdogThread:
@@ -125,7 +126,9 @@ def abort_all(error: Exception, ranks: Ranks) -> None:
 
 def _cause(error: Exception, store: dist.Store, ranks: Ranks, memory_advice: str) -> tuple[int, str]:
     """The exit status and message for an error. A lost connection is reported as the death of the peer."""
-    if isinstance(error, RuntimeError) and LOST_PEER.search(str(error)):
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    unreachable = UNREACHABLE_PEER.search(text)
+    if unreachable or LOST_PEER.search(text):
         try:
             dead = sorted(set(range(ranks.world)) - set(gather_stacks(store, ranks.world)))
         except dist.DistError:
@@ -133,6 +136,11 @@ def _cause(error: Exception, store: dist.Store, ranks: Ranks, memory_advice: str
         if dead:
             hint = f"If the launcher says it was killed, memory may have run out. {memory_advice}"
             return 1, f"error: {format_ranks(dead)} died. {hint}".rstrip()
+    if unreachable:
+        return 1, (
+            f"error: rank {ranks.rank} cannot connect to another rank at {unreachable[1]}. Set GLOO_SOCKET_IFNAME to "
+            "an interface on which the nodes reach each other, on any port."
+        )
     return rank.describe_failure(error, ranks.rank, memory_advice)
 
 

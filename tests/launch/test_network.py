@@ -66,15 +66,27 @@ def on_two_nodes(command):
     return subprocess.run(words, env=environment, capture_output=True, text=True, timeout=200, check=False)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_two_nodes_whose_names_resolve_to_loopback_train_with_no_variable_set(data, launcher):
+@pytest.fixture
+def namespaces(data):
     if not (shutil.which("unshare") and shutil.which("ip")):
         pytest.skip("needs unshare and ip")
     probe = on_two_nodes("getent hosts $(hostname)")
     if probe.returncode:
         pytest.skip(f"cannot make network namespaces here: {probe.stderr.strip()}")
     assert probe.stdout.count("127.0.1.1") == 2
+
+
+@pytest.mark.slow
+def test_an_interface_that_the_other_node_cannot_reach_gets_one_line(namespaces):
+    start = LAUNCHERS["srun"].format(python=shlex.quote(sys.executable))
+    run = on_two_nodes(f"GLOO_SOCKET_IFNAME=lo {start} -m megalm pretrain {FLAGS}")
+    assert run.returncode == 1 and "Traceback" not in run.stderr
+    assert run.stderr.count("cannot connect to another rank at [127.0.0.1]") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_two_nodes_whose_names_resolve_to_loopback_train_with_no_variable_set(namespaces, launcher):
     start = LAUNCHERS[launcher].format(python=shlex.quote(sys.executable))
     run = on_two_nodes(f"{start} -m megalm pretrain {FLAGS} --save run --metrics-file two.jsonl")
     assert run.returncode == 0, run.stderr
