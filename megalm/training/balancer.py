@@ -13,9 +13,8 @@ from torch import Tensor
 
 from megalm.config.experts import BalanceFlags
 from megalm.data.batch import Batch, to_device
-from megalm.distributed.collectives import all_reduce
+from megalm.distributed.collectives import all_reduce, all_reduce_numbers
 from megalm.distributed.context_parallel import local_tokens
-from megalm.distributed.host import host_all_reduce
 from megalm.distributed.mesh import Mesh
 from megalm.distributed.sharding import WEIGHT, Specs, TensorShard
 from megalm.models.moe.router import AuxLoss, RouterSums, Routing
@@ -75,7 +74,7 @@ class Balancer:
         """
         if self.has_load or not self.flags.balances_global_batch:
             return False
-        self.has_load = bool(host_all_reduce([bool(self.load.any())], self.mesh.host)[0])
+        self.has_load = bool(all_reduce_numbers([bool(self.load.any())], self.mesh)[0])
         return not self.has_load
 
     def take_load(self) -> None:
