@@ -23,9 +23,11 @@ from megalm.launch.environment import Ranks
 
 POLL_SECONDS = 1.0
 REPLY_SECONDS = 5.0
+CLOSE_LOOK_SECONDS = 2.0  # Longer than the decoding steps between two of the host's reads.
 MAX_STACKS_SHOWN = 3
 # GPU collectives are asynchronous, so a waiting rank blocks in its next host-device synchronisation.
-SYNC_CALL = re.compile(r"\.(wait|tolist|item|cpu|synchronize)\(\)")
+# NCCL has neither a timeout nor a record for a collective in a CUDA graph, so a rank stuck in a replay is waiting too.
+SYNC_CALL = re.compile(r"\.(wait|tolist|item|cpu|synchronize|replay)\(\)")
 TORCH_DISTRIBUTED = os.path.dirname(dist.__file__)
 
 
@@ -65,9 +67,10 @@ class Watchdog:
         now = time.monotonic()
         if now - self.last_check >= min(10, self.timeout / 10):
             # This timer fires only if a call that holds the GIL starves the watchdog thread.
-            faulthandler.dump_traceback_later(self.timeout + 2 * POLL_SECONDS, file=2)
+            faulthandler.dump_traceback_later(self.timeout + CLOSE_LOOK_SECONDS + 2 * POLL_SECONDS, file=2)
             collectives = _collectives_issued()
-            if collectives != self.collectives or not _wait_state()[0]:
+            overdue = now - self.last_progress >= self.timeout
+            if collectives != self.collectives or not _wait_state()[0] or (overdue and _main_thread_moves()):
                 self.last_progress = now
             self.collectives = collectives
             self.last_check = now
@@ -120,6 +123,21 @@ def _wait_state() -> tuple[bool, str]:
     in_collective = any(stack[-1].filename.startswith(TORCH_DISTRIBUTED) for stack in stacks.values())
     waiting = in_collective or bool(SYNC_CALL.search(main[-1].line or "")) or _nccl_is_waiting()
     return waiting, "".join(main.format()).rstrip()
+
+
+def _main_thread_moves() -> bool:
+    """Watches the main thread closely. Under CUDA graphs it issues no collective, and is nearly always in a sync."""
+
+    def place() -> tuple[object, int]:
+        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        return frame.f_code, frame.f_lasti
+
+    first, deadline = place(), time.monotonic() + CLOSE_LOOK_SECONDS
+    while time.monotonic() < deadline:
+        time.sleep(0.0002)
+        if place() != first:
+            return True
+    return False
 
 
 def _nccl_is_waiting() -> bool:

@@ -3,13 +3,17 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from megalm.distributed.host import HostThread, host_barrier
 from megalm.distributed.mesh import host_group
-from megalm.launch.watchdog import _collectives_issued, _wait_state
+from megalm.launch import watchdog
+from megalm.launch.environment import Ranks
+from megalm.launch.watchdog import Watchdog, _collectives_issued, _wait_state
 from support.ranks import run_ranks
 
 
@@ -73,3 +77,23 @@ def with_a_collective_in_the_background():
 
 def test_a_background_collective_counts_only_while_the_main_thread_waits_for_it():
     assert run_ranks(2, with_a_collective_in_the_background)[0] == (False, True)
+
+
+def stalled_in_syncs(returns):
+    """Whether a rank is stalled whose every sampled moment is a sync, as under CUDA graphs. It has no collectives."""
+    watchdog._wait_state = lambda: (True, "")
+    watchdog.CLOSE_LOOK_SECONDS = 10 if returns else 0.05
+    dog = Watchdog(dist.HashStore(), Ranks(0, 1, 0, 1), timedelta(seconds=100))
+    dog.collectives = _collectives_issued()
+    dog.last_check = dog.last_progress = time.monotonic() - 101
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(lambda: time.sleep(0.5) or dog.stalled())
+        while returns and not answer.done():
+            time.sleep(0.02)
+            time.sleep(0.002)
+        return answer.result()
+
+
+@pytest.mark.parametrize("returns", [True, False])
+def test_a_rank_whose_syncs_return_is_not_stalled(returns):
+    assert run_ranks(1, stalled_in_syncs, returns) == [not returns]
