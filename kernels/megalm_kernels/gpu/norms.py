@@ -150,7 +150,8 @@ def _strided(x: Tensor | None) -> tuple[Tensor | None, int]:
     strides = x.stride()
     if len(strides) == 2 and strides[1] == 1:
         return x, strides[0]
-    return _strided(as_rows(x))
+    x = as_rows(x)
+    return x, x.stride(0)
 
 
 def _empty_gradients(x: Tensor, weight: Tensor, stats: Tensor, grad: Tensor, skip: Tensor | None, center: bool) -> Any:
