@@ -32,6 +32,8 @@ OPERATIONS = {
     "combine": ("routes", "combine"),
 }
 
+Failures = dict[str, str]  # For each operation whose Triton version failed, where and why.
+
 
 class KernelError(RuntimeError):
     """The kernels that were asked for cannot run here."""
@@ -59,10 +61,17 @@ class Kernels:
     combine: Callable[..., Tensor] = routes.combine
 
 
-def select(mode: str, device: torch.device | str, dtype: torch.dtype, widths: Mapping[str, int]) -> Kernels:
+def select(
+    mode: str,
+    device: torch.device | str,
+    dtype: torch.dtype,
+    widths: Mapping[str, int],
+    agree: Callable[[Failures], Failures] = lambda failures: failures,
+) -> Kernels:
     """Choose the Triton or torch version of each operation in `widths`, by testing Triton's at that width on `device`.
 
     If the test fails, mode "auto" falls back to torch with a notice, and mode "triton" raises KernelError.
+    In mode "auto" on a GPU, `agree` turns this process's failures into those of all that must compute the same bits.
     """
     if mode not in MODES:
         raise ValueError(f"unknown kernel mode {mode!r}: use one of {', '.join(MODES)}")
@@ -77,11 +86,11 @@ def select(mode: str, device: torch.device | str, dtype: torch.dtype, widths: Ma
             f"--kernels triton needs a GPU, and this run is on {device.type}. "
             "Use --kernels auto, or set TRITON_INTERPRET=1 to run them slowly in Triton's interpreter."
         )
-    chosen: dict[str, Any] = {}
-    failures: dict[str, list[str]] = {}
+    passed: dict[str, Any] = {}
+    failures: Failures = {}
     for name, width in widths.items():
         try:
-            chosen[OPERATIONS[name][1]] = _checked_triton_version(name, width, device, dtype)
+            passed[name] = _checked_triton_version(name, width, device, dtype)
         except Exception as error:  # Triton's compiler, its C compiler and the driver share no exception class.
             cause = cause_of(error)
             if mode == "triton":
@@ -89,17 +98,17 @@ def select(mode: str, device: torch.device | str, dtype: torch.dtype, widths: Ma
                     f"Triton's {name} (width {width}, {dtype}) cannot run on {device} ({cause}). "
                     "Use --kernels auto to run it in torch."
                 ) from error
-            failures.setdefault(cause, []).append(name)
-    in_torch = [name for names in failures.values() for name in names]
-    versions = {"Triton": [name for name in widths if name not in in_torch], "torch": in_torch}
+            failures[name] = f"on {device} ({cause})"
+    if mode == "auto":
+        failures = agree(failures)
+    for failure in dict.fromkeys(failures.values()):
+        names = ", ".join(name for name in failures if failures[name] == failure)
+        notices += (f"Using torch for {names}: Triton failed {failure}.",)
+    versions = {"Triton": [name for name in widths if name not in failures], "torch": list(failures)}
     return Kernels(
-        **chosen,
+        **{OPERATIONS[name][1]: passed[name] for name in versions["Triton"]},
         summary="; ".join(f"{kind} for {', '.join(names)}" for kind, names in versions.items() if names) or "torch",
-        notices=notices
-        + tuple(
-            f"Using torch for {', '.join(names)}: Triton failed on {device} ({cause})."
-            for cause, names in failures.items()
-        ),
+        notices=notices,
     )
 
 

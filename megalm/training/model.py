@@ -11,6 +11,7 @@ from megalm.checkpoint.source import BAND, ModelSource
 from megalm.checkpoint.upcycle import upcycled
 from megalm.config.settings import Settings
 from megalm.distributed.expert_parallel import experts_for_decoding
+from megalm.distributed.host import on_all_ranks
 from megalm.distributed.main_grad import ParameterProvider
 from megalm.distributed.mesh import Group, Mesh
 from megalm.distributed.overlap.check import checked_overlap
@@ -28,7 +29,7 @@ from megalm.optim.zero import NativeBackend
 from megalm.training.balancer import Balancer
 from megalm_kernels import Kernels, attention, select
 from megalm_kernels.attention.selection import AttentionNeeds, select_attention
-from megalm_kernels.choice import KernelError
+from megalm_kernels.choice import Failures, KernelError
 from megalm_kernels.matmul import thin_linear
 
 VOCAB_TABLES = ("embedding.weight", "head.weight")  # The tensors with a row for each token.
@@ -62,7 +63,7 @@ class Model:
         self.cuda_graphs = mesh.device.type == "cuda" and settings.speed.kernels != "torch"
         if config.num_experts and self.kernels.experts is Kernels.experts:
             self.cuda_graphs = False  # The torch version of the experts reads their token counts on the host.
-        self.notices = [*self.kernels.notices, *self.attention.notices]  # A line for each fast path that failed.
+        self.notices = [*self.kernels.notices, *self._attention_notices()]  # A line for each fast path that failed.
         self.overlap = None
         if mesh.tp.size > 1 and settings.speed.tp_comm_overlap:
             self.overlap, notices = checked_overlap(mesh, self.dtype, settings.speed.tp_comm_chunks)
@@ -115,9 +116,24 @@ class Model:
 
     def _select(self, widths: dict[str, int]) -> Kernels:
         try:
-            return select(self.settings.speed.kernels, self.mesh.device, self.dtype, widths)
+            return select(self.settings.speed.kernels, self.mesh.device, self.dtype, widths, self._all_failures)
         except KernelError as error:
             raise UserError(str(error)) from error
+
+    def _all_failures(self, own: Failures) -> Failures:
+        """All ranks fall back together. Triton and torch round differently, so replicas would otherwise drift apart."""
+        failures: Failures = {}
+        for rank, reported in enumerate(on_all_ranks(self.mesh.host, lambda: own)):
+            for name, failure in reported.items():
+                failures.setdefault(name, f"for rank {rank} {failure}" if rank else failure)
+        return failures
+
+    def _attention_notices(self) -> list[str]:
+        """Those of the first rank that has any, since only rank 0 logs. Ranks need not use the same kernel."""
+        own = self.attention.notices
+        by_rank = on_all_ranks(self.mesh.host, lambda: own) if self.mesh.device.type == "cuda" else [own]
+        rank = next((rank for rank, notices in enumerate(by_rank) if notices), 0)
+        return [f"Rank {rank}: {notice}" if rank else notice for notice in by_rank[rank]]
 
     def _attention_needs(self) -> AttentionNeeds:
         config = self.config

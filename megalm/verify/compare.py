@@ -141,7 +141,7 @@ def compare(device: torch.device, run: Run[VerifySettings, Trial]) -> None:
         sizes += f", EP {layout.ep}" if layout.ep > 1 else ""
         precision = str(model.dtype).removeprefix("torch.")
         title = f"{sizes}, ZeRO {settings.layout.zero_stage}, {precision} on {device.type}, against one process:"
-        print(*run.notices, title, sep="\n", flush=True)
+        print(*run.notices, *model.notices, title, sep="\n", flush=True)
         start = unsharded_start(run, run.data.weights, device)
         faults += [f"the initial value of {name} differs" for name in start if not start[name].equal(weights[name])]
         balance = PlainBalance(run.config, settings.balancing)

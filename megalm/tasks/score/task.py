@@ -56,7 +56,7 @@ class _Scorer:
         source, notices = find_source(self.run, None, self.host)
         assert source
         self.model.load(source, moments=False)
-        self._log(*self.run.notices, *notices)
+        self._log(*self.run.notices, *self.model.notices, *notices)
         empty = truncated = 0
         last_report = time.monotonic()
         while block := self._next_block():

@@ -78,6 +78,17 @@ class Models:
     def _model(self, plan: ModelPlan, settings: PpoSettings, frozen: bool) -> Model:
         return Model(plan.config, with_flags_set(settings, pipeline_layers=plan.pipeline_layers), self.mesh, frozen)
 
+    def notices(self) -> list[str]:
+        """A line for each fast path that failed for another model, and not for the policy."""
+        models = {"reward": self.reward, "reference": self.reference, "value": self.value}
+        return [
+            f"{role} model: {notice}"
+            for role, model in models.items()
+            if isinstance(model, Model)
+            for notice in model.notices
+            if notice not in self.policy.notices
+        ]
+
     def experience(self, prompts: Sequence[Prompt], sample_ids: Sequence[int], kl_coef: float) -> Experience:
         rollout = roll_out(self.policy, prompts, sample_ids, self.sampling)
         reference = completion_log_probs(self.reference, rollout, self.sampling.temperature)
@@ -221,4 +232,5 @@ class PPO(Finetune[PpoSettings, PPOModels]):
             f"{flags.ppo_epochs} x {flags.minibatches} optimizer steps, with a value model of "
             f"{parameter_count(self.plans.value.config):,} parameters",
             *self.plans.lines,
+            *self.models.notices(),
         ]
