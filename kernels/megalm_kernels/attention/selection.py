@@ -108,9 +108,10 @@ def _probe(kernel: Kernel, inputs: Tensor, group: int, segments: Segments, optio
     scale, window, dropout = options
     seed = torch.tensor(dropout.seed, device="cpu")
     out = attention(q, k, v, segments, dropout.rate, seed, window=window, scale=scale, kernels=kernel.name)
-    eager = [out, *torch.autograd.grad(out, (q, k, v), grad.detach())]
+    grad = grad.detach().contiguous()  # As in training. torch caches cuDNN's plans without the gradient's strides.
+    eager = [out, *torch.autograd.grad(out, (q, k, v), grad)]
     with torch.no_grad():
-        compiled = _both_passes(kernel, [grad.contiguous(), q, k, v], segments, options)
+        compiled = _both_passes(kernel, [grad, q, k, v], segments, options)
         check_close(compiled, eager)
         if not dropout.rate:
             check_close(eager, _both_passes(BLOCKED, [x.float() for x in (grad, q, k, v)], segments, options))
