@@ -25,14 +25,6 @@ def _accumulates_in_fp32(dtype: torch.dtype, device: torch.device) -> bool:
     return True
 
 
-def _has_out_dtype(dtype: torch.dtype, device: torch.device) -> bool:
-    return _accumulates_in_fp32(dtype, device)
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler: the probe is run, not traced.
-_has_out_dtype._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def accumulation_notices(dtype: torch.dtype, device: torch.device) -> tuple[str, ...]:
     """A notice if `add_product` has to fall back on this GPU."""
     if device.type != "cuda" or dtype == torch.float32 or _accumulates_in_fp32(dtype, device):
@@ -89,14 +81,19 @@ def add_product(out: Tensor, a: Tensor, b: Tensor, may_overflow: bool = False) -
     A GPU that cannot do that rounds the product first, because an fp32 matmul is many times slower there. A product
     that `may_overflow` 16 bits gets the fp32 matmul all the same.
     """
-    if a.dtype == out.dtype:
+    if torch.compiler.is_compiling():
+        _add_product(out, a, b, may_overflow)
+    elif a.dtype == out.dtype:
         out.addmm_(a, b)
-    elif out.is_cuda and _has_out_dtype(a.dtype, out.device):
-        if torch.compiler.is_compiling():
-            out.add_(torch.mm(a, b, out_dtype=out.dtype))
-        else:
-            torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
+    elif out.is_cuda and _accumulates_in_fp32(a.dtype, out.device):
+        torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
     elif out.is_cuda and not may_overflow:
         out.add_(torch.mm(a, b))
     else:
         out.addmm_(a.to(out.dtype), b.to(out.dtype))
+
+
+@torch.library.custom_op("megalm::add_product", mutates_args=("out",))
+def _add_product(out: Tensor, a: Tensor, b: Tensor, may_overflow: bool) -> None:
+    """The compiler runs this operator in place. Traced, the product would be stored, and added in a second pass."""
+    add_product(out, a, b, may_overflow)

@@ -24,7 +24,6 @@ class BackendConfig:
     dtype: torch.dtype
     layout: LayoutFlags
     optimizer: OptimizerFlags
-    compiled: bool
     kernels: Kernels
     buffers: Sequence[TensorShard] = ()  # Other state of the model, which is saved and loaded with the back end's.
 

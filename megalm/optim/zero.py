@@ -129,11 +129,7 @@ class NativeBackend(Backend):
         self.module = config.build_module(self)
 
     def main_grad(self, name: str) -> MainGrad | None:
-        # A compiled layer cannot write to a buffer in its backward pass, so its gradients go through autograd.
-        compiled = self.config.compiled and name.startswith("layers.") and not self.config.specs[name].param.expert
-        if name not in self.gradients or compiled:
-            return None
-        return MainGrad(self.gradients[name], self.wgrad_store)
+        return MainGrad(self.gradients[name], self.wgrad_store) if name in self.gradients else None
 
     def before_forward(self, unit: str) -> None:
         for bucket in self.buckets:

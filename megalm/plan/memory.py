@@ -124,9 +124,8 @@ def _activations(candidate: Candidate, rank: int, kinds: list[LayerBytes]) -> fl
 
     # Without main_grad a weight's gradient is a tensor of its own. The head's is made in fp32, with the loss.
     gradient = head_gradient = embedding_gradient = 0.0
-    if candidate.deepspeed or problem.settings.speed.compile:
-        gradient = size * max(kind.largest_parameter for kind in candidate.layer_kinds)
     if candidate.deepspeed:
+        gradient = size * max(kind.largest_parameter for kind in candidate.layer_kinds)
         head_gradient = table * (4 + size)
         embedding_gradient = max(head_gradient, size * table + buffers.reducing)
     reducing = max(buffers.reducing - min(kind.saved for kind in kinds), 0)

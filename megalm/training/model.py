@@ -76,7 +76,6 @@ class Model:
                 self.dtype,
                 settings.layout,
                 settings.optimizer,
-                settings.speed.compile,
                 self.kernels,
                 buffers=list(self.balancer.shards()) if self.balancer else (),
             )

@@ -174,6 +174,7 @@ def test_the_choice_of_gpu_kernel(monkeypatch, major, dtype, installed, model, p
     assert not {FLASH_3, FLASH_4} & set(ranked(packages=False))
 
 
+@pytest.mark.skipif(torch.backends.cuda.is_built() and not torch.cuda.is_available(), reason="needs a CUDA driver")
 def test_torch_is_asked_about_cudnn_in_a_form_that_it_takes():
     assert not candidates._torch_offers_cudnn(torch.device("cpu"), torch.float16, 64)
 

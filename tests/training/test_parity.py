@@ -157,6 +157,7 @@ def test_eight_context_ranks_with_a_partner(check, partner):
         ("gpt2", "--tp 2 --checkpoint-activations"),
         ("tied", "--tp 2 --pp 2 --cp 2 --sequence-parallel --pipeline-schedule interleaved"),
         ("neox", "--dp 2 --mlp-tiles 2"),
+        ("llama", "--pp 2 --micro-batch-size 1 --checkpoint-activations --offload-activations"),
         ("gpt2", "--tp 2 --sequence-parallel --tp-comm-chunks 3 --mlp-tiles 2"),
         ("llama", "--tp 2 --sequence-parallel --no-tp-comm-overlap"),
     ],

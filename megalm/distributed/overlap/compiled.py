@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
+from megalm.distributed.main_grad import MainGrad, WeightGradStore
 from megalm.distributed.mesh import Group
 from megalm.distributed.overlap.chunks import Overlap
 from megalm.distributed.overlap.passes import ColumnPasses, Gradients, ParallelPasses, RowPasses
@@ -23,15 +24,16 @@ class OpaquePasses:
         self.group = passes.group.handle.group_name
         self.sequence_parallel = passes.sequence_parallel
         self.overlap = list(passes.overlap)
+        self.main_grad = passes.main_grad.buffer if passes.main_grad else None
 
     def forward(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return _forward(inputs, weight, bias, self.column, self.group, self.sequence_parallel, self.overlap)
 
     def backward(self, grad: Tensor, inputs: Tensor, weight: Tensor, trained: bool) -> Gradients:
         grad_inputs, grad_weight = _backward(
-            grad, inputs, weight, trained, self.column, self.group, self.sequence_parallel, self.overlap
+            grad, inputs, weight, self.main_grad, trained, self.column, self.group, self.sequence_parallel, self.overlap
         )
-        return grad_inputs, grad_weight if trained else None
+        return grad_inputs, grad_weight if trained and self.main_grad is None else None
 
 
 def _group(name: Any) -> Group:
@@ -39,8 +41,11 @@ def _group(name: Any) -> Group:
     return Group(tuple(torch.distributed.get_process_group_ranks(handle)), handle.rank(), handle)
 
 
-def _passes(column: bool, group: str, sequence_parallel: bool, overlap: list[int]) -> ParallelPasses:
+def _passes(
+    column: bool, group: str, sequence_parallel: bool, overlap: list[int], main_grad: Tensor | None = None
+) -> ParallelPasses:
     return (ColumnPasses if column else RowPasses)(
+        main_grad=None if main_grad is None else MainGrad(main_grad, WeightGradStore()),
         group=_group(group),
         sequence_parallel=sequence_parallel,
         overlap=Overlap(*overlap),
@@ -69,22 +74,25 @@ def _(
     return inputs.new_empty((tokens, weight.shape[0]))
 
 
-@torch.library.custom_op("megalm::tp_linear_backward", mutates_args=())
+@torch.library.custom_op("megalm::tp_linear_backward", mutates_args=("main_grad",))
 def _backward(
     grad: Tensor,
     inputs: Tensor,
     weight: Tensor,
+    main_grad: Tensor | None,
     trained: bool,
     column: bool,
     group: str,
     sequence_parallel: bool,
     overlap: list[int],
 ) -> tuple[Tensor, Tensor]:
-    passes = _passes(column, group, sequence_parallel, overlap)
+    passes = _passes(column, group, sequence_parallel, overlap, main_grad)
     grad_inputs, grad_weight = passes.backward(grad, inputs, weight, trained)
     return grad_inputs, weight.new_empty(0) if grad_weight is None else grad_weight
 
 
 @_backward.register_fake
-def _(grad: Tensor, inputs: Tensor, weight: Tensor, trained: bool, *_: object) -> tuple[Tensor, Tensor]:
-    return inputs.new_empty(inputs.shape), weight.new_empty(weight.shape if trained else 0)
+def _(
+    grad: Tensor, inputs: Tensor, weight: Tensor, main_grad: Tensor | None, trained: bool, *_: object
+) -> tuple[Tensor, Tensor]:
+    return inputs.new_empty(inputs.shape), weight.new_empty(weight.shape if trained and main_grad is None else 0)

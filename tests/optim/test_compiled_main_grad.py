@@ -1,0 +1,32 @@
+"""A compiled backward pass must add to `main_grad` itself. Adding to a copy would be right, and slow."""
+
+import pytest
+import torch
+
+from megalm.data.batch import pack
+from megalm.training.objective import NextToken
+from megalm.training.step import train_step
+from support.training import build_model, job_of, on_ranks, random_examples
+
+
+def written_and_wanted(job):
+    """The address of each accumulating matmul's result, and of each layer matrix's gradient."""
+    model, written, addmm = build_model(job), [], torch.Tensor.addmm_
+    torch.Tensor.addmm_ = lambda out, *rest, **keywords: written.append(out.data_ptr()) or addmm(out, *rest, **keywords)
+    batches = [pack([example], model.mesh) for example in random_examples(3)]
+    train_step(model, NextToken(32), batches, [1.0], 1, 0.0)
+    matrices = [
+        grad for name, grad in model.backend.gradients.items() if name.startswith("layers.") and grad.dim() == 2
+    ]
+    return written, [grad.data_ptr() for grad in matrices]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("flags", ["--bf16 --checkpoint-activations", "--tp 2 --sequence-parallel"])
+def test_each_micro_batch_adds_to_each_buffer_in_place(flags):
+    job = job_of(
+        f"--arch llama --num-layers 3 --hidden-size 32 --num-attention-heads 4 --vocab-size 211 --compile {flags}"
+    )
+    for written, wanted in on_ranks(job, written_and_wanted, timeout=800):
+        assert [written.count(address) for address in wanted] == [3] * 12
