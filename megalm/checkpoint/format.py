@@ -17,8 +17,14 @@ from megalm.models.config import ModelConfig
 from megalm.models.spec import global_shapes
 
 INDEX, FORMAT, VERSION = "index.json", "megalm-checkpoint", 2
-# Version 2 adds Muon's state. A checkpoint with only these kinds of tensor is written as version 1, for older readers.
+# Version 2 adds Muon's state, experts, and windows on only some layers. A checkpoint with none of those is written as
+# version 1, for older readers. They know only these kinds of tensor, and fail on these fields of ModelConfig.
 VERSION_1_KINDS = {WEIGHT, "exp_avg", "exp_avg_sq"}
+VERSION_2_DEFAULTS = {
+    field.name: field.default
+    for field in dataclasses.fields(ModelConfig)
+    if field.name in ("full_attention_layers", "qk_norm_across_heads", "num_experts") or field.name.startswith("moe_")
+}
 MODEL = "model"  # The name of a run's main model. A checkpoint may hold others, such as PPO's value model.
 Json = dict[str, Any]
 
@@ -40,8 +46,9 @@ def build_index(
             tensors.setdefault(key, {"shape": global_shape, "pieces": []})["pieces"].append([entry["name"], *location])
     if fault := _incomplete(tensors, configs):
         raise UserError(f"the ranks' shards do not make up the model ({fault}).")
-    models = {model: dataclasses.asdict(config) for model, config in configs.items()}
-    version = 1 if {key.split("/")[1] for key in tensors} <= VERSION_1_KINDS else 2
+    models = {model: _stored_fields(config) for model, config in configs.items()}
+    new_kinds = {key.split("/")[1] for key in tensors} - VERSION_1_KINDS
+    version = 2 if new_kinds or any(VERSION_2_DEFAULTS.keys() & fields for fields in models.values()) else 1
     header = {"format": FORMAT, "version": version, "step": step, "run": state.get("run"), "state": state}
     return _serialise(header | {"models": models, "attachments": attachments, "shards": files, "tensors": tensors})
 
@@ -94,6 +101,14 @@ def open_step(folder: Path, model: str = MODEL) -> ModelSource:
     )
 
 
+def _stored_fields(config: ModelConfig) -> Json:
+    """Leaves out the fields of version 2 if the model uses none of them."""
+    fields = dataclasses.asdict(config)
+    if any(fields[name] != default for name, default in VERSION_2_DEFAULTS.items()):
+        return fields
+    return {name: value for name, value in fields.items() if name not in VERSION_2_DEFAULTS}
+
+
 def _digest(index: Json) -> str:
     covered = {key: value for key, value in index.items() if key != "checksum"}
     return hashlib.sha256(json.dumps(covered, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
@@ -138,7 +153,7 @@ def _incomplete(tensors: Json, configs: Mapping[str, ModelConfig]) -> str | None
 def amend(step: Path, config: ModelConfig) -> None:
     """Atomically replaces the model config in a checkpoint's index. `config` must describe the same tensors."""
     index = _read_index(step / INDEX)
-    index["models"][MODEL] = dataclasses.asdict(config)
+    index["models"][MODEL] = _stored_fields(config)
     try:
         with atomic_write(step / INDEX) as temporary:
             temporary.write_bytes(_serialise(index))

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -86,6 +87,25 @@ def test_a_newer_format_is_refused_and_left_alone(run):
         with pytest.raises(UserError, match=r"version 3.*Upgrade"):
             attempt()
     assert names_in(run) == ["step-00000009", "step-00000010"]
+
+
+@pytest.mark.parametrize(
+    ("config", "version"),
+    [
+        (small_config(), 1),
+        (small_config("mistral", sliding_window=8), 1),
+        (small_config("mistral", sliding_window=8, full_attention_layers=(1,)), 2),
+        (small_config("mixtral", moe_ffn_hidden_size=4), 2),
+    ],
+)
+def test_version_1_has_only_the_model_fields_that_its_readers_know(tmp_path, config, version):
+    save_steps(tmp_path, [1], config)
+    index = json.loads((tmp_path / "step-00000001" / "index.json").read_text())
+    released = next(Path(__file__).parents[1].glob("release/3a7d1e6/files/finished/step-*/index.json"))
+    known = json.loads(released.read_text())["models"]["model"].keys()
+    assert index["version"] == version
+    assert (index["models"]["model"].keys() == known) == (version == 1)
+    assert open_model(str(tmp_path)).config == config
 
 
 def test_nothing_saved(tmp_path):
