@@ -46,7 +46,9 @@ class BalanceFlags:
     """Mixture of experts."""
 
     moe_router_load_balancing_type: BalancingType | None = flag(
-        None, "what the balance loss evens out: the global batch (the default, and aux_loss too), or each sequence"
+        None,
+        "seq_aux_loss balances each sequence; aux_loss and global_aux_loss both balance the global batch "
+        "(default: the global batch)",
     )
     moe_aux_loss_coeff: float = flag(0.0, "weight of each sparse layer's balance loss; 0.01 is usual", least=0)
     moe_z_loss_coeff: float = flag(0.0, "weight of each router's z-loss; 0.001 is usual", least=0)
@@ -147,8 +149,10 @@ def expert_notices(model: ExpertFlags, flags: BalanceFlags, config: ModelConfig)
         "aux_loss balances the global batch here, not each micro-batch as in Megatron, so no layout changes it.": (
             kind == "aux_loss" and flags.moe_aux_loss_coeff
         ),
-        "nothing balances the experts. Add --moe-aux-loss-coeff 0.01, or --moe-router-enable-expert-bias.": (
-            config.num_experts and kind != "none" and not balanced
+        "nothing balances the experts. Add --moe-aux-loss-coeff 0.01, or --moe-router-enable-expert-bias if the model "
+        "need not be exported.": config.num_experts and kind != "none" and not balanced,
+        f"--moe-router-load-balancing-type {kind} adds no loss without --moe-aux-loss-coeff.": (
+            kind not in (None, "none") and balanced and not flags.moe_aux_loss_coeff
         ),
         "--moe-router-pre-softmax does nothing with sigmoid scores.": (
             model.moe_router_pre_softmax and config.moe_router_score_function == "sigmoid"

@@ -103,7 +103,9 @@ def resolve_model(flags: ModelFlags, base: ModelConfig | None, vocab_size: int |
     if flags.swiglu or (flags.swiglu is False and (base or _from_preset(chosen, 1, 1)).activation == "swiglu"):
         chosen["activation"] = "swiglu" if flags.swiglu else "gelu"
     if base and flags.arch not in (None, base.arch):
-        raise UserError(f"--arch {flags.arch} does not match the {base.arch} model that the run starts from. Drop it.")
+        upcycles = families()[flags.arch].preset.get("num_experts") and not base.num_experts
+        cure = "Drop it; --num-experts alone gives that model experts." if upcycles else "Drop it."
+        raise UserError(f"--arch {flags.arch} does not match the {base.arch} model that the run starts from. {cure}")
     config = replace(base, **chosen) if base else _from_preset(chosen, vocab_size, seq_length)
     described = base is None and _describes_family(flags)
     if described and config.activation == "gelu_tanh":

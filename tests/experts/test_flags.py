@@ -9,11 +9,13 @@ import transformers
 
 from megalm.cli.main import main
 from megalm.config.experts import dense_layers
+from megalm.config.flags import flag_values
 from megalm.distributed.layout import Layout
 from megalm.distributed.sharding import EPRank, TPRank
 from megalm.errors import UserError
 from megalm.models.hf_config import from_hf, to_hf
 from megalm.models.spec import active_parameter_count, model_flops, model_spec, parameter_count
+from megalm.training.callbacks.checkpoint import changed_settings
 from support.training import job_of
 
 DENSE = "--arch llama --num-layers 4 --hidden-size 32 --num-attention-heads 4 --ffn-hidden-size 48 --vocab-size 99 "
@@ -57,6 +59,23 @@ def test_megatrons_micro_batch_loss_becomes_the_global_one_with_a_notice():
     assert job.settings.balancing.balances_global_batch and "the global batch" in job.notices[-1]
     assert "nothing balances" in job_of(SPARSE).notices[-1]
     assert not job_of(SPARSE + "--moe-router-load-balancing-type none").notices
+
+
+def test_a_balancing_type_without_a_coefficient_gets_a_notice():
+    flags = SPARSE + "--moe-router-enable-expert-bias --moe-router-load-balancing-type seq_aux_loss"
+    assert "adds no loss without --moe-aux-loss-coeff" in job_of(flags).notices[-1]
+    assert not job_of(f"{flags} --moe-aux-loss-coeff 1e-4").notices
+
+
+def test_a_resume_reports_a_balance_loss_that_was_dropped():
+    stored = flag_values(job_of(SPARSE + "--moe-aux-loss-coeff 0.01").settings)
+    assert changed_settings(job_of(SPARSE), {"settings": stored}) == ["--moe-aux-loss-coeff 0.01 -> 0.0"]
+
+
+def test_a_sparse_arch_on_a_dense_start_points_to_upcycling(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
+    with pytest.raises(UserError, match="--num-experts alone"):
+        job_of(f"--model-config {tmp_path} --arch mixtral")
 
 
 @pytest.mark.parametrize("flags", [DENSE, SPARSE + "--moe-layer-freq 3 --moe-router-enable-expert-bias --ep 2"])

@@ -92,7 +92,7 @@ def find_source(run: Run, checkpointer: Checkpointer | None, host: Group) -> tup
 def changed_settings(run: Run, state: State) -> list[str]:
     """The flags that differ from the checkpoint's. The model cannot change, and the task reports changed data."""
     settings = run.settings
-    groups = (settings.training, settings.optimizer, settings.scaling, settings.layout, MaskFlags())
+    groups = (settings.training, settings.optimizer, settings.balancing, settings.scaling, settings.layout, MaskFlags())
     watched = {name for group in groups for name in flag_values(group)} - {"overwrite"}
     now = {name: value for name, value in flag_values(settings).items() if name in watched}
     pairs = {name: (_shown(state["settings"].get(name, value)), _shown(value)) for name, value in now.items()}

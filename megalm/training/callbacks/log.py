@@ -62,9 +62,10 @@ def _summary(task: Task, last_step: int) -> Iterator[str]:
         heads += f" ({config.num_query_groups} KV)"
     sliding = config.num_layers - len(config.full_attention_layers)
     window = f", window {config.sliding_window:,} in {sliding} of the layers" if config.sliding_window else ""
+    mlp = f"MLP {config.ffn_hidden_size}, " if len(model.spec.sparse_layers) < config.num_layers else ""
     yield (
         f"model: {config.arch}, {parameter_count(config):,} parameters: {config.num_layers} layers, width "
-        f"{config.hidden_size}, MLP {config.ffn_hidden_size}, {heads}, vocabulary {config.vocab_size:,}{window}"
+        f"{config.hidden_size}, {mlp}{heads}, vocabulary {config.vocab_size:,}{window}"
     )
     if config.num_experts:
         yield (
