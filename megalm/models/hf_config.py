@@ -90,6 +90,11 @@ def to_hf(config: ModelConfig, dtype: Any) -> dict[str, Any]:
         entries |= _window_json(config, family)
     if family.heads_divide_hidden_size and config.hidden_size % config.num_attention_heads:
         raise UserError(f"transformers' {family.model_type} needs a hidden size that is a multiple of the heads.")
+    if config.num_labels and not family.has_classifier:
+        raise UserError(
+            f"transformers' {family.model_type} has no class with a scalar head, so this model works only in megalm. "
+            "Give its checkpoint to `megalm score` or `megalm ppo`."
+        )
     entries |= head_to_hf(config, family.architecture) if config.num_labels else {}
     _check_nothing_lost(config, from_hf(entries))
     return entries | {"torch_dtype": precision, "dtype": precision}

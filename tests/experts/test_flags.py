@@ -3,9 +3,11 @@
 import json
 import random
 import shlex
+from dataclasses import replace
 
 import pytest
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as CLASSIFIERS
 
 from megalm.cli.main import main
 from megalm.config.experts import dense_layers
@@ -117,6 +119,16 @@ def test_other_layer_patterns_are_refused(text):
 def test_settings_that_cannot_be_honoured_are_refused_by_name(entries):
     with pytest.raises(UserError, match=list(entries)[1]):
         from_hf(entries)
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe", "olmoe"])
+def test_a_reward_model_is_exported_only_as_a_class_that_transformers_has(model_type):
+    config = replace(from_hf({"model_type": model_type}), num_labels=1)
+    if model_type in CLASSIFIERS:
+        assert to_hf(config, "float32")["architectures"] == [CLASSIFIERS[model_type]]
+    else:
+        with pytest.raises(UserError, match="no class with a scalar head"):
+            to_hf(config, "float32")
 
 
 def test_qwen3s_dense_layers_are_those_that_transformers_builds():

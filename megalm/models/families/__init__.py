@@ -48,6 +48,7 @@ class Family:
     read: Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]] = lambda entries, values: {}
     write: Callable[[ModelConfig], dict[str, Any]] = lambda config: {}
     with_experts: str | None = None  # The family as which a model of this one is exported if it has experts.
+    has_classifier: bool = True  # transformers has a ...ForSequenceClassification class for this family.
     heads_divide_hidden_size: bool = False  # transformers refuses any other model of this family.
     window_is_optional: bool = False  # `use_sliding_window` and `max_window_layers` say which layers have a window.
     has_layer_types: bool = False  # transformers reads `layer_types`, which lists the layers that have the window.

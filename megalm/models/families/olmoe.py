@@ -31,5 +31,6 @@ FAMILY = Family(
     activations=llama.ACTIVATIONS,
     tensors=qwen3_moe.TENSORS,
     fixed={"clip_qkv": None},
+    has_classifier=False,
     heads_divide_hidden_size=True,
 )
