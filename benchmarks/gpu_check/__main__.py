@@ -58,6 +58,7 @@ def parts_for(cpu: bool) -> list[Part]:
         Part("loss", benchmark("loss", "run([(8, 16, 64)], 1, 'eager')"), 50),
         Part("steps", ("-m", "benchmarks.steps"), 300, ("transformers",), default=False),
         Part("generate", ("-m", "benchmarks.generate"), 200, ("transformers",), default=False),
+        Part("experts", ("-m", "benchmarks.experts"), 300, ("transformers",), default=False),
     ]
 
 
@@ -191,7 +192,7 @@ def main(words: Sequence[str]) -> int:
     started = time.monotonic()
     parts = {part.name: part for part in parts_for(cpu="--cpu" in words)}
     parser = argparse.ArgumentParser("python -m benchmarks.gpu_check", description=__doc__, allow_abbrev=False)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)} (default: all but steps and generate)")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)} (default: all but the last three)")
     parser.add_argument("--seconds", type=float, default=570, help="the time limit of all parts together")
     parser.add_argument("--output", type=Path, default=Path("runs/gpu-check.md"), help="the report to write")
     parser.add_argument("--cpu", action="store_true", help="run shrunken parts on the CPU, to test the check itself")

@@ -35,6 +35,11 @@ INFERENCE = {
     "generate": "--init-from sft --input prompts.jsonl --max-new-tokens 8",
     "score": "--init-from rater --input text.jsonl",
 }
+# Two of the tasks again, on a sparse model.
+SPARSE = {
+    "sft": "--num-experts 8 --moe-aux-loss-coeff 0.01 --optimizer muon",
+    "generate": "--init-from sparse-sft",
+}
 
 
 def write_inputs() -> None:
@@ -49,11 +54,13 @@ def write_inputs() -> None:
             raise RuntimeError(f"`megalm {command}` exited with status {status}")
 
 
-def command_for(task: str) -> list[str]:
-    """The task's command. It writes its metrics, or its results, to `TASK.out`."""
+def command_for(name: str) -> list[str]:
+    """The command of `TASK` or `sparse-TASK`. It writes its metrics, or its results, to `NAME.out`."""
+    task = name.removeprefix("sparse-")
+    more = SPARSE[task] if task != name else ""
     if task in INFERENCE:
-        return shlex.split(f"{task} {INFERENCE[task]} --output {task}.out")
-    return shlex.split(f"{task} {TRAINING[task]} {STEPS} --save {task} --metrics-file {task}.out")
+        return shlex.split(f"{task} {INFERENCE[task]} {more} --output {name}.out")
+    return shlex.split(f"{task} {TRAINING[task]} {more} {STEPS} --save {name} --metrics-file {name}.out")
 
 
 def run_task(task: str) -> str:
@@ -61,7 +68,7 @@ def run_task(task: str) -> str:
     if status := run_command(command_for(task) + (["--cpu"] if on_cpu() else ["--kernels", "triton"])):
         raise RuntimeError(f"exit status {status}")
     lines = [json.loads(line) for line in Path(f"{task}.out").read_text().splitlines()]
-    if task in INFERENCE:
+    if task.removeprefix("sparse-") in INFERENCE:
         if len(lines) != ROWS:
             raise RuntimeError(f"{len(lines)} results for {ROWS} rows")
         return f"{len(lines)} rows"
@@ -76,7 +83,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         write_inputs()
         rows = []
-        for task in (*TRAINING, *INFERENCE):
+        for task in (*TRAINING, *INFERENCE, *(f"sparse-{task}" for task in SPARSE)):
             start = time.monotonic()
             try:
                 result = run_task(task)
