@@ -209,6 +209,7 @@ def warm_start(model: Model, source: ModelSource, new_tokens: tuple[int, ...] = 
     model.backend.after_load(0)
     if upcycles:
         absent = [name for name in absent if ".mlp." not in name]
+    absent = [name for name in absent if not name.endswith(".expert_bias")]  # Zeros, which change nothing.
     return [f"note: {name} starts fresh: the starting point has none that fits." for name in absent]
 
 
