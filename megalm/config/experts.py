@@ -76,6 +76,10 @@ def resolve_experts(flags: ExpertFlags, config: ModelConfig, base: ModelConfig |
         config = replace(config, moe_dense_layers=dense_layers(flags.moe_layer_freq, config.num_layers))
     config = replace(config, moe_dense_layers=tuple(n for n in config.moe_dense_layers if n < config.num_layers))
     experts, top_k = config.num_experts, config.moe_router_topk
+    if base and (config.activation != "swiglu" or config.mlp_bias):
+        raise UserError(
+            "--num-experts needs a gated MLP without biases. Start from a model that has one, as Llama does."
+        )
     if config.activation != "swiglu":
         raise UserError("--num-experts needs a gated MLP. Add --swiglu, or use --arch mixtral.")
     if config.mlp_bias:

@@ -75,7 +75,7 @@ IDLE_WITH_A_VALUE = """
     cpu_offloading_num_layers optimizer_offload_fraction empty_unused_memory_level manual_gc_interval
     zero_reduce_bucket_size zero_allgather_bucket_size tile_factor remote_device
 
-    moe_token_dispatcher_type moe_router_dtype moe_deepep_num_sms moe_flex_dispatcher_backend
+    moe_token_dispatcher_type moe_deepep_num_sms moe_flex_dispatcher_backend
 
     ckpt_format dist_ckpt_format dist_ckpt_strictness adlr_autoresume_interval
 
@@ -100,6 +100,7 @@ ONLY_VALUE = {
     "rope_type": ("rope", "use --rotary-scaling yarn."),
     "softmax_type": ("vanilla", "attention has no sinks."),
     "vocab_extra_ids": ("0", "use a larger --vocab-size."),
+    "moe_router_dtype": ("fp32", "routing is always in fp32."),
     "expert_tensor_parallel_size": ("1", "each rank holds whole experts. Use a larger --ep."),
 }
 ZERO_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}

@@ -24,7 +24,7 @@ def resolve_settings(settings: S, model: ModelConfig, seq_length: int, world: in
     check_balancing(settings.balancing, model)
     layout = settings.layout
     tokens = gpu_tokens(settings, model) if on_gpu else DEFAULT_TOKENS
-    micro_batch_size = _micro_batch_size(settings.training, layout.dp or 1, layout.pp, tokens // seq_length)
+    micro_batch_size = _micro_batch_size(settings.training, layout.dp or 1, layout.pp, seq_length, tokens)
     return with_flags_set(settings, micro_batch_size=micro_batch_size)
 
 
@@ -159,7 +159,7 @@ def _chunks(layout: LayoutFlags, model: ModelConfig) -> int:
     return chunks
 
 
-def _micro_batch_size(run: RunFlags, dp: int, pp: int, largest_default: int) -> int:
+def _micro_batch_size(run: RunFlags, dp: int, pp: int, seq_length: int, tokens: int) -> int:
     sizes = [("--global-batch-size", run.global_batch_size)]
     if run.rampup_batch_size:
         if len(run.rampup_batch_size) != 3:
@@ -180,7 +180,9 @@ def _micro_batch_size(run: RunFlags, dp: int, pp: int, largest_default: int) -> 
             raise UserError(f"{name} {size} is not a multiple of {words}. Use {_nearest_multiples(size, unit)}.")
     per_rank = math.gcd(*(size for _, size in sizes)) // dp
     # More micro-batches make the pipeline bubble smaller, so aim for at least two for each stage.
-    most = min(largest_default, per_rank // (1 if pp == 1 else 2 * pp))
+    most = min(DEFAULT_TOKENS // seq_length, per_rank // (1 if pp == 1 else 2 * pp))
+    # A GPU's larger default is not worth a larger bubble, so it leaves eight for each stage.
+    most = max(most, min(tokens // seq_length, per_rank // (1 if pp == 1 else 8 * pp)))
     return run.micro_batch_size or max((n for n in range(1, most + 1) if per_rank % n == 0), default=1)
 
 

@@ -33,6 +33,7 @@ class BuildContext:
     overlap: Overlap | None = None
     compiled: bool = False  # Whether the layers will run under torch.compile.
     buffers: Mapping[str, Tensor] = field(default_factory=dict)  # The modules' state other than parameters, by name.
+    fused_wgrad: bool = True  # False leaves linear layers' weight gradients to autograd, even if they have a main_grad.
 
     def __truediv__(self, child: str) -> "BuildContext":
         return replace(self, prefix=f"{self.prefix}{child}.")
@@ -83,7 +84,7 @@ def reduce_from_tp_region(partial: Tensor, mesh: Mesh) -> Tensor:
 
 
 @direct
-class _LinearFunction(torch.autograd.Function):
+class LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, passes: Passes) -> Tensor:
         ctx.save_for_backward(inputs, weight)
@@ -111,10 +112,11 @@ class _Linear(nn.Module):
         # A row-parallel wgrad covers the next all-gather of sequence parallelism, or all-to-all of context parallelism.
         has_collective = mesh.cp.size > 1 or bool(mesh.layout.sequence_parallel and build.overlap)
         postpone_wgrad = has_collective and self.parallel_passes is RowPasses and not build.compiled
+        main_grad = build.main_grad() if build.fused_wgrad else None
         if mesh.tp.size == 1:
-            return Passes(build.main_grad(), build.kernels.linear, postpone_wgrad)
+            return Passes(main_grad, build.kernels.linear, postpone_wgrad)
         passes = self.parallel_passes(
-            build.main_grad(),
+            main_grad,
             build.kernels.linear,
             postpone_wgrad,
             group=mesh.tp,
@@ -131,7 +133,7 @@ class ColumnParallelLinear(_Linear):
 
     def forward(self, hidden: Tensor, skip_bias_add: bool = False) -> Tensor:
         """With `skip_bias_add` the caller adds `self.bias`, as in a fused activation kernel."""
-        return _LinearFunction.apply(hidden, self.weight, None if skip_bias_add else self.bias, self.passes)
+        return LinearFunction.apply(hidden, self.weight, None if skip_bias_add else self.bias, self.passes)
 
 
 class RowParallelLinear(_Linear):
@@ -140,7 +142,7 @@ class RowParallelLinear(_Linear):
     parallel_passes = RowPasses
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return _LinearFunction.apply(inputs, self.weight, self.bias, self.passes)
+        return LinearFunction.apply(inputs, self.weight, self.bias, self.passes)
 
 
 class _Lookup(torch.autograd.Function):

@@ -122,7 +122,7 @@ def _check_nothing_lost(config: ModelConfig, theirs: ModelConfig) -> None:
         settings = ", ".join(f"{name} {getattr(config, name)} (it has {getattr(theirs, name)})" for name in lost)
         raise UserError(
             f"transformers' {families()[config.arch].model_type} cannot express this model's {settings}. "
-            "Such a model works only in megalm. To export one, train with an --arch that has these settings."
+            "Such a model works only in megalm. To export one, drop these settings or choose another --arch."
         )
 
 

@@ -27,6 +27,7 @@ from megalm.optim.backend import Backend, BackendConfig, FrozenBackend, Offloade
 from megalm.optim.deepspeed.backend import DeepSpeedBackend, DeepSpeedWeights
 from megalm.optim.zero import NativeBackend
 from megalm.training.balancer import Balancer
+from megalm.training.compile_check import main_grad_notices
 from megalm_kernels import Kernels, attention, select
 from megalm_kernels.attention.selection import AttentionNeeds, select_attention
 from megalm_kernels.choice import Failures, KernelError
@@ -67,6 +68,11 @@ class Model:
         self.overlap = None
         if mesh.tp.size > 1 and settings.speed.tp_comm_overlap:
             self.overlap, notices = checked_overlap(mesh, self.dtype, settings.speed.tp_comm_chunks)
+            self.notices += notices
+        self.fused_wgrad = True
+        if settings.speed.compile and not (frozen or settings.layout.deepspeed or mesh.device.type == "meta"):
+            notices = main_grad_notices(mesh, self.dtype, settings.speed.recompute == "full")
+            self.fused_wgrad = not notices
             self.notices += notices
         self.backend = _build_backend(
             BackendConfig(
@@ -148,7 +154,13 @@ class Model:
         speed = self.settings.speed
         options = MemoryOptions(speed.recompute, speed.offload_activations, speed.mlp_tiles, speed.logit_block_size)
         build = BuildContext(
-            self.mesh, self.kernels, provider, overlap=self.overlap, compiled=speed.compile, buffers=self.buffers
+            self.mesh,
+            self.kernels,
+            provider,
+            overlap=self.overlap,
+            compiled=speed.compile,
+            buffers=self.buffers,
+            fused_wgrad=self.fused_wgrad,
         )
         module = Transformer(self.spec, build, self.stages.values(), options)
         used = set(module.parameters())
