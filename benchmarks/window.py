@@ -7,7 +7,7 @@ from benchmarks.workloads import Workload, llama_sizes, megalm_steps, saved
 
 WINDOW = 512
 TOKENS = 32 << 10  # In every step, so that the optimizer's share is the same at each length.
-# Narrow, so that attention is most of the step and any growth in its time shows.
+# Narrow, so that attention is a large part of the step and any growth in its time shows.
 MODEL = Workload("small", "llama", llama_sizes(2, 64, 192, 4, 2, 2048), batch=1)
 CASES = [*((WINDOW, length << 10) for length in (2, 4, 8, 16, 32)), (0, 2 << 10), (0, 8 << 10)]
 
