@@ -51,6 +51,12 @@ class BalanceFlags:
         "(default: the global batch)",
     )
     moe_aux_loss_coeff: float = flag(0.0, "weight of each sparse layer's balance loss; 0.01 is usual", least=0)
+    moe_aux_loss_exact_iters: int = flag(
+        1000,
+        "steps in which the global balance loss counts its own batch, which with gradient accumulation takes an extra "
+        "forward pass; later steps use the previous step's counts",
+        least=1,
+    )
     moe_z_loss_coeff: float = flag(0.0, "weight of each router's z-loss; 0.001 is usual", least=0)
     moe_router_bias_update_rate: float = flag(1e-3, "how far each step moves the expert bias", least=0)
 
@@ -142,6 +148,8 @@ def check_balancing(flags: BalanceFlags, config: ModelConfig) -> None:
         _refuse_without_experts(flags)
     if flags.moe_router_load_balancing_type == "none" and flags.moe_aux_loss_coeff:
         raise UserError("--moe-aux-loss-coeff has no effect with --moe-router-load-balancing-type none. Drop one.")
+    if "moe_aux_loss_exact_iters" in non_default(flags) and not flags.balances_global_batch:
+        raise UserError("--moe-aux-loss-exact-iters has no effect without a balance loss over the global batch.")
     if "moe_router_bias_update_rate" in non_default(flags) and not config.moe_router_enable_expert_bias:
         raise UserError("--moe-router-bias-update-rate has no effect without --moe-router-enable-expert-bias.")
 

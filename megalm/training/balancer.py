@@ -1,10 +1,11 @@
 """Balances a sparse model's experts from step to step, and reports their load.
 
-The balance loss over the global batch needs each expert's load before the first backward pass, so it takes the load of
-the previous step. That keeps the gradient independent of the layout without a second forward pass.
+The balance loss over the global batch needs each expert's load before the first backward pass. Early in a run the
+routing swings from step to step, so the step's own batch is counted first. Later the previous step's load serves, and
+costs nothing. Neither depends on the layout.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from megalm.config.experts import BalanceFlags
 from megalm.data.batch import Batch, to_device
-from megalm.distributed.collectives import all_reduce, all_reduce_numbers
+from megalm.distributed.collectives import all_reduce
 from megalm.distributed.context_parallel import local_tokens
 from megalm.distributed.mesh import Mesh
 from megalm.distributed.sharding import WEIGHT, Specs, TensorShard
@@ -39,7 +40,6 @@ class Balancer:
         self.sums = torch.zeros((shape[0], 2 * shape[1] + 2), dtype=torch.float64, device=mesh.device)
         names = {row: f"layers.{number}.mlp.router" for row, number in enumerate(self.layers)}
         self.own_routers = {row: name for row, name in names.items() if f"{name}.weight" in specs}
-        self.has_load = False  # Whether `load` is known to be that of a global batch.
 
     def buffers(self) -> dict[str, Tensor]:
         """What this rank's routers read and write, by module name."""
@@ -67,26 +67,20 @@ class Balancer:
             routings.append(Routing(sequences, count, padding, set() if counting else None, loss))
         return routings
 
-    def lacks_load(self) -> bool:
-        """Whether the balance loss has no previous step to take the load from. All ranks call this together.
-
-        The host waits for the device only until there is one.
-        """
-        if self.has_load or not self.flags.balances_global_batch:
-            return False
-        self.has_load = bool(all_reduce_numbers([bool(self.load.any())], self.mesh)[0])
-        return not self.has_load
-
-    def take_load(self) -> None:
-        """Ends a forward pass that only counted: the coming step balances the load of its own batch."""
-        self.load.copy_(_shares(RouterSums.of(self._reduced_sums()).picks))
-
-    def start_step(self, batches: Sequence[Batch], loss_scale: float) -> list[Routing]:
+    def start_step(
+        self, batches: Sequence[Batch], step: int, loss_scale: float, forward: Callable[[list[Routing]], None]
+    ) -> list[Routing]:
+        """The routings of a training step. `forward` runs the micro-batches without gradients, to count them."""
         flags = self.flags
+        exact = flags.balances_global_batch and step <= flags.moe_aux_loss_exact_iters
+        if exact and len(batches) > 1:
+            forward(self.routings(batches, counting=True))
+            self.load.copy_(_shares(RouterSums.of(self._reduced_sums()).picks))
         tokens = to_device(np.array([sum(sum(batch.lengths) for batch in batches)], np.int64), self.mesh.device)
         # Every CP rank knows the whole length of its examples, so each token is counted CP times.
         scale = loss_scale * self.mesh.cp.size / all_reduce(tokens, self.mesh.dp_cp).wait().clamp(min=1)
         loss = AuxLoss(flags.moe_aux_loss_coeff, flags.balances_sequences, flags.moe_z_loss_coeff, scale)
+        loss = loss._replace(counts_load=exact and len(batches) == 1)
         return self.routings(batches, counting=True, loss=loss)
 
     def end_step(self, grad_norm: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """One optimizer step, or one forward pass, over a DP rank's micro-batches, in the order of a pipeline schedule."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -121,10 +122,10 @@ def train_step(
     """Runs one optimizer step. `totals` is each loss term's weight in the whole global batch."""
     scales = [loss_scale / total if total else 0.0 for total in totals]
     balancer = model.balancer
-    if balancer and balancer.lacks_load():
-        run_schedule(model, "forward", batches, lambda _, hidden, __: hidden, step, balancer.routings(batches, True))
-        balancer.take_load()
-    routings = balancer.start_step(batches, loss_scale) if balancer else ()
+    routings: Sequence[Routing] = ()
+    if balancer:
+        without_head = partial(run_schedule, model, "forward", batches, lambda _, hidden, __: hidden, step)
+        routings = balancer.start_step(batches, step, loss_scale, without_head)
     sums = _run(model, model.settings.layout.pipeline_schedule, objective, batches, scales, step, routings)
     grad_norm = model.backend.step(lr, loss_scale)
     return Outcome(sums, grad_norm, balancer.end_step(grad_norm) if balancer else None)

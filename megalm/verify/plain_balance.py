@@ -16,11 +16,13 @@ class PlainBalance:
         self.config = config
         self.flags = flags
         self.counts: dict[str, Tensor] = {}  # How often each of a layer's experts is picked in this step.
-        self.previous = self.counts
+        self.previous = self.counts  # The counts that this step's global balance loss uses.
+        self.steps = 0
 
     def start_step(self, picks: Sequence[Picks]) -> None:
         counts = {layer: self._count(torch.cat([example[layer] for example in picks])) for layer in picks[0]}
-        self.previous = self.counts or counts
+        self.steps += 1
+        self.previous = counts if self.steps <= self.flags.moe_aux_loss_exact_iters else self.counts
         self.counts = counts
 
     def loss(self, logits: Mapping[str, Tensor], picks: Picks) -> Tensor:

@@ -41,6 +41,7 @@ SPARSE = DENSE + "--num-experts 12 "
         (DENSE + "--moe-router-topk 2", "Add --num-experts"),
         (DENSE + "--moe-z-loss-coeff 0.1", "Add --num-experts"),
         (SPARSE + "--moe-router-load-balancing-type none --moe-aux-loss-coeff 0.1", "Drop one."),
+        (SPARSE + "--moe-aux-loss-exact-iters 5", "without a balance loss"),
         (SPARSE + "--moe-router-bias-update-rate 0.1", "without --moe-router-enable-expert-bias"),
         (SPARSE + "--moe-router-enable-expert-bias --save run --export-to out", "works only in megalm"),
     ],

@@ -21,7 +21,10 @@ slow = pytest.mark.slow
 # The coefficients are large, so that a wrongly scaled auxiliary gradient is far beyond the tolerance.
 BALANCING = {
     "none": ("", {}),
-    "global": ("--moe-aux-loss-coeff 0.5 --moe-z-loss-coeff 0.05", dict(balance=0.5, z=0.05)),
+    "global": (
+        "--moe-aux-loss-coeff 0.5 --moe-z-loss-coeff 0.05 --moe-aux-loss-exact-iters 2",
+        dict(balance=0.5, z=0.05, exact=2),
+    ),
     "sequence": (
         "--moe-aux-loss-coeff 0.5 --moe-router-load-balancing-type seq_aux_loss",
         dict(balance=0.5, per_sequence=True),

@@ -64,7 +64,7 @@ def compared(lines):
 @pytest.mark.parametrize(
     ("balancing", "layouts"),
     [
-        ("global_aux_loss", ("--ep 4", "--pp 2 --tp 2 --ep 2", "--dp 2 --zero-stage 3")),
+        ("global_aux_loss --moe-aux-loss-exact-iters 3", ("--ep 4", "--pp 2 --tp 2 --ep 2", "--dp 2 --zero-stage 3")),
         ("seq_aux_loss", ("", "--ep 8", "--cp 2 --dp 2 --ep 2 --micro-batch-size 1")),
     ],
 )
@@ -80,7 +80,7 @@ def test_a_resume_on_another_layout_follows_one_process(flags, tmp_path, balanci
 
 
 def test_a_resume_on_the_same_layout_is_bitwise_equal_and_is_plotted(flags, tmp_path):
-    model = f"{DEEPSEEK_LIKE} --moe-aux-loss-coeff 0.5 --ep 2 --hidden-dropout 0.1"
+    model = f"{DEEPSEEK_LIKE} --moe-aux-loss-coeff 0.5 --moe-aux-loss-exact-iters 1 --ep 2 --hidden-dropout 0.1"
     unbroken = pretrain(flags("unbroken", model))
     for _ in range(2):
         lines = pretrain(flags("resumed", f"{model} --exit-interval 3"))
@@ -224,7 +224,7 @@ def _skipped_step(job):
 
 
 def test_a_skipped_step_leaves_the_bias_and_the_load_alone():
-    job = job_of(DEEPSEEK_LIKE + "--moe-aux-loss-coeff 0.1 --ep 2 --micro-batch-size 2")
+    job = job_of(DEEPSEEK_LIKE + "--moe-aux-loss-coeff 0.1 --moe-aux-loss-exact-iters 1 --ep 2 --micro-batch-size 2")
     assert all(not math.isfinite(norm) and unchanged for norm, unchanged in on_ranks(job, _skipped_step))
 
 

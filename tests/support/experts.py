@@ -43,7 +43,7 @@ def deepseek_like():
     return model
 
 
-def balanced_steps(model, examples, balance=0.0, per_sequence=False, z=0.0, bias_rate=None, size=8):
+def balanced_steps(model, examples, balance=0.0, per_sequence=False, z=0.0, bias_rate=None, exact=1000, size=8):
     """The oracle for `run_steps` on a sparse model. Also returns each step's balance loss and loads."""
     model = copy.deepcopy(model)
     optimizer, result, logged = adamw_for(model), Result([], [], {}, {}), []
@@ -63,7 +63,9 @@ def balanced_steps(model, examples, balance=0.0, per_sequence=False, z=0.0, bias
             counts[number] = sum(each)
             load, mean = counts[number] / counts[number].sum(), torch.cat(scores).mean(0)
             by_sequence = sum(c / c.sum() @ p.mean(0) * len(p) / tokens for c, p in zip(each, scores, strict=True))
-            term = experts * (by_sequence if per_sequence else previous.get(number, load) @ mean)
+            term = experts * (
+                by_sequence if per_sequence else (load if start < exact * size else previous[number]) @ mean
+            )
             total = total + balance * term + z * torch.cat(logits).logsumexp(1).square().mean()
             balances.append(experts * (by_sequence if per_sequence else load @ mean).item())
             previous[number] = load

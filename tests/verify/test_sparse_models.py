@@ -27,7 +27,7 @@ def test_the_plain_model_is_transformers(family, tmp_path):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--tp 2 --dp 2 --ep 4 --moe-z-loss-coeff 0.01 --checkpoint-activations",
+        "--tp 2 --dp 2 --ep 4 --moe-z-loss-coeff 0.01 --checkpoint-activations --moe-aux-loss-exact-iters 1",
         BIASED + "--cp 2 --pp 2 --ep 2 --moe-router-load-balancing-type seq_aux_loss --moe-layer-freq 2",
         BIASED + "--ep 2 --bf16",
         BIASED + "--tp 2 --dp 2 --ep 2 --optimizer muon",
@@ -64,7 +64,9 @@ def experts_left_out_of_the_norm():
 
 def balance_gradient_times_tp():
     start = balancer.Balancer.start_step
-    balancer.Balancer.start_step = lambda self, batches, scale: start(self, batches, scale * self.mesh.tp.size)
+    balancer.Balancer.start_step = lambda self, batches, step, scale, forward: start(
+        self, batches, step, scale * self.mesh.tp.size, forward
+    )
 
 
 def padding_counted():

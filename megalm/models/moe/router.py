@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from megalm.distributed.collectives import all_reduce
 from megalm.distributed.main_grad import MainGrad
+from megalm.distributed.mesh import Group
 from megalm.distributed.tensor_parallel import BuildContext
 from megalm.models.moe.spec import RouterSpec
 from megalm_kernels.autograd import direct
@@ -22,6 +23,7 @@ class AuxLoss(NamedTuple):
     per_sequence: bool  # Whether each sequence is balanced on its own, rather than the global batch.
     z_coeff: float
     scale: Tensor  # The loss scale, divided by the number of tokens in the global batch.
+    counts_load: bool = False  # The DP ranks' micro-batches are the whole global batch, and give the router its load.
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ class Router(nn.Module):
         self.weight = build.parameter("weight")
         self.main_grad = build.main_grad()
         self.expert_bias = build.buffer("expert_bias") if spec.expert_bias else None
-        self.load = build.buffer("load")  # Each expert's share of the picks in the previous global batch.
+        self.load = build.buffer("load")  # Each expert's share of the picks in this global batch, or in the last.
         self.sums = build.buffer("sums")
 
     def forward(self, hidden: Tensor, routing: Routing | None) -> tuple[Tensor, Tensor]:
@@ -132,18 +134,25 @@ class Router(nn.Module):
             routing.counted.add(self)
             counts = _histogram(picks, experts + 1)[:experts]
             self.sums += torch.cat([counts, probability_sums, sequence_balance, z_loss]).detach()
+            if aux and aux.counts_load:
+                self.load.copy_(_shares(counts, self.mesh.tp, self.mesh.dp_cp))
         if aux is None or not (aux.balance_coeff or aux.z_coeff):
             return None
-        balance = sequence_balance if aux.per_sequence else experts * (self.load * probability_sums).sum()
+        balance = sequence_balance if aux.per_sequence else (experts * self.load * probability_sums).sum()
         return ((aux.balance_coeff * balance + aux.z_coeff * z_loss) * aux.scale).sum()
 
     def _sequence_loads(self, picks: Tensor, routing: Routing) -> Tensor:
         """[sequences + 1, experts]: each expert's share of a sequence's picks, on all the ranks that split it."""
         width = self.spec.experts + 1
         counts = _histogram(picks + width * routing.sequences[:, None], (routing.count + 1) * width)
-        for group in (self.mesh.tp, self.mesh.cp):
-            counts = all_reduce(counts, group).wait()
-        return F.normalize(counts.view(-1, width)[:, :-1], p=1, dim=1)
+        return _shares(counts.view(-1, width)[:, :-1], self.mesh.tp, self.mesh.cp)
+
+
+def _shares(counts: Tensor, *groups: Group) -> Tensor:
+    """Sums the experts' counts over the groups, perhaps in place, and divides them by their total."""
+    for group in groups:
+        counts = all_reduce(counts, group).wait()
+    return F.normalize(counts, p=1, dim=-1)
 
 
 def _normalized(scores: Tensor) -> Tensor:
