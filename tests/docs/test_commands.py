@@ -89,7 +89,8 @@ def ranks_for(command, words):
     if "dp" not in {flag.name for flag in flags_of(settings)}:
         return 0
     values = flag_values(parse(settings, words, command, ""))
-    return math.prod(values.get(axis) or 1 for axis in ("tp", "pp", "cp", "dp"))
+    stage = math.prod(values.get(axis) or 1 for axis in ("tp", "cp", "dp"))
+    return math.lcm(stage, values.get("ep") or 1) * (values.get("pp") or 1)  # DP grows to fit EP.
 
 
 def on_a_rank(words, commands):
