@@ -94,7 +94,8 @@ class LinearFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
-        grad_inputs, grad_weight = ctx.passes.backward(grad, inputs, weight, ctx.needs_input_grad[1])
+        trained = ctx.needs_input_grad[1] or ctx.passes.main_grad is not None
+        grad_inputs, grad_weight = ctx.passes.backward(grad, inputs, weight, trained)
         return grad_inputs, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None, None
 
 
@@ -106,6 +107,12 @@ class _Linear(nn.Module):
         self.weight = build.parameter("weight")
         self.bias = build.parameter("bias") if bias else None
         self.passes = self._passes(build)
+        # A weight whose gradient goes to main_grad needs no node of its own in the autograd graph.
+        self.detached = self.weight.detach() if self.passes.main_grad is not None and not build.compiled else None
+
+    def _linear(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
+        weight = self.detached if self.detached is not None and inputs.requires_grad else self.weight
+        return LinearFunction.apply(inputs, weight, bias, self.passes)
 
     def _passes(self, build: BuildContext) -> Passes | OpaquePasses:
         mesh = build.mesh
@@ -133,7 +140,7 @@ class ColumnParallelLinear(_Linear):
 
     def forward(self, hidden: Tensor, skip_bias_add: bool = False) -> Tensor:
         """With `skip_bias_add` the caller adds `self.bias`, as in a fused activation kernel."""
-        return LinearFunction.apply(hidden, self.weight, None if skip_bias_add else self.bias, self.passes)
+        return self._linear(hidden, None if skip_bias_add else self.bias)
 
 
 class RowParallelLinear(_Linear):
@@ -142,7 +149,7 @@ class RowParallelLinear(_Linear):
     parallel_passes = RowPasses
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return LinearFunction.apply(inputs, self.weight, self.bias, self.passes)
+        return self._linear(inputs, self.bias)
 
 
 class _Lookup(torch.autograd.Function):
