@@ -14,7 +14,7 @@ from torch import Tensor
 from megalm_kernels.gpu.launch import cdiv, launch, power_of_two, unit_stride
 
 CHUNK = 256  # The slots that one program attends to.
-TILE_BYTES = 16384  # The keys that a program loads at once.
+TILE_BYTES = 8192  # The keys that a program loads at once. Its pipeline holds four such tiles in shared memory.
 QUERIES = 16  # The query heads of one KV head that a program takes: the fewest rows of a tensor-core matmul.
 MERGED = 8  # The chunks that are merged at once.
 
