@@ -37,6 +37,7 @@ class ZeroBuffers(NamedTuple):
     """The bytes that DeepSpeed holds beside its state."""
 
     always: float = 0.0
+    gathered: float = 0.0  # The bytes of ZeRO-3's all-gathered weights, which are freed before the optimizer step.
     reducing: float = 0.0  # The bytes held while a backward pass reduces gradients.
     updating: float = 0.0  # The bytes held during the optimizer step.
 
@@ -77,7 +78,7 @@ def _zero_buffers(candidate: Candidate, rank: int) -> ZeroBuffers:
     # The most elements that DeepSpeed reduces at once.
     largest = max(bucket, table, *(kind.largest_parameter for kind in candidate.layer_kinds))
     if candidate.zero == 3:  # Prefetching runs further and further ahead, up to its limit.
-        return ZeroBuffers(always=4 * bucket + size * min(full, 3 * max(layer, table)), reducing=8 * largest)
+        return ZeroBuffers(always=4 * bucket, gathered=size * min(full, 3 * max(layer, table)), reducing=8 * largest)
     shard = full / candidate.replicas if candidate.zero else full
     reducing = size * bucket * (2 if machine.gpu else 1) + (4 * largest if size < 4 else 0)
     if candidate.zero == 2:
@@ -150,7 +151,7 @@ def _activations(candidate: Candidate, rank: int, kinds: list[LayerBytes]) -> fl
     passes = _fullest_passes(candidate.schedule, pp, min(candidate.micro_batches, 3 * pp), candidate.chunks, rank)
     peak = max(sum(map(float.__mul__, counts, saved + wgrad)) + during[action] for action, counts in passes)
     return buffers.always + max(
-        peak + (2 * hidden if pp > 1 else 0), buffers.updating + muon.buffer_bytes(candidate, rank)
+        peak + buffers.gathered + (2 * hidden if pp > 1 else 0), buffers.updating + muon.buffer_bytes(candidate, rank)
     )
 
 

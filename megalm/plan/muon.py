@@ -7,9 +7,9 @@ from megalm.models.blocks import LayerSpec
 from megalm.optim.muon.owners import ROUND_ELEMENTS, iteration_flops
 from megalm.plan.candidate import Candidate
 
-# Copies of a round's matrices that their owner holds at once: as received, as batched, before and after an iteration,
-# and as Gram matrices. With several rounds, the next one's inputs are on their way too, in two more buffers.
-COPIES, PREFETCHED_COPIES = 4, 2
+# Beside what it sends and receives, a rank holds its own matrices before and after they are orthogonalised.
+# With several rounds, the next one's inputs are on their way too, in two more buffers.
+COPIES, PREFETCHED_COPIES = 2, 2
 
 
 class _Work(NamedTuple):
@@ -36,7 +36,7 @@ def buffer_bytes(candidate: Candidate, rank: int) -> float:
     owned, largest = _owned(candidate, rank)
     per_round = min(owned.elements, max(ROUND_ELEMENTS, largest.elements))
     results = per_round * (1 if candidate.zero else candidate.replicas)  # Every replica gets a copy of the results.
-    elements = COPIES * per_round + results
+    elements = COPIES * per_round + 3 * results  # The inputs as sent, and the results as sent and as received.
     if owned.elements > per_round:
         elements += PREFETCHED_COPIES * per_round + 2 * results
     return candidate.problem.machine.itemsize * elements
