@@ -120,8 +120,10 @@ def check_operators(sequence_parallel):
     for column, inputs, grad in ((True, hidden, inner), (False, inner, hidden)):
         weight, rest = torch.randn(grad.shape[1], inputs.shape[1]), (column, group, sequence_parallel, [2, 1, 1])
         torch.library.opcheck(torch.ops.megalm.tp_linear, (inputs, weight, torch.randn(len(weight)), *rest))
-        for trained in (False, True):
-            torch.library.opcheck(torch.ops.megalm.tp_linear_backward, (grad, inputs, weight, trained, *rest))
+        for main_grad, trained in ((None, False), (None, True), (torch.zeros_like(weight), True)):
+            torch.library.opcheck(
+                torch.ops.megalm.tp_linear_backward, (grad, inputs, weight, main_grad, trained, *rest)
+            )
 
 
 @pytest.mark.slow

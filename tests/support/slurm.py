@@ -36,13 +36,18 @@ class Cluster:
         """The fields of `scontrol show job`: JobState, ExitCode, Restarts, Reason and others."""
         return dict(re.findall(r"(\w+)=(\S*)", self.run("scontrol", "show", "job", number).stdout))
 
+    def release(self, number):
+        """Shortens the two minutes for which Slurm holds a requeued job back. Its last run must have time to end."""
+        time.sleep(2)
+        self.run("scontrol", "update", f"JobId={number}", "StartTime=now", check=False)
+
     def wait(self, number, seconds=240):
         """The job's fields, once it has ended."""
 
         def ended():
             job = self.job(number)
-            if job["Reason"] == "BeginTime":  # Slurm holds a requeued job back for two minutes.
-                self.run("scontrol", "update", f"JobId={number}", "StartTime=now", check=False)
+            if job["Reason"] == "BeginTime":
+                self.release(number)
             return job["JobState"] in ENDED and job
 
         return until(ended, seconds)
