@@ -20,10 +20,11 @@ def complete(
     model: Model, prompts: Sequence[np.ndarray], sample_ids: Sequence[int], sampling: SamplingParams
 ) -> list[Completion]:
     """Every rank passes all the prompts and gets all the completions. The DP ranks share the work."""
-    rows = dp_rows(model.mesh, len(prompts))
+    rows, count = dp_rows(model.mesh, len(prompts)), sampling.num_samples
     sampled = generate(model, [prompts[row] for row in rows], [sample_ids[row] for row in rows], sampling)
-    results = {row: np.concatenate(completion) for row, completion in zip(rows, sampled, strict=True)}
-    gathered = (joined.reshape(2, -1) for joined in gather_rows(model.mesh, results, len(prompts)))
+    places = (row * count + number for row in rows for number in range(count))
+    results = {place: np.concatenate(completion) for place, completion in zip(places, sampled, strict=True)}
+    gathered = (joined.reshape(2, -1) for joined in gather_rows(model.mesh, results, len(prompts) * count))
     return [Completion(tokens.astype(np.int64), log_probs.astype(np.float32)) for tokens, log_probs in gathered]
 
 

@@ -16,9 +16,10 @@ class SamplingParams:
     stop_tokens: tuple[int, ...] = ()
     seed: int = 0
     batch_size: int | None = None  # The most rows in one rank's KV cache at once. None is no limit.
+    num_samples: int = 1  # Completions for each prompt.
 
     def __post_init__(self) -> None:
-        sizes = (self.max_new_tokens, self.temperature, self.top_k, self.top_p, self.batch_size)
+        sizes = (self.max_new_tokens, self.temperature, self.top_k, self.top_p, self.batch_size, self.num_samples)
         if any(size is not None and not size > 0 for size in sizes) or (self.top_p or 0) > 1:
             raise ValueError(f"sizes and the temperature must be positive, and top_p at most 1: {self}")
 

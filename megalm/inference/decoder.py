@@ -55,7 +55,8 @@ class Decoder:
         self.sampled = sampled
         self.module = module
         self.capacity = capacity
-        self.cache = KVCache(model, *capacity)
+        # With several samples for a prompt, the cache has one more row than the batch, for a prompt that must wait.
+        self.cache = KVCache(model, capacity.rows + (sampling.num_samples > 1), capacity.span)
         self.to_device = partial(to_device, device=model.mesh.device)
         self.state = self.to_device(np.zeros((len(Rows._fields), capacity.rows), np.int64))
         self.stop_tokens = self.to_device(np.array(sampling.stop_tokens, np.int64))

@@ -25,8 +25,9 @@ def generate(
 ) -> list[Completion]:
     """All ranks call this together, each with its DP rank's prompts, which may be none, and get their completions.
 
-    A completion depends on its prompt, its sample id and the seed, and not on the layout or the other prompts.
-    It ends early at the model's maximum sequence length.
+    Each prompt has `sampling.num_samples` completions in a row, and is prefilled once. A completion depends on its
+    prompt, its sample id, its number among the prompt's samples and the seed, and not on the layout or the other
+    completions. It ends early at the model's maximum sequence length.
     """
     mesh, lengths = model.mesh, np.array([len(prompt) for prompt in prompts], dtype=np.int64)
     if model.config.num_labels:
@@ -38,11 +39,14 @@ def generate(
     if limit := longest_text(model.config):
         budgets = np.minimum(budgets, limit - lengths)
     # Sorting lets prompts of similar length run together. CP ranks split the prompts, as DP ranks would.
+    count = sampling.num_samples
     requests = [
-        Request(prompts[row], int(budgets[row]), derive_seed(sampling.seed, "sample", int(sample_ids[row])), row + 1)
+        Request(row, prompts[row], int(budgets[row]), _seed(sampling, sample_ids[row], n), 1 + row * count + n)
         for row in np.argsort(-lengths, kind="stable")[mesh.cp.rank :: mesh.cp.size].tolist()
+        for n in range(count)
     ]
-    sampled = torch.zeros((2, 1 + len(prompts), budgets.max(initial=0)), dtype=torch.float64, device=mesh.device)
+    budgets = budgets.repeat(count)
+    sampled = torch.zeros((2, 1 + len(budgets), budgets.max(initial=0)), dtype=torch.float64, device=mesh.device)
     # The graphs and the KV cache last for one call: under ZeRO-3 the weights have other addresses in the next.
     with torch.no_grad(), model.backend.gathered():
         module = model.decoding_module()  # Even a rank with no prompts must help to gather its weights.
@@ -54,6 +58,11 @@ def generate(
         return []
     tokens, log_probs = all_reduce(sampled, mesh.cp).wait().cpu().numpy()[:, 1:]
     return [_completion(*row, sampling) for row in zip(tokens, log_probs, budgets, strict=True)]
+
+
+def _seed(sampling: SamplingParams, sample_id: int, number: int) -> int:
+    """A prompt's first sample is the one that it gets when it has no others."""
+    return derive_seed(sampling.seed, "sample", int(sample_id), *([number] if number else []))
 
 
 def _completion(tokens: np.ndarray, log_probs: np.ndarray, budget: int, sampling: SamplingParams) -> Completion:

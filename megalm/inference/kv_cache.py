@@ -63,3 +63,8 @@ class KVCache:
         """Copies a sequence's first `length` tokens to another row."""
         for layer in self.layers.values():
             layer[:, target, :, :length] = layer[:, source, :, :length]
+
+    def fan_out(self, sources: Tensor, targets: Tensor, length: int) -> None:
+        """Like `move` for each pair of a source and a target, with all sources read before any target is written."""
+        for layer in self.layers.values():
+            layer[:, targets, :, :length] = layer[:, sources, :, :length]

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ SPAN_MULTIPLE = 16  # With any other length, the GPU's SDPA kernel copies its ma
 
 
 class Request(NamedTuple):
+    group: int  # The samples of one prompt share this number, and follow one another.
     prompt: np.ndarray
     budget: int  # The most new tokens.
     seed: int
@@ -48,6 +50,7 @@ class Scheduler:
         self.waiting = deque(requests)
         self.state = np.zeros(self.decoder.state.shape, np.int64)  # The host's copy, as of its last look.
         self.rows = Rows(*self.state)
+        self.held_group: int | None = None  # The group whose prompt is in the KV cache's spare row.
 
     def run(self) -> None:
         """Writes every request's tokens and log-probabilities into the decoder's `sampled`."""
@@ -69,9 +72,33 @@ class Scheduler:
             return
         rows = idle[: len(self.waiting)]
         requests = [self.waiting.popleft() for _ in rows]
-        for row, (prompt, budget, seed, output) in zip(rows, requests, strict=True):
+        for row, (_, prompt, budget, seed, output) in zip(rows, requests, strict=True):
             self.state[:, row] = (prompt[-1], len(prompt) - 1, 0, budget, seed, output)
-        self.decoder.prefill([request.prompt[:-1] for request in requests], rows)
+        self._prefill(dict(zip(rows.tolist(), requests, strict=True)))
+
+    def _prefill(self, requests: dict[int, Request]) -> None:
+        """Prefills each prompt into one row, and copies its keys and values to the rows of its other samples.
+
+        If some of its samples must still wait, the spare row gets a copy too. A row of the batch could not serve them
+        later: decoding overwrites a sliding window's slots, and an idle row's first slot.
+        """
+        decoder, spare = self.decoder, self.capacity.rows
+        texts: dict[int, np.ndarray] = {}
+        copies: list[tuple[int, int]] = []
+        for group, members in groupby(requests, lambda row: requests[row].group):
+            rows = list(members)
+            source = spare if group == self.held_group else rows.pop(0)
+            if source != spare:
+                texts[source] = requests[source].prompt[:-1]
+                if self.waiting and self.waiting[0].group == group:
+                    self.held_group = group
+                    rows.append(spare)
+            copies += [(source, row) for row in rows]
+        if texts:
+            decoder.prefill(list(texts.values()), np.array(list(texts)))
+        if copies:
+            sources, targets = decoder.to_device(np.array(copies, np.int64)).unbind(1)
+            decoder.cache.fan_out(sources, targets, max(len(request.prompt) - 1 for request in requests.values()))
 
     def _shape(self, steps: int) -> Shape:
         """The shape of the next `steps` steps. The batch shrinks only once no prompt is waiting."""

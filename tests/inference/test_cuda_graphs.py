@@ -33,7 +33,11 @@ def assert_same(completions, expected):
 
 @pytest.mark.parametrize(
     ("flags", "options"),
-    [(LLAMA, {}), (f"--arch gpt2 {TINY}", dict(greedy=True)), (f"--arch qwen3 {TINY}", dict(top_k=50, top_p=0.8))],
+    [
+        (LLAMA, dict(num_samples=3)),
+        (f"--arch gpt2 {TINY}", dict(greedy=True)),
+        (f"--arch qwen3 {TINY}", dict(top_k=50, top_p=0.8)),
+    ],
     ids=["llama", "gpt2", "qwen3"],
 )
 def test_steps_issue_the_same_operations_on_the_same_buffers_and_read_nothing(monkeypatch, flags, options):

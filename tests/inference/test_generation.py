@@ -25,6 +25,7 @@ STOPS = tuple(range(0, 211, 9))
 GREEDY = SamplingParams(10, greedy=True, stop_tokens=STOPS)
 SAMPLED = SamplingParams(10, temperature=0.7, stop_tokens=STOPS, seed=3)
 TRUNCATED = replace(SAMPLED, top_k=150, top_p=0.8, batch_size=2)
+SEVERAL = replace(SAMPLED, num_samples=3, batch_size=8, max_new_tokens=4)
 
 
 def here(flags):
@@ -74,9 +75,9 @@ def test_one_process_agrees_with_transformers(saved, family):
 )
 def test_the_layout_changes_nothing(saved, family, layout):
     flags, _, expected = saved(family)
-    greedy, *sampled = generated(f"{flags} {layout}", PROMPTS, GREEDY, SAMPLED, TRUNCATED)
+    greedy, *sampled = generated(f"{flags} {layout}", PROMPTS, GREEDY, SAMPLED, TRUNCATED, SEVERAL)
     assert tokens_of(greedy) == expected
-    for completions, sampling in zip(sampled, (SAMPLED, TRUNCATED), strict=True):
+    for completions, sampling in zip(sampled, (SAMPLED, TRUNCATED, SEVERAL), strict=True):
         alone = generate(here(flags), PROMPTS, range(len(PROMPTS)), sampling)
         assert tokens_of(completions) == tokens_of(alone)
         for ours, reference in zip(completions, alone, strict=True):
@@ -121,6 +122,33 @@ def test_a_sample_depends_on_seed_and_row_and_not_on_the_batch(saved, monkeypatc
         order, sampling = rng.permutation(len(rows)), replace(SAMPLED, batch_size=int(rng.integers(2, 8)))
         shuffled = generate(model, [PROMPTS[at] for at in order], [rows[at] for at in order], sampling)
         assert tokens_of(shuffled) == [together[at] for at in order], (pace, sampling)
+
+
+@pytest.mark.parametrize("window", [None, 6])
+def test_a_prompts_samples_share_one_prefill_whatever_the_batch(tmp_path, monkeypatch, window):
+    theirs = tiny_model("mistral", tmp_path, sliding_window=window)
+    model, rows, sampling = here(f"--init-from {tmp_path}"), range(len(PROMPTS)), replace(SAMPLED, num_samples=5)
+    completions = generate(model, PROMPTS, rows, sampling)
+    expected = tokens_of(completions)
+    assert expected[::5] == tokens_of(generate(model, PROMPTS, rows, SAMPLED))
+    assert expected[10:13] == tokens_of(generate(model, PROMPTS[2:3], [2], replace(SAMPLED, num_samples=3)))
+    assert all(len(set(map(tuple, expected[start : start + 5]))) > 2 for start in range(0, len(expected), 5))
+    for place, (tokens, log_probs) in enumerate(completions):
+        np.testing.assert_allclose(log_probs, their_log_probs(theirs, PROMPTS[place // 5], tokens, 0.7), atol=1e-4)
+
+    prefill, lengths, rng = decoder.Decoder.prefill, [], np.random.default_rng(0)
+
+    def counted(self, texts, rows):
+        lengths.extend(len(text) + 1 for text in texts)
+        prefill(self, texts, rows)
+
+    monkeypatch.setattr(decoder.Decoder, "prefill", counted)
+    for batch_size, fewest_rows in ((3, None), (7, 2), (13, 64)):
+        pace = scheduler.Pace(int(rng.integers(1, 5)), rng.uniform(0.01, 1), fewest_rows)
+        monkeypatch.setitem(scheduler.PACES, "cpu", pace)
+        lengths.clear()
+        assert tokens_of(generate(model, PROMPTS, rows, replace(sampling, batch_size=batch_size))) == expected, pace
+        assert sorted(lengths) == sorted(map(len, PROMPTS))
 
 
 @pytest.mark.parametrize("batch_size", [3, None])

@@ -1,5 +1,7 @@
 """Runs `generate` on real ranks, and transformers' beside it."""
 
+from itertools import product
+
 import numpy as np
 import torch
 
@@ -21,13 +23,13 @@ def _generated(job, prompts, samplings):
 
 
 def generated(flags, prompts, *samplings, **options):
-    """For each way of sampling, every prompt's completion. The ranks of a replica must agree on it."""
+    """For each way of sampling, every prompt's completions. The ranks of a replica must agree on them."""
     found = [{} for _ in samplings]
     for rows, results in on_ranks(job_of(flags), _generated, prompts, samplings, **options):
-        for by_row, completions in zip(found, results, strict=True):
-            for row, completion in zip(rows, completions, strict=True):
-                np.testing.assert_equal(tuple(by_row.setdefault(row, completion)), tuple(completion))
-    return [[by_row[row] for row in range(len(prompts))] for by_row in found]
+        for by_place, completions, sampling in zip(found, results, samplings, strict=True):
+            for place, completion in zip(product(rows, range(sampling.num_samples)), completions, strict=True):
+                np.testing.assert_equal(tuple(by_place.setdefault(place, completion)), tuple(completion))
+    return [[by_place[place] for place in sorted(by_place)] for by_place in found]
 
 
 def their_greedy(model, prompt, count, stops=None):
