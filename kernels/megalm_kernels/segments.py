@@ -15,18 +15,28 @@ from torch import Tensor
 
 
 class Run(NamedTuple):
-    """Neighbouring segments of one length and prefix, which a kernel can take as a batch."""
+    """Neighbouring segments of one length, prefix and prompt, which a kernel can take as a batch."""
 
     start: int
     rows: int
     length: int
     prefix: int
+    context: int = 0  # The length of the shared prompt that the segments continue, if any,
+    context_start: int = 0  # and its first token.
 
     def split(self, max_rows: int) -> Iterator[Run]:
         """The same segments in runs of at most `max_rows`, and at least one."""
         step = max(1, max_rows)
         for first in range(0, self.rows, step):
-            yield Run(self.start + first * self.length, min(step, self.rows - first), self.length, self.prefix)
+            yield self._replace(start=self.start + first * self.length, rows=min(step, self.rows - first))
+
+
+class SharedPrompt(NamedTuple):
+    """The tokens from `start` to `end` are a prompt, and those from `end` to `stop` are its continuations."""
+
+    start: int
+    end: int
+    stop: int
 
 
 class VarlenCall(NamedTuple):
@@ -45,15 +55,23 @@ class VarlenCall(NamedTuple):
 class Segments:
     """Causal segments, in each of which the first `prefix` positions also see each other both ways.
 
+    A segment may be a continuation of a shared prompt, which is the nearest earlier segment that is no continuation.
+    It then attends as if it directly followed that prompt, and does not see the prompt's other continuations.
+
     Both fields are tensors whose size is marked dynamic, so new boundaries do not make torch.compile recompile.
     """
 
-    host: Tensor  # int64 on the CPU: k + 1 offsets, then k prefixes
+    host: Tensor  # int64 on the CPU: k + 1 offsets, then k prefixes, then k contexts
     index: Tensor | None = None  # int32 on the GPU: the arrays of `_index_arrays`, joined
 
     @classmethod
-    def build(cls, offsets: np.ndarray, prefixes: np.ndarray | None = None) -> Segments:
-        """Cut at `offsets`, which run from 0 to the token count. A prefix of 0 or 1 is plain causal."""
+    def build(
+        cls, offsets: np.ndarray, prefixes: np.ndarray | None = None, continues: np.ndarray | None = None
+    ) -> Segments:
+        """Cut at `offsets`, which run from 0 to the token count. A prefix of 0 or 1 is plain causal.
+
+        `continues` is true for each segment that continues a shared prompt.
+        """
         offsets = np.asarray(offsets, dtype=np.int64)
         if offsets.ndim != 1 or len(offsets) < 2 or offsets[0] != 0 or not 0 < offsets[-1] < 2**31:
             raise ValueError(f"offsets must run from 0 to the number of tokens, 1 to 2**31 - 1; got {offsets}")
@@ -63,8 +81,15 @@ class Segments:
         prefixes = np.zeros_like(lengths) if prefixes is None else np.asarray(prefixes, dtype=np.int64)
         if prefixes.shape != lengths.shape or (prefixes < 0).any() or (prefixes > lengths).any():
             raise ValueError(f"each segment needs a prefix from 0 to its length; got {prefixes} for lengths {lengths}")
+        continues = np.zeros(len(lengths), bool) if continues is None else np.asarray(continues, dtype=bool)
+        if continues.shape != lengths.shape or continues[0] or (prefixes[continues] > 1).any():
+            raise ValueError(
+                "`continues` needs a value for each segment, and a continuation needs a prompt before it and no "
+                f"prefix; got {continues} for prefixes {prefixes}"
+            )
+        contexts = np.where(continues, lengths[_prompt_numbers(continues)], 0)
         used = lengths > 0
-        table = np.concatenate([_offsets(lengths[used]), np.where(prefixes > 1, prefixes, 0)[used]])
+        table = np.concatenate([_offsets(lengths[used]), np.where(prefixes > 1, prefixes, 0)[used], contexts[used]])
         return cls(_dynamic(torch.from_numpy(table)))
 
     def to(self, device: torch.device | str) -> Segments:
@@ -77,12 +102,30 @@ class Segments:
 
     @cached_property
     def offsets(self) -> np.ndarray:
-        return self.host.numpy()[: len(self.host) // 2 + 1]
+        return self.host.numpy()[: len(self.host) // 3 + 1]
 
     @cached_property
     def prefixes(self) -> np.ndarray:
         """Each segment's bidirectional length; 0 where it is plain causal."""
-        return self.host.numpy()[len(self.host) // 2 + 1 :]
+        return self.host.numpy()[len(self.offsets) : -len(self.lengths)]
+
+    @cached_property
+    def contexts(self) -> np.ndarray:
+        """The length of the shared prompt that each segment continues; 0 where it continues none."""
+        return self.host.numpy()[-len(self.lengths) :]
+
+    @cached_property
+    def context_starts(self) -> np.ndarray:
+        """The first token of each segment's shared prompt, or its own if it continues none."""
+        return self.offsets[_prompt_numbers(self.contexts > 0)]
+
+    @cached_property
+    def shared_prompts(self) -> list[SharedPrompt]:
+        edges = pairwise([*np.flatnonzero(self.contexts == 0).tolist(), len(self.lengths)])
+        offsets = self.offsets.tolist()
+        return [
+            SharedPrompt(offsets[first], offsets[first + 1], offsets[end]) for first, end in edges if end > first + 1
+        ]
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -90,12 +133,13 @@ class Segments:
 
     @cached_property
     def longest(self) -> int:
-        return int(self.lengths.max())
+        """The most keys that a segment has, counting those of its shared prompt."""
+        return int((self.lengths + self.contexts).max())
 
     @cached_property
     def scores_per_run(self) -> float:
         """The mean number of one head's causal scores in a run."""
-        return sum(run.rows * run.length**2 for run in self._runs) / (2 * len(self._runs))
+        return sum(run.rows * run.length * (run.length / 2 + run.context) for run in self._runs) / len(self._runs)
 
     @cached_property
     def has_prefix(self) -> bool:
@@ -112,12 +156,10 @@ class Segments:
 
     @cached_property
     def _runs(self) -> list[Run]:
-        offsets, lengths, prefixes = self.offsets, self.lengths, self.prefixes
-        changes = np.flatnonzero((lengths[1:] != lengths[:-1]) | (prefixes[1:] != prefixes[:-1])) + 1
-        edges = pairwise([0, *changes.tolist(), len(lengths)])
-        return [
-            Run(int(offsets[first]), end - first, int(lengths[first]), int(prefixes[first])) for first, end in edges
-        ]
+        kinds = np.stack([self.lengths, self.prefixes, self.contexts, self.context_starts * (self.contexts > 0)], 1)
+        changes = np.flatnonzero((kinds[1:] != kinds[:-1]).any(1)) + 1
+        edges = pairwise([0, *changes.tolist(), len(kinds)])
+        return [Run(int(self.offsets[first]), end - first, *kinds[first].tolist()) for first, end in edges]
 
     def host_index(self) -> Tensor:
         """The int32 index arrays that `to` copies to a GPU, concatenated on the CPU."""
@@ -127,7 +169,8 @@ class Segments:
         """The variable-length kernel calls that compute this mask. Each query is in exactly one call.
 
         "Late" queries take a causal call, aligned to the lower right. If there are prefixes, the "early" queries, which
-        are all of a prefix's positions but the last, take a second, unmasked call on the prefix's keys.
+        are all of a prefix's positions but the last, take a second, unmasked call on the prefix's keys. In the causal
+        call, each continuation's keys start with a copy of its shared prompt's.
         """
         return self._varlen_calls
 
@@ -137,25 +180,37 @@ class Segments:
             raise ValueError("these segments are on the host only; pass segments.to(device)")
         lengths, prefixes = self.lengths, self.prefixes
         longest = self.longest
+        longest_query = int(lengths.max())
         longest_prefix = int(prefixes.max())
-        if not longest_prefix:
-            return [VarlenCall(None, None, self.index, self.index, longest, longest, True)]
         count = len(lengths)
+        index, late_keys, late_key_offsets = self.index, None, self.index[: count + 1]
+        if self.shared_prompts:
+            sizes = [count + 1, int(lengths.sum() + self.contexts.sum())]
+            index, late_key_offsets, late_keys = index.split([len(index) - sum(sizes), *sizes])
+        if not longest_prefix:
+            return [VarlenCall(None, late_keys, index, late_key_offsets, longest_query, longest, True)]
         prefixed = int(np.count_nonzero(prefixes))
         keys = int(prefixes.sum())
         early = keys - prefixed
         sizes = [count + 1, count + 1, prefixed + 1, prefixed + 1, int(lengths.sum()) - early, early, keys]
-        offsets, late_offsets, early_offsets, key_offsets, late_positions, early_positions, key_positions = (
-            self.index.split(sizes)
-        )
+        _, late_offsets, early_offsets, key_offsets, late_positions, early_positions, key_positions = index.split(sizes)
         return [
-            VarlenCall(late_positions, None, late_offsets, offsets, longest, longest, True),
+            VarlenCall(late_positions, late_keys, late_offsets, late_key_offsets, longest_query, longest, True),
             VarlenCall(
                 early_positions, key_positions, early_offsets, key_offsets, longest_prefix, longest_prefix, False
             ),
         ]
 
     def _index_arrays(self) -> list[np.ndarray]:
+        if not self.shared_prompts:
+            return self._segment_arrays()
+        # Each segment's keys are two ranges: its shared prompt, which may be empty, and the segment itself.
+        starts = np.stack([self.context_starts, self.offsets[:-1]], 1).ravel()
+        sizes = np.stack([self.contexts, self.lengths], 1).ravel()
+        edges = _offsets(sizes)
+        return [*self._segment_arrays(), edges[::2], np.arange(edges[-1]) + np.repeat(starts - edges[:-1], sizes)]
+
+    def _segment_arrays(self) -> list[np.ndarray]:
         offsets, lengths, prefixes = self.offsets, self.lengths, self.prefixes
         if not self.has_prefix:
             return [offsets]
@@ -184,6 +239,11 @@ def segments_from(host: Tensor, index: Tensor | None) -> Segments:
     if segments is None or segments.index is not index:
         segments = vars(host)["_segments"] = Segments(host.detach(), index)
     return segments
+
+
+def _prompt_numbers(continues: np.ndarray) -> np.ndarray:
+    """For each segment, the number of the last segment up to it that is no continuation."""
+    return np.maximum.accumulate(np.where(continues, 0, np.arange(len(continues))))
 
 
 def _offsets(lengths: np.ndarray) -> np.ndarray:

@@ -41,7 +41,8 @@ def pack(examples: Sequence[Example], mesh: Mesh) -> Batch:
         examples = [*examples, padding]
     starts = np.cumsum([0, *(len(example.tokens) for example in examples)])
     offsets = np.concatenate([[0], *(example.offsets[1:] + starts[index] for index, example in enumerate(examples))])
-    segments = Segments.build(offsets, np.concatenate([example.prefixes for example in examples]))
+    continues = np.concatenate([example.contexts > 0 for example in examples])
+    segments = Segments.build(offsets, np.concatenate([example.prefixes for example in examples]), continues)
 
     whole = {
         name: np.concatenate([getattr(example, name) for example in examples])

@@ -13,6 +13,7 @@ from megalm.data.batch import Batch, pack
 from megalm.data.example import Example
 from megalm.distributed.host import HostThread, host_all_reduce
 from megalm.distributed.mesh import Group
+from megalm.models.config import ModelConfig
 from megalm.models.spec import model_flops
 from megalm.training.model import Model
 from megalm.training.objective import Objective
@@ -103,10 +104,16 @@ def load_examples(model: Model, objective: Objective, examples: Sequence[Example
     return _packed(model, _Share([examples[row] for row in _own_rows(table, model.mesh.dp)], table))
 
 
+def example_flops(config: ModelConfig, example: Example) -> float:
+    """A continuation of a shared prompt costs what it would add to that prompt in one sequence."""
+    contexts, scored = example.contexts, int(np.count_nonzero(example.weights))
+    flops = model_flops(config, (contexts + np.diff(example.offsets)).tolist(), scored)
+    return flops - model_flops(config, contexts.tolist(), 0) if contexts.any() else flops
+
+
 def _measure(model: Model, objective: Objective, example: Example) -> list[float]:
     """An example's FLOPs, its tokens, and its weight in each term of the loss."""
-    flops = model_flops(model.config, np.diff(example.offsets).tolist(), int(np.count_nonzero(example.weights)))
-    return [flops, len(example.tokens), *objective.weights(example)]
+    return [example_flops(model.config, example), len(example.tokens), *objective.weights(example)]
 
 
 def _own_rows(table: np.ndarray, dp: Group) -> list[int]:

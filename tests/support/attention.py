@@ -12,6 +12,7 @@ from megalm_kernels.attention.blocked import BLOCKS, DROPOUT_BLOCK
 from megalm_kernels.segments import Segments
 
 BLOCK = BLOCKS[0]
+CONTINUES = None
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 WINDOWS = st.none() | st.sampled_from([1, 2, 3, BLOCK - 1, BLOCK, BLOCK + 1]) | st.integers(1, 200)
@@ -28,17 +29,35 @@ def layouts(draw):
     return layout
 
 
+@st.composite
+def shared_layouts(draw):
+    """Layouts in which some segments have continuations, whose prefix is written as CONTINUES."""
+    lengths = st.lists(st.integers(1, 12) | st.sampled_from([BLOCK, DROPOUT_BLOCK + 1]), max_size=2)
+    layout = []
+    for segment in draw(layouts())[:3]:
+        layout += [segment, *[(length, CONTINUES) for length in draw(lengths) for _ in range(draw(st.integers(1, 2)))]]
+    return [*layout, (draw(st.integers(1, 5)), CONTINUES)]
+
+
 def segments_of(layout):
     lengths, prefixes = zip(*layout, strict=True)
-    return Segments.build(np.cumsum([0, *lengths]), np.array(prefixes))
+    continues = [prefix is CONTINUES for prefix in prefixes]
+    return Segments.build(np.cumsum([0, *lengths]), np.array([prefix or 0 for prefix in prefixes]), continues)
 
 
 def dense_mask(layout, window=None):
-    blocks = [torch.ones(length, length).tril() for length, _ in layout]
-    for block, (_, prefix) in zip(blocks, layout, strict=True):
-        block[:prefix, :prefix] = 1
-    mask = torch.block_diag(*blocks).bool()
-    return mask.tril(window - 1).triu(1 - window) if window else mask
+    mask = torch.block_diag(*(torch.ones(length, length).tril() for length, _ in layout)).bool()
+    positions, start = torch.arange(len(mask)), 0
+    for length, prefix in layout:
+        own = slice(start, start + length)
+        if prefix is not CONTINUES:
+            prompt = own
+            mask[own, own][:prefix, :prefix] = True
+        else:
+            mask[own, prompt] = True
+            positions[own] = prompt.stop + torch.arange(length)
+        start += length
+    return mask & ((positions[:, None] - positions).abs() < window) if window else mask
 
 
 def inputs(layout, heads=4, kv_heads=2, size=8, dtype=torch.float32, device="cpu"):

@@ -2,7 +2,8 @@
 
 These kernels align the causal mask to the upper left, so a segment with a bidirectional prefix takes two calls: all
 queries attend to the prefix's keys, and the suffix attends causally to itself. The two outputs are merged by their
-log-sum-exp, and both backward calls receive the merged output and log-sum-exp.
+log-sum-exp, and both backward calls receive the merged output and log-sum-exp. A shared prompt is merged in likewise,
+from one further call in which the queries of all its continuations attend to its keys.
 
 The memory-efficient kernel's variable-length mode is not used: its forward and backward index dropout's random numbers
 differently, its log-sum-exp takes (segments x longest segment) memory, and its mask and layout differ on ROCm.
@@ -39,6 +40,10 @@ class Batched:
             for run in _runs(segments, q.shape[1], options.dropout)
         )
         out, lse = _concatenate(results, len(q))
+        for start, end, stop in segments.shared_prompts:
+            inputs = q[None, end:stop], k[None, start:end], v[None, start:end]
+            on_prompt = self.kernel_forward(*inputs, False, options.part(len(q) + start))
+            _merge(out[None, end:stop], lse[None, end:stop], *on_prompt)
         return out.contiguous(), lse
 
     def backward(
@@ -57,6 +62,12 @@ class Batched:
             for run in _runs(segments, q.shape[1], options.dropout)
         )
         dq, dk, dv = _concatenate(results, len(q))
+        for start, end, stop in segments.shared_prompts:
+            queries, keys = (None, slice(end, stop)), (None, slice(start, end))
+            inputs = grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries]
+            on_prompt = self.kernel_backward(*inputs, False, options.part(len(q) + start))
+            for total, term in zip((dq[queries], dk[keys], dv[keys]), on_prompt, strict=True):
+                total.add_(term)
         return dq.contiguous(), dk.contiguous(), dv.contiguous()
 
     def _run_forward(self, inputs: list[Tensor], prefix: int, options: Options) -> Sequence[Tensor]:
@@ -64,12 +75,8 @@ class Batched:
         if prefix in (0, q.shape[1]):
             return self.kernel_forward(q, k, v, not prefix, options)
         out, lse = self.kernel_forward(q, k[:, :prefix], v[:, :prefix], False, options)
-        suffix_out, suffix_lse = self.kernel_forward(*(x[:, prefix:] for x in inputs), True, options.part(0))
-        suffix_weight = torch.sigmoid(suffix_lse - lse[:, prefix:]).unsqueeze(3)
-        out[:, prefix:] = torch.lerp(
-            out[:, prefix:].to(suffix_weight.dtype), suffix_out.to(suffix_weight.dtype), suffix_weight
-        )
-        lse[:, prefix:] = torch.logaddexp(lse[:, prefix:], suffix_lse)
+        on_suffix = self.kernel_forward(*(x[:, prefix:] for x in inputs), True, options.part(0))
+        _merge(out[:, prefix:], lse[:, prefix:], *on_suffix)
         return out, lse
 
     def _run_backward(self, inputs: list[Tensor], prefix: int, options: Options) -> Sequence[Tensor]:
@@ -80,6 +87,13 @@ class Batched:
         suffix_dq, suffix_dk, suffix_dv = self.kernel_backward(*(x[:, prefix:] for x in inputs), True, options.part(0))
         dq[:, prefix:].add_(suffix_dq)
         return dq, torch.cat([dk, suffix_dk], 1), torch.cat([dv, suffix_dv], 1)
+
+
+def _merge(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> None:
+    """Updates `out` and `lse` in place with the same queries' attention on further keys."""
+    weight = torch.sigmoid(other_lse - lse).unsqueeze(3)
+    out.copy_(torch.lerp(out.to(weight.dtype), other_out.to(weight.dtype), weight))
+    lse.copy_(torch.logaddexp(lse, other_lse))
 
 
 def _runs(segments: Segments, heads: int, dropout: Dropout) -> Iterator[Run]:
@@ -220,11 +234,14 @@ def _efficient_backward(
 
 def _efficient_takes(segments: Segments, options: Options) -> bool:
     """The kernel has a window only under a causal mask, and only on CUDA."""
-    return options.window is None or not (segments.has_prefix or torch.version.hip)
+    return options.window is None or not (segments.has_prefix or segments.shared_prompts or torch.version.hip)
 
 
 def _efficient_fits(heads: int, segments: Segments, options: Options) -> bool:
-    return not options.dropout.rate or bool(torch.version.hip) or heads * segments.longest**2 <= MAX_DROPOUT_SCORES
+    if not options.dropout.rate or torch.version.hip:
+        return True
+    on_prompts = [(end - start) * (stop - end) for start, end, stop in segments.shared_prompts]
+    return heads * max([segments.longest**2, *on_prompts]) <= MAX_DROPOUT_SCORES
 
 
 def _cudnn_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, options: Options) -> tuple[Tensor, Tensor]:

@@ -67,7 +67,7 @@ class _Blocks:
 
     def _widest(self, run: Run) -> int:
         """An upper bound on the keys that a block sees."""
-        return min(run.length, self.block + self.window * (2 if run.prefix else 1))
+        return min(run.context + run.length, self.block + self.window * (2 if run.prefix else 1))
 
     def _block_scores(self, run: Run) -> int:
         return self.heads * min(self.block, run.length) * self._widest(run)
@@ -96,18 +96,34 @@ class _Blocks:
             copy[..., channels:] = last
         return copy.view(run.rows * self.kv_heads, -1, copy.shape[4])
 
+    def keys(self, run: Run, tokens: Tensor, factor: float = 1.0, last: float | None = None) -> Tensor:
+        """Like `rows`, for keys or values. Each segment's start with those of its shared prompt."""
+        own = self.rows(run, tokens, factor, last)
+        if not run.context:
+            return own
+        return torch.cat([self.rows(_prompt_of(run), tokens, factor, last).repeat(run.rows, 1, 1), own], 1)
+
+    def store_key_gradients(self, run: Run, tokens: Tensor, gradients: Tensor) -> None:
+        """The reverse of `keys`. A shared prompt's own run comes first, so its continuations add to its gradients."""
+        by_head = gradients.view(run.rows, self.kv_heads, -1, 1, tokens.shape[2])
+        self.by_head(run, tokens).copy_(by_head[:, :, run.context :])
+        if run.context:
+            self.by_head(_prompt_of(run), tokens).add_(by_head[:, :, : run.context].sum(0))
+
     def scores(
         self, run: Run, queries: Tensor, keys: Tensor, buffer: _Scratch
     ) -> Iterator[tuple[slice, slice, Tensor]]:
         """Yields each block's slices of `queries` and of `keys`, and the masked product of the two."""
         edges = [*range(0, run.prefix, self.block), *range(run.prefix, run.length, self.block)]
         for first, end in zip(edges, [*edges[1:], run.length], strict=True):
+            rows = slice(first * self.group, end * self.group)
+            first, end = run.context + first, run.context + end
             # The first and the last key that the block's first query could see, if its segment had no ends.
             earliest = first - self.window + 1
             latest = first + self.window - 1 if first < run.prefix else first
             start = max(earliest, 0)
             stop = min(latest + end - first, max(end, run.prefix))
-            rows, columns = slice(first * self.group, end * self.group), slice(start, stop)
+            columns = slice(start, stop)
             scores = buffer.product(queries[:, rows], keys[:, columns].mT)
             height = scores.shape[1]
             if latest < stop:
@@ -116,6 +132,10 @@ class _Blocks:
                 mask = self._too_early[:height, start - earliest : end - first]
                 scores[:, :, : mask.shape[1]].add_(mask)
             yield rows, columns, scores
+
+
+def _prompt_of(run: Run) -> Run:
+    return Run(run.context_start, 1, run.context, 0)
 
 
 def _joined(view: Tensor, parts: list[Tensor]) -> Tensor:
@@ -133,8 +153,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments, options: Option
     lse = blocks.like.new_empty(*q.shape[:2], 1)
     for run in blocks.batches:
         queries = blocks.rows(run, q, options.scale * LOG2_E)
-        keys = blocks.rows(run, k)
-        values = blocks.rows(run, v, 1 / (1 - rate))
+        keys = blocks.keys(run, k)
+        values = blocks.keys(run, v, 1 / (1 - rate))
         outputs, row_maxes, row_sums = [], [], []
         for _, columns, scores in blocks.scores(run, queries, keys, scores_buffer):
             row_maxes.append(scores.amax(2, keepdim=True))
@@ -163,15 +183,17 @@ def backward(
     minus_lse = lse.unsqueeze(2) * -LOG2_E
     # Softmax's backward subtracts rowsum(grad * out) from each row, as in FlashAttention.
     minus_delta = (grad.to(lse.dtype) * out).sum(2, keepdim=True).neg_()
-    dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+    dq = q.new_empty(q.shape)
+    dk, dv = ((blocks.like if segments.shared_prompts else x).new_empty(x.shape) for x in (k, v))
     for run in blocks.batches:
         queries = blocks.rows(run, q, options.scale * LOG2_E, last=blocks.by_head(run, minus_lse))
         grads = blocks.rows(run, grad, 1 / (1 - rate), last=blocks.by_head(run, minus_delta))
-        keys = blocks.rows(run, k, last=1.0)
-        values = blocks.rows(run, v, last=0.0 if masks else 1.0)
+        keys = blocks.keys(run, k, last=1.0)
+        values = blocks.keys(run, v, last=0.0 if masks else 1.0)
         d_queries = []
         # dK and dV are accumulated transposed, because BLAS is slow when the large operand is the transposed one.
-        d_keys, d_values = blocks.like.new_zeros(2, len(keys), size, run.length + ROW_PADDING)[..., : run.length]
+        width = keys.shape[1]
+        d_keys, d_values = blocks.like.new_zeros(2, len(keys), size, width + ROW_PADDING)[..., :width]
         for rows, columns, scores in blocks.scores(run, queries, keys, scores_buffer):
             kept = probs = scores.exp2_()
             d_scores = grad_buffer.product(grads[:, rows], values[:, columns].mT)
@@ -183,11 +205,11 @@ def backward(
             d_values[:, :, columns].add_(keys_buffer.product(grads[:, rows, :size].mT, kept))
             d_keys[:, :, columns].add_(keys_buffer.product(queries[:, rows, :size].mT, d_scores), alpha=1 / LOG2_E)
             d_queries.append(torch.bmm(d_scores, keys[:, columns, :size]))
-        run_dq, run_dk, run_dv = (blocks.by_head(run, x) for x in (dq, dk, dv))
+        run_dq = blocks.by_head(run, dq)
         torch.mul(_joined(run_dq, d_queries), options.scale, out=run_dq)
-        run_dk.copy_(d_keys.mT.view(run_dk.shape))
-        run_dv.copy_(d_values.mT.view(run_dv.shape))
-    return dq, dk, dv
+        blocks.store_key_gradients(run, dk, d_keys.mT)
+        blocks.store_key_gradients(run, dv, d_values.mT)
+    return dq, dk.to(k.dtype), dv.to(v.dtype)
 
 
 BLOCKED = Kernel("blocked attention", forward, backward)

@@ -16,12 +16,13 @@ from megalm_kernels.attention.kernel import Kernel, Options
 from megalm_kernels.probes import cause_of, check_close
 from megalm_kernels.segments import Segments
 
-# Each kind of mask that the kernels treat differently, as offsets and prefixes.
+# Each kind of mask that the kernels treat differently, as the arguments of `Segments.build`.
 MASKS = {
-    "rows": ([0, 256, 512], None),
-    "irregular rows": ([0, 70, 140], None),
-    "documents": ([0, 150, 151, 200], None),
+    "rows": ([0, 256, 512],),
+    "irregular rows": ([0, 70, 140],),
+    "documents": ([0, 150, 151, 200],),
     "prefixes": ([0, 150, 151, 200], [60, 0, 49]),
+    "shared prompts": ([0, 90, 150, 151, 200], [0, 0, 0, 0], [False, True, True, False]),
 }
 PROBE_WINDOW = 20  # Short enough that one key too many shows in the result.
 
@@ -97,8 +98,8 @@ def _calls(needs: AttentionNeeds, inputs: Tensor) -> Iterator[tuple[Segments, Op
     """Small calls of each kind that the model can make. Evaluation has no dropout, and short rows have no window."""
     windows = dict.fromkeys([None, *(min(window, PROBE_WINDOW) for window in needs.windows if window)])
     rates = dict.fromkeys([0.0, needs.dropout])
-    for (offsets, prefixes), window, rate in itertools.product(MASKS.values(), windows, rates):
-        segments = Segments.build(np.array(offsets), prefixes and np.array(prefixes)).to(inputs.device)
+    for mask, window, rate in itertools.product(MASKS.values(), windows, rates):
+        segments = Segments.build(*map(np.array, mask)).to(inputs.device)
         # The scale is not the kernels' default, so that a kernel that ignored it would fail.
         yield segments, Options(1.5 * inputs.shape[2] ** -0.5, window, Dropout(rate, 1))
 

@@ -55,10 +55,12 @@ class Varlen:
             dqs.append(dq)
             if call.keys is None:
                 dk, dv = call_dk.contiguous(), call_dv.contiguous()
-            else:
-                dk.index_add_(0, call.keys, call_dk)
-                dv.index_add_(0, call.keys, call_dv)
-        return _scatter_queries(calls, dqs).contiguous(), dk, dv
+                continue
+            if number == 0:  # A shared prompt's keys get a term from each continuation, so they are summed in fp32.
+                dk, dv = (lse.new_zeros(x.shape) for x in (k, v))
+            dk.index_add_(0, call.keys, call_dk.to(dk.dtype))
+            dv.index_add_(0, call.keys, call_dv.to(dv.dtype))
+        return _scatter_queries(calls, dqs).contiguous(), dk.to(k.dtype), dv.to(v.dtype)
 
 
 def _take(positions: Tensor | None, *tensors: Tensor) -> Sequence[Tensor]:
@@ -107,7 +109,7 @@ def _flash2_backward(
 
 
 def _flash2_fused(q: Tensor, k: Tensor, v: Tensor, segments: Segments, options: Options) -> Tensor | None:
-    if options.dropout.rate or segments.has_prefix:
+    if options.dropout.rate or segments.has_prefix or segments.shared_prompts:
         return None
     if segments.causal_batch is None or segments.longest == 1:
         return _flash2_forward(q, k, v, segments.varlen_calls()[0], options)[0]
