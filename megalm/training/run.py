@@ -23,6 +23,7 @@ from megalm.optim.lr_schedule import LRSchedule, build_lr_schedule
 from megalm.tokenizer.export import export_warnings
 from megalm.tokenizer.resolve import Vocabulary
 from megalm.training.progress import run_end
+from megalm.training.reference import Reference, reference_of
 from megalm.training.start import Origin, Start
 
 S = TypeVar("S", bound=Settings, default=Settings, covariant=True)
@@ -51,6 +52,7 @@ class Run(Generic[S, D]):
     notices: tuple[str, ...]  # Opening lines for the log.
     task: str = ""  # The training command, such as `sft`. Checkpoints and records name it.
     gpu_micro_batch_size: int | None = None  # The micro-batch size if the run turns out to train on GPUs.
+    reference: Reference | None = None  # The language model that the run first started from.
 
     @property
     def layout(self) -> Layout:
@@ -167,6 +169,7 @@ def _build_run(
         resume=start.resume,
         step=start.step,
         notices=(*start.notices, *notes),
+        reference=reference_of(start, vocabulary.added if vocabulary else ()),
     )
 
 

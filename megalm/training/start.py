@@ -2,10 +2,9 @@
 
 import os
 import uuid
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from megalm.checkpoint.load import open_model
 from megalm.checkpoint.run_folder import is_step, peek
@@ -45,13 +44,6 @@ class Start:
         return self.state["settings"].get("seq_length") if self.state else None
 
 
-class Reference(NamedTuple):
-    """The model that a run started from, which PPO measures KL against. Checkpoints record it, but hold no copy."""
-
-    folder: str
-    identity: str
-
-
 def find_start(settings: Settings) -> Start:
     """Finds the model that the run starts or resumes from. Reads only metadata, and changes nothing."""
     start = settings.start
@@ -78,22 +70,6 @@ def find_start(settings: Settings) -> Start:
             "to start afresh when there is none yet, give the same folder as --save."
         )
     return Start(source, architecture or source.config, resume, uuid.uuid4().hex, _origin(name, source))
-
-
-def find_reference(settings: Settings, start: Start, recorded: Reference | None) -> Reference:
-    """Locates the reference model. `recorded` is the one that a resumed run's checkpoint names."""
-    if recorded is None:
-        if start.source is None or start.source.config.num_labels:
-            raise UserError("this task improves a language model. Give one with --init-from, such as `megalm sft`'s.")
-        return Reference(str(start.source.folder), start.source.identity)
-    for name in filter(None, (recorded.folder, settings.start.init_from)):
-        with suppress(UserError):
-            if (source := open_model(name)).identity == recorded.identity:
-                return Reference(str(source.folder), source.identity)
-    raise UserError(
-        f"the model that this run started from, and measures KL against, is no longer in {recorded.folder}. "
-        "Give its new place as --init-from."
-    )
 
 
 def _origin(name: str, source: ModelSource) -> State:

@@ -14,7 +14,7 @@ from torch import Tensor
 from megalm.checkpoint.load import open_model
 from megalm.checkpoint.recovery import verify_checksums
 from megalm.checkpoint.source import ModelSource
-from megalm.config.settings import Settings
+from megalm.config.frozen import frozen_settings
 from megalm.data.batch import Batch
 from megalm.data.example import Example
 from megalm.data.pretraining.corpus import EvalSet
@@ -22,8 +22,9 @@ from megalm.models.config import ModelConfig
 from megalm.training.loader import Loader
 from megalm.training.model import Model, warm_start
 from megalm.training.objective import Loss, Metrics, NextToken, Objective, Sums
+from megalm.training.reference import required
 from megalm.training.run import D, Run, S, without_dropout
-from megalm.training.start import Reference, State
+from megalm.training.start import State
 from megalm.training.step import Outcome, forward_only, read_sums, train_step
 
 Split = Literal["valid", "test"]
@@ -116,10 +117,11 @@ class Task(Objective, Generic[S, D]):
 
     # Further models
 
-    def reference_model(self, reference: Reference, settings: Settings | None = None) -> Model:
-        """A frozen copy of the model that the run started from, without dropout. `find_reference` locates it."""
-        model = Model(without_dropout(self.run.config), settings or self.settings, self.model.mesh, frozen=True)
-        return self.load_weights(model, reference.folder, self.run.vocabulary.added)
+    def reference_model(self) -> Model:
+        """The model that the run started from, frozen and without dropout. See `RowRecipe.needs_reference`."""
+        reference = required(self.run.reference)
+        model = Model(without_dropout(self.run.config), frozen_settings(self.settings), self.model.mesh, frozen=True)
+        return self.load_weights(model, reference.folder, reference.new_tokens)
 
     def load_weights(self, model: Model, folder: str, new_tokens: tuple[int, ...] = ()) -> Model:
         """Fills another model from a checkpoint or a Hugging Face folder, as --init-from fills the main one."""

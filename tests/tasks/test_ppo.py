@@ -15,10 +15,11 @@ import transformers
 from megalm.checkpoint.format import open_step
 from megalm.checkpoint.load import open_model
 from megalm.cli.parser import parse
+from megalm.config.frozen import frozen_settings
 from megalm.distributed.sharding import TensorShard
 from megalm.errors import UserError
 from megalm.models.spec import global_shapes
-from megalm.tasks.rl.ppo.config import PpoSettings, frozen_settings
+from megalm.tasks.rl.ppo.config import PpoSettings
 from megalm.tasks.rl.ppo.data import read_prompt
 from megalm.tasks.rl.ppo.task import PPO
 from megalm.tasks.rl.rewards import call_function

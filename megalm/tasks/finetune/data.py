@@ -13,6 +13,7 @@ from typing_extensions import TypeVar
 
 from megalm.checkpoint.load import open_model
 from megalm.config.flags import flag_name, non_default, with_flags_set
+from megalm.config.frozen import frozen_settings
 from megalm.config.validation import check_backend
 from megalm.data.cache import open_cache
 from megalm.data.readers.inputs import check_dataset_flags, notes_of, split_of
@@ -26,6 +27,7 @@ from megalm.tasks.finetune.preview import Decoder, ScoredText, preview_lines, sc
 from megalm.tokenizer.load import Tokenizer
 from megalm.tokenizer.resolve import Vocabulary, checkpoint_files, generation_stop_tokens, prompt_bos, resolve_tokenizer
 from megalm.training.ownership import claim_outputs
+from megalm.training.reference import locate_reference, required
 from megalm.training.run import Recipe, Run, resolve_run
 from megalm.training.start import Start, State, find_start
 
@@ -178,6 +180,10 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
         """More rows to encode, for `run.data.extra`."""
         return {}
 
+    def needs_reference(self, settings: FlagsT) -> bool:
+        """Whether the task calls `reference_model`. That model is then located before any row is read."""
+        return False
+
     def resources(self, run: Run[FlagsT], start: Start, tokenizer: Tokenizer | None) -> ResourcesT:
         """Whatever else the ranks need, for `run.data.resources`. It is resolved before any row is read."""
         return cast(ResourcesT, None)
@@ -216,6 +222,9 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
             raise UserError("there is no data. Give --train-data.")
         tokenizer, vocabulary = open_tokenizer(settings, start, self.has_prompts)
         outline = claim_outputs(self.outline(settings, start, world, vocabulary), start, self.name)
+        if self.needs_reference(settings):
+            check_backend(frozen_settings(outline.settings))
+            outline = replace(outline, reference=locate_reference(required(outline.reference), settings))
         data = self._encode(settings, outline, tokenizer, self.resources(outline, start, tokenizer))
         first = (data.train or next(iter(data.evaluation.values()))).rows[0]
         data.lines.extend(Decoder(tokenizer).first_example(self.scored_texts(first)))

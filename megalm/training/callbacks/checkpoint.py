@@ -47,6 +47,7 @@ def _save(trainer: Trainer, checkpointer: Checkpointer) -> None:
             "run": run.id,
             "task": run.task,
             "origin": run.origin,
+            "reference": asdict(run.reference) if run.reference else None,
             "progress": asdict(progress),
             "optimizer_step": task.model.backend.optimizer_step(),
             "data": task.position(progress.samples),

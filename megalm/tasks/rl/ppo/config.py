@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
 
-from megalm.config.flags import flag, flag_name, flag_values, non_default, with_flags_set
+from megalm.config.flags import flag, flag_name, flag_values, non_default
+from megalm.config.frozen import FrozenFlags
 from megalm.config.settings import OptimizerFlags
 from megalm.errors import UserError
 from megalm.tasks.finetune.config import FinetuneSettings, SampleFlags, check_evaluated
@@ -70,15 +70,6 @@ class PpoFlags:
 
 
 @dataclass(frozen=True)
-class FrozenFlags:
-    """The frozen reference and reward models."""
-
-    frozen_dtype: Literal["bf16", "fp16", "fp32"] | None = flag(None, "the frozen models' dtype (default: the run's)")
-    shard_frozen: bool | None = flag(None, "shard the frozen models with ZeRO-3 (default: at --zero-stage 3)")
-    offload_frozen: bool | None = flag(None, "offload the frozen models to the CPU (default: --offload-parameters)")
-
-
-@dataclass(frozen=True)
 class PpoOptimizerFlags(OptimizerFlags):
     """Optimizer."""
 
@@ -105,21 +96,6 @@ class PpoSettings(FinetuneSettings):
                 raise UserError(f"PPO must train on the probabilities that it sampled from. Drop {flag_name(name)}.")
         if self.scoring.kl_target and 5 * self.scoring.kl_horizon <= run.global_batch_size:
             raise UserError(f"this --kl-horizon can turn --kl-coef negative. Use {run.global_batch_size} or more.")
-
-
-def frozen_settings(settings: PpoSettings) -> PpoSettings:
-    """The reference and reward models' settings, derived from the policy's resolved settings."""
-    flags, layout = settings.frozen, settings.layout
-    sharded = layout.zero_stage == 3 if flags.shard_frozen is None else flags.shard_frozen
-    return with_flags_set(
-        settings,
-        zero_stage=3 if sharded else 0,
-        deepspeed=sharded,
-        deepspeed_config=layout.deepspeed_config if layout.zero_stage == 3 else None,
-        offload_optimizer=False,
-        offload_parameters=layout.offload_parameters if flags.offload_frozen is None else flags.offload_frozen,
-        **{name: name == flags.frozen_dtype for name in ("bf16", "fp16", "fp32") if flags.frozen_dtype},
-    )
 
 
 SETTINGS = PpoSettings

@@ -11,7 +11,7 @@ from megalm.checkpoint.format import open_step
 from megalm.checkpoint.load import open_model
 from megalm.checkpoint.source import ModelSource
 from megalm.config.flags import with_flags_set
-from megalm.config.validation import check_backend, resolve_layout
+from megalm.config.validation import resolve_layout
 from megalm.data.rows.conversation import Conversation, Message
 from megalm.data.rows.dataset import Arrays
 from megalm.data.rows.encode import Dropped, Encoded, Fields, MalformedRow
@@ -25,12 +25,13 @@ from megalm.models.spec import balanced_layers
 from megalm.tasks.finetune.data import RowRecipe
 from megalm.tasks.finetune.encoder import TextEncoder
 from megalm.tasks.finetune.preview import ScoredText
-from megalm.tasks.rl.ppo.config import PpoSettings, frozen_settings
+from megalm.tasks.rl.ppo.config import PpoSettings
 from megalm.tasks.rl.rewards import Prompt, check_function
 from megalm.tokenizer.load import Tokenizer, tokenizer_in
 from megalm.tokenizer.resolve import prompt_bos, with_bos
+from megalm.training.reference import Reference, required
 from megalm.training.run import Run, without_dropout
-from megalm.training.start import Reference, Start, find_reference
+from megalm.training.start import Start
 
 VERSION = 2
 VALUE = "value"  # The value model's name in a checkpoint.
@@ -127,7 +128,7 @@ def resolve_models(run: Run[PpoSettings], start: Start, tokenizer: Tokenizer | N
     if saved is None:
         raise UserError("that checkpoint is not of a PPO run. Give it as --init-from, with a new --save folder.")
     _check_run(run, tokenizer)
-    reference = find_reference(settings, start, Reference(saved["folder"], saved["reference"]) if saved else None)
+    reference = required(run.reference)
     reward, lines = None, []
     if scoring.reward_model:
         reward = open_model(scoring.reward_model)
@@ -135,9 +136,8 @@ def resolve_models(run: Run[PpoSettings], start: Start, tokenizer: Tokenizer | N
     elif scoring.reward_function:
         check_function(scoring.reward_function)
 
-    folder = str(Path(reference.folder).resolve())
     reward_identity = reward.identity if reward else scoring.reward_function
-    identities = {"reference": reference.identity, "folder": folder, "reward": reward_identity}
+    identities = {"reference": reference.identity, "folder": reference.folder, "reward": reward_identity}
     if saved and saved["reward"] != identities["reward"]:
         if not settings.data.allow_data_change:
             raise UserError(
@@ -169,7 +169,6 @@ def _check_run(run: Run[PpoSettings], tokenizer: Tokenizer | None) -> None:
         raise UserError("the model has no end token to miss. Give --eod-token, or --missing-eos-penalty none.")
     if tokenizer is None and (settings.scoring.reward_function or settings.samples.samples_dir):
         raise UserError("--reward-function and --samples-dir need text, and so a tokenizer. Give --tokenizer-model.")
-    check_backend(frozen_settings(settings))
 
 
 def _check_reward(run: Run[PpoSettings], reward: ModelSource, tokenizer: Tokenizer | None) -> list[str]:
@@ -209,6 +208,9 @@ class PpoRecipe(RowRecipe[PpoSettings, PPOModels]):
 
     def configure(self, settings: PpoSettings, config: ModelConfig) -> ModelConfig:
         return without_dropout(super().configure(settings, config))
+
+    def needs_reference(self, settings: PpoSettings) -> bool:
+        return True
 
     def resources(self, run: Run[PpoSettings], start: Start, tokenizer: Tokenizer | None) -> PPOModels:
         return resolve_models(run, start, tokenizer)

@@ -11,6 +11,7 @@ import torch
 from megalm.checkpoint.format import open_step
 from megalm.checkpoint.source import ModelSource
 from megalm.config.flags import with_flags_set
+from megalm.config.frozen import frozen_settings
 from megalm.data.batch import to_device
 from megalm.data.example import Example
 from megalm.data.rows.dataset import in_epochs
@@ -21,7 +22,7 @@ from megalm.metrics.samples import NAMES
 from megalm.models.spec import parameter_count
 from megalm.tasks.finetune.data import RowData
 from megalm.tasks.finetune.task import Finetune
-from megalm.tasks.rl.ppo.config import PpoSettings, frozen_settings
+from megalm.tasks.rl.ppo.config import PpoSettings
 from megalm.tasks.rl.ppo.data import VALUE, ModelPlan, PPOModels, read_prompt
 from megalm.tasks.rl.ppo.loss import Advantages, PolicyLoss, ValueLoss, adapt_kl_coef, compute_advantages, value_example
 from megalm.tasks.rl.rewards import Prompt, RewardFunction
@@ -67,7 +68,7 @@ class Models:
             assert plans.tokenizer and settings.scoring.reward_function
             self.reward = RewardFunction(settings.scoring.reward_function, plans.tokenizer, stops, self.mesh)
             self.reward([], [])  # Imports the function, so that a broken module fails before the first rollout.
-        self.reference = task.reference_model(plans.reference, frozen)
+        self.reference = task.reference_model()
         self.value = self._model(plans.value, settings, frozen=settings.training.skip_train)
         if checkpoint:
             self.value.load(open_step(checkpoint.folder, VALUE), moments=True)
