@@ -21,14 +21,15 @@ class Run(NamedTuple):
     rows: int
     length: int
     prefix: int
-    context: int = 0  # The length of the shared prompt that the segments continue, if any,
-    context_start: int = 0  # and its first token.
 
     def split(self, max_rows: int) -> Iterator[Run]:
         """The same segments in runs of at most `max_rows`, and at least one."""
         step = max(1, max_rows)
         for first in range(0, self.rows, step):
             yield self._replace(start=self.start + first * self.length, rows=min(step, self.rows - first))
+
+
+NO_PROMPT = Run(0, 1, 0, 0)
 
 
 class SharedPrompt(NamedTuple):
@@ -139,7 +140,7 @@ class Segments:
     @cached_property
     def scores_per_run(self) -> float:
         """The mean number of one head's causal scores in a run."""
-        return sum(run.rows * run.length * (run.length / 2 + run.context) for run in self._runs) / len(self._runs)
+        return float(self.lengths @ (self.lengths / 2 + self.contexts)) / len(self._runs)
 
     @cached_property
     def has_prefix(self) -> bool:
@@ -154,12 +155,22 @@ class Segments:
     def runs(self) -> Iterator[Run]:
         return iter(self._runs)
 
+    def prompt_of(self, run: Run) -> Run:
+        """The shared prompt that the run's segments continue. Its length is 0 if they continue none."""
+        return self._prompts.get(run.start, NO_PROMPT)
+
+    @cached_property
+    def _prompts(self) -> dict[int, Run]:
+        """Each continuation's prompt, by the continuation's first token."""
+        rows = np.stack([self.offsets[:-1], self.context_starts, self.contexts], 1)[self.contexts > 0]
+        return {first: Run(start, 1, length, 0) for first, start, length in rows.tolist()}
+
     @cached_property
     def _runs(self) -> list[Run]:
         kinds = np.stack([self.lengths, self.prefixes, self.contexts, self.context_starts * (self.contexts > 0)], 1)
         changes = np.flatnonzero((kinds[1:] != kinds[:-1]).any(1)) + 1
         edges = pairwise([0, *changes.tolist(), len(kinds)])
-        return [Run(int(self.offsets[first]), end - first, *kinds[first].tolist()) for first, end in edges]
+        return [Run(int(self.offsets[first]), end - first, *kinds[first, :2].tolist()) for first, end in edges]
 
     def host_index(self) -> Tensor:
         """The int32 index arrays that `to` copies to a GPU, concatenated on the CPU."""

@@ -50,6 +50,7 @@ class _Blocks:
         self.heads = q.shape[1]
         self.kv_heads = k.shape[1]
         self.group = self.heads // self.kv_heads
+        self.prompt_of = segments.prompt_of
         self.window = options.window or segments.longest
         self.block = DROPOUT_BLOCK if options.dropout.rate else self._best_block(segments, q.shape[2])
         self.batches = [
@@ -67,7 +68,7 @@ class _Blocks:
 
     def _widest(self, run: Run) -> int:
         """An upper bound on the keys that a block sees."""
-        return min(run.context + run.length, self.block + self.window * (2 if run.prefix else 1))
+        return min(self.prompt_of(run).length + run.length, self.block + self.window * (2 if run.prefix else 1))
 
     def _block_scores(self, run: Run) -> int:
         return self.heads * min(self.block, run.length) * self._widest(run)
@@ -99,25 +100,28 @@ class _Blocks:
     def keys(self, run: Run, tokens: Tensor, factor: float = 1.0, last: float | None = None) -> Tensor:
         """Like `rows`, for keys or values. Each segment's start with those of its shared prompt."""
         own = self.rows(run, tokens, factor, last)
-        if not run.context:
+        prompt = self.prompt_of(run)
+        if not prompt.length:
             return own
-        return torch.cat([self.rows(_prompt_of(run), tokens, factor, last).repeat(run.rows, 1, 1), own], 1)
+        return torch.cat([self.rows(prompt, tokens, factor, last).repeat(run.rows, 1, 1), own], 1)
 
     def store_key_gradients(self, run: Run, tokens: Tensor, gradients: Tensor) -> None:
         """The reverse of `keys`. A shared prompt's own run comes first, so its continuations add to its gradients."""
         by_head = gradients.view(run.rows, self.kv_heads, -1, 1, tokens.shape[2])
-        self.by_head(run, tokens).copy_(by_head[:, :, run.context :])
-        if run.context:
-            self.by_head(_prompt_of(run), tokens).add_(by_head[:, :, : run.context].sum(0))
+        prompt = self.prompt_of(run)
+        self.by_head(run, tokens).copy_(by_head[:, :, prompt.length :])
+        if prompt.length:
+            self.by_head(prompt, tokens).add_(by_head[:, :, : prompt.length].sum(0))
 
     def scores(
         self, run: Run, queries: Tensor, keys: Tensor, buffer: _Scratch
     ) -> Iterator[tuple[slice, slice, Tensor]]:
         """Yields each block's slices of `queries` and of `keys`, and the masked product of the two."""
+        context = self.prompt_of(run).length
         edges = [*range(0, run.prefix, self.block), *range(run.prefix, run.length, self.block)]
         for first, end in zip(edges, [*edges[1:], run.length], strict=True):
             rows = slice(first * self.group, end * self.group)
-            first, end = run.context + first, run.context + end
+            first, end = context + first, context + end
             # The first and the last key that the block's first query could see, if its segment had no ends.
             earliest = first - self.window + 1
             latest = first + self.window - 1 if first < run.prefix else first
@@ -132,10 +136,6 @@ class _Blocks:
                 mask = self._too_early[:height, start - earliest : end - first]
                 scores[:, :, : mask.shape[1]].add_(mask)
             yield rows, columns, scores
-
-
-def _prompt_of(run: Run) -> Run:
-    return Run(run.context_start, 1, run.context, 0)
 
 
 def _joined(view: Tensor, parts: list[Tensor]) -> Tensor:
