@@ -88,8 +88,7 @@ IDLE_WITH_A_VALUE = """
     check_weight_hash_across_dp_replicas_interval
 """
 IDLE_WITH_VALUES = """
-    recompute_modules offload_modules cuda_graph_scope cp_comm_type hierarchical_context_parallel_sizes
-    high_priority_stream_groups profile_ranks
+    recompute_modules offload_modules cuda_graph_scope high_priority_stream_groups profile_ranks
 """
 
 # Flags that are accepted with only the value that describes megalm: that value, and why no other will do.

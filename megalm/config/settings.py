@@ -210,6 +210,14 @@ class LayoutFlags:
     tp: int = flag(1, "tensor-parallel size", aliases=("tensor-model-parallel-size",), least=1)
     pp: int = flag(1, "pipeline-parallel size", aliases=("pipeline-model-parallel-size",), least=1)
     cp: int = flag(1, "context-parallel size: ranks per sequence", aliases=("context-parallel-size",), least=1)
+    cp_comm_type: tuple[Literal["a2a", "p2p", "a2a+p2p", "allgather", "all_gather"], ...] = flag(
+        (),
+        "how CP ranks attend: a2a is Ulysses, p2p is ring attention, and a2a+p2p is a ring of Ulysses groups; "
+        "allgather runs as p2p (default: by the heads and the sequence length)",
+    )
+    hierarchical_context_parallel_sizes: tuple[int, ...] = flag(
+        (), "for a2a+p2p, the size of a Ulysses group and of the ring (default: Ulysses inside 8 ranks)", least=1
+    )
     dp: int | None = flag(None, "data-parallel size (default: as large as the launcher's ranks allow)", least=1)
     ep: int = flag(
         1,

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import TypeVar
 
+from megalm.config.context_parallel import check_context_parallel, splits_heads
 from megalm.config.deepspeed import apply_deepspeed_config
 from megalm.config.experts import check_balancing
 from megalm.config.flags import flag_name, flag_values, non_default, with_flags_set
@@ -92,12 +93,6 @@ def _zero(layout: LayoutFlags, dp: int) -> tuple[int, bool]:
     return stage, deepspeed
 
 
-def splits_heads(model: ModelConfig, ranks: int) -> bool:
-    """Whether each rank gets whole query heads, and either whole KV heads or a copy of just one."""
-    groups = model.num_query_groups
-    return model.num_attention_heads % ranks == 0 and (groups % ranks == 0 or ranks % groups == 0)
-
-
 def _check_heads(layout: LayoutFlags, model: ModelConfig) -> None:
     heads = f"--num-attention-heads {model.num_attention_heads}"
     if model.num_query_groups != model.num_attention_heads:
@@ -105,9 +100,7 @@ def _check_heads(layout: LayoutFlags, model: ModelConfig) -> None:
     fitting = [n for n in range(1, model.num_attention_heads + 1) if splits_heads(model, n)]
     if layout.tp not in fitting:
         raise UserError(f"--tp {layout.tp} does not divide {heads}. Use --tp {_either(fitting)}.")
-    if layout.tp * layout.cp not in fitting:
-        options = _either(n // layout.tp for n in fitting if n % layout.tp == 0)
-        raise UserError(f"--tp {layout.tp} x --cp {layout.cp} does not divide {heads}. Use --cp {options}.")
+    check_context_parallel(layout, model)
 
 
 def _check_ep(layout: LayoutFlags, model: ModelConfig, dp: int, dp_grows: bool, deepspeed: bool) -> None:

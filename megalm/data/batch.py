@@ -4,18 +4,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from megalm.data.example import Example
 from megalm.distributed.context_parallel import local_tokens
-from megalm.distributed.mesh import Mesh
+from megalm.distributed.mesh import Mesh, to_device
 from megalm_kernels import Segments
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Concatenated examples. The tensors hold this CP rank's slice, and `segments` describes the whole sequence."""
+    """Concatenated examples. The tensors hold this CP rank's tokens, and `segments` describes the whole sequence."""
 
     tokens: Tensor
     targets: Tensor
@@ -70,8 +69,3 @@ def _extras(examples: Sequence[Example], starts: np.ndarray, own: slice) -> Iter
         yield name, np.concatenate([example.labels[name] for example in examples])
     for name in examples[0].marks:
         yield name, np.concatenate([example.marks[name] + starts[number] for number, example in enumerate(examples)])
-
-
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

@@ -82,6 +82,13 @@ def uneven_all_to_all(tensor: Tensor, group: Group, sent: list[int], received: l
     return Pending(out, group, work)
 
 
+def ring_shift(tensor: Tensor, group: Group) -> Pending:
+    """Sends to the next rank and receives from the previous one. As one collective, that cannot deadlock on NCCL."""
+    sent, received = [0] * group.size, [0] * group.size
+    sent[(group.rank + 1) % group.size] = received[group.rank - 1] = len(tensor)
+    return uneven_all_to_all(tensor, group, sent, received)
+
+
 def broadcast(tensor: Tensor, group: Group, source: int) -> Pending:
     if group.size == 1:
         return Pending(tensor, group)

@@ -14,6 +14,7 @@ class Layout:
     pp: int = 1
     sequence_parallel: bool = False
     ep: int = 1  # Adds no ranks: a stage's TP x CP x DP ranks are also counted as EP x EDP.
+    ring: int = 1  # Adds no ranks: the CP ranks form a ring of so many Ulysses groups.
 
     @property
     def world(self) -> int:
@@ -23,6 +24,18 @@ class Layout:
     def edp(self) -> int:
         """The number of a stage's ranks that hold the same experts."""
         return self.tp * self.cp * self.dp // self.ep
+
+    @property
+    def ulysses(self) -> int:
+        """The number of neighbouring CP ranks that split the heads between them around attention."""
+        return self.cp // self.ring
+
+    @property
+    def cp_strategy(self) -> str:
+        """The strategy of context parallelism, in words."""
+        if self.ring > 1 and self.ulysses > 1:
+            return f"Ulysses {self.ulysses} x ring attention {self.ring}"
+        return "ring attention" if self.ring > 1 else "Ulysses"
 
     def size(self, *axes: str) -> int:
         """The number of ranks in a group along these axes."""
@@ -49,3 +62,13 @@ class Layout:
     def edp_groups(self) -> list[tuple[int, ...]]:
         """The ranks that hold the same experts."""
         return [stage[place :: self.ep] for stage in self.groups("tp", "cp", "dp") for place in range(self.ep)]
+
+
+def neighbours(groups: list[tuple[int, ...]], size: int) -> list[tuple[int, ...]]:
+    """Cuts each group into runs of `size` members."""
+    return [ranks[first : first + size] for ranks in groups for first in range(0, len(ranks), size)]
+
+
+def counterparts(groups: list[tuple[int, ...]], size: int) -> list[tuple[int, ...]]:
+    """The members of each group that have the same place in their runs of `neighbours`."""
+    return [ranks[place::size] for ranks in groups for place in range(size)]

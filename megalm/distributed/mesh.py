@@ -4,15 +4,18 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from itertools import count
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.distributed_c10d import _resolve_process_group
 
-from megalm.distributed.layout import AXES, Layout
+from megalm.distributed.layout import AXES, Layout, counterparts, neighbours
 from megalm.distributed.sharding import EDP, EPRank, TPRank
 
 # A pipeline receive is posted early, and its kernel then holds this many multiprocessors until the data arrives.
@@ -80,6 +83,8 @@ class Mesh:
     host: Group  # All ranks over gloo, for decisions that must not wait for the device.
     tp: Group
     cp: Group
+    ulysses: Group  # The neighbouring CP ranks that split the heads around attention. Without a ring it is `cp`.
+    ring: Group  # The CP ranks that pass keys and values round, one from each Ulysses group.
     dp: Group
     pp: Group
     dp_cp: Group  # The ranks that hold the same parameters.
@@ -96,6 +101,10 @@ class Mesh:
     @property
     def ep_rank(self) -> EPRank:
         return EPRank(self.ep.rank, self.ep.size)
+
+    def without_ulysses(self) -> "Mesh":
+        """The same ranks with all CP ranks in one ring, which suits a model with any number of heads."""
+        return replace(self, layout=replace(self.layout, ring=self.cp.size), ulysses=Group(), ring=self.cp)
 
     def group(self, *axes: str) -> Group:
         """The ranks that differ from this one only along these axes."""
@@ -130,6 +139,8 @@ def build_mesh(layout: Layout, device: torch.device, kv_heads: int, timeout: tim
     dp_cp = own_group("dp_cp", layout.groups("cp", "dp"))
     # Nothing else runs during Muon's all-to-alls, so they can use another role's communicator if it has the same ranks.
     stage = next((group for group in (tp, dp_cp, world) if group.size == layout.size("tp", "cp", "dp")), None)
+    cp_groups = layout.groups("cp")
+    cp = own_group("cp", cp_groups)
     return Mesh(
         layout=layout,
         device=device,
@@ -137,7 +148,9 @@ def build_mesh(layout: Layout, device: torch.device, kv_heads: int, timeout: tim
         world=world,
         host=host_group(layout.world, timeout),
         tp=tp,
-        cp=own_group("cp", layout.groups("cp")),
+        cp=cp,
+        ulysses=own_group("ulysses", neighbours(cp_groups, layout.ulysses)) if layout.ring > 1 else cp,
+        ring=own_group("ring", counterparts(cp_groups, layout.ulysses)) if layout.ulysses > 1 else cp,
         dp=own_group("dp", layout.groups("dp")),
         pp=own_group("pp", layout.groups("pp")),
         dp_cp=dp_cp,
@@ -155,6 +168,17 @@ def host_group(world: int, timeout: timedelta | None) -> Group:
         return Group(role="host")
     handle = dist.new_group(list(range(world)), timeout=timeout, backend="gloo", group_desc="host")
     return Group(tuple(range(world)), dist.get_rank(), handle, role="host")
+
+
+def group_named(name: Any) -> Group:
+    """A group from the name of its handle, which is the form in which a custom operator can take it."""
+    handle = _resolve_process_group(name)
+    return Group(tuple(dist.get_process_group_ranks(handle)), handle.rank(), handle)
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array).contiguous()
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def nccl_options(role: str, timeout: timedelta | None) -> Any:

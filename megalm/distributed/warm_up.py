@@ -17,6 +17,7 @@ from megalm.distributed.collectives import (
     broadcast,
     receive,
     reduce_scatter,
+    ring_shift,
     send,
 )
 from megalm.distributed.host import host_barrier
@@ -34,7 +35,7 @@ COLLECTIVES: dict[str, tuple[Callable[[Tensor, Group], Pending], ...]] = {
     "world": (all_reduce,),
     "tp": (all_reduce, all_gather, reduce_scatter),
     "kv": (all_reduce,),
-    "cp": (all_reduce, all_gather, all_to_all),
+    "cp": (all_reduce, all_gather),
     "dp_cp": (all_reduce, all_gather, reduce_scatter),
     "ep": (all_to_all, all_gather),
     "edp": (all_reduce, all_gather, reduce_scatter),
@@ -53,6 +54,9 @@ def warm_up(mesh: Mesh, *, tied: bool = False, circular: bool = False, muon: boo
     for holders in (mesh.dp_cp_tp, mesh.edp):
         if muon and holders.size > 1:
             _run([all_to_all], holders, mesh)
+    for exchange, group in ((all_to_all, mesh.ulysses), (ring_shift, mesh.ring)):
+        if group.size > 1:
+            _run([exchange], group, mesh)
     _exchange_with_neighbours(mesh, circular)
     if mesh.device.type == "cuda":
         torch.cuda.empty_cache()

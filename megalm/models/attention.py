@@ -1,12 +1,14 @@
 """Self-attention with grouped KV heads, QK-norm and rotary embeddings."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from megalm.distributed.context_parallel import ulysses_attention
+from megalm.distributed.context_parallel.ring import ring_attention
+from megalm.distributed.context_parallel.ulysses import ulysses_attention
 from megalm.distributed.tensor_parallel import BuildContext, ColumnParallelLinear, RowParallelLinear
 from megalm.models.blocks import AttentionSpec
 from megalm.models.moe.router import Routing
@@ -44,6 +46,10 @@ class Attention(nn.Module):
         self.out = RowParallelLinear(build / "out", spec.output_bias)
         main_grad = (build / "out").main_grad()
         self.wgrad_store = main_grad.wgrad_store if main_grad else None
+        self.ring = None
+        if build.mesh.ring.size > 1:  # Where there are all-to-alls, they overlap the postponed wgrads.
+            wgrads = self.wgrad_store if build.mesh.ulysses.size == 1 else None
+            self.ring = partial(ring_attention, ring=build.mesh.ring, wgrads=wgrads)
 
     def forward(self, hidden: Tensor, context: AttentionContext) -> Tensor:
         q, k, v = self._split_heads(self.qkv(hidden), context.angles)
@@ -54,7 +60,7 @@ class Attention(nn.Module):
             assert context.segments is not None
             dropout = self.spec.dropout if self.training else 0.0
             return self.kernels.attention(
-                q, k, v, context.segments, dropout, context.dropout_seed, window=self.spec.window
+                q, k, v, context.segments, dropout, context.dropout_seed, window=self.spec.window, strategy=self.ring
             )
 
         return self.out(ulysses_attention(attend, q, k, v, self.mesh, self.wgrad_store).flatten(1))

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+from megalm.config.context_parallel import splits_heads
 from megalm.config.flags import flag_values, with_flags_set
-from megalm.config.validation import check_backend, resolve_settings, splits_heads
+from megalm.config.validation import check_backend, resolve_settings
 from megalm.distributed.layout import Layout
 from megalm.errors import UserError
 from megalm.models.spec import balanced_layers

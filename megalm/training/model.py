@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from megalm.checkpoint.source import BAND, ModelSource
 from megalm.checkpoint.upcycle import upcycled
+from megalm.config.context_parallel import splits_heads
 from megalm.config.settings import Settings
 from megalm.distributed.expert_parallel import experts_for_decoding
 from megalm.distributed.host import on_all_ranks
@@ -45,6 +46,8 @@ class Model:
         """
         self.config = config
         self.settings = settings
+        if not splits_heads(config, mesh.tp.size * mesh.ulysses.size):  # The mesh was made for another model's heads.
+            mesh = mesh.without_ulysses()
         self.mesh = mesh
         self.dtype = (
             torch.bfloat16 if settings.training.bf16 else torch.float16 if settings.training.fp16 else torch.float32
@@ -109,7 +112,8 @@ class Model:
 
     def decoding_module(self) -> Transformer:
         """The same parameters without SP, CP, dropout or compilation. Use it inside `backend.gathered()`."""
-        mesh = replace(self.mesh, layout=replace(self.mesh.layout, sequence_parallel=False), cp=Group())
+        layout = replace(self.mesh.layout, sequence_parallel=False)
+        mesh = replace(self.mesh, layout=layout, cp=Group(), ulysses=Group(), ring=Group())
         provider = ParameterProvider({**self.backend.parameters, **self._experts_for_decoding()})
         build = BuildContext(mesh, self.decoding_kernels, provider, buffers=self.buffers)
         return Transformer(self.spec, build, self.stages.values(), MemoryOptions()).eval()
@@ -143,7 +147,7 @@ class Model:
     def _attention_needs(self) -> AttentionNeeds:
         config = self.config
         return AttentionNeeds(
-            heads=config.num_attention_heads // (self.mesh.tp.size * self.mesh.cp.size),
+            heads=config.num_attention_heads // (self.mesh.tp.size * self.mesh.ulysses.size),
             group=config.num_attention_heads // config.num_query_groups,
             head_size=config.kv_channels,
             windows={layer.attention.window for layer in self.spec.layer_kinds},

@@ -10,6 +10,7 @@ from typing_extensions import TypeVar  # typing's own TypeVar has defaults only 
 from megalm.checkpoint.hf.names import check_exportable
 from megalm.checkpoint.upcycle import upcycling_notices, with_experts_of
 from megalm.config import deepspeed
+from megalm.config.context_parallel import context_parallel_notices, ring_size
 from megalm.config.experts import expert_notices
 from megalm.config.flags import with_flags_set
 from megalm.config.model import differences, resolve_model
@@ -57,7 +58,8 @@ class Run(Generic[S, D]):
     @property
     def layout(self) -> Layout:
         flags = self.settings.layout
-        return Layout(flags.tp, flags.cp, flags.dp or 1, flags.pp, flags.sequence_parallel and flags.tp > 1, flags.ep)
+        layout = Layout(flags.tp, flags.cp, flags.dp or 1, flags.pp, flags.sequence_parallel and flags.tp > 1, flags.ep)
+        return replace(layout, ring=ring_size(flags, self.config, self.seq_length))
 
     @property
     def micro_batch_size(self) -> int:
@@ -157,6 +159,7 @@ def _build_run(
     settings: SettingsT, start: Start, config: ModelConfig, vocabulary: Vocabulary | None, length: int, notes: list[str]
 ) -> Run[SettingsT, None]:
     layout = settings.layout
+    notes = [*notes, *context_parallel_notices(layout)]
     layers = layout.pipeline_layers or balanced_layers(config, length, layout.pp * (layout.pipeline_chunks or 1))
     return Run(
         with_flags_set(settings, pipeline_layers=layers),

@@ -138,6 +138,7 @@ def compare(device: torch.device, run: Run[VerifySettings, Trial]) -> None:
     reference = None
     if host.rank == 0:
         sizes = f"TP {layout.tp} x PP {layout.pp} x CP {layout.cp} x DP {layout.dp}"
+        sizes += f", {layout.cp_strategy}" if layout.cp > 1 else ""
         sizes += f", EP {layout.ep}" if layout.ep > 1 else ""
         precision = str(model.dtype).removeprefix("torch.")
         title = f"{sizes}, ZeRO {settings.layout.zero_stage}, {precision} on {device.type}, against one process:"

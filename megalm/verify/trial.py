@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 
+from megalm.config.context_parallel import flags_for
 from megalm.config.flags import flag, flag_name, flag_values, non_default, with_flags_set
 from megalm.data.pretraining.sources import open_sources
 from megalm.distributed.sharding import VOCABULARY_MULTIPLE
@@ -37,6 +38,7 @@ MOST_FLOPS = 2e10
 STAND_IN_VOCABULARY = 1009  # Prime, so that it needs padding rows on any layout.
 SEQ_LENGTH, VOCABULARY, HEAD_SIZE = 64, 256, 16
 TOP_K = 4
+STRIPE = 16  # The least tokens for each member of a ring.
 
 
 def shrunk(run: VerifyRun, asked: bool | None) -> tuple[VerifyRun, list[str]]:
@@ -67,7 +69,7 @@ def _with_remainder(value: int, unit: int, target: int) -> int:
 
 def _small_model(run: VerifyRun) -> VerifyRun:
     config, layout = run.config, run.layout
-    groups = min(config.num_query_groups, 2 * layout.tp * layout.cp)
+    groups = min(config.num_query_groups, 2 * layout.tp * layout.ulysses)
     heads, head_size = groups * (config.num_attention_heads // config.num_query_groups), _head_size(config)
     square = config.hidden_size == config.num_attention_heads * config.kv_channels
     hidden = min(config.hidden_size, (heads + (not square)) * head_size)
@@ -120,7 +122,7 @@ def _small_batch(run: VerifyRun) -> VerifyRun:
     flags, layout = run.settings.training, run.layout
     size = min(run.micro_batch_size, 2)
     count = _with_remainder(flags.global_batch_size // (run.micro_batch_size * layout.dp), layout.pp, 2 * layout.pp)
-    length = _with_remainder(run.seq_length, layout.tp * layout.cp, SEQ_LENGTH)
+    length = _with_remainder(run.seq_length, layout.tp * layout.cp, max(SEQ_LENGTH, STRIPE * layout.ring))
     settings = with_flags_set(run.settings, micro_batch_size=size, global_batch_size=size * count * layout.dp)
     window = run.config.sliding_window
     if window and window < run.seq_length and length < run.seq_length:  # The window must still hide some keys.
@@ -149,6 +151,8 @@ def prepare_trial(settings: VerifySettings, world: int | None) -> Run[VerifySett
     if real.config.num_labels:
         raise UserError("verify checks the next-token loss, but this model has a scalar head. Name a language model.")
 
+    if real.layout.cp > 1:  # Shrinking the run and turning dropout off must not change the strategy.
+        real = real.with_flags(**flags_for(real.layout.ulysses, real.layout.ring))
     config = without_dropout(real.config)
     if config != real.config:
         notices.append("note: dropout is turned off, since its masks depend on the layout.")

@@ -6,7 +6,8 @@ recompiled when the segment boundaries change. Eager calls bypass that operator,
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,23 @@ from megalm_kernels.segments import Segments, segments_from
 ALIGNMENT = 8  # GPU kernels load 16 bytes at a time
 
 
+class Settings(NamedTuple):
+    """The arguments of `attention` beyond its tensors and segments, as its custom operators take them."""
+
+    seed: Tensor | None
+    scale: float
+    rate: float
+    window: int | None
+    kernels: str
+
+    def part(self, *numbers: int) -> "Settings":
+        """The settings for one of several calls, each of which draws its own dropout mask."""
+        if self.seed is None:
+            return self
+        dropout = reduce(Dropout.part, numbers, Dropout(self.rate, int(self.seed)))
+        return self._replace(seed=torch.tensor(dropout.seed, device="cpu"))
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -32,12 +50,14 @@ def attention(
     window: int | None = None,
     scale: float | None = None,
     kernels: str = "",
+    strategy: Callable[[Tensor, Tensor, Tensor, Segments, Settings], Tensor] | None = None,
 ) -> Tensor:
     """Softmax attention of q [T, Hq, D] on k and v [T, Hkv, D] under `segments`, as a contiguous [T, Hq, D].
 
     The dropout mask is a function of `seed`, a 0-dim int64 CPU tensor, so no torch generator's state changes.
     With a `window`, query i sees key j only if |i - j| < window. `scale` multiplies the scores; the default is D^-0.5.
     `kernels` names the kernels to try, in order and joined by commas; the default is those of torch's that suit q.
+    A `strategy` of context parallelism gets the checked arguments, and attends across ranks in place of one kernel.
     """
     if q.dim() != 3 or k.dim() != 3 or k.shape != v.shape or q.shape[::2] != k.shape[::2] or q.shape[1] % k.shape[1]:
         raise ValueError(f"need q [T, n x H, D] and k, v [T, H, D]; got {q.shape}, {k.shape} and {v.shape}")
@@ -54,16 +74,27 @@ def attention(
         raise ValueError(f"the scale must be a positive number; got {scale}")
     if q.is_cuda and head_size % ALIGNMENT:
         q, k, v = (F.pad(x, (0, -head_size % ALIGNMENT)) for x in (q, k, v))
-    settings = seed if dropout else None, scale, dropout, window, kernels
-    # Tensor subclasses may be fake tensors, whose segment offsets cannot be read.
-    if torch.compiler.is_compiling() or type(q) is not Tensor or q.is_meta:
-        out, _ = _forward(q, k, v, segments.host, segments.index, *settings)
+    settings = Settings(seed if dropout else None, scale, dropout, window, kernels)
+    if strategy is not None:
+        out = strategy(q, k, v, segments, settings)
+    elif torch.compiler.is_compiling() or type(q) is not Tensor or q.is_meta:
+        out, _ = forward_pass(q, k, v, segments, settings)  # A tensor subclass may be fake, with no offsets to read.
     else:
         kernel, options = _plan(q, segments, *settings)
         arguments = _aligned(q), _aligned(k), _aligned(v), segments, options
         fused = kernel.fused(*arguments)
         out = _EagerAttention.apply(*arguments, kernel) if fused is None else fused
     return (out if out.shape[2] == head_size else out[:, :, :head_size]).contiguous()
+
+
+def forward_pass(q: Tensor, k: Tensor, v: Tensor, segments: Segments, settings: Settings) -> tuple[Tensor, Tensor]:
+    """The output, and the log-sum-exp as [Hq, T]."""
+    return _forward(q, k, v, segments.host, segments.index, *settings)
+
+
+def backward_pass(tensors: Sequence[Tensor], segments: Segments, settings: Settings) -> Sequence[Tensor]:
+    """dq, dk and dv from (grad, q, k, v, out, lse). `out` and `lse` may include attention on further keys."""
+    return _backward(*tensors, segments.host, segments.index, *settings)
 
 
 def _plan(

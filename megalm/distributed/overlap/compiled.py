@@ -3,14 +3,11 @@
 Traced collectives lose their overlap: the compiler reorders the backward pass, and copies what was written in place.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group
 
 from megalm.distributed.main_grad import MainGrad, WeightGradStore
-from megalm.distributed.mesh import Group
+from megalm.distributed.mesh import group_named
 from megalm.distributed.overlap.chunks import Overlap
 from megalm.distributed.overlap.passes import ColumnPasses, Gradients, ParallelPasses, RowPasses
 
@@ -36,17 +33,12 @@ class OpaquePasses:
         return grad_inputs, grad_weight if trained and self.main_grad is None else None
 
 
-def _group(name: Any) -> Group:
-    handle = _resolve_process_group(name)
-    return Group(tuple(torch.distributed.get_process_group_ranks(handle)), handle.rank(), handle)
-
-
 def _passes(
     column: bool, group: str, sequence_parallel: bool, overlap: list[int], main_grad: Tensor | None = None
 ) -> ParallelPasses:
     return (ColumnPasses if column else RowPasses)(
         main_grad=None if main_grad is None else MainGrad(main_grad, WeightGradStore()),
-        group=_group(group),
+        group=group_named(group),
         sequence_parallel=sequence_parallel,
         overlap=Overlap(*overlap),
     )
@@ -69,7 +61,7 @@ def _forward(
 def _(
     inputs: Tensor, weight: Tensor, bias: Tensor | None, column: bool, group: str, sequence_parallel: bool, _: list[int]
 ) -> Tensor:
-    ranks = _group(group).size if sequence_parallel else 1
+    ranks = group_named(group).size if sequence_parallel else 1
     tokens = inputs.shape[0] * ranks if column else inputs.shape[0] // ranks
     return inputs.new_empty((tokens, weight.shape[0]))
 

@@ -76,6 +76,7 @@ def _summary(task: Task, last_step: int) -> Iterator[str]:
     axes = {"TP": layout.tp, "PP": layout.pp, **({"CP": layout.cp} if layout.cp > 1 else {}), "DP": layout.dp}
     stages = "+".join(map(str, settings.layout.pipeline_layers))
     details = {
+        layout.cp_strategy: layout.cp > 1,
         f"EP {layout.ep}": layout.ep > 1,
         "sequence parallel": layout.sequence_parallel,
         f"{settings.layout.pipeline_schedule} with layers {stages}": layout.pp > 1,
@@ -97,7 +98,7 @@ def _summary(task: Task, last_step: int) -> Iterator[str]:
         + ("" if flags.skip_train else f", for {last_step:,} steps")
     )
 
-    attention = model.attention.describe(run.seq_length, task.packed)
+    attention = model.attention.describe(-(-run.seq_length // layout.ring), task.packed)
     yield f"kernels: {model.kernels.summary}; attention: {attention}"
     yield from model.notices
     if device.type == "cpu" and cpu_has_bf16() and not (flags.bf16 or flags.fp16 or flags.fp32):
