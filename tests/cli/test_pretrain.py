@@ -85,7 +85,7 @@ def test_printed_settings_resolve_to_themselves(tmp_path, capsys, flags):
     [
         ("--global-batch-size 100 --micro-batch-size 8 --dp 4", "--micro-batch-size 8 x 4 replicas. Use 96 or 128."),
         ("--tp 3", "Use --tp 1, 2, 4 or 8."),
-        ("--tp 4 --cp 4", "Use --cp 1 or 2."),
+        ("--tp 4 --cp 4 --cp-comm-type a2a", "Use --cp-comm-type p2p"),
         ("--pp 5", "Use --pp 4 or less."),
         ("--pp 2 --pipeline-layers 1 2", "Use 2 2"),
         ("--pipeline-schedule zero-bubble", "Use --pp 2"),
