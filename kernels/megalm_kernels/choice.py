@@ -13,6 +13,7 @@ from megalm_kernels import adamw, decode, experts, gelu, loss, matmul, norms, ro
 from megalm_kernels.attention import attention
 from megalm_kernels.probes import cause_of, check_close, run_probe
 from megalm_kernels.rotary import qk_norm_rotary
+from megalm_kernels.swiglu import geglu
 
 MODES = ("auto", "triton", "torch")
 
@@ -22,6 +23,7 @@ OPERATIONS = {
     "layer_norm": ("norms", "layer_norm"),
     "bias_gelu": ("gelu", "bias_gelu"),
     "swiglu": ("swiglu", "swiglu"),
+    "geglu": ("swiglu", "geglu"),
     "rotary": ("rotary", "rotary"),
     "decode_attention": ("decode", "decode_attention"),
     "qk_norm_rotary": ("qk_norm_rotary", "qk_norm_rotary"),
@@ -59,6 +61,7 @@ class Kernels:
     experts: Callable[..., Tensor] = experts.experts
     permute: Callable[..., Tensor] = routes.permute
     combine: Callable[..., Tensor] = routes.combine
+    geglu: Callable[..., Tensor] = geglu
 
 
 def select(

@@ -24,7 +24,15 @@ def layer_norm(
     return F.layer_norm(summed, weight.shape, weight, bias, eps), summed
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, weight_offset: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """The gain is `weight + weight_offset`. That sum is never rounded to 16 bits, which would lose a small weight."""
+    if weight_offset and x.itemsize < 4:
+        summed = x if residual is None else x + residual
+        return rms_norm(summed.float(), weight.float() + weight_offset, eps)[0].to(summed.dtype), summed
+    if weight_offset:
+        weight = weight + weight_offset
     if x.is_cpu and x.itemsize >= 4 and x.numel() and not torch.compiler.is_compiling():
         if residual is None:
             return _CpuRmsNorm.apply(x, None, weight, eps)[0], x

@@ -22,12 +22,13 @@ def _with_gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor], draw: D
     return [*outputs, *torch.autograd.grad(outputs, inputs, [draw(*y.shape).detach() for y in outputs])]
 
 
-def _norm(parameters: int) -> Callable[[Operation, Draw, int], list[Tensor]]:
+def _norm(parameters: int, **options: float) -> Callable[[Operation, Draw, int], list[Tensor]]:
     def probe(norm: Operation, draw: Draw, width: int) -> list[Tensor]:
         x, residual = draw(ROWS, width), draw(ROWS, width)
         weights = [draw(width) for _ in range(parameters)]
         without_residual = _with_gradients(norm(x, *weights, 1e-5)[:1], [x, *weights], draw)
-        return without_residual + _with_gradients(norm(x, *weights, 1e-5, residual), [x, residual, *weights], draw)
+        outputs = norm(x, *weights, 1e-5, residual, **options)
+        return without_residual + _with_gradients(outputs, [x, residual, *weights], draw)
 
     return probe
 
@@ -60,7 +61,8 @@ def _decode_attention(decode_attention: Operation, draw: Draw, width: int) -> li
 def _qk_norm_rotary(qk_norm_rotary: Operation, draw: Draw, width: int) -> list[Tensor]:
     qkv, weights = draw(ROWS, 4, width), [draw(width), draw(width)]
     angles = draw(ROWS, width // 2).detach().float()
-    return _with_gradients(qk_norm_rotary(qkv, angles.cos(), angles.sin(), 2, 1, *weights, 1e-5), [qkv, *weights], draw)
+    outputs = qk_norm_rotary(qkv, angles.cos(), angles.sin(), 2, 1, *weights, 1e-5, 1.0)
+    return _with_gradients(outputs, [qkv, *weights], draw)
 
 
 def _loss(blocked_loss: Operation, draw: Draw, width: int) -> list[Tensor]:
@@ -116,10 +118,11 @@ def _combine(combine: Operation, draw: Draw, width: int) -> list[Tensor]:
 
 
 PROBES = {
-    "rms_norm": _norm(parameters=1),
+    "rms_norm": _norm(parameters=1, weight_offset=1.0),
     "layer_norm": _norm(parameters=2),
     "bias_gelu": _bias_gelu,
     "swiglu": _swiglu,
+    "geglu": _swiglu,
     "rotary": _rotary,
     "decode_attention": _decode_attention,
     "qk_norm_rotary": _qk_norm_rotary,

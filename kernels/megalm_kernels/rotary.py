@@ -23,12 +23,21 @@ def rotary(qkv: Tensor, cos: Tensor, sin: Tensor, q_heads: int, kv_heads: int) -
 
 
 def qk_norm_rotary(
-    qkv: Tensor, cos: Tensor, sin: Tensor, q_heads: int, kv_heads: int, q_weight: Tensor, k_weight: Tensor, eps: float
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_heads: int,
+    kv_heads: int,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    eps: float,
+    weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`rotary` after the RMSNorm of each head of q and k. The Triton version needs R to be the whole head."""
     q, k, v = qkv.split([q_heads, kv_heads, kv_heads], 1)
-    normed = torch.cat([rms_norm(q, q_weight, eps)[0], rms_norm(k, k_weight, eps)[0], v], 1)
-    return rotary(normed, cos, sin, q_heads, kv_heads)
+    q, _ = rms_norm(q, q_weight, eps, None, weight_offset)
+    k, _ = rms_norm(k, k_weight, eps, None, weight_offset)
+    return rotary(torch.cat([q, k, v], 1), cos, sin, q_heads, kv_heads)
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -22,13 +22,13 @@ def case(backend, positions, slots, heads, kv_heads, size, dtype=torch.float32):
     return (q, k, v, *cache[:, :-1, :, :slots], torch.tensor(positions, device=backend.device)), cache, texts
 
 
-def check(backend, positions, slots, heads, kv_heads, size, dtype):
+def check(backend, positions, slots, heads, kv_heads, size, dtype, scale=None):
     arguments, cache, texts = case(backend, positions, slots, heads, kv_heads, size, dtype)
     expected_cache = cache.clone()
-    out = backend.kernels.decode_attention(*arguments)
+    out = backend.kernels.decode_attention(*arguments, scale)
     for row, (text, position) in enumerate(zip(texts, positions, strict=True)):
         keys, values = text[:, :, -slots:].double().repeat_interleave(heads // kv_heads, 1)
-        weights = (keys @ arguments[0][row].double().unsqueeze(2) / size**0.5).softmax(1)
+        weights = (keys @ arguments[0][row].double().unsqueeze(2) * (scale or size**-0.5)).softmax(1)
         assert_near(out[row], (weights * values).sum(1), dtype)
         expected_cache[:, row, :, position % slots] = text[:, :, -1]
     assert out.dtype == dtype and torch.equal(cache, expected_cache)
@@ -42,6 +42,10 @@ def test_each_row_attends_to_its_own_text(backend, dtype):
 @pytest.mark.parametrize(("positions", "slots", "heads"), [([256, 257], 258, 1), ([9], 16, 18), ([4, 5, 13], 5, 2)])
 def test_chunk_edges_large_groups_and_a_window(backend, positions, slots, heads):
     check(backend, positions, slots, heads, 1, 5, torch.float32)
+
+
+def test_a_given_scale(backend):
+    check(backend, [0, 17], 20, 4, 2, 24, torch.float32, scale=0.07)
 
 
 def test_many_chunks_and_one_that_holds_only_the_replaced_slot(backend, monkeypatch):

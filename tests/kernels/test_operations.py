@@ -29,6 +29,11 @@ def gelu_oracle(x, bias, tanh):
     return x / 2 * (1 + ((math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh() if tanh else (x / math.sqrt(2)).erf()))
 
 
+def geglu_oracle(x):
+    gate, up = x.chunk(2, -1)
+    return gelu_oracle(gate, None, tanh=True) * up
+
+
 def swiglu_oracle(x):
     gate, up = x.chunk(2, -1)
     return gate / (1 + (-gate).exp()) * up
@@ -45,6 +50,13 @@ def case(name, backend, shape, dtype):
     """The operation, its oracle and their inputs. `shape` is that of the activations, with an even width."""
     k, draw = backend.kernels, partial(backend.randn, dtype=dtype)
     x, width = draw(*shape), shape[-1]
+    if name == "rms_norm-offset":
+        inputs = [x + 1, draw(width), draw(*shape)]
+        return (
+            lambda x, w, r: k.rms_norm(x, w, 1e-3, r, 1.0),
+            lambda x, w, r: norm_oracle(x, w + 1, None, r, False),
+            inputs,
+        )
     if name.startswith("rms_norm"):
         inputs = [x + 1, draw(width), None, draw(*shape) if "residual" in name else None]
         return lambda x, w, _, r: k.rms_norm(x, w, 1e-3, r), partial(norm_oracle, center=False), inputs
@@ -57,8 +69,11 @@ def case(name, backend, shape, dtype):
         return lambda x, b: k.bias_gelu(x, b, tanh), partial(gelu_oracle, tanh=tanh), inputs
     if name == "swiglu":
         return k.swiglu, swiglu_oracle, [3 * draw(*shape[:-1], 2 * width)]
-    if name == "qk_norm_rotary":
-        return qk_norm_rotary_case(backend, math.prod(shape[:-1]), 3, 1, min(width - width % 2, 260), dtype)
+    if name == "geglu":
+        return k.geglu, geglu_oracle, [3 * draw(*shape[:-1], 2 * width)]
+    if name.startswith("qk_norm_rotary"):
+        size, offset = min(width - width % 2, 260), float("offset" in name)
+        return qk_norm_rotary_case(backend, math.prod(shape[:-1]), 3, 1, size, dtype, offset)
     return rotary_case(backend, math.prod(shape[:-1]), 3, 1, width, width // 4, dtype)
 
 
@@ -68,17 +83,17 @@ def rotary_tables(backend, tokens, half):
     return angles, *(table.to(backend.device, torch.float32) for table in (angles.cos(), angles.sin()))
 
 
-def qk_norm_rotary_case(backend, tokens, q_heads, kv_heads, size, dtype):
+def qk_norm_rotary_case(backend, tokens, q_heads, kv_heads, size, dtype, offset=0.0):
     angles, cos, sin = rotary_tables(backend, tokens, size // 2)
     operation, draw = backend.kernels.qk_norm_rotary, partial(backend.randn, dtype=dtype)
 
     def oracle(qkv, q_weight, k_weight):
         q, k, v = qkv.split([q_heads, kv_heads, kv_heads], 1)
-        q, k = (norm_oracle(x, weight, None, None, False)[0] for x, weight in ((q, q_weight), (k, k_weight)))
+        q, k = (norm_oracle(x, weight + offset, None, None, False)[0] for x, weight in ((q, q_weight), (k, k_weight)))
         return rotary_oracle(torch.cat([q, k, v], 1), angles, q_heads, kv_heads)
 
     return (
-        lambda qkv, *weights: operation(qkv, cos, sin, q_heads, kv_heads, *weights, 1e-3),
+        lambda qkv, *weights: operation(qkv, cos, sin, q_heads, kv_heads, *weights, 1e-3, offset),
         oracle,
         [draw(tokens, q_heads + 2 * kv_heads, size), draw(size), draw(size)],
     )
@@ -114,11 +129,12 @@ def check(function, oracle, inputs, arrange=lambda x: x):
 
 NORMS = ["rms_norm", "rms_norm-residual", "layer_norm", "layer_norm-residual", "layer_norm-unbiased"]
 NAMES = [*NORMS, "gelu", "gelu-bias", "gelu-tanh", "gelu-tanh-bias", "swiglu", "rotary", "qk_norm_rotary"]
+GEMMA = ["rms_norm-offset", "qk_norm_rotary-offset", "geglu"]
 MAIN = ["rms_norm-residual", "layer_norm-residual", "gelu-tanh-bias", "swiglu", "rotary", "qk_norm_rotary"]
 
 
 @DTYPES
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES + GEMMA)
 def test_values_and_gradients(backend, name, dtype):
     check(*case(name, backend, (2, 3, 37), dtype))
 
@@ -127,6 +143,17 @@ def test_values_and_gradients(backend, name, dtype):
 @pytest.mark.parametrize("shape", [(1, 64), (19, 1025), (3, 8201), (0, 16)], ids=str)
 def test_one_row_no_rows_and_rows_wider_than_a_block(backend, name, shape):
     check(*case(name, backend, shape, torch.float32))
+
+
+def test_a_weight_offset_reaches_rows_wider_than_a_block(backend):
+    check(*case("rms_norm-offset", backend, (3, 8201), torch.float32))
+
+
+def test_a_weight_offset_does_not_round_a_small_weight_away(backend):
+    x = backend.randn(16, 256, dtype=torch.bfloat16)
+    weight = torch.full_like(x[0], 2**-8)  # In bf16, 1 + weight is 1.
+    scaled, plain = (backend.kernels.rms_norm(x, w, 1e-6, None, 1.0)[0].double().norm() for w in (weight, 0 * weight))
+    assert (scaled / plain).item() - 1 == pytest.approx(2**-8, rel=0.1)
 
 
 def padded(x):
@@ -197,7 +224,7 @@ def test_weight_gradients_of_many_rows_are_accurate_and_repeatable(backend, name
     assert all(map(torch.equal, results(function, inputs), results(function, inputs)))
 
 
-@pytest.mark.parametrize("name", ["rms_norm", "gelu", *MAIN])
+@pytest.mark.parametrize("name", ["rms_norm", "gelu", *MAIN, *GEMMA])
 def test_compiles_to_one_graph(backend, name):
     function, oracle, inputs = case(name, backend, (5, 12), torch.float32)
     torch.compiler.reset()

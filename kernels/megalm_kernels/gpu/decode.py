@@ -102,7 +102,9 @@ def _merge_kernel(
     tl.store(out + program * SIZE + cols, summed / total, cols < SIZE)
 
 
-def decode_attention(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> Tensor:
+def decode_attention(
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, scale: float | None = None
+) -> Tensor:
     rows, kv_heads, slots, size = keys.shape
     if keys.stride() != values.stride() or not keys[0, 0].is_contiguous():
         raise ValueError(f"each head of the cache must be contiguous; got strides {keys.stride()}, {values.stride()}")
@@ -113,7 +115,7 @@ def decode_attention(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tens
     out = q.new_empty(q.shape)
     query, key, value = ((x, x.stride(0), x.stride(1)) for x in map(unit_stride, (q, k, v)))
     state = (keys, values, keys.stride(0), keys.stride(1), positions.contiguous(), sums, maxima, totals)
-    sizes = (slots, kv_heads, heads // kv_heads, size**-0.5)
+    sizes = (slots, kv_heads, heads // kv_heads, size**-0.5 if scale is None else float(scale))
     size_block = max(16, power_of_two(size))
     # fp32 products use no tensor cores, and so hold their tiles in registers.
     block = 16 if q.itemsize > 2 else min(64, max(16, TILE_BYTES // (size_block * q.itemsize)))

@@ -15,7 +15,7 @@ ROWS_PER_PARTIAL = 16
 
 
 @triton.jit
-def _gate(x, TANH: tl.constexpr):
+def gelu_gate(x, TANH: tl.constexpr):
     """GELU is x * gate(x). Returns the gate and its derivative."""
     if TANH:
         # (1 + tanh(u)) / 2 is sigmoid(2u), and 1.5957... is 2 * sqrt(2 / pi).
@@ -36,7 +36,7 @@ def _gelu_kernel(x, stride, bias, out, width, TANH: tl.constexpr, BLOCK: tl.cons
     value = tl.load(x + row * stride + cols, mask, 0.0).to(tl.float32)
     if bias is not None:
         value += tl.load(bias + cols, mask, 0.0).to(tl.float32)
-    gate, _ = _gate(value, TANH)
+    gate, _ = gelu_gate(value, TANH)
     tl.store(out + row * width + cols, value * gate, mask)
 
 
@@ -56,7 +56,7 @@ def _gelu_backward_kernel(
         row = group * ROWS + step
         value = tl.load(x + row * stride + cols, mask, 0.0).to(tl.float32) + bias_values
         dy = tl.load(grad + row * grad_stride + cols, mask, 0.0).to(tl.float32)
-        gate, slope = _gate(value, TANH)
+        gate, slope = gelu_gate(value, TANH)
         dx = dy * (gate + value * slope)
         tl.store(out + row * width + cols, dx, mask)
         grad_bias += dx

@@ -50,7 +50,7 @@ def _wide_stats_kernel(
 
 @triton.jit(do_not_specialize=["rows"])
 def _norm_kernel(
-    x, x_stride, residual, residual_stride, summed, stats, weight, bias, out, rows, width, eps,
+    x, x_stride, residual, residual_stride, summed, stats, weight, bias, out, rows, width, eps, weight_offset,
     CENTER: tl.constexpr, WIDE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -69,7 +69,7 @@ def _norm_kernel(
             value = tl.where(mask, value - mean, 0.0)
         rstd = tl.rsqrt(tl.sum(value * value, 1)[:, None] / width + eps)
         tl.store(stats + 2 * row + 1, rstd, row < rows)
-    y = value * rstd * tl.load(weight + cols, cols < width, 0.0).to(tl.float32)
+    y = value * rstd * (tl.load(weight + cols, cols < width, 0.0).to(tl.float32) + weight_offset)
     if bias is not None:
         y += tl.load(bias + cols, cols < width, 0.0).to(tl.float32)
     tl.store(out + row * width + cols, y, mask)
@@ -86,7 +86,7 @@ def _load_normed(x, x_stride, stats, row, cols, row_mask, mask, CENTER: tl.const
 
 @triton.jit
 def _wide_dots_kernel(
-    x, x_stride, grad, grad_stride, weight, stats, dots, width, CENTER: tl.constexpr, BLOCK: tl.constexpr
+    x, x_stride, grad, grad_stride, weight, stats, dots, width, weight_offset, CENTER: tl.constexpr, BLOCK: tl.constexpr
 ):
     row = tl.program_id(0).to(tl.int64)
     sum_dy_normed = tl.zeros([BLOCK], tl.float32)
@@ -95,7 +95,7 @@ def _wide_dots_kernel(
         cols = start + tl.arange(0, BLOCK)
         normed, _ = _load_normed(x, x_stride, stats, row, cols, row >= 0, cols < width, CENTER)
         scaled = tl.load(grad + row * grad_stride + cols, cols < width, 0.0).to(tl.float32)
-        scaled *= tl.load(weight + cols, cols < width, 0.0).to(tl.float32)
+        scaled *= tl.load(weight + cols, cols < width, 0.0).to(tl.float32) + weight_offset
         sum_dy_normed += scaled * normed
         sum_dy += scaled
     tl.store(dots + 2 * row, tl.sum(sum_dy_normed, 0))
@@ -104,7 +104,7 @@ def _wide_dots_kernel(
 
 @triton.jit(do_not_specialize=["rows"])
 def _norm_backward_kernel(
-    x, x_stride, grad, grad_stride, weight, stats, dots, skip, skip_stride, out, partials, rows, width,
+    x, x_stride, grad, grad_stride, weight, stats, dots, skip, skip_stride, out, partials, rows, width, weight_offset,
     CENTER: tl.constexpr, WIDE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Each program sums the weight gradients of a fixed set of rows, so the result is the same in every run."""
@@ -118,7 +118,7 @@ def _norm_backward_kernel(
         normed, rstd = _load_normed(x, x_stride, stats, row, cols, row < rows, mask, CENTER)
         dy = tl.load(grad + row * grad_stride + cols, mask, 0.0).to(tl.float32)
         grad_weight += dy * normed
-        scaled = dy * scale.to(tl.float32)
+        scaled = dy * scale.to(tl.float32) + dy * weight_offset
         sum_dy_normed = tl.load(dots + 2 * row, row < rows, 0.0) if WIDE else tl.sum(scaled * normed, 1)[:, None]
         if CENTER:
             grad_bias += dy
@@ -154,13 +154,15 @@ def _strided(x: Tensor | None) -> tuple[Tensor | None, int]:
     return x, x.stride(0)
 
 
-def _empty_gradients(x: Tensor, weight: Tensor, stats: Tensor, grad: Tensor, skip: Tensor | None, center: bool) -> Any:
+def _empty_gradients(
+    x: Tensor, weight: Tensor, stats: Tensor, grad: Tensor, skip: Tensor | None, center: bool, _: float
+) -> Any:
     return contiguous_like(x), weight.new_empty((2 if center else 1) * weight.shape[0])
 
 
 @operator(_empty_gradients)
 def _norm_backward(
-    x: Tensor, weight: Tensor, stats: Tensor, grad: Tensor, skip: Tensor | None, center: bool
+    x: Tensor, weight: Tensor, stats: Tensor, grad: Tensor, skip: Tensor | None, center: bool, weight_offset: float
 ) -> tuple[Tensor, Tensor]:
     """The input gradient plus the residual gradient `skip`, and the weight and (if `center`) bias gradients joined."""
     rows, width = stats.shape[0], weight.shape[0]
@@ -169,14 +171,14 @@ def _norm_backward(
     dots = torch.empty_like(stats) if tiling["WIDE"] else None
     inputs: Any = (*_strided(x), *_strided(grad), weight.contiguous(), stats, dots)
     if tiling["WIDE"]:
-        launch(_wide_dots_kernel, (rows,), *inputs, width, CENTER=center, BLOCK=TILE, num_warps=8)
+        launch(_wide_dots_kernel, (rows,), *inputs, width, weight_offset, CENTER=center, BLOCK=TILE, num_warps=8)
     # Enough programs to keep 16 warps on every multiprocessor, and no more: each adds a row of partial sums.
     blocks = cdiv(width, tiling["BLOCK"])
     groups = min(cdiv(rows, tiling["ROWS"]), cdiv(16 * processors(x.device), tiling["num_warps"] * blocks))
     partials = stats.new_empty(groups, 2 * width if center else width)
     launch(
         _norm_backward_kernel, (groups, blocks), *inputs, *_strided(skip), grad_x, partials, rows, width,
-        CENTER=center, **tiling,
+        weight_offset, CENTER=center, **tiling,
     )  # fmt: skip
     return grad_x, partials.sum(0).to(weight.dtype)
 
@@ -191,7 +193,7 @@ def _empty_outputs(x: Tensor, residual: Tensor | None, *_: Any) -> tuple[Tensor,
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    x, residual, weight, bias, _, ctx.center = inputs
+    x, residual, weight, bias, _, ctx.center, ctx.weight_offset = inputs
     _, summed, stats = output
     ctx.has_residual, ctx.has_bias = residual is not None, bias is not None
     ctx.save_for_backward(summed if ctx.has_residual else x, weight, stats)
@@ -202,15 +204,22 @@ def _backward(ctx: Any, grad: Tensor | None, skip: Tensor | None, _: Tensor | No
     grad_x = skip if ctx.has_residual else None
     grad_weight = grad_bias = None
     if grad is not None:
-        grad_x, grad_weight = _norm_backward(*ctx.saved_tensors, grad, grad_x, ctx.center)
+        grad_x, grad_weight = _norm_backward(*ctx.saved_tensors, grad, grad_x, ctx.center, ctx.weight_offset)
         if ctx.center:
             grad_weight, grad_bias = grad_weight.chunk(2)
-    return grad_x, grad_x if ctx.has_residual else None, grad_weight, grad_bias if ctx.has_bias else None, None, None
+    grad_residual = grad_x if ctx.has_residual else None
+    return grad_x, grad_residual, grad_weight, grad_bias if ctx.has_bias else None, None, None, None
 
 
 @operator(_empty_outputs, _save, _backward)
 def _norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, center: bool
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    center: bool,
+    weight_offset: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if weight.shape != x.shape[-1:] or (residual is not None and residual.shape != x.shape):
         raise ValueError(f"a norm of {tuple(x.shape)} needs a weight of that width and a residual of that shape")
@@ -222,18 +231,20 @@ def _norm(
         launch(_wide_stats_kernel, (rows,), *inputs, width, eps, CENTER=center, BLOCK=TILE, num_warps=8)
     launch(
         _norm_kernel, (cdiv(rows, tiling["ROWS"]), cdiv(width, tiling["BLOCK"])), *inputs, weight.contiguous(),
-        None if bias is None else bias.contiguous(), y, rows, width, eps, CENTER=center, **tiling,
+        None if bias is None else bias.contiguous(), y, rows, width, eps, weight_offset, CENTER=center, **tiling,
     )  # fmt: skip
     return y, summed, stats
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    y, summed, _ = _norm(x, residual, weight, None, eps, False)
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, weight_offset: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    y, summed, _ = _norm(x, residual, weight, None, eps, False, float(weight_offset))
     return y, x if residual is None else summed
 
 
 def layer_norm(
     x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, residual: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    y, summed, _ = _norm(x, residual, weight, bias, eps, True)
+    y, summed, _ = _norm(x, residual, weight, bias, eps, True, 0.0)
     return y, x if residual is None else summed

@@ -24,6 +24,12 @@ def _load_halves(start, mask, HALF: tl.constexpr):
 
 
 @triton.jit
+def _load_gains(weight, cols, offset, HALF: tl.constexpr):
+    first, second = _load_halves(weight + cols, cols < HALF, HALF)
+    return first + offset, second + offset
+
+
+@triton.jit
 def _load_normed(start, mask, eps, HALF: tl.constexpr):
     first, second = _load_halves(start, mask, HALF)
     rstd = tl.rsqrt(tl.sum(first * first + second * second, 1)[:, None] / (2 * HALF) + eps)
@@ -32,11 +38,11 @@ def _load_normed(start, mask, eps, HALF: tl.constexpr):
 
 @triton.jit
 def _forward_heads(
-    source, source_stride, target, weight, cos, sin, eps,
+    source, source_stride, target, weight, cos, sin, eps, offset,
     HEADS: tl.constexpr, HALF: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     cols = tl.arange(0, BLOCK)[None, :]
-    first_weight, second_weight = _load_halves(weight + cols, cols < HALF, HALF)
+    first_weight, second_weight = _load_gains(weight, cols, offset, HALF)
     for first_head in range(0, HEADS, HEAD_BLOCK):
         heads = (first_head + tl.arange(0, HEAD_BLOCK)[:, None]).to(tl.int64)
         mask = (heads < HEADS) & (cols < HALF)
@@ -50,7 +56,7 @@ def _forward_heads(
 
 @triton.jit
 def _qk_norm_rotary_kernel(
-    qkv, qkv_token, qkv_head, q, k, v, q_weight, k_weight, cosines, sines, eps,
+    qkv, qkv_token, qkv_head, q, k, v, q_weight, k_weight, cosines, sines, eps, offset,
     Q: tl.constexpr, KV: tl.constexpr, HALF: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -60,19 +66,23 @@ def _qk_norm_rotary_kernel(
     fused_q = qkv + token * qkv_token
     fused_k = fused_q + tl.full([], Q, tl.int64) * qkv_head
     fused_v = fused_k + tl.full([], KV, tl.int64) * qkv_head
-    _forward_heads(fused_q, qkv_head, q + token * Q * 2 * HALF, q_weight, cos, sin, eps, Q, HALF, HEAD_BLOCK, BLOCK)
-    _forward_heads(fused_k, qkv_head, k + token * KV * 2 * HALF, k_weight, cos, sin, eps, KV, HALF, HEAD_BLOCK, BLOCK)
+    _forward_heads(
+        fused_q, qkv_head, q + token * Q * 2 * HALF, q_weight, cos, sin, eps, offset, Q, HALF, HEAD_BLOCK, BLOCK
+    )
+    _forward_heads(
+        fused_k, qkv_head, k + token * KV * 2 * HALF, k_weight, cos, sin, eps, offset, KV, HALF, HEAD_BLOCK, BLOCK
+    )
     copy_heads(fused_v, qkv_head, v + token * KV * 2 * HALF, 2 * HALF, KV, 0, 2 * HALF, HEAD_BLOCK, BLOCK)
 
 
 @triton.jit
 def _backward_heads(
     source, source_token, source_head, grad, grad_token, grad_head, out, out_token, weight, partial, cosines, sines,
-    tokens, eps, HEADS: tl.constexpr, HALF: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+    tokens, eps, offset, HEADS: tl.constexpr, HALF: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Each program sums the weight gradient of a fixed set of tokens, so the result is the same in every run."""
     cols = tl.arange(0, BLOCK)[None, :]
-    first_weight, second_weight = _load_halves(weight + cols, cols < HALF, HALF)
+    first_weight, second_weight = _load_gains(weight, cols, offset, HALF)
     first_sum = tl.zeros([HEAD_BLOCK, BLOCK], tl.float32)
     second_sum = tl.zeros([HEAD_BLOCK, BLOCK], tl.float32)
     for number in range(tl.program_id(0), tokens, tl.num_programs(0)):
@@ -105,7 +115,7 @@ def _backward_heads(
 @triton.jit(do_not_specialize=["tokens"])
 def _qk_norm_rotary_backward_kernel(
     qkv, qkv_token, qkv_head, q, q_token, q_head, k, k_token, k_head, v, v_token, v_head, out, q_weight, k_weight,
-    partials, cosines, sines, tokens, eps,
+    partials, cosines, sines, tokens, eps, offset,
     Q: tl.constexpr, KV: tl.constexpr, HALF: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """`q`, `k` and `v` are the outputs' gradients."""
@@ -114,11 +124,11 @@ def _qk_norm_rotary_backward_kernel(
     partial = partials + tl.program_id(0).to(tl.int64) * 2 * size
     _backward_heads(
         qkv, qkv_token, qkv_head, q, q_token, q_head, out, out_token, q_weight, partial,
-        cosines, sines, tokens, eps, Q, HALF, HEAD_BLOCK, BLOCK,
+        cosines, sines, tokens, eps, offset, Q, HALF, HEAD_BLOCK, BLOCK,
     )  # fmt: skip
     _backward_heads(
         qkv + tl.full([], Q, tl.int64) * qkv_head, qkv_token, qkv_head, k, k_token, k_head, out + Q * size, out_token,
-        k_weight, partial + size, cosines, sines, tokens, eps, KV, HALF, HEAD_BLOCK, BLOCK,
+        k_weight, partial + size, cosines, sines, tokens, eps, offset, KV, HALF, HEAD_BLOCK, BLOCK,
     )  # fmt: skip
     for number in range(tl.program_id(0), tokens, tl.num_programs(0)):
         token = number + tl.zeros([], tl.int64)
@@ -152,6 +162,7 @@ def _qk_norm_rotary_backward(
     k: Tensor,
     v: Tensor,
     eps: float,
+    offset: float,
 ) -> tuple[Tensor, Tensor]:
     """From the gradients of q, k and v to that of `qkv`, and those of the two weights stacked."""
     tokens, q_heads, size = q.shape
@@ -161,24 +172,32 @@ def _qk_norm_rotary_backward(
     launch(
         _qk_norm_rotary_backward_kernel, (programs,), *_with_strides(qkv), *_with_strides(q), *_with_strides(k),
         *_with_strides(v), grad_qkv, q_weight.contiguous(), k_weight.contiguous(), partials, cos.contiguous(),
-        sin.contiguous(), tokens, eps, **_tiling(q_heads, k.shape[1], size),
+        sin.contiguous(), tokens, eps, offset, **_tiling(q_heads, k.shape[1], size),
     )  # fmt: skip
     return grad_qkv, partials.sum(0).to(q_weight.dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    qkv, cos, sin, _, _, q_weight, k_weight, ctx.eps = inputs
+    qkv, cos, sin, _, _, q_weight, k_weight, ctx.eps, ctx.offset = inputs
     ctx.save_for_backward(qkv, q_weight, k_weight, cos, sin)
 
 
 def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-    grad_qkv, grad_weights = _qk_norm_rotary_backward(*ctx.saved_tensors, *grads, ctx.eps)
-    return grad_qkv, None, None, None, None, *grad_weights.unbind(), None
+    grad_qkv, grad_weights = _qk_norm_rotary_backward(*ctx.saved_tensors, *grads, ctx.eps, ctx.offset)
+    return grad_qkv, None, None, None, None, *grad_weights.unbind(), None, None
 
 
 @operator(empty_split, _save, _backward)
 def _qk_norm_rotary(
-    qkv: Tensor, cos: Tensor, sin: Tensor, q_heads: int, kv_heads: int, q_weight: Tensor, k_weight: Tensor, eps: float
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_heads: int,
+    kv_heads: int,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    eps: float,
+    offset: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     tokens, heads, size = qkv.shape
     if size % 2 or not cos.shape == sin.shape == (tokens, size // 2):
@@ -188,12 +207,20 @@ def _qk_norm_rotary(
     q, k, v = empty_split(qkv, cos, sin, q_heads, kv_heads)
     launch(
         _qk_norm_rotary_kernel, (tokens,), *_with_strides(qkv), q, k, v, q_weight.contiguous(), k_weight.contiguous(),
-        cos.contiguous(), sin.contiguous(), eps, **_tiling(q_heads, kv_heads, size),
+        cos.contiguous(), sin.contiguous(), eps, offset, **_tiling(q_heads, kv_heads, size),
     )  # fmt: skip
     return q, k, v
 
 
 def qk_norm_rotary(
-    qkv: Tensor, cos: Tensor, sin: Tensor, q_heads: int, kv_heads: int, q_weight: Tensor, k_weight: Tensor, eps: float
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_heads: int,
+    kv_heads: int,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    eps: float,
+    weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return _qk_norm_rotary(qkv, cos, sin, q_heads, kv_heads, q_weight, k_weight, eps)
+    return _qk_norm_rotary(qkv, cos, sin, q_heads, kv_heads, q_weight, k_weight, eps, float(weight_offset))
