@@ -22,12 +22,12 @@ def _with_gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor], draw: D
     return [*outputs, *torch.autograd.grad(outputs, inputs, [draw(*y.shape).detach() for y in outputs])]
 
 
-def _norm(parameters: int, **options: float) -> Callable[[Operation, Draw, int], list[Tensor]]:
+def _norm(parameters: int, last_arguments: tuple[float, ...] = ()) -> Callable[[Operation, Draw, int], list[Tensor]]:
     def probe(norm: Operation, draw: Draw, width: int) -> list[Tensor]:
         x, residual = draw(ROWS, width), draw(ROWS, width)
         weights = [draw(width) for _ in range(parameters)]
         without_residual = _with_gradients(norm(x, *weights, 1e-5)[:1], [x, *weights], draw)
-        outputs = norm(x, *weights, 1e-5, residual, **options)
+        outputs = norm(x, *weights, 1e-5, residual, *last_arguments)
         return without_residual + _with_gradients(outputs, [x, residual, *weights], draw)
 
     return probe
@@ -118,7 +118,7 @@ def _combine(combine: Operation, draw: Draw, width: int) -> list[Tensor]:
 
 
 PROBES = {
-    "rms_norm": _norm(parameters=1, weight_offset=1.0),
+    "rms_norm": _norm(parameters=1, last_arguments=(1.0,)),  # A weight offset.
     "layer_norm": _norm(parameters=2),
     "bias_gelu": _bias_gelu,
     "swiglu": _swiglu,

@@ -13,17 +13,21 @@ from megalm.checkpoint.tensor_files import Damaged, File, FileTensor, plain_name
 from megalm.distributed.sharding import WEIGHT
 from megalm.errors import UserError
 from megalm.files import atomic_write
-from megalm.models.config import ModelConfig
+from megalm.models.config import LongRope, ModelConfig
 from megalm.models.spec import global_shapes
 
 INDEX, FORMAT, VERSION = "index.json", "megalm-checkpoint", 2
 # Version 2 adds Muon's state, experts, and windows on only some layers. A checkpoint with none of those is written as
 # version 1, for older readers. They know only these kinds of tensor, and fail on these fields of ModelConfig.
 VERSION_1_KINDS = {WEIGHT, "exp_avg", "exp_avg_sq"}
+VERSION_1_ARCHS = {"gpt2", "neox", "llama", "mistral", "qwen2", "qwen3"}
 VERSION_2_DEFAULTS = {
     field.name: field.default
     for field in dataclasses.fields(ModelConfig)
-    if field.name in ("full_attention_layers", "qk_norm_across_heads", "num_experts") or field.name.startswith("moe_")
+    if field.name in ("full_attention_layers", "qk_norm_across_heads", "num_experts")
+    or field.name.startswith("moe_")
+    or field.name in ("norm_placement", "zero_centered_norms", "scale_embeddings", "query_pre_attn_scalar")
+    or field.name in ("local_rotary_base", "local_rotary_scaling", "no_rope_layers")
 }
 MODEL = "model"  # The name of a run's main model. A checkpoint may hold others, such as PPO's value model.
 Json = dict[str, Any]
@@ -104,6 +108,8 @@ def open_step(folder: Path, model: str = MODEL) -> ModelSource:
 def _stored_fields(config: ModelConfig) -> Json:
     """Leaves out the fields of version 2 if the model uses none of them."""
     fields = dataclasses.asdict(config)
+    if config.arch not in VERSION_1_ARCHS or isinstance(config.rotary_scaling, LongRope):
+        return fields
     if any(fields[name] != default for name, default in VERSION_2_DEFAULTS.items()):
         return fields
     return {name: value for name, value in fields.items() if name not in VERSION_2_DEFAULTS}

@@ -82,6 +82,8 @@ def resolve_experts(flags: ExpertFlags, config: ModelConfig, base: ModelConfig |
         config = replace(config, moe_dense_layers=dense_layers(flags.moe_layer_freq, config.num_layers))
     config = replace(config, moe_dense_layers=tuple(n for n in config.moe_dense_layers if n < config.num_layers))
     experts, top_k = config.num_experts, config.moe_router_topk
+    if config.activation == "geglu":
+        raise UserError("experts use SwiGLU, and this model has GeGLU. For a new model, add --swiglu.")
     if base and (config.activation != "swiglu" or config.mlp_bias):
         raise UserError(
             "--num-experts needs a gated MLP without biases. Start from a model that has one, as Llama does."

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from megalm.config.experts import ExpertFlags, resolve_experts
 from megalm.config.flags import flag, flag_name, flag_values
 from megalm.errors import UserError
-from megalm.models.config import ModelConfig, RotaryScaling
-from megalm.models.families import families
+from megalm.models.config import GATED, LongRope, ModelConfig, RotaryScaling
+from megalm.models.families import every_nth, families
 from megalm.models.hf_config import to_hf
 
 # Without --arch, any of these flags starts the model from Megatron's defaults, and the result decides its family.
@@ -32,7 +32,7 @@ class ModelFlags:
     )
     num_layers: int | None = flag(None, "number of transformer layers (default: 12)", least=1)
     hidden_size: int | None = flag(None, "width of the hidden states (default: 768)", least=1)
-    ffn_hidden_size: int | None = flag(None, "width of the MLP (default: 4 x hidden; 8/3 x with SwiGLU)", least=1)
+    ffn_hidden_size: int | None = flag(None, "width of the MLP (default: 4 x hidden; 8/3 x if gated)", least=1)
     num_attention_heads: int | None = flag(None, "number of query heads (default: hidden size / 64)", least=1)
     num_query_groups: int | None = flag(
         None,
@@ -56,7 +56,7 @@ class ModelFlags:
     )
     disable_bias_linear: bool | None = flag(None, "give the linear layers no biases (default: the family's)")
     add_qkv_bias: bool | None = flag(None, "give the query, key and value projections biases (default: the family's)")
-    qk_layernorm: bool | None = flag(None, "apply RMSNorm to each head's queries and keys (default: the family's)")
+    qk_layernorm: bool | None = flag(None, "apply RMSNorm to the queries and keys (default: the family's)")
     parallel_residual: bool | None = flag(None, "run attention and the MLP side by side (default: for neox only)")
     position_embedding_type: Literal["learned_absolute", "rope"] | None = flag(
         None, "learned position embeddings, or rotary ones (default: the family's)"
@@ -64,7 +64,9 @@ class ModelFlags:
     rotary_percent: float | None = flag(
         None, "share of each head that rotary embeddings rotate; 0 uses learned position embeddings", least=0
     )
-    rotary_base: float | None = flag(None, "base of the rotary frequencies, or rope_theta (default: 10000)", above=1)
+    rotary_base: float | None = flag(
+        None, "base of the rotary frequencies, or rope_theta, unless the family has its own (default: 10000)", above=1
+    )
     rotary_scaling: Literal["none", "linear", "llama3", "yarn"] | None = flag(
         None, "how rotary frequencies are scaled to extend the context"
     )
@@ -79,7 +81,7 @@ class ModelFlags:
         None, "give every Nth layer full attention in place of the sliding window; 0 gives all the window", least=0
     )
     untie_embeddings_and_output_weights: bool | None = flag(
-        None, "give the output layer a matrix of its own (default: tied for gpt2 only)"
+        None, "give the output layer a matrix of its own (default: tied for gpt2, gemma3 and smollm3)"
     )
     hidden_dropout: float | None = flag(
         None, "dropout probability on the embeddings and the residual branches", least=0, below=1
@@ -111,13 +113,15 @@ def resolve_model(flags: ModelFlags, base: ModelConfig | None, vocab_size: int |
     if described and config.activation == "gelu_tanh":
         config = replace(config, activation="gelu")
     config = replace(config, **_layer_fields(flags, config))
+    config = replace(config, **_layer_lists(config, base))
     config = replace(config, **_window_fields(flags, config))
     if multiple := flags.make_vocab_size_divisible_by:
         config = replace(config, vocab_size=-(-config.vocab_size // multiple) * multiple)
     config = replace(config, rotary_scaling=_scaling(flags, base or config))
     if config.rotary_percent and flags.max_position_embeddings is None:
         config = replace(config, max_position_embeddings=max(config.max_position_embeddings, seq_length))
-    _check(config, flags, seq_length)
+    _check(config, flags, seq_length, described)
+    config = config.for_length(seq_length)
     config = resolve_experts(flags.experts, config, base)
     return replace(config, arch=_family_of(config)) if described else config
 
@@ -129,7 +133,7 @@ def implied_flags(flags: ModelFlags, config: ModelConfig) -> dict[str, bool]:
     implied = {"add_qkv_bias": config.qkv_bias, "qk_layernorm": config.qk_norm}
     if config.attention_output_bias == config.mlp_bias:
         implied["disable_bias_linear"] = not config.mlp_bias
-    if config.activation != "swiglu":
+    if not config.gated:
         implied["openai_gelu"] = config.activation == "gelu_tanh"
     return implied
 
@@ -156,13 +160,23 @@ def _layer_fields(flags: ModelFlags, config: ModelConfig) -> dict[str, Any]:
         fields["qkv_bias"] = flags.add_qkv_bias or fields.get("attention_output_bias", config.attention_output_bias)
     if flags.qk_layernorm is not None:
         fields["qk_norm"] = flags.qk_layernorm
-    if flags.openai_gelu is not None and config.activation != "swiglu":
+    if flags.openai_gelu is not None and not config.gated:
         fields["activation"] = "gelu_tanh" if flags.openai_gelu else "gelu"
     if kind := flags.position_embedding_type:
         if flags.rotary_percent is not None and bool(flags.rotary_percent) != (kind == "rope"):
             raise UserError(f"--rotary-percent {flags.rotary_percent} contradicts --position-embedding-type {kind}.")
         fields["rotary_percent"] = (config.rotary_percent or 1.0) if kind == "rope" else 0.0
     return fields
+
+
+def _layer_lists(config: ModelConfig, base: ModelConfig | None) -> dict[str, Any]:
+    """The fields that list layers. The layers that `base` does not have follow the family's pattern."""
+    known = base.num_layers if base else 0
+    lists = {"no_rope_layers": tuple(layer for layer in config.no_rope_layers if layer < config.num_layers)}
+    for name, interval in families()[config.arch].layer_patterns.items():
+        kept = [layer for layer in getattr(config, name) if layer < config.num_layers]
+        lists[name] = (*kept, *(layer for layer in every_nth(interval, config.num_layers) if layer >= known))
+    return lists
 
 
 def _window_fields(flags: ModelFlags, config: ModelConfig) -> dict[str, Any]:
@@ -173,7 +187,7 @@ def _window_fields(flags: ModelFlags, config: ModelConfig) -> dict[str, Any]:
     if frequency is None:
         full = tuple(layer for layer in config.full_attention_layers if layer < config.num_layers)
     else:
-        full = tuple(range(frequency - 1, config.num_layers, frequency)) if frequency else ()
+        full = every_nth(frequency, config.num_layers) if frequency else ()
     if config.sliding_window and len(full) < config.num_layers:
         return {"full_attention_layers": full}
     if flags.sliding_window or frequency:
@@ -202,7 +216,7 @@ def _from_preset(chosen: dict[str, Any], vocab_size: int | None, seq_length: int
         )
     if values.setdefault("vocab_size", vocab_size) is None:
         raise UserError("the vocabulary's size is unknown. Give --vocab-size, or a tokenizer with --tokenizer-model.")
-    gated = values.get("activation", "swiglu") == "swiglu"
+    gated = values.get("activation", "swiglu") in GATED
     derived = {
         "ffn_hidden_size": max(64, 8 * hidden // 3 // 64 * 64) if gated else 4 * hidden,
         "num_query_groups": heads,
@@ -230,13 +244,18 @@ def _scaling(flags: ModelFlags, base: ModelConfig) -> RotaryScaling | None:
     return RotaryScaling(kind, factor, None if kind == "linear" else length)
 
 
-def _check(config: ModelConfig, flags: ModelFlags, seq_length: int) -> None:
+def _check(config: ModelConfig, flags: ModelFlags, seq_length: int, described: bool) -> None:
     heads, groups = config.num_attention_heads, config.num_query_groups
     if heads % groups:
         fitting = ", ".join(str(n) for n in range(1, heads + 1) if heads % n == 0)
         raise UserError(f"--num-query-groups {groups} does not divide --num-attention-heads {heads}. Use {fitting}.")
-    if flags.qk_layernorm and config.normalization != "RMSNorm":
-        raise UserError("--qk-layernorm is supported only with --normalization RMSNorm. Add that, or drop it.")
+    if described and flags.qk_layernorm and config.normalization != "RMSNorm":
+        raise UserError(
+            "--qk-layernorm is always an RMSNorm here, and Megatron's would be a LayerNorm in this model. "
+            "Add --normalization RMSNorm or, to keep LayerNorm in the other places, name an --arch."
+        )
+    if flags.openai_gelu is False and config.activation == "geglu":
+        raise UserError("a GeGLU MLP always has GELU's tanh approximation. Drop --no-openai-gelu.")
     if flags.openai_gelu and config.activation == "swiglu":
         raise UserError("--openai-gelu has no effect on a SwiGLU MLP. Drop it, or add --no-swiglu.")
     if config.rotary_percent > 1:
@@ -246,6 +265,15 @@ def _check(config: ModelConfig, flags: ModelFlags, seq_length: int) -> None:
             f"--rotary-percent {config.rotary_percent} of a head of {config.kv_channels} is {config.rotary_channels} "
             f"channels, but they rotate in pairs. Use --kv-channels {-(-config.kv_channels // 8) * 8}."
         )
+    scaling = config.rotary_scaling
+    if config.rotary_percent and isinstance(scaling, LongRope):
+        if 2 * len(scaling.long_factor) != config.rotary_channels:
+            raise UserError(
+                f"the model's LongRoPE factors are for {2 * len(scaling.long_factor)} rotated channels, and the flags "
+                f"give {config.rotary_channels}. Keep the model's head size, or add --rotary-scaling none."
+            )
+        if scaling.original_length == 1:
+            raise UserError("LongRoPE needs a --rotary-original-length of 2 or more, such as 4096.")
     if not config.rotary_percent:
         for name in ("rotary_base", "rotary_scaling"):
             if getattr(flags, name) not in (None, "none"):

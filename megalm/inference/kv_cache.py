@@ -35,6 +35,7 @@ class KVCache:
         self.last_layer = max((n for stage in model.stages.values() if stage.last for n in stage.layers), default=None)
         self.layers: dict[int, Tensor] = {}  # [keys or values, rows, KV heads, slots, channels]
         self.windows: dict[int, int] = {}  # Of the layers whose window is shorter than the longest text.
+        self.scales = [layer.attention.scale for layer in model.spec.layers]
         for number in (number for stage in model.stages.values() for number in stage.layers):
             spec = model.spec.layers[number].attention
             if spec.window and spec.window < slots:
@@ -52,12 +53,12 @@ class KVCache:
         values[where] = v[kept]
         if layer == self.last_layer:
             raise CacheFilled
-        return self.attention(q, k, v, prompts.segments, window=window)
+        return self.attention(q, k, v, prompts.segments, window=window, scale=self.scales[layer])
 
     def decode(self, positions: Tensor, span: int, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Attention for one new token in each of the first rows. All `positions` are below `span`."""
         keys, values = self.layers[layer][:, : len(q), :, :span]
-        return self.decode_attention(q, k, v, keys, values, positions)
+        return self.decode_attention(q, k, v, keys, values, positions, self.scales[layer])
 
     def move(self, source: int, target: int, length: int) -> None:
         """Copies a sequence's first `length` tokens to another row."""

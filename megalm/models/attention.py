@@ -13,7 +13,7 @@ from megalm.distributed.tensor_parallel import BuildContext, ColumnParallelLinea
 from megalm.models.blocks import AttentionSpec
 from megalm.models.moe.router import Routing
 from megalm.models.norm import Norm
-from megalm.models.qk_norm import NormAcrossHeads
+from megalm.models.qk_norm import norm_across_heads
 from megalm_kernels import Segments
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # Attention through a KV cache: (layer number, q, k, v).
@@ -40,9 +40,8 @@ class Attention(nn.Module):
         self.kv_heads = build.mesh.tp_rank.width(spec.kv_heads)
         self.qkv = ColumnParallelLinear(build / "qkv", spec.qkv_bias)
         if spec.qk_norm:
-            norm = NormAcrossHeads if spec.qk_norm_across_heads else Norm
-            self.q_norm = norm(spec.qk_norm, build / "q_norm")
-            self.k_norm = norm(spec.qk_norm, build / "k_norm")
+            self.q_norm = Norm(spec.qk_norm, build / "q_norm")
+            self.k_norm = Norm(spec.qk_norm, build / "k_norm")
         self.out = RowParallelLinear(build / "out", spec.output_bias)
         main_grad = (build / "out").main_grad()
         self.wgrad_store = main_grad.wgrad_store if main_grad else None
@@ -60,7 +59,15 @@ class Attention(nn.Module):
             assert context.segments is not None
             dropout = self.spec.dropout if self.training else 0.0
             return self.kernels.attention(
-                q, k, v, context.segments, dropout, context.dropout_seed, window=self.spec.window, strategy=self.ring
+                q,
+                k,
+                v,
+                context.segments,
+                dropout,
+                context.dropout_seed,
+                window=self.spec.window,
+                scale=self.spec.scale,
+                strategy=self.ring,
             )
 
         return self.out(ulysses_attention(attend, q, k, v, self.mesh, self.wgrad_store).flatten(1))
@@ -69,12 +76,18 @@ class Attention(nn.Module):
         """Queries, keys and values as [tokens, heads, channels], after QK-norm and the rotary embedding."""
         heads, kv_heads = self.heads, self.kv_heads
         qkv = projected.view(-1, heads + 2 * kv_heads, self.spec.head_size)
-        if self.spec.qk_norm:
+        if norm := self.spec.qk_norm:
             if angles and self.spec.fuses_qk_norm:
                 weights = self.q_norm.weight, self.k_norm.weight
-                return self.kernels.qk_norm_rotary(qkv, *angles, heads, kv_heads, *weights, self.spec.qk_norm.epsilon)
+                return self.kernels.qk_norm_rotary(
+                    qkv, *angles, heads, kv_heads, *weights, norm.epsilon, norm.weight_offset
+                )
             q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
-            qkv = torch.cat([self.q_norm(q)[0], self.k_norm(k)[0], v], 1)
+            if self.spec.qk_norm_across_heads:
+                q, k = norm_across_heads(q, k, self.q_norm, self.k_norm, self.mesh)
+            else:
+                q, k = self.q_norm(q)[0], self.k_norm(k)[0]
+            qkv = torch.cat([q, k, v], 1)
         if angles:
             return self.kernels.rotary(qkv, *angles, heads, kv_heads)
         return qkv.split([heads, kv_heads, kv_heads], 1)

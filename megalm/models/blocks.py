@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 from megalm.distributed.sharding import ParamSpec, Shard, TPRank
-from megalm.models.config import RotaryScaling
+from megalm.models.config import GATED, RotaryScaling
 
 
 class Execution(NamedTuple):
@@ -68,9 +68,14 @@ class NormSpec:
     size: int
     epsilon: float
     layer_norm: bool  # False means RMSNorm, which has no bias.
+    weight_offset: float = 0.0  # RMSNorm's gain is this plus its weight.
+
+    def weight(self, name: str, size: int, tp: Shard | None = None, partial_grad: bool = False) -> ParamSpec:
+        """The gain starts as 1."""
+        return ParamSpec(f"{name}.weight", (size,), tp, mean=1 - self.weight_offset, partial_grad=partial_grad)
 
     def parameters(self, name: str, partial_grad: bool = False) -> list[ParamSpec]:
-        params = [ParamSpec(f"{name}.weight", (self.size,), mean=1.0, partial_grad=partial_grad)]
+        params = [self.weight(name, self.size, partial_grad=partial_grad)]
         if self.layer_norm:
             params.append(ParamSpec(f"{name}.bias", (self.size,), partial_grad=partial_grad))
         return params
@@ -125,6 +130,7 @@ class AttentionSpec(BlockSpec):
     output_init_std: float
     qk_norm_across_heads: bool = False
     window: int | None = None
+    scale: float | None = None  # Multiplies the scores. None means head_size ** -0.5.
 
     def parameters(self) -> list[ParamSpec]:
         params = []
@@ -133,7 +139,7 @@ class AttentionSpec(BlockSpec):
             params += column_parallel(name, outputs, self.hidden_size, self.init_std, self.qkv_bias, "qkv", heads)
         if self.qk_norm and self.qk_norm_across_heads:
             for name, heads in (("q", self.heads), ("k", self.kv_heads)):
-                params.append(ParamSpec(f"{name}_norm.weight", (heads * self.head_size,), Shard(0, heads=heads), 1.0))
+                params.append(self.qk_norm.weight(f"{name}_norm", heads * self.head_size, Shard(0, heads=heads)))
         elif self.qk_norm:
             params += self.qk_norm.parameters("q_norm", partial_grad=True)
             params += self.qk_norm.parameters("k_norm", partial_grad=True)
@@ -182,7 +188,7 @@ class MLPSpec(BlockSpec):
 
     @property
     def gated(self) -> bool:
-        return self.activation == "swiglu"
+        return self.activation in GATED
 
     def parameters(self) -> list[ParamSpec]:
         params = []
@@ -200,26 +206,30 @@ class MLPSpec(BlockSpec):
         return Activations(saved, temporary=up + inner, wgrad=up + inner, written=up)
 
     def kernel_widths(self, tp: TPRank) -> dict[str, int]:
-        return {"swiglu" if self.gated else "bias_gelu": tp.width(self.ffn_hidden_size)}
+        return {self.activation if self.gated else "bias_gelu": tp.width(self.ffn_hidden_size)}
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """A pre-norm transformer layer. Its feed-forward block is called `mlp` in checkpoints, whatever its kind."""
+    """A transformer layer. Its feed-forward block is called `mlp` in checkpoints, whatever its kind."""
 
     norm: NormSpec
     attention: AttentionSpec
     ffn: BlockSpec
     parallel_residual: bool
     hidden_dropout: float
+    pre_norms: bool = True  # A norm on each block's input.
+    post_norms: bool = False  # A norm on each block's output, before it is added to the residual stream.
 
     def parameters(self) -> list[ParamSpec]:
-        return [
-            *self.norm.parameters("attention_norm"),
-            *prefixed("attention", self.attention.parameters()),
-            *self.norm.parameters("mlp_norm"),
-            *prefixed("mlp", self.ffn.parameters()),
-        ]
+        params = []
+        for name, block in (("attention", self.attention), ("mlp", self.ffn)):
+            if self.pre_norms:
+                params += self.norm.parameters(f"{name}_norm")
+            params += prefixed(name, block.parameters())
+            if self.post_norms:
+                params += self.norm.parameters(f"{name}_post_norm")
+        return params
 
     def flops(self, tokens: float, squares: float) -> float:
         return self.attention.flops(tokens, squares) + self.ffn.flops(tokens, squares)

@@ -1,20 +1,33 @@
 """A model's hyperparameters, all resolved. Checkpoints store these fields by name, so never rename one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
+
+GATED = ("swiglu", "geglu")  # The activations that multiply a second projection. GeGLU has GELU's tanh approximation.
 
 
 @dataclass(frozen=True)
 class RotaryScaling:
-    kind: Literal["linear", "llama3", "yarn"]
+    kind: Literal["linear", "llama3", "yarn", "longrope"]
     factor: float
-    original_length: int | None = None  # The context length before llama3 or yarn scaling.
+    original_length: int | None = None  # The context length before scaling. Linear scaling has none.
     low_freq_factor: float = 1.0  # This and `high_freq_factor` apply only to llama3 scaling.
     high_freq_factor: float = 4.0
     beta_fast: float = 32.0  # This and the fields below apply only to YaRN.
     beta_slow: float = 1.0
     truncate: bool = True
     attention_factor: float | None = None  # None means 0.1 ln(factor) + 1.
+
+
+@dataclass(frozen=True)
+class LongRope(RotaryScaling):
+    """Divides each pair of channels' frequency by a factor of its own.
+
+    `attention_factor` applies too, and None means sqrt(1 + ln(factor) / ln(original_length)).
+    """
+
+    short_factor: tuple[float, ...] = ()  # The factors in use. `ModelConfig.for_length` replaces them for long texts.
+    long_factor: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -30,7 +43,7 @@ class ModelConfig:
     max_position_embeddings: int
     normalization: Literal["LayerNorm", "RMSNorm"] = "RMSNorm"
     norm_epsilon: float = 1e-5
-    activation: Literal["gelu", "gelu_tanh", "swiglu"] = "swiglu"
+    activation: Literal["gelu", "gelu_tanh", "swiglu", "geglu"] = "swiglu"
     rotary_percent: float = 1.0  # 0 means learned position embeddings.
     rotary_base: float = 10000.0
     rotary_scaling: RotaryScaling | None = None
@@ -55,6 +68,13 @@ class ModelConfig:
     eos_token_ids: tuple[int, ...] = ()
     pad_token_id: int | None = None
     qk_norm_across_heads: bool = False  # QK-norm takes its statistic over all the heads, not over each.
+    norm_placement: Literal["pre", "post", "both"] = "pre"  # On each block's input, its output, or both.
+    zero_centered_norms: bool = False  # Each RMSNorm's gain is 1 + its weight.
+    scale_embeddings: bool = False  # Multiplies the token embeddings by sqrt(hidden_size).
+    query_pre_attn_scalar: int | None = None  # Attention scores are divided by its square root. None means kv_channels.
+    local_rotary_base: float | None = None  # The base in layers with the sliding window. None means rotary_base.
+    local_rotary_scaling: bool = True  # False leaves the layers with the sliding window out of `rotary_scaling`.
+    no_rope_layers: tuple[int, ...] = ()  # The layers without rotary embeddings, in order.
     num_experts: int = 0  # 0 means a dense model, to which the fields below do not apply.
     moe_router_topk: int = 2
     moe_ffn_hidden_size: int = 0
@@ -72,14 +92,32 @@ class ModelConfig:
         return self.moe_router_topk > 1 if sigmoid else not self.moe_router_pre_softmax
 
     @property
+    def gated(self) -> bool:
+        return self.activation in GATED
+
+    @property
     def rotary_channels(self) -> int:
         return int(self.kv_channels * self.rotary_percent)
 
     @property
     def attention_span(self) -> int:
-        """The context length, or the sliding window if that is shorter and every layer has it."""
+        """The context length or, if shorter, a sliding window that every layer has, or `short_factor_length`."""
         window = None if self.full_attention_layers else self.sliding_window
-        return min(self.max_position_embeddings, window or self.max_position_embeddings)
+        return min(filter(None, (self.max_position_embeddings, window, self.short_factor_length)))
+
+    @property
+    def short_factor_length(self) -> int | None:
+        """The most tokens for which LongRoPE has its short factors. None if the angles are the same at any length."""
+        scaling = self.rotary_scaling
+        switches = self.rotary_percent and isinstance(scaling, LongRope) and scaling.short_factor != scaling.long_factor
+        return scaling.original_length if scaling and switches else None
+
+    def for_length(self, length: int) -> "ModelConfig":
+        """The model for texts of up to `length` tokens. If they need LongRoPE's long factors, it has only those."""
+        scaling = self.rotary_scaling
+        if isinstance(scaling, LongRope) and length > (self.short_factor_length or length):
+            return replace(self, rotary_scaling=replace(scaling, short_factor=scaling.long_factor))
+        return self
 
     def window_of(self, layer: int) -> int | None:
         return None if layer in self.full_attention_layers else self.sliding_window
@@ -92,7 +130,12 @@ class ModelConfig:
     @classmethod
     def from_json(cls, entries: dict[str, Any]) -> "ModelConfig":
         """The inverse of `dataclasses.asdict`, after a trip through JSON."""
-        scaling = entries["rotary_scaling"] and RotaryScaling(**entries["rotary_scaling"])
-        entries = {name: tuple(value) if isinstance(value, list) else value for name, value in entries.items()}
-        entries["rotary_scaling"] = scaling
+        entries = _with_tuples(entries)
+        if scaling := entries["rotary_scaling"]:
+            kind = LongRope if scaling["kind"] == "longrope" else RotaryScaling
+            entries["rotary_scaling"] = kind(**_with_tuples(scaling))
         return cls(**entries)
+
+
+def _with_tuples(entries: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in entries.items()}

@@ -1,4 +1,4 @@
-"""The dense MLP, with GELU or SwiGLU."""
+"""The dense MLP, with GELU, SwiGLU or GeGLU."""
 
 from torch import Tensor, nn
 
@@ -25,5 +25,6 @@ class MLP(nn.Module):
     def _activate(self, up: Tensor) -> Tensor:
         bias = self.up.bias
         if self.spec.gated:
-            return self.kernels.swiglu(up if bias is None else up + bias)
+            gated = self.kernels.swiglu if self.spec.activation == "swiglu" else self.kernels.geglu
+            return gated(up if bias is None else up + bias)
         return self.kernels.bias_gelu(up, bias, self.spec.activation == "gelu_tanh")

@@ -1,31 +1,28 @@
-"""QK-norm across heads, as OLMoE has it."""
+"""QK-norm across heads, as the OLMo families have it: one RMSNorm over a token's queries, and one over its keys."""
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from megalm.distributed.collectives import Collective, all_reduce
 from megalm.distributed.mesh import Mesh
-from megalm.distributed.tensor_parallel import BuildContext
-from megalm.models.blocks import NormSpec
+from megalm.models.norm import Norm
 
 
-class NormAcrossHeads(nn.Module):
-    """One RMSNorm over all of a token's query heads, or key heads. TP ranks all-reduce its mean square."""
-
-    def __init__(self, spec: NormSpec, build: BuildContext) -> None:
-        super().__init__()
-        self.weight = build.parameter("weight")
-        self.epsilon = spec.epsilon
-        self.kernels = build.kernels
-        self.mesh = build.mesh
-
-    def forward(self, heads: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the norm of [tokens, heads, channels], and the input, as `Norm` does."""
-        if self.mesh.tp.size == 1:
-            return self.kernels.rms_norm(heads.flatten(1), self.weight, self.epsilon)[0].view_as(heads), heads
-        exact = heads.flatten(1).float()
-        # The ranks hold equally many channels, and every head equally often, so the mean of their means is the mean.
-        mean_square = Collective.apply(exact.square().mean(1, keepdim=True), self.mesh, _tp_mean, _tp_mean)
-        return (exact * (mean_square + self.epsilon).rsqrt() * self.weight).to(heads.dtype).view_as(heads), heads
+def norm_across_heads(q: Tensor, k: Tensor, q_norm: Norm, k_norm: Norm, mesh: Mesh) -> list[Tensor]:
+    """Normalises this TP rank's heads, which are [tokens, heads, channels]. One all-reduce serves both norms."""
+    pairs = ((q, q_norm), (k, k_norm))
+    if mesh.tp.size == 1:
+        return [norm(heads.flatten(1))[0].view_as(heads) for heads, norm in pairs]
+    local = [
+        torch.linalg.vector_norm(heads, dim=(1, 2), keepdim=True, dtype=torch.float32).square() / len(norm.weight)
+        for heads, norm in pairs
+    ]
+    # The ranks hold equally many channels, and every head equally often, so the mean of their means is the mean.
+    mean_squares = Collective.apply(torch.stack(local), mesh, _tp_mean, _tp_mean)
+    return [
+        (heads * scale * (norm.weight.float() + norm.weight_offset).view(heads.shape[1:])).to(heads.dtype)
+        for (heads, norm), scale in zip(pairs, (mean_squares + q_norm.epsilon).rsqrt().unbind(), strict=True)
+    ]
 
 
 def _tp_mean(values: Tensor, mesh: Mesh) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megalm.models.blocks import RopeSpec
-from megalm.models.config import RotaryScaling
+from megalm.models.config import LongRope, RotaryScaling
 
 
 class Rotary:
@@ -17,7 +17,11 @@ class Rotary:
         pairs = torch.arange(spec.channels // 2, dtype=torch.float64, device="cpu")
         frequencies = spec.base ** (-2 * pairs / spec.channels)
         self.amplitude = 1.0
-        if scaling:
+        if isinstance(scaling, LongRope):
+            frequencies = frequencies / frequencies.new_tensor(scaling.short_factor)
+            extension = math.log(max(1.0, scaling.factor), scaling.original_length or 0)
+            self.amplitude = scaling.attention_factor or math.sqrt(1 + extension)
+        elif scaling:
             share = _interpolation(scaling, frequencies, pairs, spec.base)
             frequencies = frequencies * (1 - share + share / scaling.factor)
             if scaling.kind == "yarn":

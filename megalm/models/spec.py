@@ -24,6 +24,7 @@ class EmbeddingSpec:
     learned_positions: int  # The rows of the position embedding; 0 if there is none.
     dropout: float
     init_std: float
+    scale: float = 1.0  # Multiplies the rows that are looked up, but not a tied head.
 
     def table(self, name: str = "embedding.weight") -> ParamSpec:
         """A matrix with a row for each token."""
@@ -68,6 +69,11 @@ class ModelSpec:
     def layer_kinds(self) -> Counter[LayerSpec]:
         """How often each distinct layer occurs."""
         return Counter(self.layers)
+
+    @cached_property
+    def ropes(self) -> set[RopeSpec]:
+        """The distinct rotary embeddings, each of which has its own angles."""
+        return {layer.attention.rope for layer in self.layer_kinds if layer.attention.rope}
 
     @cached_property
     def sparse_layers(self) -> dict[int, MoESpec]:
@@ -136,35 +142,57 @@ class ModelSpec:
 def model_spec(config: ModelConfig) -> ModelSpec:
     hidden, std = config.hidden_size, config.init_method_std
     output_std = std / math.sqrt(2 * config.num_layers)  # Keeps the hidden states' variance from growing with depth.
-    norm = NormSpec(hidden, config.norm_epsilon, layer_norm=config.normalization == "LayerNorm")
-    rope = RopeSpec(config.rotary_channels, config.rotary_base, config.rotary_scaling)
+    rms_norm = NormSpec(hidden, config.norm_epsilon, layer_norm=False, weight_offset=float(config.zero_centered_norms))
+    norm = NormSpec(hidden, config.norm_epsilon, layer_norm=True) if config.normalization == "LayerNorm" else rms_norm
     attention = AttentionSpec(
         hidden_size=hidden,
         heads=config.num_attention_heads,
         kv_heads=config.num_query_groups,
         head_size=config.kv_channels,
-        rope=rope if config.rotary_percent else None,
-        qk_norm=NormSpec(config.kv_channels, config.norm_epsilon, layer_norm=False) if config.qk_norm else None,
+        rope=None,
+        qk_norm=replace(rms_norm, size=config.kv_channels) if config.qk_norm else None,
         qkv_bias=config.qkv_bias,
         output_bias=config.attention_output_bias,
         dropout=config.attention_dropout,
         init_std=std,
         output_init_std=output_std,
         qk_norm_across_heads=config.qk_norm_across_heads,
+        scale=config.query_pre_attn_scalar**-0.5 if config.query_pre_attn_scalar else None,
     )
     mlp = MLPSpec(hidden, config.ffn_hidden_size, config.activation, config.mlp_bias, std, output_std)
-    standard = LayerSpec(norm, attention, mlp, config.parallel_residual, config.hidden_dropout)
+    standard = LayerSpec(
+        norm,
+        attention,
+        mlp,
+        config.parallel_residual,
+        config.hidden_dropout,
+        pre_norms=config.norm_placement != "post",
+        post_norms=config.norm_placement != "pre",
+    )
     sparse = replace(standard, ffn=_moe_spec(config, mlp)) if config.num_experts else standard
     layers = [standard if number in config.moe_dense_layers else sparse for number in range(config.num_layers)]
-    layers = [replace(one, attention=replace(attention, window=config.window_of(n))) for n, one in enumerate(layers)]
+    layers = [
+        replace(layer, attention=replace(attention, window=config.window_of(number), rope=_rope_spec(config, number)))
+        for number, layer in enumerate(layers)
+    ]
     family = families()[config.arch]
     positions = 0 if config.rotary_percent else config.max_position_embeddings
     tied = config.tied and not config.num_labels
+    embedding_scale = math.sqrt(hidden) if config.scale_embeddings else 1.0
     return ModelSpec(
-        EmbeddingSpec(config.vocab_size, hidden, positions, config.embedding_dropout, std),
+        EmbeddingSpec(config.vocab_size, hidden, positions, config.embedding_dropout, std, embedding_scale),
         tuple(family.layer(layer, number) for number, layer in enumerate(layers)),
         HeadSpec(norm, tied, config.num_labels, config.score_bias, config.score_std or std),
     )
+
+
+def _rope_spec(config: ModelConfig, layer: int) -> RopeSpec | None:
+    if not config.rotary_percent or layer in config.no_rope_layers:
+        return None
+    if not config.window_of(layer):
+        return RopeSpec(config.rotary_channels, config.rotary_base, config.rotary_scaling)
+    scaling = config.rotary_scaling if config.local_rotary_scaling else None
+    return RopeSpec(config.rotary_channels, config.local_rotary_base or config.rotary_base, scaling)
 
 
 def _moe_spec(config: ModelConfig, mlp: MLPSpec) -> MoESpec:

@@ -34,6 +34,12 @@ def _summed(hidden: Tensor, residual: Tensor | None) -> Tensor:
     return hidden if residual is None else residual + hidden
 
 
+def _no_norm(hidden: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Stands in for the `Norm` of a block that reads the residual stream as it is."""
+    summed = _summed(hidden, residual)
+    return summed, summed
+
+
 @dataclass(frozen=True)
 class MemoryOptions:
     """Ways to trade time for activation memory. None of them changes the result."""
@@ -50,17 +56,19 @@ class TransformerLayer(nn.Module):
         self.spec = spec
         self.mlp_tiles = mlp_tiles
         self.sparse = isinstance(spec.ffn, MoESpec)
-        self.selective_recompute = build.selective_recompute
-        self.attention_norm = Norm(spec.norm, build / "attention_norm")
+        self.selective_recompute = build.selective_recompute and spec.pre_norms
+        self.attention_norm = Norm(spec.norm, build / "attention_norm") if spec.pre_norms else _no_norm
         self.attention = pkgutil.resolve_name(spec.attention.module)(spec.attention, build / "attention")
-        self.mlp_norm = Norm(spec.norm, build / "mlp_norm")
+        self.attention_post_norm = Norm(spec.norm, build / "attention_post_norm") if spec.post_norms else None
+        self.mlp_norm = Norm(spec.norm, build / "mlp_norm") if spec.pre_norms else _no_norm
         self.mlp = pkgutil.resolve_name(spec.ffn.module)(spec.ffn, build / "mlp")
+        self.mlp_post_norm = Norm(spec.norm, build / "mlp_post_norm") if spec.post_norms else None
 
     def forward(self, hidden: Tensor, context: AttentionContext, residual: Tensor | None = None) -> HiddenStates:
         """The layer's input is `hidden + residual`. Its output is left as two terms too, for the next norm to add."""
         normed, layer_input = self.attention_norm(hidden, residual)
         with recompute_in_backward(normed, lambda: self.attention_norm(layer_input)[0], self.selective_recompute):
-            attended = self._dropout(self.attention(normed, context))
+            attended = self._branch(self.attention(normed, context), self.attention_post_norm)
         if self.spec.parallel_residual:
             normed, mlp_input = self.mlp_norm(layer_input)
             residual = layer_input + attended
@@ -69,12 +77,17 @@ class TransformerLayer(nn.Module):
             mlp_input = residual
         with recompute_in_backward(normed, lambda: self.mlp_norm(mlp_input)[0], self.selective_recompute):
             if self.sparse:
-                return self._dropout(self.mlp(normed, context.routing, self.mlp_tiles)), residual
-            return self._dropout(in_tiles(self.mlp, normed, self.mlp_tiles)), residual
+                output = self.mlp(normed, context.routing, self.mlp_tiles)
+            else:
+                output = in_tiles(self.mlp, normed, self.mlp_tiles)
+            return self._branch(output, self.mlp_post_norm), residual
 
-    def _dropout(self, branch: Tensor) -> Tensor:
+    def _branch(self, output: Tensor, post_norm: Norm | None) -> Tensor:
+        """What a block's output adds to the residual stream."""
+        if post_norm is not None:
+            output, _ = post_norm(output)
         probability = self.spec.hidden_dropout
-        return F.dropout(branch, probability) if probability and self.training else branch
+        return F.dropout(output, probability) if probability and self.training else output
 
 
 class Transformer(nn.Module):
@@ -162,6 +175,8 @@ class Transformer(nn.Module):
     def _embed(self, tokens: Tensor, positions: Tensor, seed: int) -> Tensor:
         self.provider.before_forward("embedding")
         hidden = self.embedding(tokens)
+        if self.spec.embedding.scale != 1:  # The scale is rounded to the dtype first, as it was in Gemma's training.
+            hidden = hidden * torch.tensor(self.spec.embedding.scale, dtype=hidden.dtype, device="cpu")
         if self.positions is not None:
             hidden = hidden + F.embedding(sequence_parallel_part(positions, self.mesh), self.positions)
         self._seed_dropout(self.spec.embedding.dropout, seed, "embedding")

@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from megalm.distributed.pipeline.schedules import BACKWARD, FORWARD, ORDERS, WEIGHTS
+from megalm.models.spec import model_spec
 from megalm.optim.optimizers import AdamW, Muon
 from megalm.plan import muon
 from megalm.plan.candidate import Candidate, LayerSizes
@@ -91,11 +92,13 @@ def layer_bytes(candidate: Candidate, layer: LayerSizes) -> LayerBytes:
     hidden, gathered = candidate.hidden_bytes, candidate.gathered_bytes
     per_value = candidate.tokens * machine.itemsize  # The bytes of one value for each token.
 
-    # Tensors of the hidden states' size: the two norms' inputs and outputs, and the dropout masks.
-    copies = 1.0 if layer.spec.parallel_residual else 2.0
+    # Tensors of the hidden states' size: the norms' inputs, the two blocks' inputs, and the dropout masks.
+    pre_norms, post_norms = 2 * layer.spec.pre_norms, 2 * layer.spec.post_norms
+    copies: float = post_norms + (pre_norms / 2 if layer.spec.parallel_residual else pre_norms)
     if not machine.gpu and machine.itemsize < 4:  # On a CPU the norms save fp32 copies.
-        copies = 4 if layer.spec.norm.layer_norm else 8
-    if candidate.recompute != "selective":
+        norm = layer.spec.norm
+        copies = (pre_norms + post_norms) * (2 if norm.layer_norm or norm.weight_offset else 4)
+    if candidate.recompute != "selective" or not pre_norms:
         copies += 2
     if layer.spec.hidden_dropout:
         copies += 2 / machine.itemsize if machine.gpu else 2
@@ -119,7 +122,7 @@ def _activations(candidate: Candidate, rank: int, kinds: list[LayerBytes]) -> fl
     problem, pp = candidate.problem, candidate.layout.pp
     hidden, gathered = candidate.hidden_bytes, candidate.gathered_bytes
     size = problem.machine.itemsize
-    angles = candidate.tokens * problem.config.rotary_channels * 4
+    angles = candidate.tokens * sum(rope.channels for rope in model_spec(problem.config).ropes) * 4
     table = candidate.vocab_rows * problem.config.hidden_size
     buffers = _zero_buffers(candidate, rank)
 

@@ -87,7 +87,8 @@ def _layer(candidate: Candidate, layer: LayerSizes) -> Passes:
     squares = candidate.micro_batch_size * layer.spec.attention.squares([problem.seq_length])
     attention = layer.spec.flops(0, squares) / (3 * layout.tp * layout.cp * machine.attention)
     # Each activation is written once and read about once in each pass; the fp32 gradient is read and written.
-    written = 6 * candidate.hidden_bytes + tokens * size * (layer.attention.written + layer.ffn.written)
+    hidden_copies = 8 if layer.spec.pre_norms and layer.spec.post_norms else 6
+    written = hidden_copies * candidate.hidden_bytes + tokens * size * (layer.attention.written + layer.ffn.written)
     activations = written / machine.bandwidth
     weight_reads = size * layer.parameters / machine.bandwidth
     forward = matmuls + attention + 2 * activations + weight_reads

@@ -18,7 +18,8 @@ from megalm.config.settings import Settings
 from megalm.config.validation import resolve_layout, resolve_settings
 from megalm.distributed.layout import Layout
 from megalm.errors import UserError
-from megalm.models.config import ModelConfig
+from megalm.models.config import LongRope, ModelConfig
+from megalm.models.families import families
 from megalm.models.spec import balanced_layers, global_shapes
 from megalm.optim.lr_schedule import LRSchedule, build_lr_schedule
 from megalm.tokenizer.export import export_warnings
@@ -158,6 +159,9 @@ def resolve_inference_run(
 def _build_run(
     settings: SettingsT, start: Start, config: ModelConfig, vocabulary: Vocabulary | None, length: int, notes: list[str]
 ) -> Run[SettingsT, None]:
+    switch = start.architecture and start.architecture.short_factor_length
+    if switch and length > switch and isinstance(config.rotary_scaling, LongRope) and not config.short_factor_length:
+        notes = [*notes, f"note: --seq-length is over {switch:,}, so every text gets LongRoPE's long factors."]
     layout = settings.layout
     notes = [*notes, *context_parallel_notices(layout)]
     layers = layout.pipeline_layers or balanced_layers(config, length, layout.pp * (layout.pipeline_chunks or 1))
@@ -183,13 +187,15 @@ def without_dropout(config: ModelConfig) -> ModelConfig:
 def _with_new_rows(config: ModelConfig, vocabulary: Vocabulary, start: Start) -> ModelConfig:
     """The model, with an embedding row for each token that the run adds, or had added before it was resumed."""
     # A tokenizer that was too large before any token was added is still refused.
-    adds = vocabulary.added and vocabulary.added[0] <= config.vocab_size
+    adds = vocabulary.added and vocabulary.added[0] <= config.vocab_size + families()[config.arch].tokens_without_rows
     had_added = start.resume and start.source and start.source.config.vocab_size == vocabulary.size
     return replace(config, vocab_size=max(config.vocab_size, vocabulary.size or 0)) if adds or had_added else config
 
 
 def _check_vocabulary(vocabulary: Vocabulary | None, config: ModelConfig, start: Start) -> None:
-    needed = max(vocabulary.size or 0, (vocabulary.eod or 0) + 1) if vocabulary else 0
+    # A row or a prompt that has a token without a row is refused when it is read.
+    spare = families()[config.arch].tokens_without_rows if start.architecture else 0
+    needed = max((vocabulary.size or 0) - spare, (vocabulary.eod or 0) + 1) if vocabulary else 0
     if needed > config.vocab_size:
         raise UserError(
             f"the tokenizer's ids go up to {needed - 1}, but the model's vocabulary has {config.vocab_size}. "

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megalm.data.example import Example
-from megalm.models.config import ModelConfig
+from megalm.models.config import LongRope, ModelConfig, RotaryScaling
 
 
 class PlainDecoder:
@@ -30,6 +30,8 @@ class PlainDecoder:
             for array in (example.tokens, example.targets, example.positions, example.weights)
         )
         x = weights["embedding.weight"][tokens]
+        if config.scale_embeddings:
+            x = x * x.new_tensor(math.sqrt(config.hidden_size))
         full_mask = _mask(example).to(self.device)
         reach = (config.sliding_window or len(x)) - 1
         sliding_mask = full_mask.tril(reach).triu(-reach) if reach < len(x) - 1 else full_mask
@@ -38,13 +40,15 @@ class PlainDecoder:
         for number in range(config.num_layers):
             layer = f"layers.{number}"
             mask = full_mask if number in config.full_attention_layers else sliding_mask
-            attended = x + self._attention(self._norm(x, f"{layer}.attention_norm"), layer, positions, mask)
+            output = self._attention(self._norm_if_any(x, f"{layer}.attention_norm"), number, positions, mask)
+            attended = x + self._norm_if_any(output, f"{layer}.attention_post_norm")
             mlp_input = x if config.parallel_residual else attended
-            normed = self._norm(mlp_input, f"{layer}.mlp_norm")
+            normed = self._norm_if_any(mlp_input, f"{layer}.mlp_norm")
             if f"{layer}.mlp.router.weight" in weights:
-                x = attended + self._experts(normed, layer, picks.get(layer))
+                output = self._experts(normed, layer, picks.get(layer))
             else:
-                x = attended + self._mlp(normed, f"{layer}.mlp")
+                output = self._mlp(normed, f"{layer}.mlp")
+            x = attended + self._norm_if_any(output, f"{layer}.mlp_post_norm")
         logits = self._linear(self._norm(x, "norm"), "embedding" if config.tied else "head")
         return (F.cross_entropy(logits.to(self.reduce_dtype), targets, reduction="none") * loss_weights).sum()
 
@@ -56,10 +60,16 @@ class PlainDecoder:
         if bias is not None:
             normed = normed - normed.mean(-1, keepdim=True)
         normed = normed / (normed.square().mean(-1, keepdim=True) + self.config.norm_epsilon).sqrt()
-        return (normed * self.weights[f"{name}.weight"] + (0 if bias is None else bias)).to(x.dtype)
+        gain = self.weights[f"{name}.weight"]
+        if self.config.zero_centered_norms and bias is None:
+            gain = 1 + gain.to(self.reduce_dtype)
+        return (normed * gain + (0 if bias is None else bias)).to(x.dtype)
 
-    def _attention(self, x: Tensor, layer: str, positions: Tensor, mask: Tensor) -> Tensor:
-        config, name = self.config, f"{layer}.attention"
+    def _norm_if_any(self, x: Tensor, name: str) -> Tensor:
+        return self._norm(x, name) if f"{name}.weight" in self.weights else x
+
+    def _attention(self, x: Tensor, number: int, positions: Tensor, mask: Tensor) -> Tensor:
+        config, name = self.config, f"layers.{number}.attention"
         q, k, v = (self._linear(x, f"{name}.{p}").view(len(x), -1, config.kv_channels).transpose(0, 1) for p in "qkv")
         if config.qk_norm and config.qk_norm_across_heads:
             q, k = (
@@ -70,23 +80,31 @@ class PlainDecoder:
             )
         elif config.qk_norm:
             q, k = self._norm(q, f"{name}.q_norm"), self._norm(k, f"{name}.k_norm")
-        if config.rotary_percent:
-            q, k = self._rotate(q, positions), self._rotate(k, positions)
+        if config.rotary_percent and number not in config.no_rope_layers:
+            local = bool(config.sliding_window) and number not in config.full_attention_layers
+            q, k = self._rotate(q, positions, local), self._rotate(k, positions, local)
+        divisor = math.sqrt(config.query_pre_attn_scalar or config.kv_channels)
         k, v = (each.repeat_interleave(len(q) // len(each), 0) for each in (k, v))
         if x.itemsize == 2:  # A 16-bit pass only estimates rounding error, which is larger in fused kernels.
-            context = F.scaled_dot_product_attention(q[None], k[None], v[None], mask)[0]
+            context = F.scaled_dot_product_attention(q[None], k[None], v[None], mask, scale=1 / divisor)[0]
         else:
-            context = (q @ k.mT / math.sqrt(config.kv_channels)).masked_fill(~mask, -math.inf).softmax(-1) @ v
+            context = (q @ k.mT / divisor).masked_fill(~mask, -math.inf).softmax(-1) @ v
         return self._linear(context.transpose(0, 1).flatten(1), f"{name}.out")
 
-    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        """Applies RoPE by treating channels i and i + half as one complex number."""
+    def _rotate(self, x: Tensor, positions: Tensor, local: bool) -> Tensor:
+        """Applies RoPE by treating channels i and i + half as one complex number. A `local` layer has the window."""
         config, half = self.config, self.config.rotary_channels // 2
-        inv_freq = torch.tensor([_frequency(config, i) for i in range(half)], dtype=torch.float64, device=self.device)
+        base = config.local_rotary_base if local and config.local_rotary_base else config.rotary_base
+        scaling = None if local and not config.local_rotary_scaling else config.rotary_scaling
+        frequencies = [_frequency(config.rotary_channels, base, scaling, pair) for pair in range(half)]
+        inv_freq = torch.tensor(frequencies, dtype=torch.float64, device=self.device)
         angles = torch.outer(positions.double(), inv_freq)
         rotated = torch.complex(x[..., :half].double(), x[..., half : 2 * half].double()) * (1j * angles).exp()
-        if (scaling := config.rotary_scaling) and scaling.kind == "yarn":
+        if scaling and scaling.kind == "yarn":
             rotated = rotated * (scaling.attention_factor or 1 + math.log(max(scaling.factor, 1)) / 10)
+        if scaling and scaling.kind == "longrope":
+            ratio = math.log(max(scaling.factor, 1)) / math.log(scaling.original_length or 0)
+            rotated = rotated * (scaling.attention_factor or (1 + ratio) ** 0.5)
         return torch.cat([rotated.real.to(x.dtype), rotated.imag.to(x.dtype), x[..., 2 * half :]], -1)
 
     def _experts(self, x: Tensor, layer: str, picks: Tensor | None) -> Tensor:
@@ -114,6 +132,8 @@ class PlainDecoder:
         up = self._linear(x, f"{name}.up")
         if self.config.activation == "swiglu":
             inner = F.silu(self._linear(x, f"{name}.gate")) * up
+        elif self.config.activation == "geglu":
+            inner = F.gelu(self._linear(x, f"{name}.gate"), approximate="tanh") * up
         else:
             inner = F.gelu(up, approximate="tanh" if self.config.activation == "gelu_tanh" else "none")
         return self._linear(inner, f"{name}.down")
@@ -127,11 +147,12 @@ def _mask(example: Example) -> Tensor:
     return mask
 
 
-def _frequency(config: ModelConfig, pair: int) -> float:
-    channels, base, scaling = config.rotary_channels, config.rotary_base, config.rotary_scaling
+def _frequency(channels: int, base: float, scaling: RotaryScaling | None, pair: int) -> float:
     frequency = 1 / base ** (2 * pair / channels)
     if scaling is None:
         return frequency
+    if isinstance(scaling, LongRope):
+        return frequency / scaling.short_factor[pair]
     unscaled, context = 0.0, scaling.original_length or 0
     if scaling.kind == "llama3":
         low, high = scaling.low_freq_factor, scaling.high_freq_factor

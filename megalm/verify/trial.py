@@ -8,7 +8,7 @@ from megalm.config.flags import flag, flag_name, flag_values, non_default, with_
 from megalm.data.pretraining.sources import open_sources
 from megalm.distributed.sharding import VOCABULARY_MULTIPLE
 from megalm.errors import UserError
-from megalm.models.config import ModelConfig
+from megalm.models.config import LongRope, ModelConfig
 from megalm.models.spec import global_shapes, model_flops, parameter_count
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tasks.pretrain.data import outline
@@ -78,6 +78,7 @@ def _small_model(run: VerifyRun) -> VerifyRun:
         config,
         num_layers=sum(counts),
         full_attention_layers=tuple(range(1, sum(counts), 2)) if config.full_attention_layers else (),
+        no_rope_layers=tuple(range(1, sum(counts), 2)) if config.no_rope_layers else (),
         hidden_size=hidden,
         ffn_hidden_size=_with_remainder(config.ffn_hidden_size, 8 * layout.tp, min(2 * hidden, config.ffn_hidden_size)),
         num_attention_heads=heads,
@@ -86,9 +87,20 @@ def _small_model(run: VerifyRun) -> VerifyRun:
         vocab_size=_with_remainder(config.vocab_size, VOCABULARY_MULTIPLE * layout.tp, VOCABULARY),
         init_method_std=config.init_method_std * math.sqrt(config.hidden_size / hidden),  # Activations keep their size.
     )
+    if isinstance(config.rotary_scaling, LongRope) and config.rotary_percent:
+        small = replace(small, rotary_scaling=_with_pairs(config.rotary_scaling, small.rotary_channels // 2))
     if config.num_experts:
         small = _small_experts(small, config, layout.ep)
     return replace(run, config=small, settings=with_flags_set(run.settings, pipeline_layers=counts))
+
+
+def _with_pairs(scaling: LongRope, pairs: int) -> LongRope:
+    """LongRoPE for a smaller head, with evenly spaced picks of its factors."""
+    short, long = (
+        tuple(factors[pair * len(factors) // pairs] for pair in range(pairs))
+        for factors in (scaling.short_factor, scaling.long_factor)
+    )
+    return replace(scaling, short_factor=short, long_factor=long)
 
 
 def _small_experts(small: ModelConfig, config: ModelConfig, ep: int) -> ModelConfig:

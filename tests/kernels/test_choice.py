@@ -11,7 +11,7 @@ from megalm_kernels.choice import KernelError
 from support.kernel_backends import BACKENDS, DTYPES, triton_kernels
 
 WIDTHS = {"rms_norm": 24, "layer_norm": 24, "bias_gelu": 40, "swiglu": 40, "rotary": 8, "loss": 50, "adamw": 64}
-WIDTHS |= {"decode_attention": 8, "qk_norm_rotary": 8, "experts": 8, "permute": 8, "combine": 8}
+WIDTHS |= {"decode_attention": 8, "qk_norm_rotary": 8, "experts": 8, "permute": 8, "combine": 8, "geglu": 8}
 
 
 @BACKENDS

@@ -24,15 +24,22 @@ NAMES = {
     r"shared_experts": "shared",
     r"_proj": "",
 }
+POST_NORM_NAMES = {
+    "post_attention_layernorm": "attention_post_norm",
+    "pre_feedforward_layernorm": "mlp_norm",
+    "post_feedforward_layernorm": "mlp_post_norm",
+}
 
 
 def canonical(model, pick=lambda parameter: parameter):
     """The parameters, or what `pick` takes from each, under megalm's names."""
     tensors = {}
+    has_post_norms = any("post_feedforward" in name for name, _ in model.named_parameters())
+    names = POST_NORM_NAMES | NAMES if has_post_norms else NAMES
     for theirs, parameter in model.named_parameters():
         tensor, name = pick(parameter).detach().clone(), re.sub(r"^(transformer|gpt_neox|model)\.", "", theirs)
         tensor = tensor.t() if ".c_" in theirs else tensor
-        for pattern, ours in NAMES.items():
+        for pattern, ours in names.items():
             name = re.sub(pattern, ours, name)
         if "c_attn" in name:
             tensors |= {name.replace("c_attn", part): third for part, third in zip("qkv", tensor.chunk(3), strict=True)}
@@ -40,6 +47,14 @@ def canonical(model, pick=lambda parameter: parameter):
             by_head = tensor.unflatten(0, (model.config.num_attention_heads, 3, -1))
             tensors |= {
                 name.replace("query_key_value", part): by_head[:, n].flatten(0, 1) for n, part in enumerate("qkv")
+            }
+        elif ".qkv." in name:
+            keys = len(tensor) // (model.config.num_attention_heads // model.config.num_key_value_heads + 2)
+            parts = tensor.split([len(tensor) - 2 * keys, keys, keys])
+            tensors |= {name.replace("qkv", part): rows for part, rows in zip("qkv", parts, strict=True)}
+        elif ".mlp.gate_up." in name:
+            tensors |= {
+                name.replace("gate_up", p): rows for p, rows in zip(("gate", "up"), tensor.chunk(2), strict=True)
             }
         elif ".experts." in name:
             block, _, stack = name.rpartition(".")

@@ -16,8 +16,8 @@ from megalm.checkpoint.tensor_files import DTYPES, File, TensorReader, open_safe
 from megalm.errors import UserError
 from megalm.hub import resolve_folder
 from megalm.models.config import ModelConfig
-from megalm.models.families import families
-from megalm.models.hf_config import CLASSIFIER, from_hf, head_from_hf, head_to_hf
+from megalm.models.families import Multimodal, families
+from megalm.models.hf_config import CLASSIFIER, from_hf, head_from_hf, head_to_hf, is_multimodal
 from megalm.tokenizer.files import TOKENIZER_FILES
 from megalm.tokenizer.load import HUB_FILES
 
@@ -59,6 +59,7 @@ def open_huggingface(name: str, weights: bool) -> ModelSource:
     else:
         digest.update(json.dumps(entries, sort_keys=True).encode())
     attached = [path.parent / file for file in ATTACHMENTS if (path.parent / file).is_file()]
+    text_only = f"note: only the language model of {name} is used. Checkpoints and exports have no vision tower."
     return ModelSource(
         config=config,
         folder=path.parent,
@@ -67,6 +68,7 @@ def open_huggingface(name: str, weights: bool) -> ModelSource:
         weights=tensors,
         open_optimizer_state=lambda: _open_adam_state(name, config),
         attachments=[File(file, file.stat().st_size) for file in attached],
+        notices=[text_only] if is_multimodal(entries) else [],
     )
 
 
@@ -87,7 +89,7 @@ def _with_stored_head(
         return config
     # Such a model may also be a language model.
     if config.tied and entries.get("architectures") and not config.num_labels:
-        classifier = head_to_hf(config, families()[config.arch].architecture)["architectures"]
+        classifier = head_to_hf(config, families()[config.arch])["architectures"]
         raise UserError(
             f"the tensors in {name} do not fit its {CONFIG} (unused: score.weight). If it is a reward model, set "
             f'"architectures": {json.dumps(classifier)} there.'
@@ -151,6 +153,8 @@ def _with_hf_names(found: Mapping[str, TensorReader], config: ModelConfig, origi
     embedding = next(iter(expected))
     tensors = {}
     bare = {".".join(word for word in key.split(".") if word not in WRAPPERS): found[key] for key in found}
+    if multimodal := families()[config.arch].multimodal:
+        bare = _language_model(bare, multimodal)
     for key, tensor in unstacked(bare, naming):
         key = head if key == "lm_head.weight" else f"{naming.body}.{key}" if f"{naming.body}.{key}" in expected else key
         if BUFFERS.fullmatch(f".{key}"):
@@ -165,6 +169,16 @@ def _with_hf_names(found: Mapping[str, TensorReader], config: ModelConfig, origi
         if kept.shape != copy.shape or (kept.shape == expected[embedding].shape and _sample(kept) != _sample(copy)):
             remedy = f'Set "tie_word_embeddings": false in its {CONFIG}'
             raise UserError(f"{head} in {origin} differs from its embedding. {remedy}.")
+    return tensors
+
+
+def _language_model(found: Mapping[str, TensorReader], multimodal: Multimodal) -> dict[str, TensorReader]:
+    """The tensors of a multimodal model's language model, as it names them alone. A text model's stay as they are."""
+    tensors = {}
+    for key, tensor in found.items():
+        prefix = next((prefix for prefix in multimodal.prefixes if key.startswith(prefix)), "")
+        if not key.startswith(multimodal.skipped):
+            tensors[multimodal.prefixes.get(prefix, "") + key.removeprefix(prefix)] = tensor
     return tensors
 
 

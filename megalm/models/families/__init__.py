@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import json
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -31,6 +32,17 @@ class TensorNames:
 
 
 @dataclass(frozen=True)
+class Multimodal:
+    """A model of transformers that has a family's language model inside it. Only that part is imported."""
+
+    model_type: str
+    prefixes: dict[
+        str, str
+    ]  # From the start of a tensor's name there to its start in the family. The first fit counts.
+    skipped: tuple[str, ...]  # The starts of the names of the other parts' tensors.
+
+
+@dataclass(frozen=True)
 class Family:
     model_type: str  # config.json's `model_type`.
     architecture: str  # transformers' class for the language model.
@@ -41,6 +53,7 @@ class Family:
     # Turns the layer that ModelConfig describes, given its number, into this family's layer.
     layer: Callable[[LayerSpec, int], LayerSpec] = lambda standard, number: standard
     fixed: dict[str, Any] = field(default_factory=dict)  # Keys of config.json for which megalm computes one value only.
+    defaults: dict[str, Any] = field(default_factory=dict)  # transformers' defaults for keys that are not in `keys`.
     aliases: dict[str, str] = field(default_factory=dict)  # Other spellings of keys, which outrank the usual ones.
     # Extra config.json keys that an export writes for other tools, each with the ModelConfig field that it copies.
     copies: dict[str, str] = field(default_factory=dict)
@@ -49,9 +62,19 @@ class Family:
     write: Callable[[ModelConfig], dict[str, Any]] = lambda config: {}
     with_experts: str | None = None  # The family as which a model of this one is exported if it has experts.
     has_classifier: bool = True  # transformers has a ...ForSequenceClassification class for this family.
+    classifier: str | None = None  # That class, if its name does not follow from `architecture`.
     heads_divide_hidden_size: bool = False  # transformers refuses any other model of this family.
     window_is_optional: bool = False  # `use_sliding_window` and `max_window_layers` say which layers have a window.
     has_layer_types: bool = False  # transformers reads `layer_types`, which lists the layers that have the window.
+    # From config.json and the number of layers to the layers without the window, where `layer_types` is absent.
+    full_attention_layers: Callable[[dict[str, Any], int], tuple[int, ...]] | None = None
+    rope_by_layer_type: bool = False  # `rope_parameters` has an entry for each value of `layer_types`.
+    # From config.json's `rope_type` to megalm's, if transformers allows only these in this family.
+    rope_types: dict[str, str] | None = None
+    # The preset's fields that list layers, each with N, for every Nth layer.
+    layer_patterns: dict[str, int] = field(default_factory=dict)
+    multimodal: Multimodal | None = None
+    tokens_without_rows: int = 0  # How many ids a released model's tokenizer may have beyond its embedding.
 
 
 class Families(dict[str, Family]):
@@ -67,6 +90,23 @@ def families() -> Families:
     """Every model family, by its --arch name."""
     names = sorted(module.name for module in pkgutil.iter_modules(__path__))
     return Families({name: importlib.import_module(f"{__name__}.{name}").FAMILY for name in names})
+
+
+def unsupported(key: str, value: Any, supported: str) -> UserError:
+    return UserError(f'config.json has "{key}": {json.dumps(value)}, which megalm cannot honour. It takes {supported}.')
+
+
+def every_nth(interval: int, layers: int) -> tuple[int, ...]:
+    """The numbers, from 0, of layers N, 2N and so on, counted from 1."""
+    return tuple(range(interval - 1, layers, interval))
+
+
+def layers_at_interval(entries: dict[str, Any], key: str, default: int, layers: int) -> tuple[int, ...]:
+    """`every_nth`, with the interval under this key of config.json."""
+    interval = entries.get(key, default)
+    if type(interval) is not int or interval < 1:
+        raise unsupported(key, interval, "a positive whole number")
+    return every_nth(interval, layers)
 
 
 def common_keys(vocab: int, hidden: int, layers: int, heads: int, ffn: int | None, positions: int) -> ConfigKeys:

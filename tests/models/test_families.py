@@ -1,0 +1,101 @@
+"""Gemma 3, OLMo 2 and 3, Phi-3 and SmolLM3 against transformers, on rows that are longer than their windows."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from megalm.checkpoint.hf.export import export
+from megalm.checkpoint.load import open_model
+from megalm.inference.config import SamplingParams
+from megalm.verify.plain import PlainDecoder
+from support.generation import generated, random_prompts, their_greedy, their_log_probs
+from support.models import RECENT_FAMILIES, tiny_model
+from support.oracle import canonical, logits_of, loss_of, reference_steps
+from support.training import assert_same, job_of, on_ranks, random_examples, run_steps, token_logits
+
+VARIANTS = {
+    **{family: (family, {}) for family in RECENT_FAMILIES},
+    "phi3-long": ("phi3", dict(original_max_position_embeddings=12)),  # Every row is longer than that.
+}
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @functools.cache
+    def make(variant):
+        folder, (family, changes) = tmp_path_factory.mktemp(variant), VARIANTS[variant]
+        return folder, tiny_model(family, folder, **changes)
+
+    return make
+
+
+def rows(variant, count):
+    """Packed documents restart their positions, and transformers picks LongRoPE's factors by the last position."""
+    return random_examples(count, masks=variant != "phi3-long")
+
+
+@pytest.fixture(scope="module")
+def reference(saved):
+    return functools.cache(lambda variant: reference_steps(saved(variant)[1], rows(variant, 16)))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_and_the_plain_model_are_transformers(saved, variant):
+    folder, theirs = saved(variant)
+    job, examples = job_of(f"--init-from {folder}"), [*random_examples(1), *rows(variant, 1)]
+    (ours,) = on_ranks(job, token_logits, examples)
+    torch.testing.assert_close(ours, torch.cat([logits_of(theirs, example) for example in examples]), atol=1e-5, rtol=0)
+    plain = PlainDecoder(job.config, canonical(theirs))
+    for example in examples:
+        torch.testing.assert_close(plain.loss(example) / example.weights.sum(), loss_of(theirs, [example]))
+
+
+@pytest.mark.parametrize(
+    ("variant", "layout"),
+    [
+        ("gemma3", "--tp 2 --recompute-granularity selective"),
+        ("olmo3", "--tp 4"),  # Two ranks hold each KV head, and so the same part of its norm.
+        *(slow(variant, "--tp 2 --pp 2 --cp 2 --sequence-parallel") for variant in VARIANTS),
+        slow("gemma3", "--dp 2 --checkpoint-activations --mlp-tiles 2"),
+        slow("gemma3", "--dp 2 --zero-stage 3"),
+        slow("gemma3", "--cp 3"),
+        slow("olmo2", "--recompute-granularity selective"),
+        slow("olmo2", "--pp 3 --pipeline-schedule zero-bubble --micro-batch-size 1"),
+        slow("olmo3", "--dp 2 --zero-stage 3"),
+        slow("gemma3", "--compile"),
+        slow("olmo2", "--tp 2 --compile"),
+    ],
+)
+@pytest.mark.timeout(900)
+def test_training_follows_transformers(saved, reference, variant, layout):
+    if "--zero-stage" in layout:
+        pytest.importorskip("deepspeed")
+    result = run_steps(f"--init-from {saved(variant)[0]} {layout}", rows(variant, 16), timeout=800)
+    assert_same(result, reference(variant))
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("gemma3", ""), *(slow(family, "--tp 2 --pp 2 --cp 2") for family in RECENT_FAMILIES)],
+)
+def test_generation_follows_transformers(saved, family, layout):
+    folder, theirs = saved(family)
+    prompts, stops = random_prompts((5, 1, 17, 8)), tuple(range(0, 211, 23))
+    sampling = SamplingParams(12, greedy=True, stop_tokens=stops, batch_size=3)
+    (completions,) = generated(f"--init-from {folder} {layout}", prompts, sampling)
+    for prompt, (tokens, log_probs) in zip(prompts, completions, strict=True):
+        assert tokens.tolist() == their_greedy(theirs, prompt, 12, stops)
+        np.testing.assert_allclose(log_probs, their_log_probs(theirs, prompt, tokens, 1.0), atol=1e-4)
+
+
+@pytest.mark.parametrize("family", RECENT_FAMILIES)
+def test_an_export_computes_the_same_in_transformers(saved, tmp_path, family):
+    folder, source = saved(family)
+    export(open_model(str(folder)), tmp_path / "out")
+    exported, (example,) = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), random_examples(1)
+    torch.testing.assert_close(exported.state_dict(), source.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(logits_of(exported, example), logits_of(source, example), atol=0, rtol=0)
