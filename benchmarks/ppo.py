@@ -42,10 +42,9 @@ def ours(folder: str, prompts: list[list[int]]) -> Iterator[float]:
     model, task = Model(run.config, run.settings, mesh_for(run, device)), PPO(run, None)
     warm_start(model, find_start(run.settings).source)
     task.setup(model, None)
-    models = task.models
     for step in itertools.count():
         # No row stops early on either side.
-        models.sampling = replace(models.sampling, greedy=step == 0, stop_tokens=())
+        task.sampling = replace(task.sampling, greedy=step == 0, stop_tokens=())
         taken = task.train_step(range(step * size, (step + 1) * size), range(0), step + 1, LR, 1.0)
         metrics = task.metrics(read_sums([taken.outcome.sums], task, model.mesh)[0])
         yield metrics["loss"]

@@ -30,6 +30,7 @@ TRAINING = {
     "reward": "--init-from sft --train-data pairs.jsonl",
     "rater": "--init-from pretrain --train-data judged.jsonl --label-field quality",
     "ppo": "--init-from sft --reward-model reward --train-data prompts.jsonl --max-new-tokens 8",
+    "grpo": "--init-from sft --reward-model reward --train-data prompts.jsonl --max-new-tokens 8 --kl-coef 0.04",
 }
 INFERENCE = {
     "generate": "--init-from sft --input prompts.jsonl --max-new-tokens 8",

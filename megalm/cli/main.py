@@ -4,7 +4,9 @@ import difflib
 import importlib
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pkgutil import resolve_name
 from typing import Literal, NamedTuple, NoReturn
 
@@ -27,7 +29,8 @@ COMMANDS = {
     "sft": Command("megalm.tasks.sft", "fine-tune on chats, or on prompts and completions", "training"),
     "reward": Command("megalm.tasks.reward", "train a reward model on preferences", "training"),
     "rater": Command("megalm.tasks.rater", "train a quality rater on pairwise judgments", "training"),
-    "ppo": Command("megalm.tasks.rl.ppo", "train a policy against a reward", "training"),
+    "ppo": Command("megalm.tasks.rl.ppo", "train a policy against a reward, with a value model", "training"),
+    "grpo": Command("megalm.tasks.rl.grpo", "train a policy against a reward, on groups of completions", "training"),
     "generate": Command("megalm.tasks.generate", "sample text from a model", "inference"),
     "score": Command("megalm.tasks.score", "run a reward model or rater over a corpus", "inference"),
     "plan": Command("megalm.cli.plan", "find the layouts that fit, fastest first", "raw"),
@@ -79,7 +82,13 @@ def run(*command: str) -> NoReturn:
     words = [*command, *sys.argv[1:]]
     if words and words[0] in training_commands():
         begin_training(words)
-    sys.exit(main(words))
+    status = main(words)
+    # The interpreter would wait at exit for the threads that a hung reward function has left behind.
+    if status and any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread()):
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)
 
 
 def begin_training(words: Sequence[str]) -> None:

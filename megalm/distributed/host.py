@@ -68,7 +68,7 @@ def on_rank_zero(host: Group, work: Callable[[], Any]) -> Any:
     return on_all_ranks(host, lambda: work() if host.rank == 0 else None)[0]
 
 
-def raise_on_all_ranks(mesh: Mesh, work: Callable[[], None]) -> None:
+def raise_on_all_ranks(mesh: Mesh, work: Callable[[], None], kind: type[UserError] = UserError) -> None:
     """`on_all_ranks` for work inside a step. The ranks use the hosts' network only to pass on a UserError."""
     failure = None
     try:
@@ -76,7 +76,7 @@ def raise_on_all_ranks(mesh: Mesh, work: Callable[[], None]) -> None:
     except UserError as error:
         failure = str(error)
     if all_reduce_numbers([failure is not None], mesh)[0]:
-        raise UserError(next(filter(None, on_all_ranks(mesh.host, lambda: failure))))
+        raise kind(next(filter(None, on_all_ranks(mesh.host, lambda: failure))))
 
 
 class HostThread:

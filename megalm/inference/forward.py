@@ -46,7 +46,7 @@ def gather_rows(mesh: Mesh, results: Mapping[int, np.ndarray], count: int) -> li
 
 
 def forward_rows(model: Model, micro_batches: Sequence[Sequence[Example]], temperature: float = 1) -> list[np.ndarray]:
-    """Each example's fp32 outputs on the output rank, and zeros on the others. All ranks call this together.
+    """Each example's fp32 outputs on the last pipeline stage, and zeros on the others. All ranks call this together.
 
     A language model gives the log-probability of each target that has a loss weight. A scalar head gives
     [positions, labels] at the example's `ends` marks, with no offset subtracted. A DP rank may have no examples.
@@ -76,7 +76,7 @@ def forward_rows(model: Model, micro_batches: Sequence[Sequence[Example]], tempe
         run_schedule(model, "forward", [pack(group, mesh) for group in groups], read_head)
     if examples and not labels:  # Each CP rank has only its own tokens' log-probabilities.
         all_reduce(outputs, mesh.cp).wait()
-    joined = (outputs if is_output_rank(mesh) else outputs.zero_()).cpu().numpy()
+    joined = outputs.cpu().numpy()
     rows = [joined[start:stop] for start, stop in pairwise(offsets)]
     return rows if labels else [row[example.weights != 0] for row, example in zip(rows, examples, strict=True)]
 

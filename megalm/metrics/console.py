@@ -18,6 +18,7 @@ FIELDS: dict[str, Callable[[Any], str]] = {
     "expert_load_max": "fullest expert {:.2f}x".format,
     "idle_experts": "{:d} idle".format,
     "score": "score {:.3f}".format,
+    "frac_reward_zero_std": "tied groups {:.0%}".format,
     "kl": "KL {:.3f}".format,
     "grad_norm": "grad norm {:.3f}".format,
     "lr": "lr {:.2e}".format,

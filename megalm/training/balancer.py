@@ -84,10 +84,10 @@ class Balancer:
         return self.routings(batches, counting=True, loss=loss)
 
     def end_step(self, grad_norm: Tensor) -> Tensor:
-        """Updates the load and the expert bias unless the step was skipped. Returns the global batch's sums."""
+        """Updates the load and the expert bias unless the step was skipped or empty. Returns the batch's sums."""
         sums = self._reduced_sums()
         picks, taken = RouterSums.of(sums).picks, grad_norm.isfinite()
-        self.load.copy_(torch.where(taken, _shares(picks), self.load))
+        self.load.copy_(torch.where(taken & picks.any(), _shares(picks), self.load))
         if self.router.expert_bias:
             direction = (picks.mean(1, keepdim=True) - picks).sign()
             self.expert_bias += (self.flags.moe_router_bias_update_rate * direction * taken).float()

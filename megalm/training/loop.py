@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from megalm.checkpoint.save import Checkpointer
-from megalm.errors import UserError
+from megalm.errors import ResumableError, UserError
 from megalm.training.monitor import Monitor
 from megalm.training.objective import Metrics
 from megalm.training.progress import Progress, batch_size
@@ -37,6 +37,10 @@ class Callback:
 
     def on_train_end(self, trainer: "Trainer") -> None:
         """The run has finished or, if `trainer.stop_reason` is set, stopped early."""
+
+    def on_failure(self, trainer: "Trainer") -> str | None:
+        """A ResumableError is ending the run. A sentence that this returns is added to the error's message."""
+        return None
 
     def close(self) -> None:
         """Releases resources. This is called after an error too."""
@@ -76,6 +80,13 @@ class Trainer:
         return self.finished or self.progress.step % self.run.settings.reports.log_interval == 0
 
     def fit(self) -> None:
+        try:
+            self._fit()
+        except ResumableError as error:
+            sentences = [callback.on_failure(self) for callback in self.callbacks]
+            raise UserError(" ".join([str(error), *filter(None, sentences)])) from None
+
+    def _fit(self) -> None:
         if not self.finished:
             self.monitor.start()
             self.task.prefetch(self._next_samples())
@@ -128,9 +139,15 @@ class Trainer:
         lr = self.schedule.lr.at(progress.scheduled_steps, progress.scheduled_samples)
         loss_scale = progress.scale.value if progress.scale else 1.0
         stopwatch.running = self.logged
-        with stopwatch.timing("step"):
-            output = self.task.train_step(samples, self._next_samples(), progress.step, lr, loss_scale)
-        stopwatch.running = False
+        try:
+            with stopwatch.timing("step"):
+                output = self.task.train_step(samples, self._next_samples(), progress.step, lr, loss_scale)
+        except ResumableError:
+            progress.step -= 1
+            progress.samples = samples.start
+            raise
+        finally:
+            stopwatch.running = False
 
         progress.tokens += output.tokens
         self.monitor.add(output, lr, len(samples))

@@ -43,7 +43,7 @@ class Monitor:
 
     def add(self, output: StepOutput, lr: float, batch_size: int) -> None:
         self.unread[self.progress.step] = output.outcome
-        self.latest = {"step": self.progress.step, "lr": lr, "batch_size": batch_size}
+        self.latest = {"step": self.progress.step, "lr": lr, "batch_size": batch_size, **output.metrics}
         self.interval.update(dict(steps=1, tokens=output.tokens, flops=output.flops, data_seconds=output.data_seconds))
 
     def check(self) -> None:

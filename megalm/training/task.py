@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from itertools import pairwise
 from typing import Any, Generic, Literal, NamedTuple
@@ -35,6 +35,7 @@ class StepOutput(NamedTuple):
     tokens: int  # The tokens of the whole global batch, which `flops` also covers.
     flops: float
     data_seconds: float = 0.0  # How long this rank waited for its data.
+    metrics: Mapping[str, float] = {}  # Further metrics, which every rank's host already has.
 
 
 class Task(Objective, Generic[S, D]):

@@ -37,6 +37,8 @@ def test_every_flag_keeps_its_names_values_and_default(release, key):
         if "choices" in new and not set(old.get("choices", [None])) <= set(new["choices"]):
             faults.append(f"{name} now takes only {new['choices']}")
         kept = {field: old[field] for field in ("values", "default") if field in old}
+        if (old["values"], new["values"]) == (1, "+") and name.startswith("--"):
+            del kept["values"]  # A flag may come to take several values.
         if "type" in old and "type" in new:  # A placeholder such as FILE does not tell it.
             kept["type"] = old["type"]
         if kept.get("default") is None and (key in TRAINING or "default" not in new):

@@ -25,6 +25,7 @@ LANGUAGE_MODELS = (
 # What a page takes from the pages before it, and what is copied there.
 EARLIER = {
     "generation.md": {"runs/sft": "language-model"},
+    "grpo.md": {"models/sft": "language-model"},
     "ppo.md": {"models/sft": "language-model", "models/reward": "reward-model"},
 }
 TEMPLATE = (
@@ -61,6 +62,7 @@ def write_stand_ins(folder):
         "corpus/0.jsonl.zst": documents(100),
         "chats.jsonl": [{"messages": chat}] * 32,
         "prompts.jsonl": [{"prompt": text(3)} for _ in range(50)],
+        "questions.jsonl": [{"prompt": f"{number} + 1 =", "answer": number + 1} for number in range(50)],
         "pairs.jsonl": [dict(prompt=text(3), chosen=text(3), rejected=text(4), topic="sums") for _ in range(80)],
         "judgments.jsonl": [dict(texts=[text(5), text(5)], style=judged(), facts=judged()) for _ in range(80)],
         "tldr.jsonl": [{"query_reference_response_token": [1, 1, 5 + row, 6, 7, 0]} for row in range(8)],

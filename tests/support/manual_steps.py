@@ -36,7 +36,7 @@ RUN = {
     r"^megalm sft .*chats.jsonl": "",
     r"^megalm sft --config sft.yaml": f"{STEPS} --dp 2 --train-data tldr.jsonl --pad-token-id 1",
     r"^megalm (reward|rater) ": "",
-    r"^megalm ppo ": f"{STEPS} --max-new-tokens 4",
+    r"^megalm (ppo|grpo) ": f"{STEPS} --max-new-tokens 4",
     r"^megalm regress ": "",
 }
 

@@ -19,10 +19,9 @@ from megalm.config.frozen import frozen_settings
 from megalm.distributed.sharding import TensorShard
 from megalm.errors import UserError
 from megalm.models.spec import global_shapes
+from megalm.tasks.rl.data import read_prompt
 from megalm.tasks.rl.ppo.config import PpoSettings
-from megalm.tasks.rl.ppo.data import read_prompt
 from megalm.tasks.rl.ppo.task import PPO
-from megalm.tasks.rl.rewards import call_function
 from megalm.training.trainer import train
 from support.finetuning import END, byte_tokenizer, write_rows
 from support.ppo import DATA, FLAGS, ROWS, RUN, ppo, ppo_job, write_world
@@ -41,6 +40,9 @@ def length(prompts, completions, row, **others):
 
 def fussy(prompts, completions, **others):
     return [1 / (not all(prompt.endswith("!") for prompt in prompts))] * len(prompts)
+
+def even(row, completions, **kwargs):
+    return [None if number % 2 else number for number in row]
 """
 
 
@@ -121,7 +123,7 @@ def test_a_resume_needs_the_same_reference_and_reward(alone):
     os.rename("policy", "moved")
     with pytest.raises(UserError, match="no longer in"):
         ppo_job(longer)
-    assert ppo_job(f"{longer} --init-from moved").data.resources.reference.folder.endswith("moved")
+    assert ppo_job(f"{longer} --init-from moved").reference.folder.endswith("moved")
 
 
 def test_the_policy_is_exported_and_its_samples_are_tabled(alone):
@@ -171,11 +173,19 @@ def test_a_failure_on_one_rank_is_every_ranks(alone):
     assert first == second and "rules.py:10: ZeroDivisionError" in first
 
 
-@pytest.mark.parametrize("result", [None, 1.0, "12", [1.0], [1.0, "2"], [1.0, None], [1, float("nan")], [[1], [2]]])
-def test_a_wrong_return_is_refused(result):
-    with pytest.raises(UserError, match="must"):
-        call_function("f", lambda *_: result, "ab", "cd", {})
-    assert call_function("f", lambda *_: [torch.tensor(1.5), True], "ab", "cd", {}) == [1.5, 1.0]
+def test_several_rewards_are_weighted_and_logged_apart(alone):
+    rewards = "--reward-function rules:length rules:even --reward-weights 0.5 -2 3 --missing-eos-penalty none"
+    line, last = ppo(f"{FLAGS} {rewards} --train-iters 1 --eval-data rows.jsonl --metrics-file run.jsonl")
+    assert line["rewards/even/mean"] == last["eval_rewards/even/mean"] == 3 and line["unscored"] == 0
+    for record, prefix in ((line, ""), (last, "eval_")):
+        length, model = (record[f"{prefix}rewards/{name}/mean"] for name in ("length", "model"))
+        assert record[f"{prefix}score"] == pytest.approx(0.5 * length - 2 * 3 / 2 + 3 * model)
+
+
+def test_a_completion_with_no_score_gets_the_mean(alone):
+    flags = f"{DATA} {RUN} --reward-function rules:even --missing-eos-penalty none --train-iters 1 --ppo-epochs 1"
+    (line,) = ppo(f"{flags} --metrics-file run.jsonl")
+    assert (line["score"], line["unscored"]) == (3, 0.5)
 
 
 @pytest.mark.parametrize(

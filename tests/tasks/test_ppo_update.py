@@ -6,7 +6,6 @@ import torch
 
 from megalm.cli.parser import parse
 from megalm.tasks.rl.ppo.config import PpoSettings
-from megalm.tasks.rl.ppo.data import read_prompt
 from megalm.tasks.rl.ppo.loss import adapt_kl_coef, compute_advantages
 from megalm.tasks.rl.ppo.task import PPO
 from megalm.training.step import read_sums
@@ -40,14 +39,14 @@ def test_the_adaptive_coefficient(kl, error):
 def _updates(job, count):
     task, model, updates = PPO(job, None), build_model(job), []
     task.setup(model, None)
-    models = task.models
     for step in range(1, count + 1):
         samples = range((step - 1) * ROWS, step * ROWS)
-        seen = models.experience([read_prompt(arrays) for arrays in task.rows(samples)], samples, task.kl_coef)
-        outcome = models.learn(seen, step, job.settings.optimizer.lr, 1.0).outcome
-        metrics = task.metrics(read_sums([outcome.sums], task, model.mesh)[0]) | {"norm": float(outcome.grad_norm)}
-        updates.append((seen, list(models._minibatches(ROWS, step)), metrics))
-    return updates, [assemble([pieces_here(trained)]) for trained in (model, models.value)]
+        seen = task.experience(samples, step)
+        outcome = task.learn(seen, step, job.settings.optimizer.lr, 1.0).outcome
+        metrics = task.metrics(read_sums([outcome.sums], task, model.mesh)[0]) | seen.metrics
+        metrics["norm"] = float(outcome.grad_norm)
+        updates.append((seen, list(task._minibatches(ROWS, step)), metrics))
+    return updates, [assemble([pieces_here(trained)]) for trained in (model, task.value)]
 
 
 def follow(flags, count, **constants):

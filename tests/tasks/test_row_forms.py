@@ -19,7 +19,7 @@ from megalm.cli.main import main
 from megalm.cli.parser import parse
 from megalm.tasks.generate import data as generation
 from megalm.tasks.generate.config import GenerateSettings
-from megalm.tasks.rl.ppo.data import read_prompt
+from megalm.tasks.rl.data import read_prompt
 from support.finetuning import END, WORDS, byte_tokenizer, finetune, finetune_job, write_rows
 from support.ppo import ppo_job
 from support.preferences import REWARD, run_score, their_scores, tiny_folder

@@ -102,6 +102,7 @@ def test_no_pretraining_step_waits_for_a_host_collective_that_it_began(data):
     [
         *training_commands(),
         "ppo --reward-function lengths:length",
+        "grpo --reward-function lengths:length",
         "pretrain --num-experts 4 --ep 2 --moe-aux-loss-coeff 0.01 --optimizer muon",
     ],
 )

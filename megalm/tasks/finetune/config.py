@@ -75,7 +75,7 @@ class SampleFlags:
     """Sampling in evaluations."""
 
     eval_temperature: float | None = flag(
-        None, "the sampling temperature in evaluations (default: --temperature in PPO; greedy in SFT)", least=1e-6
+        None, "the sampling temperature in evaluations (default: --temperature; greedy in SFT)", least=1e-6
     )
     samples_dir: str | None = flag(None, "a folder for each evaluation's completions, as a CSV table")
 

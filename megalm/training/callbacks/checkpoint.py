@@ -22,11 +22,24 @@ from megalm.training.start import State
 class Checkpoint(Callback):
     """Saves every --save-interval steps, when another callback requests it, and when the run leaves."""
 
+    def __init__(self) -> None:
+        self.saved_step = 0  # The last step that this start of the run has begun to save.
+
     def on_step_end(self, trainer: Trainer) -> None:
         interval = trainer.run.settings.saving.save_interval
         due = trainer.leaving or trainer.save_requested or (interval and trainer.progress.step % interval == 0)
         if due and trainer.checkpointer:
             _save(trainer, trainer.checkpointer)
+            self.saved_step = trainer.progress.step
+
+    def on_failure(self, trainer: Trainer) -> str | None:
+        checkpointer, step = trainer.checkpointer, trainer.progress.step
+        if checkpointer is None or step == trainer.first_step:
+            return None
+        if step > self.saved_step:
+            _save(trainer, checkpointer)
+        checkpointer.wait()
+        return f"Step {step} is saved in {checkpointer.folder}, and the same command goes on from it."
 
     def on_train_end(self, trainer: Trainer) -> None:
         checkpointer, step = trainer.checkpointer, trainer.progress.step

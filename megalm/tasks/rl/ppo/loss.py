@@ -72,6 +72,7 @@ def value_example(rollout: Rollout, row: int, /, **per_value: np.ndarray) -> Exa
 @dataclass(frozen=True)
 class PolicyLoss(Objective):
     flags: PpoFlags
+    temperature: float
     sums = dict.fromkeys(("policy_loss", "actions", "ratio", "squares", "clipped"), 1)
 
     def weights(self, example: Example) -> Sequence[float]:
@@ -89,7 +90,7 @@ class PolicyLoss(Objective):
         def scaled_loss(log_probs: Tensor, rows: slice) -> Tensor:
             return torch.maximum(*surrogates(log_probs, rows)) * scales[0]
 
-        value, log_probs = head.token_loss(hidden, batch.scored, batch.targets, scaled_loss, self.flags.temperature)
+        value, log_probs = head.token_loss(hidden, batch.scored, batch.targets, scaled_loss, self.temperature)
         unclipped, clipped = surrogates(log_probs, slice(None))
         log_ratio = log_probs - old
         losses = torch.maximum(unclipped, clipped)

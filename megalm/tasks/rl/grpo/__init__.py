@@ -1,0 +1,1 @@
+"""`megalm grpo`: group relative policy optimisation against reward functions or a reward model."""

@@ -1,0 +1,156 @@
+"""--reward-function: imports the user's functions, runs them, and validates their scores. Needs no torch."""
+
+import asyncio
+import copy
+import importlib
+import importlib.util
+import inspect
+import math
+import numbers
+import os
+import reprlib
+import sys
+import sysconfig
+import traceback
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megalm.errors import UserError
+from megalm.tasks.rl.rewards.calling import Inputs, call
+from megalm.tasks.rl.rewards.deadline import Overdue, deadline
+
+
+class RewardFunctions:
+    """The functions of --reward-function, imported."""
+
+    def __init__(self, names: Sequence[str], timeout_minutes: float, prefer_trl: bool) -> None:
+        self.names = names
+        self.timeout_minutes = timeout_minutes
+        self.prefer_trl = prefer_trl
+        self.functions = [load_function(name) for name in names]
+        self.loop: asyncio.AbstractEventLoop | None = None  # One for the whole run: async clients are bound to theirs.
+
+    def __call__(self, inputs: Inputs) -> np.ndarray:
+        """The scores, as [completions, functions], with NaN for None. Async functions run concurrently, last."""
+        try:
+            with deadline(60 * self.timeout_minutes):
+                results = []
+                for name, function in zip(self.names, self.functions, strict=True):
+                    with self._reported(name):  # Each function gets its own lists, in case it changes them.
+                        results.append(_to_python(call(function, _copied(inputs), self.prefer_trl)))
+                results = self._awaited(results)
+        except Overdue:  # A function caught the interruption, and returned.
+            raise self._too_slow(" ".join(self.names), "") from None
+        return np.array([checked_scores(*pair, inputs.texts) for pair in zip(self.names, results, strict=True)]).T
+
+    def _awaited(self, results: list[Any]) -> list[Any]:
+        if not any(map(inspect.isawaitable, results)):
+            return results
+        self.loop = self.loop or asyncio.new_event_loop()
+        tasks = [self.loop.create_task(_result_of(result)) for result in results]
+        finished = []
+        for name, task in zip(self.names, tasks, strict=True):
+            with self._reported(name):
+                finished.append(self.loop.run_until_complete(task))
+        return finished
+
+    @contextmanager
+    def _reported(self, name: str) -> Iterator[None]:
+        try:
+            with _as_user_error(name):
+                yield
+        except Overdue as error:
+            raise self._too_slow(name, _place(error)) from None
+
+    def _too_slow(self, name: str, place: str) -> UserError:
+        return UserError(
+            f"--reward-function {name} was still running{place} after {self.timeout_minutes:g} minutes. Make it "
+            "return, or raise --reward-timeout-minutes."
+        )
+
+
+def check_function(name: str) -> None:
+    """Checks that the function's module exists. Importing it may be slow, and is left to the ranks."""
+    module, _ = _locate(name)
+    top = module.partition(".")[0]
+    if top not in sys.modules and importlib.util.find_spec(top) is None:
+        raise UserError(f"--reward-function {name}: there is no module {top} in this folder or on PYTHONPATH.")
+
+
+def load_function(name: str) -> Callable[..., Any]:
+    module, attribute = _locate(name)
+    with _as_user_error(name):
+        function = getattr(importlib.import_module(module), attribute, None)
+    file, imported = name.rpartition(":")[0], getattr(sys.modules[module], "__file__", None)
+    if file.endswith(".py") and not (imported and Path(file).expanduser().samefile(imported)):
+        raise UserError(f"--reward-function {name}: Python already has {sys.modules[module]}. Rename the file.")
+    if not callable(function):
+        raise UserError(f"--reward-function {name}: {sys.modules[module]} has no function {attribute}.")
+    return function
+
+
+def checked_scores(name: str, result: Any, completions: Sequence[str]) -> list[float]:
+    """A function's result as numbers, with NaN for None."""
+    if not isinstance(result, list | tuple) or len(result) != len(completions):
+        found = f"{len(result)} scores" if isinstance(result, list | tuple) else reprlib.repr(result)
+        raise UserError(f"--reward-function {name} returned {found}. It must list {len(completions)} numbers.")
+    scores = [_to_python(score) for score in result]
+    for score, completion in zip(scores, completions, strict=True):
+        if not (score is None or (isinstance(score, numbers.Real) and abs(score) <= sys.float_info.max)):
+            raise UserError(
+                f"--reward-function {name} gave {reprlib.repr(score)} for the completion {completion[:200]!r}. "
+                "Each score must be a finite number, or None for no score."
+            )
+    return [math.nan if score is None else float(score) for score in scores]
+
+
+async def _result_of(result: Awaitable[Any] | Any) -> Any:
+    return _to_python(await result) if inspect.isawaitable(result) else result
+
+
+def _copied(inputs: Inputs) -> Inputs:
+    return inputs._replace(prompts=copy.deepcopy(inputs.prompts), columns=copy.deepcopy(inputs.columns))
+
+
+def _to_python(value: Any) -> Any:
+    """Converts an array, a tensor or an iterator to Python lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, Iterator) else value
+
+
+def _locate(name: str) -> tuple[str, str]:
+    """Splits the flag's value into a module and a function name, and puts the module's folder on `sys.path`."""
+    module, _, attribute = name.rpartition(":")
+    folder = os.getcwd()
+    if module.endswith(".py"):
+        path = Path(module).expanduser().resolve()
+        if not path.is_file():
+            raise UserError(f"--reward-function {name}: there is no file {module}.")
+        folder, module = str(path.parent), path.stem
+    if not (module.partition(".")[0] and attribute):
+        raise UserError(f"--reward-function takes MODULE:NAME or FILE.py:NAME, such as rules:score, not {name!r}.")
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    return module, attribute
+
+
+@contextmanager
+def _as_user_error(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        message = str(error).rstrip(".")
+        raise UserError(f"--reward-function {name} failed{_place(error)}: {type(error).__name__}: {message}.") from None
+
+
+def _place(error: BaseException) -> str:
+    """The first line in the traceback that is neither megalm's nor the standard library's."""
+    ours, standard = os.path.dirname(__file__), sysconfig.get_path("stdlib")
+    for frame in traceback.extract_tb(error.__traceback__):
+        installed = frame.filename.startswith(sysconfig.get_path("purelib"))
+        if not frame.filename.startswith((ours, "<frozen")) and (installed or not frame.filename.startswith(standard)):
+            return f" at {frame.filename}:{frame.lineno}"
+    return ""
