@@ -1,17 +1,19 @@
-"""Times the blocked loss's forward and backward against compiled cross entropy and F.linear_cross_entropy."""
+"""Times the blocked loss's forward and backward against other losses, and with its soft cap and z-loss."""
 
 import importlib
 import importlib.util
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from benchmarks.compare import ratio_range, table
 from megalm_kernels import VocabShard, select
 
 Shape = tuple[int, int, int]  # tokens, hidden size, vocabulary
@@ -20,25 +22,46 @@ Step = Callable[[], Tensor]
 SHAPES = {"cpu": [(2048, 512, 32000), (1024, 512, 128256)], "cuda": [(16384, 2048, 32000), (16384, 2048, 128256)]}
 CHUNKS = {"cpu": (256, 512, 1024), "cuda": (1024, 4096, 16384)}
 CHUNKED = "F.linear_cross_entropy"
+STABILIZERS: dict[str, dict[str, float]] = {
+    "z-loss": {"z_loss_coeff": 1e-4},
+    "soft cap": {"softcap": 30.0},
+    "both": {"softcap": 30.0, "z_loss_coeff": 1e-4},
+}
 
 
 def plain(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(hidden, weight).float(), targets)
 
 
-def contenders(shape: Shape, device: str, dtype: torch.dtype, backend: str) -> dict[str, Step]:
+def dtype_for(device: str) -> torch.dtype:
+    has_bf16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bf16 else torch.float32
+
+
+def inputs(shape: Shape, device: str) -> tuple[Tensor, Tensor, Tensor]:
+    """Hidden states, the head's weight, and targets."""
     tokens, width, vocabulary = shape
     torch.manual_seed(0)
-    hidden = torch.randn(tokens, width, device=device, dtype=dtype).requires_grad_()
-    weight = torch.randn(vocabulary, width, device=device, dtype=dtype).mul_(width**-0.5).requires_grad_()
-    targets = torch.randint(vocabulary, (tokens,), device=device)
-    scales = torch.full((tokens,), 1 / tokens, device=device)
-    blocked_loss = select("auto", device, dtype, {"loss": vocabulary}).blocked_loss
+    hidden = torch.randn(tokens, width, device=device, dtype=dtype_for(device))
+    weight = torch.randn(vocabulary, width, device=device, dtype=hidden.dtype).mul_(width**-0.5)
+    return hidden.requires_grad_(), weight.requires_grad_(), torch.randint(vocabulary, (tokens,), device=device)
 
-    def ours() -> Tensor:
+
+def ours(hidden: Tensor, weight: Tensor, targets: Tensor, options: Mapping[str, Any]) -> Step:
+    scales = torch.full_like(targets, 1 / len(targets), dtype=torch.float32)
+    blocked_loss = select("auto", hidden.device.type, hidden.dtype, {"loss": len(weight)}).blocked_loss
+    vocab = VocabShard(0, len(weight))
+
+    def step() -> Tensor:
         grad = torch.zeros_like(weight, dtype=torch.float32)  # The baselines also allocate a weight gradient.
-        losses, _ = blocked_loss(hidden, weight, targets, VocabShard(0, vocabulary), scales=scales, grad_weight=grad)
+        losses, _ = blocked_loss(hidden, weight, targets, vocab, scales=scales, grad_weight=grad, **options)
         return losses.mean()
+
+    return step
+
+
+def contenders(shape: Shape, device: str, backend: str) -> dict[str, Step]:
+    hidden, weight, targets = inputs(shape, device)
 
     def baseline(function: Callable[..., Tensor]) -> Tensor:
         loss = function(hidden, weight, targets)
@@ -49,13 +72,14 @@ def contenders(shape: Shape, device: str, dtype: torch.dtype, backend: str) -> d
         "compiled cross entropy": torch.compile(plain, dynamic=False, backend=backend)
     }
     if hasattr(F, "linear_cross_entropy"):
-        for chunk in sorted({min(chunk, tokens) for chunk in CHUNKS[device]}):
+        for chunk in sorted({min(chunk, len(targets)) for chunk in CHUNKS[device]}):
             options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=chunk, chunking_method=None)
             baselines[f"{CHUNKED}, chunk {chunk}"] = partial(F.linear_cross_entropy, options=options)
     if device == "cuda" and importlib.util.find_spec("liger_kernel"):
         liger = importlib.import_module("liger_kernel.transformers").LigerFusedLinearCrossEntropyLoss()
         baselines["Liger"] = lambda hidden, weight, targets: liger(weight, hidden, targets)
-    return {"megalm": ours} | {name: partial(baseline, function) for name, function in baselines.items()}
+    theirs = {name: partial(baseline, function) for name, function in baselines.items()}
+    return {"megalm": ours(hidden, weight, targets, {}), **theirs}
 
 
 def loss_and_peak(step: Step, device: str) -> tuple[float, int]:
@@ -78,8 +102,8 @@ def seconds(step: Step) -> float:
 
 
 def compare(shape: Shape, device: str, repeats: int, backend: str) -> list[str]:
-    fp32 = device == "cpu" or not torch.cuda.is_bf16_supported(including_emulation=False)
-    steps = contenders(shape, device, torch.float32 if fp32 else torch.bfloat16, backend)
+    fp32 = dtype_for(device) == torch.float32
+    steps = contenders(shape, device, backend)
     steps["compiled cross entropy"]()
     checked = {name: loss_and_peak(step, device) for name, step in steps.items()}
     our_loss, our_peak = checked["megalm"]
@@ -114,5 +138,18 @@ def run(shapes: Sequence[Shape] | None = None, repeats: int = 3, backend: str = 
     return "\n".join(lines)
 
 
+def stabilizers(shapes: Sequence[Shape] | None = None, repeats: int = 9) -> str:
+    """A Markdown table of the time with the z-loss and the soft cap, over the time without them."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    rows = []
+    for shape in shapes or SHAPES[device]:
+        tensors = inputs(shape, device)
+        steps = [ours(*tensors, options) for options in ({}, *STABILIZERS.values())]
+        _, *rounds = ([seconds(step) for step in steps] for _ in range(1 + repeats))  # The first is a warm-up.
+        without, *others = zip(*rounds, strict=True)
+        rows.append([" x ".join(f"{n:,}" for n in shape), *(ratio_range(times, without) for times in others)])
+    return table(["Tokens x hidden x vocabulary", *STABILIZERS], rows)
+
+
 if __name__ == "__main__":
-    print(run())
+    print(run(), stabilizers(), sep="\n\n")

@@ -70,10 +70,11 @@ def _loss(blocked_loss: Operation, draw: Draw, width: int) -> list[Tensor]:
     targets = torch.arange(ROWS, device=hidden.device) % width
     scales = draw(ROWS).detach().float()
     results = []
-    for gather in (None, lambda stats: stats.unsqueeze(0)):
+    for gather, softcap in ((None, None), (lambda stats: stats.unsqueeze(0), None), (None, 5.0)):
         grad = torch.zeros_like(weight, dtype=torch.float32)
         vocab = VocabShard(0, width, gather)
-        results += [*blocked_loss(hidden, weight, targets, vocab, scales=scales, grad_weight=grad), grad]
+        options = dict(scales=scales, grad_weight=grad, softcap=softcap, z_loss_coeff=0.01)
+        results += [*blocked_loss(hidden, weight, targets, vocab, **options), grad]
     return results
 
 

@@ -17,14 +17,14 @@ from megalm.models.config import LongRope, ModelConfig
 from megalm.models.spec import global_shapes
 
 INDEX, FORMAT, VERSION = "index.json", "megalm-checkpoint", 2
-# Version 2 adds Muon's state, experts, and windows on only some layers. A checkpoint with none of those is written as
+# Version 2 adds Muon's state and several fields of ModelConfig. A checkpoint that uses none of those is written as
 # version 1, for older readers. They know only these kinds of tensor, and fail on these fields of ModelConfig.
 VERSION_1_KINDS = {WEIGHT, "exp_avg", "exp_avg_sq"}
 VERSION_1_ARCHS = {"gpt2", "neox", "llama", "mistral", "qwen2", "qwen3"}
 VERSION_2_DEFAULTS = {
     field.name: field.default
     for field in dataclasses.fields(ModelConfig)
-    if field.name in ("full_attention_layers", "qk_norm_across_heads", "num_experts")
+    if field.name in ("full_attention_layers", "qk_norm_across_heads", "num_experts", "final_logit_softcapping")
     or field.name.startswith("moe_")
     or field.name in ("norm_placement", "zero_centered_norms", "scale_embeddings", "query_pre_attn_scalar")
     or field.name in ("local_rotary_base", "local_rotary_scaling", "no_rope_layers")

@@ -80,6 +80,9 @@ class ModelFlags:
     window_attn_skip_freq: int | None = flag(
         None, "give every Nth layer full attention in place of the sliding window; 0 gives all the window", least=0
     )
+    final_logit_softcapping: float | None = flag(
+        None, "keep the logits within X of zero, as X tanh(logit / X); 0 removes a model's soft cap", least=0
+    )
     untie_embeddings_and_output_weights: bool | None = flag(
         None, "give the output layer a matrix of its own (default: tied for gpt2, gemma3 and smollm3)"
     )
@@ -98,6 +101,8 @@ def resolve_model(flags: ModelFlags, base: ModelConfig | None, vocab_size: int |
     fields = ModelConfig.__dataclass_fields__
     chosen = {name: value for name, value in flag_values(flags).items() if name in fields and value is not None}
     chosen.pop("rotary_scaling", None)
+    if flags.final_logit_softcapping == 0:
+        chosen["final_logit_softcapping"] = None
     if flags.hidden_dropout is not None:
         chosen["embedding_dropout"] = flags.hidden_dropout
     if flags.untie_embeddings_and_output_weights is not None:

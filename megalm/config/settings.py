@@ -193,6 +193,15 @@ class OptimizerFlags:
 
 
 @dataclass(frozen=True)
+class NextTokenFlags:
+    """Loss."""
+
+    z_loss_coeff: float = flag(
+        0.0, "weight of the z-loss, each token's squared log-sum-exp of the logits; 1e-4 is usual", least=0
+    )
+
+
+@dataclass(frozen=True)
 class LossScaleFlags:
     """Loss scale, for fp16."""
 

@@ -14,6 +14,7 @@ BAR = "{percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {remaining} left"
 # The metrics on a training step's line, in order. Any that a record lacks are left out.
 FIELDS: dict[str, Callable[[Any], str]] = {
     "loss": "loss {:.4f}".format,
+    "z_loss": "z-loss {:.2f}".format,
     "aux_loss": "aux loss {:.3f}".format,
     "expert_load_max": "fullest expert {:.2f}x".format,
     "idle_experts": "{:d} idle".format,

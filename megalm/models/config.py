@@ -75,6 +75,7 @@ class ModelConfig:
     local_rotary_base: float | None = None  # The base in layers with the sliding window. None means rotary_base.
     local_rotary_scaling: bool = True  # False leaves the layers with the sliding window out of `rotary_scaling`.
     no_rope_layers: tuple[int, ...] = ()  # The layers without rotary embeddings, in order.
+    final_logit_softcapping: float | None = None  # With a cap c, each logit x of the LM head becomes c tanh(x / c).
     num_experts: int = 0  # 0 means a dense model, to which the fields below do not apply.
     moe_router_topk: int = 2
     moe_ffn_hidden_size: int = 0

@@ -76,15 +76,18 @@ def _slopes(token_loss: TokenLoss, rows: slice, entropies: Tensor) -> Tensor:
 class LMHead(nn.Module):
     """The output layer and its loss. `scored` lists the positions with a loss; `targets` covers all positions."""
 
-    def __init__(self, vocab_size: int, build: BuildContext, block_rows: int | None) -> None:
+    def __init__(
+        self, vocab_size: int, build: BuildContext, block_rows: int | None, softcap: float | None = None
+    ) -> None:
         super().__init__()
+        self.softcap = softcap
         self.weight = build.parameter("weight")
         self.main_grad = build.main_grad()
         self.mesh = build.mesh
         tp = build.mesh.tp
         gather = (lambda stats: all_gather(stats.unsqueeze(0), tp).wait()) if tp.size > 1 else None
         self.vocab = VocabShard(*build.mesh.tp_rank.span(vocab_size, VOCABULARY_MULTIPLE), gather)
-        self.kernel = partial(build.kernels.blocked_loss, vocab=self.vocab, block_rows=block_rows)
+        self.kernel = partial(build.kernels.blocked_loss, vocab=self.vocab, block_rows=block_rows, softcap=softcap)
 
     def forward(
         self, hidden: Tensor, scored: Tensor, targets: Tensor, scales: Tensor, temperature: float = 1.0
@@ -95,10 +98,18 @@ class LMHead(nn.Module):
         """
         hidden, kernel = self._select(hidden, scored, targets, temperature)
         scales = scales.index_select(0, scored) if len(scored) < len(scales) else scales
-        if torch.is_grad_enabled():
-            return _BlockedLoss.apply(hidden, self.weight, scales, kernel, self.main_grad)
-        losses, _ = kernel(hidden, self.weight, scales=None, grad_weight=None)
-        return (losses * scales).sum(), losses
+        return self._weighted_sum(hidden, scales, kernel)
+
+    def with_z_loss(
+        self, hidden: Tensor, scored: Tensor, targets: Tensor, scales: Tensor, coeff: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """As `forward`, with `coeff` x each position's squared log-sum-exp in the sum. Also returns those squares."""
+        hidden, kernel = self._select(hidden, scored, targets, 1.0)
+        scales = scales.index_select(0, scored)
+        lse = torch.empty_like(scales, dtype=torch.float32)
+        value, losses = self._weighted_sum(hidden, scales, partial(kernel, z_loss_coeff=coeff, log_sum_exps=lse))
+        squares = lse.square()
+        return value + coeff * (squares * scales).sum(), losses, squares  # `value` has the gradient of both terms.
 
     def log_probs(self, hidden: Tensor, scored: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         """Each scored target's log-probability, in fp32 and differentiable. Forward and backward take four matmuls."""
@@ -125,7 +136,14 @@ class LMHead(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """This TP rank's logits, padding columns included, for the few rows of one decoding step."""
-        return thin_linear(hidden, self.weight)
+        logits = thin_linear(hidden, self.weight)
+        return logits.float().div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
+
+    def _weighted_sum(self, hidden: Tensor, scales: Tensor, kernel: LossKernel) -> tuple[Tensor, Tensor]:
+        if torch.is_grad_enabled():
+            return _BlockedLoss.apply(hidden, self.weight, scales, kernel, self.main_grad)
+        losses, _ = kernel(hidden, self.weight, scales=None, grad_weight=None)
+        return (losses * scales).sum(), losses
 
     def _select(self, hidden: Tensor, scored: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, LossKernel]:
         """The scored positions' hidden states, and the loss kernel for their targets."""

@@ -143,6 +143,7 @@ def with_source_keys(entries: dict[str, Any], source: dict[str, Any]) -> dict[st
 def _check_nothing_lost(config: ModelConfig, theirs: ModelConfig) -> None:
     # An export folds the score's bias into the offset.
     harmless = {*DROPOUTS, "rotary_scaling", "label_names", "score_std", "score_bias"}
+    harmless |= {"final_logit_softcapping"} if config.num_labels else set()
     harmless |= set() if config.rotary_percent else {"rotary_base"}
     same_local_base = (config.local_rotary_base or config.rotary_base) == (
         theirs.local_rotary_base or theirs.rotary_base

@@ -46,6 +46,7 @@ class HeadSpec:
     num_labels: int
     score_bias: bool
     score_init_std: float
+    softcap: float | None = None  # The soft cap on a language-model head's logits.
 
     def parameters(self, embedding: EmbeddingSpec) -> list[ParamSpec]:
         params = self.norm.parameters("norm")
@@ -179,10 +180,11 @@ def model_spec(config: ModelConfig) -> ModelSpec:
     positions = 0 if config.rotary_percent else config.max_position_embeddings
     tied = config.tied and not config.num_labels
     embedding_scale = math.sqrt(hidden) if config.scale_embeddings else 1.0
+    softcap = config.final_logit_softcapping
     return ModelSpec(
         EmbeddingSpec(config.vocab_size, hidden, positions, config.embedding_dropout, std, embedding_scale),
         tuple(family.layer(layer, number) for number, layer in enumerate(layers)),
-        HeadSpec(norm, tied, config.num_labels, config.score_bias, config.score_std or std),
+        HeadSpec(norm, tied, config.num_labels, config.score_bias, config.score_std or std, softcap),
     )
 
 

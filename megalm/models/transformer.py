@@ -119,7 +119,8 @@ class Transformer(nn.Module):
         if self.spec.head.num_labels:
             return ScalarHead(self.spec.head, build / "score")
         owner = "embedding" if self.spec.head.tied and build.mesh.pp.size == 1 else "head"
-        return LMHead(self.spec.embedding.vocab_size, build / owner, self.options.logit_block_size)
+        block_rows = self.options.logit_block_size
+        return LMHead(self.spec.embedding.vocab_size, build / owner, block_rows, self.spec.head.softcap)
 
     def forward(
         self,

@@ -42,32 +42,43 @@ class Objective:
 
 
 class NextToken(Objective):
-    """Cross entropy, as a weighted mean over the scored tokens."""
+    """Cross entropy, as a weighted mean over the scored tokens. A z-loss is trained on too, but logged apart."""
 
-    def __init__(self, seq_length: int, bands: int | None = None) -> None:
+    def __init__(self, seq_length: int, bands: int | None = None, z_loss_coeff: float = 0.0) -> None:
         """With `bands`, evaluations also give the loss in so many ranges of context length."""
         self.seq_length = seq_length
         self.by_position = bands is not None
         self.band_width = math.ceil(seq_length / (bands or 1))
         self.sums = dict.fromkeys(("loss", "weight"), math.ceil(seq_length / self.band_width))
+        self.z_loss_coeff = z_loss_coeff
+        if z_loss_coeff:
+            self.sums["z_loss"] = 1
 
     def weights(self, example: Example) -> Sequence[float]:
         return [float(example.weights.sum(dtype=np.float64))]
 
     def loss(self, head: LMHead, hidden: Tensor, batch: Batch, scales: Sequence[float]) -> Loss:
-        value, losses = head(hidden, batch.scored, batch.targets, batch.weights * scales[0])
+        arguments = (hidden, batch.scored, batch.targets, batch.weights * scales[0])
         weights = batch.weights[batch.scored].double()
+        if self.z_loss_coeff:
+            value, losses, squares = head.with_z_loss(*arguments, self.z_loss_coeff)
+            z_loss = {"z_loss": (squares * weights).sum()}
+        else:
+            value, losses = head(*arguments)
+            z_loss = {}
         terms = torch.stack([losses * weights, weights])
         if self.by_position:
             bands = batch.places[batch.scored] // self.band_width
             sums = terms.new_zeros((2, self.sums["loss"])).index_add_(1, bands, terms)
         else:
             sums = terms.sum(1)
-        return Loss(value, {"loss": sums[0], "weight": sums[1]})
+        return Loss(value, {"loss": sums[0], "weight": sums[1], **z_loss})
 
     def metrics(self, sums: Sums, evaluating: bool = False) -> Metrics:
         loss = float(sums["loss"].sum() / (sums["weight"].sum() or 1))
         metrics: Metrics = {"loss": loss}
+        if self.z_loss_coeff and not evaluating:
+            metrics["z_loss"] = float(sums["z_loss"][0] / (sums["weight"].sum() or 1))
         if evaluating:
             metrics["perplexity"] = math.exp(min(loss, 700))
         if evaluating and self.by_position:

@@ -136,6 +136,8 @@ def resolve_run(
     trained = configure(_with_new_rows(config, vocabulary, start) if vocabulary else config)
     _check_start(settings, start, trained if start.resume else config, trained)
     _check_same_optimizer(settings, start)
+    if settings.model.final_logit_softcapping and trained.num_labels:
+        raise UserError("--final-logit-softcapping caps an LM head's logits, and this task has a scalar head. Drop it.")
     export_notices = _check_export(settings, trained, vocabulary)
     _check_vocabulary(vocabulary, trained, start)
     resolved = resolve_settings(settings, trained, seq_length, world)

@@ -128,7 +128,7 @@ def compare(device: torch.device, run: Run[VerifySettings, Trial]) -> None:
     """Compares the layout with one process. If they disagree, every rank raises the same error."""
     settings, layout = run.settings, run.layout
     model = Model(run.config, settings, mesh_for(run, device))
-    objective = NextToken(run.seq_length)
+    objective = NextToken(run.seq_length, z_loss_coeff=settings.next_token.z_loss_coeff)
     host = model.mesh.host
     size = settings.training.global_batch_size
     recorder = PickRecorder(model, run.seq_length) if run.config.num_experts else None
@@ -146,7 +146,7 @@ def compare(device: torch.device, run: Run[VerifySettings, Trial]) -> None:
         start = unsharded_start(run, run.data.weights, device)
         faults += [f"the initial value of {name} differs" for name in start if not start[name].equal(weights[name])]
         balance = PlainBalance(run.config, settings.balancing)
-        reference = Reference(run.config, settings.optimizer, model.dtype, start, balance)
+        reference = Reference(run.config, settings.optimizer, model.dtype, start, balance, objective.z_loss_coeff)
     _conclude(faults, "before the first step", host)
 
     scale = (settings.scaling.loss_scale or settings.scaling.initial_loss_scale) if settings.training.fp16 else 1.0

@@ -21,6 +21,7 @@ class PlainDecoder:
         # Of the last example, by sparse layer: the router's logits, and the scores that decide which experts to pick.
         self.router_logits: dict[str, Tensor] = {}
         self.rankings: dict[str, Tensor] = {}
+        self.z_loss = torch.zeros(())  # Of the last example: the weighted sum of its squared log-sum-exps.
 
     def loss(self, example: Example, picks: Mapping[str, Tensor] = {}) -> Tensor:
         """The weighted sum of the example's cross entropies. `picks` replace the sparse layers' own."""
@@ -49,8 +50,11 @@ class PlainDecoder:
             else:
                 output = self._mlp(normed, f"{layer}.mlp")
             x = attended + self._norm_if_any(output, f"{layer}.mlp_post_norm")
-        logits = self._linear(self._norm(x, "norm"), "embedding" if config.tied else "head")
-        return (F.cross_entropy(logits.to(self.reduce_dtype), targets, reduction="none") * loss_weights).sum()
+        logits = self._linear(self._norm(x, "norm"), "embedding" if config.tied else "head").to(self.reduce_dtype)
+        if softcap := config.final_logit_softcapping:
+            logits = softcap * (logits / softcap).tanh()
+        self.z_loss = (logits.logsumexp(1).square() * loss_weights).sum()
+        return (F.cross_entropy(logits, targets, reduction="none") * loss_weights).sum()
 
     def _linear(self, x: Tensor, name: str) -> Tensor:
         return F.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))

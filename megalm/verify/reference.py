@@ -60,10 +60,17 @@ class Observed:
 
 class Reference:
     def __init__(
-        self, config: ModelConfig, flags: OptimizerFlags, dtype: torch.dtype, weights: Tensors, balance: PlainBalance
+        self,
+        config: ModelConfig,
+        flags: OptimizerFlags,
+        dtype: torch.dtype,
+        weights: Tensors,
+        balance: PlainBalance,
+        z_loss_coeff: float = 0.0,
     ) -> None:
         self.config, self.flags, self.dtype = config, flags, dtype
         self.balance = balance
+        self.z_loss_coeff = z_loss_coeff
         self.expert_biases = {name: weight for name, weight in weights.items() if name.endswith("expert_bias")}
         self.weights = {name: weight.clone() for name, weight in weights.items() if name not in self.expert_biases}
         self.moments: Tensors = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
@@ -129,7 +136,8 @@ class Reference:
         rankings = []
         for example, picked in zip(examples, picks or [{}] * len(examples), strict=True):
             loss = model.loss(example, picked) / (total or 1)
-            scaled = (loss + self.balance.loss(model.router_logits, picked) if picked else loss) * scale
+            trained = loss + self.z_loss_coeff * model.z_loss / (total or 1)
+            scaled = (trained + self.balance.loss(model.router_logits, picked) if picked else trained) * scale
             rankings.append(dict(model.rankings))
             for summed, part in zip(sums.values(), torch.autograd.grad(scaled, [*leaves.values()]), strict=True):
                 summed.add_(part, alpha=1 / scale)

@@ -15,6 +15,13 @@ def test_loss_table():
     assert [line.split(" | ")[1] for line in lines[2:4]] == ["megalm", "compiled cross entropy"]
 
 
+def test_stabilizers_table(monkeypatch):
+    times = itertools.cycle([10, 11, 12, 13])
+    monkeypatch.setattr(loss, "seconds", lambda step: step().isfinite().item() * next(times))
+    row = loss.stabilizers([(8, 16, 64)], repeats=2).splitlines()[2]
+    assert row == "| 8 x 16 x 64 | 1.10x (1.10 to 1.10) | 1.20x (1.20 to 1.20) | 1.30x (1.30 to 1.30) |"
+
+
 def test_a_different_loss_is_an_error(monkeypatch):
     plain = loss.plain
     monkeypatch.setattr(loss, "plain", lambda *args: 1.1 * plain(*args))

@@ -23,10 +23,17 @@ def problem(backend, rows, size, dtype=torch.float32):
     return backend.randn(rows, 12, dtype=dtype), backend.randn(size, 12, dtype=dtype) / 2, targets, scales
 
 
-def oracle(hidden, weight, targets, scales, temperature=1.0):
+def capped_logits(hidden, weight, temperature=1.0, softcap=None):
+    logits = hidden.double() @ weight.double().T
+    return (softcap * torch.tanh(logits / softcap) if softcap else logits) / temperature
+
+
+def oracle(hidden, weight, targets, scales, temperature=1.0, softcap=None, z_loss_coeff=0.0):
     hidden, weight = hidden.double().requires_grad_(), weight.double().requires_grad_()
-    losses = F.cross_entropy(hidden @ weight.T / temperature, targets, reduction="none")
-    return losses, *torch.autograd.grad((losses * scales).sum(), [hidden, weight])
+    logits = capped_logits(hidden, weight, temperature, softcap)
+    losses = F.cross_entropy(logits, targets, reduction="none")
+    total = ((losses + z_loss_coeff * logits.logsumexp(1).square()) * scales).sum()
+    return losses, *torch.autograd.grad(total, [hidden, weight])
 
 
 def with_padding(weight, rows):
@@ -53,6 +60,36 @@ def test_losses_and_gradients(backend, dtype, size, block_rows, temperature):
         (*got[:2], got[2][:size]), oracle(hidden, weight, targets, scales, temperature), strict=True
     ):
         assert_near(result, want, dtype)
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    ("size", "temperature", "softcap", "z_loss_coeff"),
+    [(37, 1.0, 2, 0.0), (37, 1.0, None, 0.3), (1100, 0.7, 3.0, 0.05), (37, 1.0, 1e4, 0.0)],
+)
+def test_the_soft_cap_and_the_z_loss(backend, dtype, size, temperature, softcap, z_loss_coeff):
+    hidden, weight, targets, scales = problem(backend, 5, size, dtype)
+    options = dict(temperature=temperature, softcap=softcap, z_loss_coeff=z_loss_coeff)
+    padded, vocab, lse = with_padding(weight, size + 11), VocabShard(0, size), torch.empty_like(scales)
+    got = run(backend, hidden, padded, targets, scales, vocab, block_rows=3, log_sum_exps=lse, **options)
+    assert not got[2][size:].any()
+    assert_near(lse, capped_logits(hidden, weight, temperature, softcap).logsumexp(1), dtype)
+    for result, want in zip((*got[:2], got[2][:size]), oracle(hidden, weight, targets, scales, **options), strict=True):
+        assert_near(result, want, dtype)
+
+
+@pytest.mark.parametrize("first_ids", [-1000, 0, 1000])
+def test_logits_far_beyond_the_soft_cap(backend, first_ids):
+    hidden, weight, targets, scales = problem(backend, 4, 1300)
+    hidden[:, 0] = 1
+    weight[:600, 0] = first_ids
+    weight[1200:, 0] = 60
+    options = dict(softcap=50.0, z_loss_coeff=1e-3)
+    got = run(backend, hidden, weight, targets, scales, **options)
+    losses, _, grad_weight = oracle(hidden, weight, targets, scales, **options)
+    assert got[1].isfinite().all()
+    torch.testing.assert_close(got[0].double(), losses, rtol=0, atol=5e-5)  # fp32 holds a loss of 100 to 8e-6.
+    torch.testing.assert_close(got[2].double(), grad_weight, rtol=0, atol=5e-5 * scales.abs().max().item())
 
 
 @pytest.mark.parametrize(("everywhere", "late"), [(-200, 0), (200, 0), (0, 25), (0, 300), (-100, 100)])
@@ -134,8 +171,12 @@ def test_sums_over_blocks_are_kept_in_fp32(backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])
-@pytest.mark.parametrize("sizes", [(16, 16, 5, 0), (2100, 1)], ids=str)
-def test_vocabulary_shards_agree_with_whole_logits(backend, dtype, sizes):
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [((16, 16, 5, 0), {}), ((2100, 1), {}), ((16, 5, 0), {"softcap": 2.0, "z_loss_coeff": 0.1})],
+    ids=str,
+)
+def test_vocabulary_shards_agree_with_whole_logits(backend, dtype, sizes, options):
     hidden, weight, targets, scales = problem(backend, 5, sum(sizes), dtype)
     posted, calls = [None] * len(sizes), [0] * len(sizes)
     barrier, turn = threading.Barrier(len(sizes), timeout=120), threading.Lock()
@@ -156,11 +197,12 @@ def test_vocabulary_shards_agree_with_whole_logits(backend, dtype, sizes):
         start = sum(sizes[:index])
         shard = with_padding(weight[start : start + sizes[index]], sizes[0])
         with turn:  # Triton's interpreter runs one kernel at a time.
-            return run(backend, hidden, shard, targets, scales, VocabShard(start, sizes[index], gather), block_rows=3)
+            vocab = VocabShard(start, sizes[index], gather)
+            return run(backend, hidden, shard, targets, scales, vocab, block_rows=3, **options)
 
     with ThreadPoolExecutor(len(sizes)) as pool:
         losses, grad_hidden, grad_weight = zip(*pool.map(rank, range(len(sizes))), strict=True)
-    want = oracle(hidden, weight, targets, scales)
+    want = oracle(hidden, weight, targets, scales, **options)
     assert calls == [2] * len(sizes)
     assert all(torch.equal(other, losses[0]) for other in losses)
     assert not any(grad[size:].any() for grad, size in zip(grad_weight, sizes, strict=True))
@@ -193,7 +235,10 @@ def test_holds_one_block_and_reads_nothing_on_the_host(backend, dtype):
         assert watch.largest == 15 * 100
 
 
-@pytest.mark.parametrize("options", [{"block_rows": 0}, {"temperature": 0.0}, {"vocab": VocabShard(0, 11)}])
+@pytest.mark.parametrize(
+    "options",
+    [{"block_rows": 0}, {"temperature": 0.0}, {"vocab": VocabShard(0, 11)}, {"softcap": 0.0}, {"z_loss_coeff": -1.0}],
+)
 def test_impossible_arguments_are_refused(backend, options):
     with pytest.raises(ValueError, match=", not "):
         run(backend, *problem(backend, 3, 10), **options)

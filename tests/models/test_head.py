@@ -95,7 +95,7 @@ def _sampled_and_recomputed(job):
     return np.concatenate([completion.log_probs for completion in completions]), found[0].numpy()
 
 
-@pytest.mark.parametrize("layout", ["", "--tp 2 --sequence-parallel"])
+@pytest.mark.parametrize("layout", ["", "--tp 2 --sequence-parallel", "--final-logit-softcapping 0.5"])
 def test_the_head_recomputes_the_samplers_log_probs(tmp_path, layout):
     tiny_model("neox", tmp_path)
     for sampled, recomputed in on_ranks(job_of(f"--init-from {tmp_path} {layout}"), _sampled_and_recomputed):

@@ -116,7 +116,8 @@ class Result:
 
 
 def _steps(job, examples, loss_scale):
-    model, objective, size = build_model(job), NextToken(job.seq_length), job.settings.training.global_batch_size
+    model, size = build_model(job), job.settings.training.global_batch_size
+    objective = NextToken(job.seq_length, z_loss_coeff=job.settings.next_token.z_loss_coeff)
     loader = Loader(model, objective, lambda indices: [examples[index] for index in indices])
     losses, norms, first = [], [], None
     for step in range(len(examples) // size):

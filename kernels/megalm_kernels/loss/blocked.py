@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from megalm_kernels.loss.stabilizers import NO_STABILIZERS, Stabilizers
 from megalm_kernels.loss.tiled import Reweigh, tiled_loss
 from megalm_kernels.matmul import add_product, matmul
 from megalm_kernels.vocab import VocabShard
@@ -12,17 +13,27 @@ from megalm_kernels.vocab import VocabShard
 GPU_BLOCK_ROWS = 4096
 CPU_BLOCK_ROWS = 1024  # Halved for a vocabulary above LARGE_VOCABULARY.
 LARGE_VOCABULARY = 1 << 16
+LARGEST_LSE = 128  # In fp16, the z-loss's gradient has room for a log-sum-exp of this size.
 
 # (logits, columns, vocab, factors, temperature) -> losses. Given factors, the logits are overwritten with
-# factors * (softmax - one_hot), and with zeros in the vocabulary's padding columns.
-LossBlock = Callable[[Tensor, Tensor, VocabShard, Tensor | None, float], Tensor]
+# factors * (softmax - one_hot), and with zeros in the vocabulary's padding columns. Stabilizers, if any are used,
+# are a sixth argument, and change that gradient.
+LossBlock = Callable[..., Tensor]
 
 
 def loss_block(
-    logits: Tensor, columns: Tensor, vocab: VocabShard, factors: Tensor | None, temperature: float
+    logits: Tensor,
+    columns: Tensor,
+    vocab: VocabShard,
+    factors: Tensor | None,
+    temperature: float,
+    stabilizers: Stabilizers = NO_STABILIZERS,
 ) -> Tensor:
     unpadded = logits[:, : vocab.size].float()
-    if temperature != 1:
+    if softcap := stabilizers.softcap:
+        tanh = unpadded.div_(softcap).tanh_()
+        unpadded = tanh * (softcap / temperature)
+    elif temperature != 1:
         unpadded.div_(temperature)
     in_shard = (columns >= 0).float()
     index = columns.clamp(min=0).unsqueeze(1)
@@ -34,10 +45,13 @@ def loss_block(
         row_max = torch.full_like(in_shard, -torch.inf)
     sum_exp = unpadded.sub_(row_max.unsqueeze(1)).exp_().sum(1)
     lse, target = vocab.merge(torch.stack([sum_exp.log() + row_max, target]))
+    stabilizers.record(lse)
     if factors is not None:
         if vocab.size:
-            unpadded.mul_(((row_max - lse).exp() * factors).unsqueeze(1))
+            unpadded.mul_(((row_max - lse).exp() * stabilizers.softmax_factors(factors, lse)).unsqueeze(1))
             unpadded.scatter_add_(1, index, (-factors * in_shard).unsqueeze(1))
+            if softcap:
+                unpadded.addcmul_(unpadded, tanh.square_(), value=-1)
             logits[:, : vocab.size].copy_(unpadded)
         logits[:, vocab.size :].zero_()
     return lse - target
@@ -55,12 +69,19 @@ def blocked_loss(
     temperature: float = 1.0,
     reweigh: Reweigh | None = None,
     block: LossBlock = loss_block,
+    softcap: float | None = None,
+    z_loss_coeff: float = 0.0,
+    log_sum_exps: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Each row's fp32 cross entropy of softmax(hidden @ weight.T / temperature), outside autograd.
 
     With `scales` it also differentiates sum(scales * losses): it returns this shard's part of the gradient of
     `hidden`, and adds the gradient of `weight` into the fp32 `grad_weight`, if that is given.
     `reweigh(rows, losses)` returns a further factor for each scale, to differentiate a function of the losses.
+
+    `softcap` turns each logit x into softcap * tanh(x / softcap), before the temperature. With `z_loss_coeff`, what is
+    differentiated is sum(scales * (losses + z_loss_coeff * lse ** 2)), where lse is each row's log-sum-exp. The
+    returned losses stay cross entropies, and the fp32 `log_sum_exps` receives lse.
     """
     if block_rows is None:
         cpu_rows = CPU_BLOCK_ROWS // 2 if len(weight) > LARGE_VOCABULARY else CPU_BLOCK_ROWS
@@ -71,14 +92,19 @@ def blocked_loss(
         raise ValueError("grad_weight needs scales: without them no gradient is computed")
     if reweigh and (scales is None or hidden.dtype == torch.float16):
         raise ValueError("reweigh needs scales, and not fp16, whose range is chosen before the first block")
+    if (softcap is not None and softcap <= 0) or z_loss_coeff < 0:
+        raise ValueError(f"softcap must be positive and z_loss_coeff at least 0, not {softcap} and {z_loss_coeff}")
+    if reweigh and z_loss_coeff:
+        raise ValueError("reweigh cannot be combined with a z-loss, whose gradient it would change too")
     if not 0 <= vocab.size <= len(weight):
         raise ValueError(f"a shard of {vocab.size} ids needs that many rows of weight, not {len(weight)}")
     with torch.no_grad():
         factors = None if scales is None else scales.float() / temperature
         arguments = (hidden, weight, vocab.columns(targets), vocab, factors, grad_weight, block_rows, temperature)
+        stabilizers = Stabilizers(softcap, z_loss_coeff, log_sum_exps)
         if block is loss_block and hidden.is_cpu and hidden.dtype == torch.float32:
-            return tiled_loss(*arguments, reweigh)
-        return _untiled_loss(block, *arguments, reweigh)
+            return tiled_loss(*arguments, reweigh, stabilizers)
+        return _untiled_loss(block, *arguments, reweigh, stabilizers)
 
 
 def _untiled_loss(
@@ -91,14 +117,15 @@ def _untiled_loss(
     grad_weight: Tensor | None,
     block_rows: int,
     temperature: float,
-    reweigh: Reweigh | None = None,
+    reweigh: Reweigh | None,
+    stabilizers: Stabilizers,
 ) -> tuple[Tensor, Tensor | None]:
     count = len(hidden)
     losses = hidden.new_empty(count, dtype=torch.float32)
     grad_hidden = None if factors is None else hidden.new_empty(hidden.shape)
     grad_scale = None
     if factors is not None and count and hidden.dtype == torch.float16:
-        grad_scale = _fp16_grad_scale(factors)
+        grad_scale = _fp16_grad_scale(factors * (1 + 2 * stabilizers.z_loss_coeff * LARGEST_LSE))
         factors = factors * grad_scale
         if grad_weight is not None:
             grad_weight *= grad_scale
@@ -107,7 +134,8 @@ def _untiled_loss(
         rows = slice(start, start + block_rows)
         x = hidden[rows]
         logits = matmul(x, weight.T, out=buffer[: len(x)])
-        losses[rows] = block(logits, columns[rows], vocab, None if factors is None else factors[rows], temperature)
+        arguments = (logits, columns[rows], vocab, None if factors is None else factors[rows], temperature)
+        losses[rows] = block(*arguments) if stabilizers.unused else block(*arguments, stabilizers.of_rows(rows))
         if grad_hidden is None:
             continue
         if reweigh:

@@ -4,15 +4,18 @@ Each block of logits is computed in tiles along the vocabulary. While a tile is 
 and multiplied by the weight for the hidden states' gradient. Tiles are never normalised: the softmax denominator and
 the loss scale are applied to the [tokens, hidden] operands. Logits are in base 2, as torch's exp2 is much faster.
 Tiles go in batches of one for each thread, which is faster than all threads sharing each small matmul.
+Under a soft cap, a tile is also multiplied by the cap's derivative while it is in cache.
 """
 
 import math
 from collections.abc import Callable
 from itertools import cycle
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from megalm_kernels.loss.stabilizers import NO_STABILIZERS, Stabilizers
 from megalm_kernels.vocab import VocabShard
 
 TILE = 512
@@ -21,6 +24,13 @@ LN2 = math.log(2)
 SAFE_EXPONENT = 40  # Sums between 2^-40 and 2^40 can be multiplied by loss scales within fp32's range.
 
 Reweigh = Callable[[slice, Tensor], Tensor]  # (a block's rows, their losses) -> a gradient factor for each row
+
+
+class _Cap(NamedTuple):
+    """A soft cap: the matmul gives tanh's argument, and a logit is `height` times the tanh."""
+
+    height: float
+    buffer: Tensor  # Holds the tanh of one batch of tiles.
 
 
 def tiled_loss(
@@ -33,6 +43,7 @@ def tiled_loss(
     block_rows: int,
     temperature: float,
     reweigh: Reweigh | None = None,
+    stabilizers: Stabilizers = NO_STABILIZERS,
 ) -> tuple[Tensor, Tensor | None]:
     weights = _in_batches(weight[: vocab.size])
     grad_weights = [] if grad_weight is None else _in_batches(grad_weight[: vocab.size])
@@ -41,6 +52,8 @@ def tiled_loss(
     buffers = [
         hidden.new_empty(min(block_rows, len(hidden)) * w.shape[0] * w.shape[1]) for w in grad_weights or weights[:1]
     ]
+    softcap = stabilizers.softcap
+    cap = _Cap(softcap / (temperature * LN2), torch.empty_like(buffers[0])) if softcap and weights else None
     losses = hidden.new_empty(len(hidden))
     grad_hidden = None if factors is None else hidden.new_zeros(hidden.shape)
     for start in range(0, len(hidden), block_rows):
@@ -50,13 +63,16 @@ def tiled_loss(
         grad_x = None if grad_hidden is None else grad_hidden[rows]
         shapes = [(w.shape[0], len(x), w.shape[1]) for w in weights]
         tiles = [buffer[: math.prod(shape)].view(shape) for buffer, shape in zip(cycle(buffers), shapes)]
-        shift, stats = _statistics(x / (temperature * LN2), weights, target_columns, tiles, grad_x)
+        shift, stats = _statistics(x / (softcap or temperature * LN2), weights, target_columns, tiles, grad_x, cap)
         lse, target = vocab.merge(stats * LN2)
+        stabilizers.of_rows(rows).record(lse)
         losses[rows] = lse - target
         if factors is None or grad_x is None or not weights:
             continue
         factor = factors[rows] * reweigh(rows, losses[rows]) if reweigh else factors[rows]
-        softmax_scale = ((shift * LN2 - lse).exp_() * factor).unsqueeze(1)
+        softmax_scale = ((shift * LN2 - lse).exp_() * stabilizers.softmax_factors(factor, lse)).unsqueeze(1)
+        if cap:
+            factor = factor * (1 - (stats[1] / cap.height).square())
         index = target_columns.clamp(min=0)
         target_scale = (-factor * (target_columns >= 0)).unsqueeze(1)
         grad_x.mul_(softmax_scale).addcmul_(weight[index], target_scale)
@@ -76,7 +92,7 @@ def _in_batches(table: Tensor) -> list[Tensor]:
 
 
 def _statistics(
-    x: Tensor, weights: list[Tensor], columns: Tensor, tiles: list[Tensor], grad_x: Tensor | None
+    x: Tensor, weights: list[Tensor], columns: Tensor, tiles: list[Tensor], grad_x: Tensor | None, cap: _Cap | None
 ) -> tuple[Tensor, Tensor]:
     """Fills the tiles with 2^(logits - shift), and `grad_x` with their product with the weights.
 
@@ -85,18 +101,29 @@ def _statistics(
     """
     if not weights:
         return x.new_zeros(len(x)), torch.stack([x.new_full((len(x),), -torch.inf), x.new_zeros(len(x))])
-    shift = torch.mm(x, weights[0][0].T).amax(1)
+
+    def row_max(table: list[Tensor]) -> Tensor:
+        largest = torch.stack([torch.mm(x, weight.T).amax(1) for weight in table]).amax(0)
+        return largest.tanh_().mul_(cap.height) if cap else largest
+
+    shift = row_max([weights[0][0]])
     if shift.abs().max() < SAFE_EXPONENT / 2:
         shift.zero_()
-    sum_exp, target = _exponentiate(x, weights, columns, tiles, grad_x, shift)
+    sum_exp, target = _exponentiate(x, weights, columns, tiles, grad_x, cap, shift)
     if sum_exp.max() > 2.0**SAFE_EXPONENT:
-        shift = torch.stack([torch.mm(x, weight.T).amax(1) for batch in weights for weight in batch]).amax(0)
-        sum_exp, target = _exponentiate(x, weights, columns, tiles, grad_x, shift)
+        shift = row_max([weight for batch in weights for weight in batch])
+        sum_exp, target = _exponentiate(x, weights, columns, tiles, grad_x, cap, shift)
     return shift, torch.stack([sum_exp.log2_() + shift, target])
 
 
 def _exponentiate(
-    x: Tensor, weights: list[Tensor], columns: Tensor, tiles: list[Tensor], grad_x: Tensor | None, shift: Tensor
+    x: Tensor,
+    weights: list[Tensor],
+    columns: Tensor,
+    tiles: list[Tensor],
+    grad_x: Tensor | None,
+    cap: _Cap | None,
+    shift: Tensor,
 ) -> tuple[Tensor, Tensor]:
     counts = [len(batch) for batch in tiles]
     tile_sums, target_logits = x.new_empty(2, sum(counts), len(x), 1)
@@ -108,11 +135,16 @@ def _exponentiate(
         counts, weights, tiles, tile_sums.split(counts), target_logits.split(counts), strict=True
     ):
         width = weight.shape[1]
-        torch.bmm(x.expand(count, -1, -1), weight.mT, out=batch)
+        product = cap.buffer[: batch.numel()].view(batch.shape) if cap else batch
+        torch.bmm(x.expand(count, -1, -1), weight.mT, out=product)
+        if cap:
+            torch.mul(product.tanh_(), cap.height, out=batch)
         index = tile_columns if width == TILE else tile_columns % width
         torch.gather(batch, 2, index.expand(count, -1, -1), out=target_logit)
         torch.sum((batch.sub_(shift.unsqueeze(1)) if shifted else batch).exp2_(), 2, keepdim=True, out=sum_exp)
         if grad_x is not None:
+            if cap:
+                torch.ops.aten.tanh_backward.grad_input(batch, product, grad_input=batch)
             grad_x.addbmm_(batch, weight)
     holds_target = torch.arange(sum(counts), device=x.device).unsqueeze(1) == columns // TILE
     return tile_sums.sum((0, 2)), (target_logits.squeeze(2) * holds_target).sum(0)

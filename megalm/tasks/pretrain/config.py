@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from megalm.config.data import DataFlags, MaskFlags
 from megalm.config.flags import flag
-from megalm.config.settings import Settings
+from megalm.config.settings import NextTokenFlags, Settings
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class PretrainReportFlags:
 class PretrainSettings(Settings):
     data: DataFlags = field(default_factory=DataFlags)
     masks: MaskFlags = field(default_factory=MaskFlags)
+    next_token: NextTokenFlags = field(default_factory=NextTokenFlags)
     evaluation: PretrainReportFlags = field(default_factory=PretrainReportFlags)
 
 

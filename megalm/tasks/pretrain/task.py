@@ -16,7 +16,8 @@ class Pretrain(Task[PretrainSettings]):
     batch_unit = "samples of"
 
     def __init__(self, run: Run[PretrainSettings], state: State | None) -> None:
-        super().__init__(run, state, NextToken(run.seq_length, run.settings.evaluation.loss_by_position))
+        bands = run.settings.evaluation.loss_by_position
+        super().__init__(run, state, NextToken(run.seq_length, bands, run.settings.next_token.z_loss_coeff))
         self.corpus = open_corpus(run, state)
         self.packed = run.settings.masks.prefix_lm or run.settings.masks.reset_attention_mask
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from megalm.config.flags import flag, flag_name, non_default
+from megalm.config.settings import NextTokenFlags
 from megalm.errors import UserError
 from megalm.tasks.finetune.config import FinetuneSettings, SampleFlags, check_evaluated
 
@@ -24,6 +25,7 @@ class SftFlags:
 @dataclass(frozen=True)
 class SftSettings(FinetuneSettings):
     sft: SftFlags = field(default_factory=SftFlags)
+    next_token: NextTokenFlags = field(default_factory=NextTokenFlags)
     samples: SampleFlags = field(default_factory=SampleFlags)
 
     def __post_init__(self) -> None:

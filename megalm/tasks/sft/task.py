@@ -12,7 +12,7 @@ from megalm.tasks.finetune.data import RowData
 from megalm.tasks.finetune.task import Finetune
 from megalm.tasks.sft.config import SftSettings
 from megalm.tokenizer.load import Tokenizer
-from megalm.training.objective import Metrics
+from megalm.training.objective import Metrics, NextToken
 from megalm.training.run import Run
 from megalm.training.start import State
 from megalm.training.task import Split
@@ -22,7 +22,7 @@ BATCH_SIZE = 32  # Prompts that each DP rank generates answers for at once.
 
 class SFT(Finetune[SftSettings, Tokenizer | None]):
     def __init__(self, run: Run[SftSettings, RowData[Tokenizer | None]], state: State | None) -> None:
-        super().__init__(run, state)
+        super().__init__(run, state, NextToken(run.seq_length, z_loss_coeff=run.settings.next_token.z_loss_coeff))
         rows = self.rows_to_complete() if run.settings.sft.eval_new_tokens else []
         texts = (np.split(arrays["tokens"], arrays["asked"]) for _, arrays in rows)
         self.exchanges = [(prompt, answer) for prompt, answer in texts if len(prompt) and len(answer)]

@@ -11,6 +11,7 @@ from megalm.checkpoint.save import Checkpointer
 from megalm.checkpoint.source import ModelSource
 from megalm.config.data import MaskFlags
 from megalm.config.flags import flag_name, flag_values
+from megalm.config.settings import NextTokenFlags
 from megalm.distributed.host import on_rank_zero
 from megalm.distributed.mesh import Group
 from megalm.errors import UserError
@@ -106,8 +107,10 @@ def find_source(run: Run, checkpointer: Checkpointer | None, host: Group) -> tup
 def changed_settings(run: Run, state: State) -> list[str]:
     """The flags that differ from the checkpoint's. The model cannot change, and the task reports changed data."""
     settings = run.settings
-    groups = (settings.training, settings.optimizer, settings.balancing, settings.scaling, settings.layout, MaskFlags())
-    watched = {name for group in groups for name in flag_values(group)} - {"overwrite"}
+    groups = (settings.training, settings.optimizer, settings.balancing, settings.scaling, settings.layout)
+    watched = {name for group in (*groups, MaskFlags(), NextTokenFlags()) for name in flag_values(group)} - {
+        "overwrite"
+    }
     now = {name: value for name, value in flag_values(settings).items() if name in watched}
     pairs = {name: (_shown(state["settings"].get(name, value)), _shown(value)) for name, value in now.items()}
     return [f"{flag_name(name)} {old} -> {new}" for name, (old, new) in pairs.items() if old != new]
