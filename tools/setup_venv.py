@@ -38,7 +38,8 @@ def main(extra: str, candidates: Sequence[str]) -> None:
         install_torch()
     # Pinning torch to the installed version stops any other package from replacing it.
     constraint = VENV / "torch.txt"
-    constraint.write_text(f"torch=={describe(PYTHON)['torch']}\n")
+    pins = re.sub(r"(?m)^torch==.*", f"torch=={describe(PYTHON)['torch']}", Path("constraints.txt").read_text())
+    constraint.write_text(pins)
     if not pip("--constraint", str(constraint), "--editable", f".[{extra}]"):
         sys.exit("error: pip could not install the packages; its reason is above.")
     for name, target in COMMANDS.items():

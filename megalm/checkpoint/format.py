@@ -14,7 +14,7 @@ from megalm.distributed.sharding import WEIGHT
 from megalm.errors import UserError
 from megalm.files import atomic_write
 from megalm.models.config import LongRope, ModelConfig
-from megalm.models.spec import global_shapes
+from megalm.models.spec import stored_shapes
 
 INDEX, FORMAT, VERSION = "index.json", "megalm-checkpoint", 2
 # Version 2 adds Muon's state and several fields of ModelConfig. A checkpoint that uses none of those is written as
@@ -27,7 +27,7 @@ VERSION_2_DEFAULTS = {
     if field.name in ("full_attention_layers", "qk_norm_across_heads", "num_experts", "final_logit_softcapping")
     or field.name.startswith("moe_")
     or field.name in ("norm_placement", "zero_centered_norms", "scale_embeddings", "query_pre_attn_scalar")
-    or field.name in ("local_rotary_base", "local_rotary_scaling", "no_rope_layers")
+    or field.name in ("local_rotary_base", "local_rotary_scaling", "no_rope_layers", "lora")
 }
 MODEL = "model"  # The name of a run's main model. A checkpoint may hold others, such as PPO's value model.
 Json = dict[str, Any]
@@ -82,7 +82,7 @@ def open_step(folder: Path, model: str = MODEL) -> ModelSource:
             tensors.setdefault(kind, {})[name] = StoredTensor(tuple(entry["shape"]), shards)
     weights = tensors.pop(WEIGHT, {})
     config = ModelConfig.from_json(index["models"][model])
-    if fault := mismatch({name: tensor.shape for name, tensor in weights.items()}, global_shapes(config)):
+    if fault := mismatch({name: tensor.shape for name, tensor in weights.items()}, stored_shapes(config)):
         raise UserError(f"the tensors in {folder} are not those of its model ({fault}).")
 
     def open_optimizer_state() -> OptimizerState:
@@ -151,7 +151,7 @@ def _incomplete(tensors: Json, configs: Mapping[str, ModelConfig]) -> str | None
     for model, config in configs.items():
         prefix = f"{model}/{WEIGHT}/"
         found = {key.removeprefix(prefix): tuple(of["shape"]) for key, of in tensors.items() if key.startswith(prefix)}
-        if fault := mismatch(found, global_shapes(config)):
+        if fault := mismatch(found, stored_shapes(config)):
             return fault
     return None
 

@@ -1,6 +1,7 @@
 """A stored model, and resharding: a shard of any layout is read from the stored shards that overlap it."""
 
 import math
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from megalm.checkpoint.tensor_files import BLOCK, File, Shape, TensorReader
 from megalm.distributed.sharding import WEIGHT, TensorShard
 from megalm.errors import UserError
-from megalm.models.config import ModelConfig
+from megalm.models.config import LoRABase, ModelConfig
+from megalm.tokenizer.files import VOCABULARY_FILES
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,11 +21,18 @@ BAND = 1 << 22  # How many elements are read at a time, which bounds the memory 
 CHUNK = 16 * BLOCK  # The bytes that one rank verifies at a time.
 
 
+class ComputedRows(NamedTuple):
+    """A matrix that no file holds. `rows(start, stop)` computes a part of it."""
+
+    shape: Shape
+    rows: Callable[[int, int], "Tensor"]
+
+
 @dataclass(frozen=True)
 class StoredShard:
     """A rectangle of an unsharded tensor: the rows of `stored` from `first_row` on, or its columns if `transposed`."""
 
-    stored: TensorReader
+    stored: TensorReader | ComputedRows
     global_offset: Shape
     shape: Shape
     first_row: int = 0
@@ -36,6 +45,26 @@ class StoredTensor:
 
     shape: Shape
     shards: list[StoredShard]
+
+    @classmethod
+    def computed(cls, shape: Shape, rows: Callable[[int, int], "Tensor"]) -> "StoredTensor":
+        return cls(shape, [StoredShard(ComputedRows(shape, rows), (0, 0), shape)])
+
+    def rows(self, start: int, stop: int) -> "Tensor":
+        """Some rows of a matrix, in fp32."""
+        import torch
+
+        band = torch.empty(stop - start, self.shape[1], dtype=torch.float32, device="cpu")
+        self.read_into(TensorShard(WEIGHT, "", self.shape, (start, 0), band, False))
+        return band
+
+    def mean_row(self, rows: int) -> "Tensor":
+        """The mean of a table's first rows. A new token that starts from it barely changes the model's predictions."""
+        import torch
+
+        step = max(1, BAND // self.shape[1])
+        sums = [self.rows(start, min(start + step, rows)).double().sum(0) for start in range(0, rows, step)]
+        return (torch.stack(sums).sum(0) / rows).float()
 
     def read_into(self, shard: TensorShard) -> None:
         view = shard.view.detach()
@@ -57,7 +86,7 @@ def _window(low: list[int], high: list[int], origin: Shape) -> tuple[slice, ...]
     return tuple(slice(start - zero, stop - zero) for start, stop, zero in zip(low, high, origin, strict=True))
 
 
-def _copy(stored: TensorReader, window: tuple[slice, ...], target: "Tensor") -> None:
+def _copy(stored: TensorReader | ComputedRows, window: tuple[slice, ...], target: "Tensor") -> None:
     start = window[0].start
     for band in target.split(max(1, BAND // math.prod(stored.shape[1:]))):
         band.copy_(stored.rows(start, start + len(band))[:, *window[1:]])
@@ -104,6 +133,18 @@ class ModelSource:
     state: dict[str, Any] | None = None  # The trainer's state. None for a Hugging Face model.
     step: int = 0
     notices: list[str] = field(default_factory=list)
+    base_folder: Path | None = None  # For PEFT's adapters, the folder of their base model.
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """PEFT's adapters use their base model's tokenizer, unless they have one of their own."""
+        inherits = self.base_folder and not any((self.folder / name).is_file() for name in VOCABULARY_FILES)
+        return self.base_folder if self.base_folder and inherits else self.folder
+
+    def as_base(self, name: str) -> LoRABase:
+        """What adapters record of this model, which `name` opened."""
+        folder = os.path.abspath(self.folder)
+        return LoRABase(folder if os.path.exists(os.path.expanduser(name)) else name, folder, self.identity)
 
     @cached_property
     def optimizer_state(self) -> OptimizerState:

@@ -3,13 +3,17 @@
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from megalm.checkpoint.source import ModelSource
 from megalm.cli.parser import parse
-from megalm.config.flags import flag
+from megalm.config.flags import flag, non_default
+from megalm.config.lora import LORA_BASE_HELP
+from megalm.config.model import differences
 from megalm.errors import UserError
+from megalm.models.config import ModelConfig
 from megalm.models.hf_config import DROPOUTS, from_hf, to_hf
 from megalm.tokenizer.files import VOCABULARY_FILES
 
@@ -30,14 +34,21 @@ class ExportFlags:
     )
     max_shard_size: str = flag("5GB", "maximum size of each safetensors file, such as 500MB or 2GiB")
     overwrite: bool = flag(False, "replace an earlier export in the --to-hf folder")
+    adapter: bool = flag(False, "write only a LoRA model's adapters, in PEFT's format and by default in float32")
+    lora_base: str | None = flag(None, LORA_BASE_HELP, path=True)
+
+    def __post_init__(self) -> None:
+        if self.adapter and "max_shard_size" in non_default(self):
+            raise UserError("PEFT's adapters are one file, so --max-shard-size has no effect on --adapter. Drop it.")
 
 
 def main(words: Sequence[str]) -> None:
     flags = parse(ExportFlags, words, "export", ABOUT)
     shard_bytes = _parse_size(flags.max_shard_size)
     load, out = Path(flags.load).expanduser(), Path(flags.to_hf).expanduser()
-    from megalm.checkpoint.hf.export import check_destination, export
+    from megalm.checkpoint.hf.export import check_destination, export, export_adapter
     from megalm.checkpoint.load import open_model
+    from megalm.checkpoint.lora import with_base
     from megalm.checkpoint.recovery import newest_intact
     from megalm.checkpoint.run_folder import check_not_superseded
     from megalm.distributed.mesh import Group
@@ -45,24 +56,60 @@ def main(words: Sequence[str]) -> None:
 
     check_destination(out, load, flags.overwrite)
     source, notices = newest_intact(load, Group(), repair=False) if flags.load and load.is_dir() else (None, [])
-    source = source or open_model(flags.load)
+    source = source or open_model(flags.load, lora_base=flags.lora_base)
     check_not_superseded(load, source)
-    dtype = flags.dtype or source.dtype
-    config = source.config
-    exported = from_hf(to_hf(config, dtype))
-    notices += source.notices + [
-        f"transformers' {config.arch} has no {name} of {getattr(config, name)}. That matters only for further training."
-        for name in DROPOUTS
-        if getattr(exported, name) != getattr(config, name)
-    ]
+    if (flags.adapter or flags.lora_base) and not source.config.lora:
+        given = "--adapter" if flags.adapter else "--lora-base"
+        raise UserError(
+            f"{given} is for a model that was trained with LoRA, and {flags.load} has no adapters. Drop it."
+        )
+    source = with_base(source, flags.lora_base)
+    dtype = flags.dtype or ("float32" if flags.adapter else source.dtype)
+    config = replace(source.config, lora=None)
+    notices += source.notices
+    if flags.adapter and (lora := source.config.lora) and lora.base:
+        notices += _adapter_notices(config, open_model(lora.base.folder))
+    else:
+        notices += _dropout_notices(config, dtype)
     if not source.files().keys() & VOCABULARY_FILES:
         notices.append(f"{source.folder} has no tokenizer, so neither has the export.")
     for notice in notices:
         print(f"notice: {notice}", file=sys.stderr)
     for warning in export_warnings(source.files(), config.arch):
         print(warning, file=sys.stderr)
-    export(source, out, dtype, shard_bytes, flags.overwrite)
-    print(f"Exported {flags.load if source.state is None else source.folder} to {out} in {dtype}.")
+    if flags.adapter:
+        export_adapter(source, out, dtype, flags.overwrite)
+    else:
+        export(source, out, dtype, shard_bytes, flags.overwrite)
+    what = "the adapters of " if flags.adapter else ""
+    print(f"Exported {what}{flags.load if source.state is None else source.folder} to {out} in {dtype}.")
+
+
+def _dropout_notices(config: ModelConfig, dtype: str) -> list[str]:
+    exported = from_hf(to_hf(config, dtype))
+    return [
+        f"transformers' {config.arch} has no {name} of {getattr(config, name)}. That matters only for further training."
+        for name in DROPOUTS
+        if getattr(exported, name) != getattr(config, name)
+    ]
+
+
+def _adapter_notices(config: ModelConfig, base: ModelSource) -> list[str]:
+    """PEFT builds the model from the base's config.json. Refuses adapters that were trained under other settings."""
+    head = ("vocab_size", "num_labels", "label_names", "score_bias")
+    alike = replace(config, **{name: getattr(base.config, name) for name in (*head, *DROPOUTS)})
+    if changes := differences(base.config, alike):
+        raise UserError(
+            f"PEFT would use the base model's settings, which this run changed ({', '.join(changes)}). Drop --adapter "
+            "to export the merged model."
+        )
+    notices = {
+        f"The base is a megalm checkpoint. Give PEFT its export: megalm export --load {base.folder}": base.state,
+        f"Before PEFT loads them, resize the base model's embedding to {config.vocab_size} tokens, as "
+        "AutoPeftModel does.": config.vocab_size != base.config.vocab_size,
+        f"PEFT does not subtract the score offset, {config.score_offset:.4f}.": config.score_offset,
+    }
+    return [notice for notice, applies in notices.items() if applies]
 
 
 def _parse_size(text: str) -> int:

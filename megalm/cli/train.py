@@ -15,6 +15,7 @@ from megalm.checkpoint.tensor_files import read_json_or_empty
 from megalm.cli.parser import as_yaml
 from megalm.config.experts import expert_flag_values
 from megalm.config.flags import flag_values, with_flags_set
+from megalm.config.lora import lora_flag_values
 from megalm.config.model import implied_flags
 from megalm.config.validation import check_backend
 from megalm.files import atomic_write
@@ -22,7 +23,7 @@ from megalm.launch.devices import Devices, choose_device
 from megalm.launch.environment import launcher_ranks
 from megalm.launch.memory import check_host_memory, memory_advice
 from megalm.launch.start import fail_together, launch
-from megalm.models.spec import balanced_layers, model_spec, parameter_count
+from megalm.models.spec import balanced_layers, model_spec, parameter_count, trained_parameter_count
 from megalm.optim.optimizers import state_elements
 from megalm.training.finished import finished_message, is_finished, result_is_intact
 from megalm.training.run import DataT, Recipe, Run, SettingsT
@@ -51,6 +52,7 @@ def print_config(recipe: Recipe[SettingsT, DataT], settings: SettingsT) -> int:
         "hidden_dropout": config.hidden_dropout if config.hidden_dropout == config.embedding_dropout else None,
         "untie_embeddings_and_output_weights": not config.tied,
         **expert_flag_values(config),
+        **lora_flag_values(config),
         **implied_flags(run.settings.model, config),
     }
     balanced = balanced_layers(config, run.seq_length, len(layout.pipeline_layers))
@@ -120,7 +122,9 @@ def _least_bytes(run: Run, trains: bool) -> int:
     if not trains:
         return 2 * parameter_count(run.config)
     state = state_elements(model_spec(run.config).unsharded(), run.settings.optimizer)
-    return 4 * (2 * parameter_count(run.config) + state)
+    trained = trained_parameter_count(run.config)
+    frozen_bytes = 2 if run.settings.training.bf16 or run.settings.training.fp16 else 4
+    return 4 * (2 * trained + state) + frozen_bytes * (parameter_count(run.config) - trained)
 
 
 def _choose_devices(run: Run, demo: bool) -> tuple[Run, Devices]:

@@ -3,8 +3,9 @@
 import os
 import re
 
+from megalm.checkpoint.hf.peft import SCALAR_HEADS
 from megalm.compat import trainer
-from megalm.compat.run import run
+from megalm.compat.run import run, run_in
 from megalm.compat.splits import splits_of
 from megalm.compat.table import Call, Option, Program, Values
 from megalm.errors import UserError
@@ -30,6 +31,13 @@ OPTIONS = trainer.OPTIONS | {
     "load_best_model_at_end": Option(bool),
     "metric_for_best_model": Option(str, "loss"),
     "greater_is_better": Option(bool),
+    "lora": Option(bool),
+    "lora_path": Option(str),
+    "lora_r": Option(int, 8, least=1),
+    "lora_alpha": Option(float, 16.0),
+    "lora_dropout": Option(float, 0.05),
+    "lora_target_modules": Option(str, ("q_proj", "v_proj"), many=True),  # PEFT's default for Llama.
+    "lora_modules_to_save": Option(str, (), many=True),
 }
 
 
@@ -44,7 +52,7 @@ def translate(call: Call) -> Values:
         sets[f"own_{HELD_OUT}"] = sets.pop(HELD_OUT)
     if call["do_train"] and call["load_best_model_at_end"]:
         values["keep_best"] = _best_metric(call, [*sets, HELD_OUT] if share else list(sets))
-    values |= trainer.schedule(call, steps)
+    values |= trainer.schedule(call, steps) | _lora(call)
     return values | {
         "epochs": None if steps else call["num_train_epochs"],
         "train_data": tuple(path for paths in _dataset_splits(call, "train_datasets").values() for path in paths),
@@ -53,6 +61,20 @@ def translate(call: Call) -> Values:
         "columns": () if call["text_field"] == "texts" else (f"texts={call['text_field']}",),
         "weight_decay_on": "all",  # Upstream decays norms too: the Trainer does not recognise its RMSNorm class.
     }
+
+
+def _lora(call: Call) -> Values:
+    """With --lora_path the adapters are those of that folder, whatever the other flags say."""
+    if path := call["lora_path"]:
+        return {"init_from": run_in(path), "lora_base": call["model_name_or_path"]}
+    if not (call["lora"] or call.native.get("lora_rank")):
+        return {}
+    if whole := [module for module in call["lora_modules_to_save"] if module not in SCALAR_HEADS]:
+        raise UserError(
+            f"--lora_modules_to_save {whole[0]} is not supported: beside the adapters, only score is trained."
+        )
+    values = {"lora_rank": call["lora_r"], "lora_targets": call["lora_target_modules"]}
+    return values | {name: call[name] for name in ("lora_alpha", "lora_dropout")}
 
 
 def _dataset_splits(call: Call, option: str) -> dict[str, list[str]]:

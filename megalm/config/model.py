@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from megalm.config.experts import ExpertFlags, resolve_experts
 from megalm.config.flags import flag, flag_name, flag_values
+from megalm.config.lora import LoRAFlags, resolve_lora
 from megalm.errors import UserError
 from megalm.models.config import GATED, LongRope, ModelConfig, RotaryScaling
 from megalm.models.families import every_nth, families
@@ -94,6 +95,7 @@ class ModelFlags:
     )
     init_method_std: float | None = flag(None, "standard deviation of random initial weights (default: 0.02)", above=0)
     experts: ExpertFlags = field(default_factory=ExpertFlags)
+    lora: LoRAFlags = field(default_factory=LoRAFlags)
 
 
 def resolve_model(flags: ModelFlags, base: ModelConfig | None, vocab_size: int | None, seq_length: int) -> ModelConfig:
@@ -128,7 +130,7 @@ def resolve_model(flags: ModelFlags, base: ModelConfig | None, vocab_size: int |
     _check(config, flags, seq_length, described)
     config = config.for_length(seq_length)
     config = resolve_experts(flags.experts, config, base)
-    return replace(config, arch=_family_of(config)) if described else config
+    return resolve_lora(flags.lora, replace(config, arch=_family_of(config)) if described else config)
 
 
 def implied_flags(flags: ModelFlags, config: ModelConfig) -> dict[str, bool]:
@@ -204,8 +206,16 @@ def differences(old: ModelConfig, new: ModelConfig) -> list[str]:
     """The fields that make `new` another model. A rotary model's context length matters only to its export."""
     same = {"bos_token_id", "eos_token_ids", "pad_token_id", "score_offset", "score_std"}
     same |= {"max_position_embeddings"} if old.rotary_percent else set()
-    before, after = asdict(old), asdict(new)
+    before, after = _compared_fields(old), _compared_fields(new)
     return [f"{name} {was} -> {after[name]}" for name, was in before.items() if was != after[name] and name not in same]
+
+
+def _compared_fields(config: ModelConfig) -> dict[str, Any]:
+    """LoRA's settings stand among the others. Its base is left out, since that may have moved."""
+    fields = asdict(config)
+    lora = fields.pop("lora") or {}
+    names = ("rank", "dropout", "tokens")  # `resolve_lora` refuses another alpha or other targets.
+    return fields | {f"lora_{name}": lora.get(name) or 0 for name in names}
 
 
 def _from_preset(chosen: dict[str, Any], vocab_size: int | None, seq_length: int) -> ModelConfig:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from megalm.config.experts import BalanceFlags
 from megalm.config.flags import flag
+from megalm.config.lora import LORA_BASE_HELP
 from megalm.config.model import ModelFlags
 from megalm.errors import UserError
 
@@ -88,6 +89,7 @@ class StartFlags:
     )
     init_optimizer: bool = flag(False, "also load the optimizer state of --init-from; the run starts at step 0")
     model_config: str | None = flag(None, "like --init-from, but randomly initialise the weights", path=True)
+    lora_base: str | None = flag(None, LORA_BASE_HELP, path=True)
 
 
 @dataclass(frozen=True)

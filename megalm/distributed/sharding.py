@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 VOCABULARY_MULTIPLE = 64  # A rank's vocabulary rows are padded to a multiple of this, to align the head's matmuls.
 WEIGHT = "weight"  # The `kind` of a shard of weights. Every other kind is named by an optimizer, for its state.
 MATRICES, VECTORS = "matrices", "vectors"  # The optimizer groups. Biases and norm weights are vectors.
+VOCAB_TABLES = ("embedding.weight", "head.weight")  # The tensors with a row for each token.
+LORA_A, LORA_B, TOKEN_ROWS = "lora_A", "lora_B", "token_rows"  # The tensors that LoRA adds beside a module's `weight`.
 EDP = ("edp",)  # Under expert parallelism, the axis whose ranks sum an expert's gradient.
 
 
@@ -51,6 +53,7 @@ class ParamSpec:
     trainable: bool = True
     expert: Expert | None = None  # The routed expert that the tensor belongs to. Its rank holds the tensor whole.
     buffer: bool = False  # True for fp32 state that is saved with the weights, but that no back end holds.
+    uniform: float = 0.0  # Initialises the parameter uniformly between this and its negative, in place of `std`.
 
     @property
     def optimizer_group(self) -> str:

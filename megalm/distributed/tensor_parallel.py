@@ -12,11 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from megalm.distributed.collectives import Collective, Pending, all_gather, all_reduce, reduce_scatter
+from megalm.distributed.lora import Adapters, LoRAOptions, TokenRows
 from megalm.distributed.main_grad import MainGrad, ParameterProvider
 from megalm.distributed.mesh import Mesh
 from megalm.distributed.overlap.chunks import Overlap
 from megalm.distributed.overlap.compiled import OpaquePasses
 from megalm.distributed.overlap.passes import ColumnPasses, ParallelPasses, Passes, RowPasses
+from megalm.distributed.sharding import LORA_A, TOKEN_ROWS
 from megalm_kernels import Kernels
 from megalm_kernels.autograd import direct
 
@@ -34,6 +36,7 @@ class BuildContext:
     compiled: bool = False  # Whether the layers will run under torch.compile.
     buffers: Mapping[str, Tensor] = field(default_factory=dict)  # The modules' state other than parameters, by name.
     fused_wgrad: bool = True  # False leaves linear layers' weight gradients to autograd, even if they have a main_grad.
+    lora: LoRAOptions | None = None
 
     def __truediv__(self, child: str) -> "BuildContext":
         return replace(self, prefix=f"{self.prefix}{child}.")
@@ -48,6 +51,18 @@ class BuildContext:
     def main_grad(self) -> MainGrad | None:
         """Where the gradient of the module's `weight` is accumulated."""
         return self.provider.main_grad(self.prefix + "weight")
+
+    def adapters(self) -> Adapters | None:
+        """A linear layer's LoRA adapters, if it has any."""
+        if self.lora and self.prefix + LORA_A in self.lora.specs:
+            return Adapters(self.prefix, self.lora, self.provider, self.mesh, self.compiled)
+        return None
+
+    def token_rows(self) -> TokenRows | None:
+        """The rows of an embedding or head that LoRA trains, if there are any."""
+        if self.lora and self.lora.tokens:
+            return TokenRows(self.prefix + TOKEN_ROWS, self.lora, self.provider, self.mesh)
+        return None
 
 
 def all_gather_hidden(hidden: Tensor, mesh: Mesh) -> Pending:
@@ -99,6 +114,23 @@ class LinearFunction(torch.autograd.Function):
         return grad_inputs, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None, None
 
 
+@direct
+class _FrozenLinearFunction(torch.autograd.Function):
+    """Without a wgrad the input need not be saved: the backward pass reads only its shape."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, passes: Passes) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.shape = inputs.shape
+        ctx.passes = passes
+        return passes.forward(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = grad.new_empty(()).expand(ctx.shape)
+        return ctx.passes.backward(grad, inputs, *ctx.saved_tensors, False)[0], None, None, None
+
+
 class _Linear(nn.Module):
     parallel_passes: type[ParallelPasses]
 
@@ -109,10 +141,16 @@ class _Linear(nn.Module):
         self.passes = self._passes(build)
         # A weight whose gradient goes to main_grad needs no node of its own in the autograd graph.
         self.detached = self.weight.detach() if self.passes.main_grad is not None and not build.compiled else None
+        self.adapters = build.adapters()
+        # The compiler itself drops what a backward pass does not read.
+        self.function = _FrozenLinearFunction if build.lora and not build.compiled else LinearFunction
 
-    def _linear(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
+    def _linear(self, inputs: Tensor, bias: Tensor | None, keys: Tensor | None) -> Tensor:
+        """`keys` are the tokens' keys for LoRA's dropout."""
+        if self.adapters is not None:
+            return self.adapters.forward(inputs, self.weight, bias, self.passes, keys)
         weight = self.detached if self.detached is not None and inputs.requires_grad else self.weight
-        return LinearFunction.apply(inputs, weight, bias, self.passes)
+        return self.function.apply(inputs, weight, bias, self.passes)
 
     def _passes(self, build: BuildContext) -> Passes | OpaquePasses:
         mesh = build.mesh
@@ -138,9 +176,9 @@ class ColumnParallelLinear(_Linear):
 
     parallel_passes = ColumnPasses
 
-    def forward(self, hidden: Tensor, skip_bias_add: bool = False) -> Tensor:
+    def forward(self, hidden: Tensor, keys: Tensor | None = None, skip_bias_add: bool = False) -> Tensor:
         """With `skip_bias_add` the caller adds `self.bias`, as in a fused activation kernel."""
-        return self._linear(hidden, None if skip_bias_add else self.bias)
+        return self._linear(hidden, None if skip_bias_add else self.bias, keys)
 
 
 class RowParallelLinear(_Linear):
@@ -148,8 +186,8 @@ class RowParallelLinear(_Linear):
 
     parallel_passes = RowPasses
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self._linear(inputs, self.bias)
+    def forward(self, inputs: Tensor, keys: Tensor | None = None) -> Tensor:
+        return self._linear(inputs, self.bias, keys)
 
 
 class _Lookup(torch.autograd.Function):
@@ -176,12 +214,20 @@ class VocabParallelEmbedding(nn.Module):
         super().__init__()
         self.weight = build.parameter("weight")
         self.main_grad = build.main_grad()
+        self.token_rows = build.token_rows()
         self.mesh = build.mesh
 
     def forward(self, tokens: Tensor) -> Tensor:
         if self.mesh.tp.size == 1:
-            return _Lookup.apply(self.weight, tokens, self.main_grad)
+            return self._lookup(tokens, tokens)
         rows = tokens - self.mesh.tp.rank * len(self.weight)
         clamped = rows.clamp(0, len(self.weight) - 1)
-        partial = _Lookup.apply(self.weight, clamped, self.main_grad) * (clamped == rows).unsqueeze(1)
+        partial = self._lookup(tokens, clamped) * (clamped == rows).unsqueeze(1)
         return reduce_from_tp_region(partial, self.mesh)
+
+    def _lookup(self, tokens: Tensor, rows: Tensor) -> Tensor:
+        hidden = _Lookup.apply(self.weight, rows, self.main_grad)
+        if (trained := self.token_rows) is None:
+            return hidden
+        places, found = trained.find(tokens)
+        return torch.where(found.unsqueeze(1), _Lookup.apply(trained.rows, places, trained.main_grad), hidden)

@@ -28,6 +28,7 @@ class AttentionContext(NamedTuple):
     # During generation, attention through the KV cache, in place of `segments`.
     cached: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
     routing: Routing | None = None  # For the layer's mixture of experts, if it has one.
+    keys: Tensor | None = None  # The tokens' keys for LoRA's dropout, if that is on.
 
 
 class Attention(nn.Module):
@@ -51,7 +52,7 @@ class Attention(nn.Module):
             self.ring = partial(ring_attention, ring=build.mesh.ring, wgrads=wgrads)
 
     def forward(self, hidden: Tensor, context: AttentionContext) -> Tensor:
-        q, k, v = self._split_heads(self.qkv(hidden), context.angles)
+        q, k, v = self._split_heads(self.qkv(hidden, context.keys), context.angles)
         if context.cached:
             return self.out(context.cached(q, k, v).flatten(1))
 
@@ -70,7 +71,7 @@ class Attention(nn.Module):
                 strategy=self.ring,
             )
 
-        return self.out(ulysses_attention(attend, q, k, v, self.mesh, self.wgrad_store).flatten(1))
+        return self.out(ulysses_attention(attend, q, k, v, self.mesh, self.wgrad_store).flatten(1), context.keys)
 
     def _split_heads(self, projected: Tensor, angles: tuple[Tensor, Tensor] | None) -> tuple[Tensor, ...]:
         """Queries, keys and values as [tokens, heads, channels], after QK-norm and the rotary embedding."""

@@ -31,6 +31,37 @@ class LongRope(RotaryScaling):
 
 
 @dataclass(frozen=True)
+class LoRABase:
+    """The model whose frozen weights some adapters belong to. Their checkpoints hold no copy of it."""
+
+    name: str  # Its name on the hub, or else its folder.
+    folder: str
+    identity: str
+    # A Hugging Face model's identity only samples its matrices. This covers all their bytes, once a run has read them.
+    checksum: str | None = None
+    stamp: str | None = None  # Stands for the sizes and times of the files. While it stays, so does the checksum.
+
+
+@dataclass(frozen=True)
+class LoRAConfig:
+    rank: int
+    alpha: float
+    targets: tuple[str, ...]  # The adapted modules of a layer, under megalm's names, such as `attention.q`.
+    dropout: float = 0.0
+    tokens: tuple[int, ...] = ()  # The tokens whose rows of the embedding and the head are trained, in order.
+    base: LoRABase | None = None  # None only where a model is planned or verified.
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    @classmethod
+    def from_json(cls, entries: dict[str, Any]) -> "LoRAConfig":
+        base = entries["base"] and LoRABase(**entries["base"])
+        return cls(**entries | {"targets": tuple(entries["targets"]), "tokens": tuple(entries["tokens"]), "base": base})
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     arch: str  # The name of a file in families/.
     num_layers: int
@@ -67,6 +98,7 @@ class ModelConfig:
     bos_token_id: int | None = None
     eos_token_ids: tuple[int, ...] = ()
     pad_token_id: int | None = None
+    lora: LoRAConfig | None = None
     qk_norm_across_heads: bool = False  # QK-norm takes its statistic over all the heads, not over each.
     norm_placement: Literal["pre", "post", "both"] = "pre"  # On each block's input, its output, or both.
     zero_centered_norms: bool = False  # Each RMSNorm's gain is 1 + its weight.
@@ -135,6 +167,7 @@ class ModelConfig:
         if scaling := entries["rotary_scaling"]:
             kind = LongRope if scaling["kind"] == "longrope" else RotaryScaling
             entries["rotary_scaling"] = kind(**_with_tuples(scaling))
+        entries["lora"] = entries.get("lora") and LoRAConfig.from_json(entries["lora"])
         return cls(**entries)
 
 

@@ -1,6 +1,7 @@
 """The language-model head, which holds one block of logits at a time, and the scalar head of reward models."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -88,6 +89,12 @@ class LMHead(nn.Module):
         gather = (lambda stats: all_gather(stats.unsqueeze(0), tp).wait()) if tp.size > 1 else None
         self.vocab = VocabShard(*build.mesh.tp_rank.span(vocab_size, VOCABULARY_MULTIPLE), gather)
         self.kernel = partial(build.kernels.blocked_loss, vocab=self.vocab, block_rows=block_rows, softcap=softcap)
+        self.token_rows = build.token_rows()
+        if self.token_rows is not None:  # The loss then takes the trained rows for its weight.
+            self.table = self.weight
+            self.weight = self.token_rows.rows
+            self.main_grad = self.token_rows.main_grad
+            self.kernel = partial(self.token_rows.loss, self.kernel, self.table)
 
     def forward(
         self, hidden: Tensor, scored: Tensor, targets: Tensor, scales: Tensor, temperature: float = 1.0
@@ -136,7 +143,8 @@ class LMHead(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """This TP rank's logits, padding columns included, for the few rows of one decoding step."""
-        logits = thin_linear(hidden, self.weight)
+        with nullcontext(self.weight) if self.token_rows is None else self.token_rows.written_into(self.table) as table:
+            logits = thin_linear(hidden, table)
         return logits.float().div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
 
     def _weighted_sum(self, hidden: Tensor, scales: Tensor, kernel: LossKernel) -> tuple[Tensor, Tensor]:

@@ -18,7 +18,7 @@ def initialise(shards: Iterable[TensorShard], specs: Specs, seed: int) -> None:
     generator = torch.Generator()  # On the CPU, so that every device gets the same numbers.
     for shard in shards:
         param = params[shard.name]
-        if not param.std:
+        if not (param.std or param.uniform):
             shard.view.fill_(param.mean)
             continue
         top, left = shard.global_offset
@@ -27,7 +27,11 @@ def initialise(shards: Iterable[TensorShard], specs: Specs, seed: int) -> None:
             for column in range(left - left % TILE, left + columns, TILE):
                 generator.manual_seed(derive_seed(seed, shard.name, row, column))
                 shape = (min(TILE, param.shape[0] - row), min(TILE, param.shape[1] - column))
-                tile = torch.empty(shape, device="cpu").normal_(param.mean, param.std, generator=generator)
+                tile = torch.empty(shape, device="cpu")
+                if param.uniform:
+                    tile.uniform_(-param.uniform, param.uniform, generator=generator)
+                else:
+                    tile.normal_(param.mean, param.std, generator=generator)
                 part = tile[max(0, top - row) : top + rows - row, max(0, left - column) : left + columns - column]
                 down, across = max(0, row - top), max(0, column - left)
                 shard.view[down : down + part.shape[0], across : across + part.shape[1]] = part

@@ -16,11 +16,11 @@ class MLP(nn.Module):
         self.up = ColumnParallelLinear(build / "up", spec.bias)
         self.down = RowParallelLinear(build / "down", spec.bias)
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        up = self.up(hidden, skip_bias_add=True)
+    def forward(self, hidden: Tensor, keys: Tensor | None = None) -> Tensor:
+        up = self.up(hidden, keys, skip_bias_add=True)
         inner = self._activate(up)
         with recompute_in_backward(inner, lambda: self._activate(up), self.selective_recompute):
-            return self.down(inner)
+            return self.down(inner, keys)
 
     def _activate(self, up: Tensor) -> Tensor:
         bias = self.up.bias

@@ -18,11 +18,15 @@ def checkpoint_activations(function: Callable[..., Tensor], hidden: Tensor, *res
     return checkpoint(function, hidden, *rest, use_reentrant=False, preserve_rng_state=False)
 
 
-def in_tiles(function: Callable[[Tensor], Tensor], hidden: Tensor, tiles: int) -> Tensor:
-    """Applies a per-token function one tile of tokens at a time, so that only one tile's activations exist at once."""
+def in_tiles(function: Callable[..., Tensor], hidden: Tensor, tiles: int, *per_token: Tensor) -> Tensor:
+    """Applies a per-token function one tile of tokens at a time, so that only one tile's activations exist at once.
+
+    `per_token` are further arguments, whose last dimension is the tokens.
+    """
     if tiles == 1:
-        return function(hidden)
-    return torch.cat([checkpoint_activations(function, tile) for tile in hidden.tensor_split(tiles)])
+        return function(hidden, *per_token)
+    parts = zip(hidden.tensor_split(tiles), *(tensor.tensor_split(tiles, -1) for tensor in per_token), strict=True)
+    return torch.cat([checkpoint_activations(function, *part) for part in parts])
 
 
 def recompute_in_backward(value: Tensor, recompute: Callable[[], Tensor], enabled: bool) -> AbstractContextManager[Any]:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from megalm.distributed.pipeline.stages import Stage, balance_stages
-from megalm.distributed.sharding import NO_EP, VOCABULARY_MULTIPLE, EPRank, ParamSpec, Shard, Specs, TPRank
+from megalm.distributed.sharding import NO_EP, TOKEN_ROWS, VOCABULARY_MULTIPLE, EPRank, ParamSpec, Shard, Specs, TPRank
 from megalm.models.blocks import AttentionSpec, LayerSpec, MLPSpec, NormSpec, RopeSpec, prefixed
-from megalm.models.config import ModelConfig
+from megalm.models.config import LoRAConfig, ModelConfig
 from megalm.models.families import families
+from megalm.models.lora import linear_modules, lora_trains, with_adapters
 from megalm.models.moe.spec import MoESpec, RouterSpec
 
 # An embedding lookup is bound by memory: each value that it moves takes about as long as this many FLOPs.
@@ -25,16 +26,20 @@ class EmbeddingSpec:
     dropout: float
     init_std: float
     scale: float = 1.0  # Multiplies the rows that are looked up, but not a tied head.
+    trained_rows: int = 0  # Under LoRA, for so many tokens a trained row takes the place of the frozen one.
 
-    def table(self, name: str = "embedding.weight") -> ParamSpec:
-        """A matrix with a row for each token."""
-        return ParamSpec(name, (self.vocab_size, self.hidden_size), Shard(0, VOCABULARY_MULTIPLE), std=self.init_std)
+    def table(self, module: str = "embedding") -> list[ParamSpec]:
+        """A matrix with a row for each token, and any rows that LoRA trains."""
+        shape = (self.vocab_size, self.hidden_size)
+        table = ParamSpec(f"{module}.weight", shape, Shard(0, VOCABULARY_MULTIPLE), std=self.init_std)
+        rows = ParamSpec(f"{module}.{TOKEN_ROWS}", (self.trained_rows, shape[1]), std=table.std, partial_grad=True)
+        return [table, rows] if self.trained_rows else [table]
 
     def parameters(self) -> list[ParamSpec]:
         if not self.learned_positions:
-            return [self.table()]
+            return self.table()
         shape = (self.learned_positions, self.hidden_size)
-        return [self.table(), ParamSpec("positions.weight", shape, std=self.init_std)]
+        return [*self.table(), ParamSpec("positions.weight", shape, std=self.init_std)]
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ class HeadSpec:
             if self.score_bias:
                 params.append(ParamSpec("score.bias", (self.num_labels,)))
         elif not self.tied:
-            params.append(embedding.table("head.weight"))
+            params += embedding.table("head")
         return params
 
 
@@ -65,6 +70,10 @@ class ModelSpec:
     layers: tuple[LayerSpec, ...]  # The layers may differ from each other.
     head: HeadSpec
     trainable: bool = True  # False freezes every parameter.
+    lora: LoRAConfig | None = None
+
+    def trains(self, name: str) -> bool:
+        return self.trainable and (self.lora is None or lora_trains(name))
 
     @cached_property
     def layer_kinds(self) -> Counter[LayerSpec]:
@@ -105,14 +114,15 @@ class ModelSpec:
             if stage.last:
                 units["head"] = self.head.parameters(self.embedding)
         if self.head.tied and "head" in units and "embedding" not in units:
-            units["head"].append(replace(self.embedding.table(), fused_into="head.weight"))
+            copies = zip(self.embedding.table(), self.embedding.table("head"), strict=True)
+            units["head"] += [replace(param, fused_into=copy.name) for param, copy in copies]
 
         specs: Specs = {}
         for unit, params in units.items():
-            specs |= tp.shard(params if self.trainable else (replace(p, trainable=False) for p in params), unit)
+            specs |= tp.shard((p if self.trains(p.name) else replace(p, trainable=False) for p in params), unit)
         if self.head.tied and ("embedding" in units) != ("head" in units):
-            name = "embedding.weight" if "embedding" in units else "head.weight"
-            specs[name] = replace(specs[name], tied=True, duplicate="head" in units)
+            for param in self.embedding.table("embedding" if "embedding" in units else "head"):
+                specs[param.name] = replace(specs[param.name], tied=True, duplicate="head" in units)
         return specs
 
     def flops(self, lengths: Sequence[int], loss_tokens: float) -> float:
@@ -125,7 +135,9 @@ class ModelSpec:
         return layers + self.head_flops(loss_tokens)
 
     def head_flops(self, loss_tokens: float) -> float:
-        return 6 * loss_tokens * self.embedding.hidden_size * (self.head.num_labels or self.embedding.vocab_size)
+        matmuls = 2 if self.lora and not self.head.num_labels else 3  # A frozen head has no wgrad.
+        outputs = self.head.num_labels or self.embedding.vocab_size
+        return 2 * matmuls * loss_tokens * self.embedding.hidden_size * outputs
 
     def kernel_widths(self, tp: TPRank) -> dict[str, int]:
         """The operations of megalm_kernels that the model calls, each with the width to test it at."""
@@ -141,6 +153,9 @@ class ModelSpec:
 
 @lru_cache(maxsize=32)
 def model_spec(config: ModelConfig) -> ModelSpec:
+    if config.lora:
+        base = model_spec(replace(config, lora=None))
+        return _with_lora(base, config.lora, families()[config.arch].tensors.modules)
     hidden, std = config.hidden_size, config.init_method_std
     output_std = std / math.sqrt(2 * config.num_layers)  # Keeps the hidden states' variance from growing with depth.
     rms_norm = NormSpec(hidden, config.norm_epsilon, layer_norm=False, weight_offset=float(config.zero_centered_norms))
@@ -197,6 +212,20 @@ def _rope_spec(config: ModelConfig, layer: int) -> RopeSpec | None:
     return RopeSpec(config.rotary_channels, config.local_rotary_base or config.rotary_base, scaling)
 
 
+def _with_lora(base: ModelSpec, lora: LoRAConfig, their_names: dict[str, str]) -> ModelSpec:
+    adapted = {layer: with_adapters(layer, lora, their_names) for layer in base.layer_kinds}
+    embedding = replace(base.embedding, trained_rows=len(lora.tokens))
+    return replace(base, embedding=embedding, layers=tuple(adapted[layer] for layer in base.layers), lora=lora)
+
+
+@lru_cache(maxsize=32)
+def lora_modules(config: ModelConfig) -> dict[str, tuple[str, ...]]:
+    """The modules of any layer that can have an adapter: from transformers' name to megalm's that it fuses."""
+    their_names = families()[config.arch].tensors.modules
+    layers = model_spec(config).layer_kinds
+    return {name: ours for layer in layers for name, ours in linear_modules(layer, their_names).items()}
+
+
 def _moe_spec(config: ModelConfig, mlp: MLPSpec) -> MoESpec:
     router = RouterSpec(
         experts=config.num_experts,
@@ -213,6 +242,16 @@ def _moe_spec(config: ModelConfig, mlp: MLPSpec) -> MoESpec:
 
 def global_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     return dict(model_spec(config).global_shapes)
+
+
+def stored_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """The weights that a checkpoint holds. Under LoRA those are only the trained ones."""
+    spec = model_spec(config)
+    return {name: shape for name, shape in spec.global_shapes.items() if spec.trains(name)}
+
+
+def trained_parameter_count(config: ModelConfig) -> int:
+    return sum(map(math.prod, stored_shapes(config).values()))
 
 
 def parameter_count(config: ModelConfig) -> int:

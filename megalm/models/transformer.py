@@ -79,7 +79,8 @@ class TransformerLayer(nn.Module):
             if self.sparse:
                 output = self.mlp(normed, context.routing, self.mlp_tiles)
             else:
-                output = in_tiles(self.mlp, normed, self.mlp_tiles)
+                keys = () if context.keys is None else (context.keys,)
+                output = in_tiles(self.mlp, normed, self.mlp_tiles, *keys)
             return self._branch(output, self.mlp_post_norm), residual
 
     def _branch(self, output: Tensor, post_norm: Norm | None) -> Tensor:
@@ -131,14 +132,17 @@ class Transformer(nn.Module):
         seed: int,
         finish: Callable[..., Any],
         routing: Routing | None = None,
+        keys: Tensor | None = None,
     ) -> Any:
         """Runs one pipeline stage on tokens or on hidden states. The last stage returns `finish(head, hidden)`."""
         hidden = self._embed(inputs, positions, seed) if stage.first else inputs
+        if self.compiled and torch.is_grad_enabled():
+            hidden.requires_grad_()  # After a frozen embedding, the first layer would need a graph of its own.
         residual = None
         offloader = self.copy_stream and ActivationOffloader(self.copy_stream)
         for number, angles in self._angles(stage, positions).items():
             self._enter(f"layers.{number}", hidden)
-            context = AttentionContext(segments, angles, routing=routing)
+            context = AttentionContext(segments, angles, routing=routing, keys=keys)
             if self.options.recompute == "full":  # Summed, so that one tensor is saved for each layer and not two.
                 with offloader.layer() if offloader else nullcontext():
                     hidden = checkpoint_activations(self._summed_layer, hidden, context, number, seed)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,10 +26,7 @@ class BackendConfig:
     optimizer: OptimizerFlags
     kernels: Kernels
     buffers: Sequence[TensorShard] = ()  # Other state of the model, which is saved and loaded with the back end's.
-
-    @property
-    def frozen(self) -> bool:
-        return not any(spec.param.trainable for spec in self.specs.values())
+    frozen: bool = False  # No rank trains anything. Under LoRA one pipeline rank may train nothing, yet take the steps.
 
 
 class Backend(ParameterProvider):
@@ -43,7 +40,11 @@ class Backend(ParameterProvider):
         self.mesh = config.mesh
 
     def forward(self, *inputs: Any) -> Any:
-        return self.module(*inputs)
+        return self.run(self.module, inputs)
+
+    def run(self, module: nn.Module, inputs: tuple[Any, ...]) -> Any:
+        """The forward pass of a module that reads this back end's weights."""
+        return module(*inputs)
 
     def backward(self, output: Tensor, grad: Tensor | None, finished: list[str], defer: bool) -> list[WgradWork]:
         """Runs a backward pass. `grad` is None for a loss. The units in `finished` get no more gradient this step.
@@ -103,6 +104,28 @@ class FrozenBackend(Backend):
         self.module = config.build_module(self)
 
 
+class SharingBackend(Backend):
+    """A frozen model that reads the frozen weights of a LoRA model's back end, and holds only the rest of its own."""
+
+    def __init__(self, config: BackendConfig, owner: Backend) -> None:
+        self.owner = owner
+        shared = {name: owner.parameters[name] for name in config.specs if not owner.config.specs[name].param.trainable}
+        config = replace(config, specs={name: spec for name, spec in config.specs.items() if name not in shared})
+        super().__init__(config, shared | frozen_parameters(config))
+        self.module = config.build_module(self)
+
+    def before_forward(self, unit: str) -> None:
+        self.owner.before_forward(unit)
+
+    def run(self, module: nn.Module, inputs: tuple[Any, ...]) -> Any:
+        return self.owner.run(module, inputs)
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        with self.owner.gathered():
+            yield
+
+
 class OffloadedFrozenBackend(Backend):
     """Keeps frozen weights in host memory, and copies them to the device for each pass or `gathered` block."""
 
@@ -117,9 +140,9 @@ class OffloadedFrozenBackend(Backend):
         super().__init__(config, {name: nn.Parameter(self.placeholder, requires_grad=False) for name in config.specs})
         self.module = config.build_module(self)
 
-    def forward(self, *inputs: Any) -> Any:
+    def run(self, module: nn.Module, inputs: tuple[Any, ...]) -> Any:
         with self.gathered():
-            return self.module(*inputs)
+            return module(*inputs)
 
     @contextmanager
     def gathered(self) -> Iterator[None]:

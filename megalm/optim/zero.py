@@ -165,7 +165,8 @@ class NativeBackend(Backend):
         work: list[WgradWork] = []
         self.finishing = finished
         self.wgrad_store.deferred = work if defer else None
-        as_scalar(output, grad).backward()
+        if output.requires_grad:  # A stage may have nothing but a frozen embedding.
+            as_scalar(output, grad).backward()
         self._move_vector_gradients()
         self.wgrad_store.flush()
         for unit in finished:

@@ -68,7 +68,9 @@ def resolve_tokenizer(
         vocabulary = replace(vocabulary, files=vocabulary.files | files, added=tuple(new_ids) if extends else ())
     eod_is_text = flags.eod_token is not None and not flags.eod_token.isdecimal()
     if not named and (use != "ids" or eod_is_text):
-        tokenizer = (record.tokenizer() if record else None) or (tokenizer_in(source.folder) if source else None)
+        tokenizer = (record.tokenizer() if record else None) or (
+            tokenizer_in(source.tokenizer_folder) if source else None
+        )
     if tokenizer is None and use == "inference":
         raise UserError("the model has no tokenizer. Give the one that it was trained with as --tokenizer-model.")
     if tokenizer is None and (eod_is_text or chat_template):
@@ -87,7 +89,7 @@ def resolve_tokenizer(
 def _extends(tokenizer: Tokenizer | None, source: ModelSource) -> bool:
     """Whether `tokenizer` has all the tokens of the model's own tokenizer, under the same ids."""
     try:
-        own = tokenizer and tokenizer_in(source.folder)
+        own = tokenizer and tokenizer_in(source.tokenizer_folder)
     except UserError:  # A tokenizer that megalm refuses is a reason to name another one.
         return False
     return bool(tokenizer and own and own.vocabulary.items() <= tokenizer.vocabulary.items())
@@ -100,7 +102,7 @@ def _vocabulary(tokenizer: Tokenizer) -> Vocabulary:
 def _model_vocabulary(source: ModelSource) -> Vocabulary:
     if source.state:
         return Vocabulary(**source.state["vocabulary"], files=source.files())
-    tokenizer = tokenizer_in(source.folder)  # A Hugging Face folder stores no fingerprint, so the tokenizer is read.
+    tokenizer = tokenizer_in(source.tokenizer_folder)  # A Hugging Face folder stores no fingerprint to use instead.
     return _vocabulary(tokenizer) if tokenizer else Vocabulary()
 
 
@@ -109,7 +111,7 @@ def prompt_bos(prepend_bos: bool | None, source: ModelSource | None, tokenizer: 
     if prepend_bos and tokenizer.bos is None:
         raise UserError("--prepend-bos needs a BOS token, and the tokenizer has none. Drop the flag.")
     if prepend_bos is None and source:
-        stored = source.state["vocabulary"] if source.state else exported_from(source.folder)
+        stored = source.state["vocabulary"] if source.state else exported_from(source.tokenizer_folder)
         prepend_bos = stored.get("bos") is not None if source.state or "bos" in stored else None
     return tokenizer.bos if (tokenizer.adds_bos() if prepend_bos is None else prepend_bos) else None
 

@@ -32,6 +32,7 @@ class Balancer:
         self.flags = flags
         self.mesh = mesh
         self.trainable = spec.trainable
+        self.updates_bias = spec.lora is None  # Under LoRA the expert bias is one of the frozen weights.
         self.layers = list(spec.sparse_layers)
         self.router = spec.sparse_layers[self.layers[0]].router
         shape = (len(self.layers), self.router.experts)
@@ -88,7 +89,7 @@ class Balancer:
         sums = self._reduced_sums()
         picks, taken = RouterSums.of(sums).picks, grad_norm.isfinite()
         self.load.copy_(torch.where(taken & picks.any(), _shares(picks), self.load))
-        if self.router.expert_bias:
+        if self.router.expert_bias and self.updates_bias:
             direction = (picks.mean(1, keepdim=True) - picks).sign()
             self.expert_bias += (self.flags.moe_router_bias_update_rate * direction * taken).float()
         return sums

@@ -1,9 +1,10 @@
 """Reads a DP rank's share of a global batch, balanced across DP ranks by FLOPs."""
 
 import heapq
+import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from megalm.models.config import ModelConfig
 from megalm.models.spec import model_flops
 from megalm.training.model import Model
 from megalm.training.objective import Objective
+
+TOKEN_KEYS = "token_keys"  # The entry of `Batch.extras` from which LoRA's dropout masks are computed.
 
 
 def balance_across_ranks(costs: Sequence[float], ranks: int) -> list[list[int]]:
@@ -124,6 +127,13 @@ def _packed(model: Model, share: _Share) -> Load:
     # Every DP rank runs the same number of micro-batches, of padding alone if need be.
     size = model.settings.training.micro_batch_size or 1
     starts = range(0, -(-len(share.table) // model.mesh.dp.size), size)
-    batches = [pack(share.examples[start : start + size], model.mesh) for start in starts]
+    examples = list(map(_with_token_keys, share.examples)) if model.lora and model.lora.dropout else share.examples
+    batches = [pack(examples[start : start + size], model.mesh) for start in starts]
     flops, tokens, *totals = share.table.sum(0).tolist()
     return Load(batches, totals, int(tokens), flops)
+
+
+def _with_token_keys(example: Example) -> Example:
+    """A token's key depends only on its example's tokens and on its place among them, and so not on the layout."""
+    keys = (zlib.crc32(example.tokens.tobytes()) << 31) + np.arange(len(example.tokens), dtype=np.int64)
+    return replace(example, extras={**example.extras, TOKEN_KEYS: keys})

@@ -5,26 +5,29 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from megalm.checkpoint.source import BAND, ModelSource
+from megalm.checkpoint.lora import merged, with_base, with_token_rows
+from megalm.checkpoint.source import ModelSource
 from megalm.checkpoint.upcycle import upcycled
 from megalm.config.context_parallel import splits_heads
 from megalm.config.settings import Settings
 from megalm.distributed.expert_parallel import experts_for_decoding
 from megalm.distributed.host import on_all_ranks
+from megalm.distributed.lora import LoRAOptions
 from megalm.distributed.main_grad import ParameterProvider
 from megalm.distributed.mesh import Group, Mesh
 from megalm.distributed.overlap.check import checked_overlap
 from megalm.distributed.pipeline.stages import stages_of
-from megalm.distributed.sharding import WEIGHT, TensorShard
+from megalm.distributed.sharding import VOCAB_TABLES, WEIGHT, TensorShard
 from megalm.distributed.tensor_parallel import BuildContext
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
 from megalm.models.initialization import initialise
+from megalm.models.lora import is_lora_tensor
 from megalm.models.spec import model_spec
 from megalm.models.transformer import MemoryOptions, Transformer
-from megalm.optim.backend import Backend, BackendConfig, FrozenBackend, OffloadedFrozenBackend
+from megalm.optim.backend import Backend, BackendConfig, FrozenBackend, OffloadedFrozenBackend, SharingBackend
 from megalm.optim.deepspeed.backend import DeepSpeedBackend, DeepSpeedWeights
 from megalm.optim.zero import NativeBackend
 from megalm.training.balancer import Balancer
@@ -34,15 +37,17 @@ from megalm_kernels.attention.selection import AttentionNeeds, select_attention
 from megalm_kernels.choice import Failures, KernelError
 from megalm_kernels.matmul import thin_linear
 
-VOCAB_TABLES = ("embedding.weight", "head.weight")  # The tensors with a row for each token.
 ADAMW_PROBE_ELEMENTS = 4160  # Like a bucket, this is a multiple of 64 that ends inside one of the kernel's blocks.
 
 
 class Model:
-    def __init__(self, config: ModelConfig, settings: Settings, mesh: Mesh, frozen: bool = False) -> None:
+    def __init__(
+        self, config: ModelConfig, settings: Settings, mesh: Mesh, frozen: bool = False, shares: "Model | None" = None
+    ) -> None:
         """`settings` must be resolved. The weights are zeros until `initialise` or `load`.
 
-        A `frozen` model has only weights, in the compute dtype, and cannot be trained.
+        A `frozen` model has only weights, in the compute dtype, and cannot be trained. One that `shares` with a LoRA
+        model of the same layout uses that model's frozen weights, and has no shards of them.
         """
         self.config = config
         self.settings = settings
@@ -55,6 +60,8 @@ class Model:
         self.spec = replace(model_spec(config), trainable=not frozen)
         self.stages = stages_of(settings.layout.pipeline_layers, mesh.pp.size, mesh.pp.rank)
         self.specs = self.spec.parameters(mesh.tp_rank, self.stages.values(), mesh.ep_rank)
+        lora = config.lora
+        self.lora = LoRAOptions(self.specs, lora.scale, lora.dropout, lora.tokens) if lora else None
         self.balancer = Balancer(self.spec, self.specs, settings.balancing, mesh) if config.num_experts else None
         self.buffers = self.balancer.buffers() if self.balancer else {}
         widths = self.spec.kernel_widths(mesh.tp_rank)
@@ -87,8 +94,14 @@ class Model:
                 settings.optimizer,
                 self.kernels,
                 buffers=list(self.balancer.shards()) if self.balancer else (),
-            )
+                frozen=frozen,
+            ),
+            shares.backend if shares else None,
         )
+
+    def stored_shards(self) -> list[TensorShard]:
+        """What a checkpoint holds of this model. Under LoRA, it leaves the frozen weights to the base model."""
+        return [shard for shard in self.backend.shards() if shard.kind != WEIGHT or self.spec.trains(shard.name)]
 
     def weight_shards(self) -> list[TensorShard]:
         return [shard for shard in self.backend.shards() if shard.kind == WEIGHT]
@@ -98,8 +111,16 @@ class Model:
         self.backend.after_load(0)
 
     def load(self, source: ModelSource, moments: bool) -> None:
+        source = self.completed(source)
         source.read_into(list(self.backend.shards()) if moments else self.weight_shards())
         self.backend.after_load(source.optimizer_step if moments else 0)
+
+    def completed(self, source: ModelSource) -> ModelSource:
+        """Adds their base's weights to stored adapters, and merges them if this model has none."""
+        lora = self.config.lora
+        hints = (lora.base.folder if lora and lora.base else None, self.settings.start.lora_base)
+        source = with_base(source, hints=hints, thorough=False)  # The launcher has compared the checksum.
+        return source if lora else merged(source)
 
     @cached_property
     def decoding_kernels(self) -> Kernels:
@@ -115,7 +136,7 @@ class Model:
         layout = replace(self.mesh.layout, sequence_parallel=False)
         mesh = replace(self.mesh, layout=layout, cp=Group(), ulysses=Group(), ring=Group())
         provider = ParameterProvider({**self.backend.parameters, **self._experts_for_decoding()})
-        build = BuildContext(mesh, self.decoding_kernels, provider, buffers=self.buffers)
+        build = BuildContext(mesh, self.decoding_kernels, provider, buffers=self.buffers, lora=self.lora)
         return Transformer(self.spec, build, self.stages.values(), MemoryOptions()).eval()
 
     def _experts_for_decoding(self) -> dict[str, nn.Parameter]:
@@ -165,6 +186,7 @@ class Model:
             compiled=speed.compile,
             buffers=self.buffers,
             fused_wgrad=self.fused_wgrad,
+            lora=self.lora,
         )
         module = Transformer(self.spec, build, self.stages.values(), options)
         used = set(module.parameters())
@@ -177,7 +199,9 @@ class Model:
         return module
 
 
-def _build_backend(config: BackendConfig) -> Backend:
+def _build_backend(config: BackendConfig, shared: Backend | None) -> Backend:
+    if shared:
+        return SharingBackend(config, shared)
     if not config.frozen:
         return DeepSpeedBackend(config) if config.layout.deepspeed else NativeBackend(config)
     if config.layout.zero_stage == 3:
@@ -190,11 +214,13 @@ def warm_start(model: Model, source: ModelSource, new_tokens: tuple[int, ...] = 
 
     A head that does not fit is randomly initialised. Returns a notice for each such tensor.
     """
+    source = model.completed(source)
     config, old = model.config, source.config
     upcycles = bool(config.num_experts and not old.num_experts)
     if upcycles:
         source = upcycled(source, config)
     new_tokens = tuple(sorted({*new_tokens, *range(old.vocab_size, config.vocab_size)}))
+    source = with_token_rows(source, config, new_tokens)
     same_head = (old.num_labels, old.score_bias) == (config.num_labels, config.score_bias)
     if old.label_names and config.label_names and old.label_names != config.label_names:
         if sorted(old.label_names) == sorted(config.label_names):
@@ -215,7 +241,7 @@ def warm_start(model: Model, source: ModelSource, new_tokens: tuple[int, ...] = 
     for name in VOCAB_TABLES if new_tokens else ():
         rows = [(s, token - s.global_offset[0]) for s in loaded if s.name == name for token in new_tokens]
         if held := [(shard, row) for shard, row in rows if 0 <= row < len(shard.view)]:
-            mean = _mean_row(source, name, min(*new_tokens, old.vocab_size))
+            mean = source.weights[name].mean_row(min(*new_tokens, old.vocab_size))
             for shard, row in held:
                 shard.view.detach()[row].copy_(mean.narrow(0, shard.global_offset[1], shard.view.shape[1]))
     if upcycles:
@@ -226,16 +252,5 @@ def warm_start(model: Model, source: ModelSource, new_tokens: tuple[int, ...] = 
     if upcycles:
         absent = [name for name in absent if ".mlp." not in name]
     absent = [name for name in absent if not name.endswith(".expert_bias")]  # Zeros, which change nothing.
+    absent = [name for name in absent if not is_lora_tensor(name)]
     return [f"note: {name} starts fresh: the starting point has none that fits." for name in absent]
-
-
-def _mean_row(source: ModelSource, name: str, rows: int) -> Tensor:
-    """The mean of a table's first rows. A new token that starts from it barely changes the model's predictions."""
-    shape = source.weights[name].shape
-    total = torch.zeros(shape[1], dtype=torch.float64, device="cpu")
-    step = max(1, BAND // shape[1])
-    for start in range(0, rows, step):
-        band = torch.empty(min(step, rows - start), shape[1], dtype=torch.float64, device="cpu")
-        source.read_into([TensorShard(WEIGHT, name, shape, (start, 0), band, False)])
-        total += band.sum(0)
-    return (total / rows).float()

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from pathlib import Path
 
 from megalm.checkpoint.lock import is_held
+from megalm.checkpoint.lora import with_checksum
 from megalm.checkpoint.run_folder import is_step
 from megalm.checkpoint.tensor_files import read_json_or_empty
 from megalm.config.flags import flag_name, flag_values
@@ -15,6 +16,7 @@ from megalm.files import atomic_write
 from megalm.metrics.marks import UNMARKED, Entry, Mark, mark_in
 from megalm.metrics.reporter import check_outputs, entries_in
 from megalm.metrics.samples import MARK_FILE
+from megalm.training import lora
 from megalm.training.finished import has_ended
 from megalm.training.run import DataT, Run, SettingsT
 from megalm.training.start import Start, State
@@ -49,7 +51,8 @@ def check_task(settings: Settings, start: Start, task: str) -> None:
 def claim_outputs(run: Run[SettingsT, DataT], start: Start, task: str) -> Run[SettingsT, DataT]:
     """Names the run's task, and refuses another run's folder or records. Changes nothing on the disk."""
     check_task(run.settings, start, task)
-    run = replace(run, task=task)
+    notes = lora.check_training(run.settings, run.config)
+    run = replace(run, task=task, config=with_checksum(run.config), notices=(*run.notices, *notes))
     check_outputs(run.settings.reports, flag_values(run.settings).get("samples_dir"))
     # A finished run writes no records, so its command can be repeated after a later run has continued them.
     uses = {} if has_ended(run) else record_uses(run, start.state)

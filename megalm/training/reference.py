@@ -41,7 +41,7 @@ def locate_reference(reference: Reference, settings: Settings) -> Reference:
     """The reference with the folder that holds it now, which is the recorded one or that of --init-from."""
     for name in filter(None, (reference.folder, settings.start.init_from)):
         with suppress(UserError):
-            if (source := open_model(name)).identity == reference.identity:
+            if (source := open_model(name, lora_base=settings.start.lora_base)).identity == reference.identity:
                 return replace(reference, folder=str(source.folder.resolve()))
     raise UserError(
         f"the model that this run started from, which is its reference model, is no longer in {reference.folder}. "

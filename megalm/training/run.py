@@ -20,10 +20,11 @@ from megalm.distributed.layout import Layout
 from megalm.errors import UserError
 from megalm.models.config import LongRope, ModelConfig
 from megalm.models.families import families
-from megalm.models.spec import balanced_layers, global_shapes
+from megalm.models.spec import balanced_layers, global_shapes, stored_shapes
 from megalm.optim.lr_schedule import LRSchedule, build_lr_schedule
 from megalm.tokenizer.export import export_warnings
 from megalm.tokenizer.resolve import Vocabulary
+from megalm.training.lora import on_base, with_trained_stages
 from megalm.training.progress import run_end
 from megalm.training.reference import Reference, reference_of
 from megalm.training.start import Origin, Start
@@ -134,6 +135,9 @@ def resolve_run(
     if start.source is None and vocabulary and vocabulary.eod is not None:
         config = replace(config, bos_token_id=None, eos_token_ids=(vocabulary.eod,), pad_token_id=None)
     trained = configure(_with_new_rows(config, vocabulary, start) if vocabulary else config)
+    if start.source:
+        name = settings.start.init_from or str(start.source.folder)
+        trained = on_base(trained, name, start.source, vocabulary.added if vocabulary else ())
     _check_start(settings, start, trained if start.resume else config, trained)
     _check_same_optimizer(settings, start)
     if settings.model.final_logit_softcapping and trained.num_labels:
@@ -141,6 +145,7 @@ def resolve_run(
     export_notices = _check_export(settings, trained, vocabulary)
     _check_vocabulary(vocabulary, trained, start)
     resolved = resolve_settings(settings, trained, seq_length, world)
+    resolved = with_trained_stages(resolved, trained, seq_length)
     notices = deepspeed.notices(settings, resolved.layout.dp) + export_notices
     notices += expert_notices(settings.model.experts, settings.balancing, trained)
     notices += upcycling_notices(start.source.config, trained) if start.source else []
@@ -183,7 +188,8 @@ def _build_run(
 
 
 def without_dropout(config: ModelConfig) -> ModelConfig:
-    return replace(config, embedding_dropout=0.0, hidden_dropout=0.0, attention_dropout=0.0)
+    lora = config.lora and replace(config.lora, dropout=0.0)
+    return replace(config, embedding_dropout=0.0, hidden_dropout=0.0, attention_dropout=0.0, lora=lora)
 
 
 def _with_new_rows(config: ModelConfig, vocabulary: Vocabulary, start: Start) -> ModelConfig:
@@ -252,13 +258,16 @@ def _check_start(settings: Settings, start: Start, config: ModelConfig, trained:
         )
     # The number of heads changes no shape when their size makes up for it, but it does change what the weights mean.
     reshaped = ("num_attention_heads", "num_query_groups", "kv_channels", "activation")
-    resized = global_shapes(config) != global_shapes(with_experts_of(start.source.config, config))
+    stored = replace(with_experts_of(start.source.config, config), lora=config.lora)
+    resized = global_shapes(config) != global_shapes(stored)
     if resized or any(change.startswith(reshaped) for change in changes):
         raise UserError(
             f"the flags change the shape of the model in --init-from ({', '.join(changes)}). Drop them, or use "
             "--model-config for randomly initialised weights."
         )
     if settings.start.init_optimizer and not start.resume:
-        if global_shapes(trained) != global_shapes(start.source.config):
-            raise UserError("--init-optimizer has no state for this run's new head, tokens or experts. Drop it.")
+        if stored_shapes(trained) != stored_shapes(start.source.config):
+            raise UserError(
+                "--init-optimizer has no state for this run's new head, tokens, experts or adapters. Drop it."
+            )
         _ = start.source.optimizer_step  # Refuses optimizer state that is absent or cannot be matched.

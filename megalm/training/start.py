@@ -2,11 +2,12 @@
 
 import os
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from megalm.checkpoint.load import open_model
+from megalm.checkpoint.lora import with_base
 from megalm.checkpoint.run_folder import is_step, peek
 from megalm.checkpoint.source import ModelSource
 from megalm.config.settings import Settings
@@ -46,6 +47,17 @@ class Start:
 
 def find_start(settings: Settings) -> Start:
     """Finds the model that the run starts or resumes from. Reads only metadata, and changes nothing."""
+    flags, start = settings.start, _find_source(settings)
+    if not (start.source and start.source.config.lora):
+        if flags.lora_base and not start.resume:
+            raise UserError("--lora-base is for a run that starts from stored adapters. Use --init-from for a base.")
+        return start
+    # A resumed run's --init-from may be the new place of its base.
+    source = with_base(start.source, flags.lora_base, [flags.init_from if start.resume else None])
+    return replace(start, source=source, architecture=start.architecture if flags.model_config else source.config)
+
+
+def _find_source(settings: Settings) -> Start:
     start = settings.start
     save, load = settings.saving.save, settings.saving.load
     if save and (Path(save).is_file() or is_step(Path(save))):
@@ -54,6 +66,7 @@ def find_start(settings: Settings) -> Start:
     in_place = bool(save and load and Path(save).resolve() == Path(load).resolve())
     name = load if load and not in_place else start.init_from
     architecture = open_model(start.model_config, weights=False).config if start.model_config else None
+    architecture = architecture and replace(architecture, lora=None)  # Adapters are not part of an architecture.
     if own and own.state:
         _check_same_run(own.state, name, in_place, save)
         outranked = load and not in_place and Path(load).resolve().parent == Path(save or "").resolve()
@@ -63,7 +76,7 @@ def find_start(settings: Settings) -> Start:
     if name is None:
         return Start(None, architecture, None, uuid.uuid4().hex, None)
     resume = name if name == load and not in_place else None
-    source = peek(Path(name)) if resume else open_model(name)
+    source = peek(Path(name)) if resume else open_model(name, lora_base=start.lora_base)
     if source is None:
         raise UserError(
             f"--load {load} holds no megalm checkpoint. Check the path; for Hugging Face weights use --init-from; "

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from megalm.data.batch import Batch
 from megalm.distributed.collectives import Pending, all_reduce, receive, send
+from megalm.distributed.lora import dropout_keys
 from megalm.distributed.main_grad import WgradWork
 from megalm.distributed.mesh import Mesh
 from megalm.distributed.pipeline.schedules import BACKWARD, FORWARD, RECEIVE, SEND, WEIGHTS, Action, schedule
 from megalm.distributed.seeds import derive_seed
 from megalm.models.moe.router import Routing
+from megalm.training.loader import TOKEN_KEYS
 from megalm.training.model import Model
 from megalm.training.objective import Objective, Sums
 
@@ -76,6 +78,7 @@ class _Runner:
             seed,
             lambda head, hidden: self.finish(head, hidden, batch),
             self.routings[action.micro_batch] if self.routings else None,
+            self._dropout_keys(batch),
         )
         if torch.is_grad_enabled():
             self.graphs[action.micro_batch, action.stage] = inputs, output
@@ -105,6 +108,15 @@ class _Runner:
         rows = len(self.batches[action.micro_batch].tokens) // (mesh.tp.size if mesh.layout.sequence_parallel else 1)
         buffer = torch.empty((rows, model.config.hidden_size), dtype=model.dtype, device=mesh.device)
         self.arriving[action.flow, action.micro_batch, action.stage] = receive(buffer, mesh.pp, action.peer)
+
+    def _dropout_keys(self, batch: Batch) -> Tensor | None:
+        """The tokens' keys for LoRA's dropout, with a row for each rank of sequence parallelism."""
+        model, mesh = self.model, self.model.mesh
+        if not (model.lora and model.lora.dropout and torch.is_grad_enabled()):
+            return None
+        seed = derive_seed(model.settings.training.seed, self.step, "lora")
+        keys = dropout_keys(batch.extras[TOKEN_KEYS] if batch.extras else batch.tokens, seed)
+        return keys.view(mesh.tp.size if mesh.layout.sequence_parallel else 1, -1)
 
     def _arrived(self, action: Action) -> Tensor:
         return self.arriving.pop((action.kind, action.micro_batch, action.stage)).wait("pipeline")

@@ -71,7 +71,7 @@ def train(device: torch.device, run: Run, task_class: type[Task], callbacks: Seq
         stack.enter_context(closing(task))
         if checkpointer:
             trained = (model, *task.other_models.values())
-            checkpointer.prepare(shard for each in trained for shard in each.backend.shards())
+            checkpointer.prepare(shard for each in trained for shard in each.stored_shards())
 
         log = Log(task, progress, state, notices) if mesh.world.rank == 0 else Callback()
         ordered = [log, CollectGarbage(), Profile(), Evaluate(), keep_best, *callbacks, Checkpoint()]

@@ -20,7 +20,7 @@ from megalm.tasks.pretrain.data import outline, prepare
 from megalm.tasks.pretrain.task import Pretrain
 from megalm.training.callbacks.checkpoint import find_source
 from megalm.training.loader import Loader
-from megalm.training.model import Model
+from megalm.training.model import Model, warm_start
 from megalm.training.objective import NextToken
 from megalm.training.start import find_start
 from megalm.training.step import read_sums, run_schedule, train_step
@@ -57,7 +57,9 @@ def build_model(job):
     """On a rank: with the weights of --init-from, or fresh ones."""
     model = Model(job.config, job.settings, mesh_for(job, this_device()))
     source, _ = find_source(job, None, model.mesh.host)
-    if source:
+    if source and job.config.lora:
+        warm_start(model, source)
+    elif source:
         model.load(source, moments=False)
     else:
         model.initialise()

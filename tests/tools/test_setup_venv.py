@@ -28,7 +28,7 @@ def test_the_build_of_torch_suits_the_machine(monkeypatch, gpu, offered, expecte
     monkeypatch.setattr(setup_venv, "has_gpu", lambda: gpu)
     monkeypatch.setattr(setup_venv, "pip", lambda *words, silent=False: calls.append(words) or offered or not silent)
     setup_venv.install_torch()
-    version = (ROOT / "constraints.txt").read_text().split("==")[1].strip()
+    version = (ROOT / "constraints.txt").read_text().split("torch==")[1].split()[0]
     assert calls[-1][-1] == f"torch=={version}" + expected.format(version=version)
 
 

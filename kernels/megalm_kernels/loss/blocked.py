@@ -72,11 +72,13 @@ def blocked_loss(
     softcap: float | None = None,
     z_loss_coeff: float = 0.0,
     log_sum_exps: Tensor | None = None,
+    grad_rows: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Each row's fp32 cross entropy of softmax(hidden @ weight.T / temperature), outside autograd.
 
     With `scales` it also differentiates sum(scales * losses): it returns this shard's part of the gradient of
-    `hidden`, and adds the gradient of `weight` into the fp32 `grad_weight`, if that is given.
+    `hidden`, and adds the gradient of `weight` into the fp32 `grad_weight`, if that is given. With
+    `grad_rows`, only those rows of `weight` get a gradient, and `grad_weight` has a row for each.
     `reweigh(rows, losses)` returns a further factor for each scale, to differentiate a function of the losses.
 
     `softcap` turns each logit x into softcap * tanh(x / softcap), before the temperature. With `z_loss_coeff`, what is
@@ -102,13 +104,14 @@ def blocked_loss(
         factors = None if scales is None else scales.float() / temperature
         arguments = (hidden, weight, vocab.columns(targets), vocab, factors, grad_weight, block_rows, temperature)
         stabilizers = Stabilizers(softcap, z_loss_coeff, log_sum_exps)
-        if block is loss_block and hidden.is_cpu and hidden.dtype == torch.float32:
+        if block is loss_block and hidden.is_cpu and hidden.dtype == torch.float32 and grad_rows is None:
             return tiled_loss(*arguments, reweigh, stabilizers)
-        return _untiled_loss(block, *arguments, reweigh, stabilizers)
+        return _untiled_loss(block, grad_rows, *arguments, reweigh, stabilizers)
 
 
 def _untiled_loss(
     block: LossBlock,
+    grad_rows: Tensor | None,
     hidden: Tensor,
     weight: Tensor,
     columns: Tensor,
@@ -147,7 +150,8 @@ def _untiled_loss(
             add_product(scaled_grad, logits, weight, may_overflow=True)
             torch.div(scaled_grad, grad_scale, out=grad_hidden[rows])
         if grad_weight is not None:
-            add_product(grad_weight, logits.T, x, may_overflow=grad_scale is not None)
+            grad_logits = logits if grad_rows is None else logits.index_select(1, grad_rows)
+            add_product(grad_weight, grad_logits.T, x, may_overflow=grad_scale is not None)
     if grad_weight is not None and grad_scale is not None:
         grad_weight /= grad_scale
     return losses, grad_hidden

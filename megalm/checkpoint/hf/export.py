@@ -4,16 +4,19 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from megalm.checkpoint.hf.load import CONFIG, GENERATION, SOURCE_CONFIG, model_files
+from megalm.checkpoint.hf.load import ADAPTER_CONFIG, CONFIG, GENERATION, SOURCE_CONFIG, model_files
 from megalm.checkpoint.hf.names import Fused, check_exportable, their_tensors
+from megalm.checkpoint.hf.peft import ADAPTER_FILES, adapter_settings, adapter_tensors
 from megalm.checkpoint.hf.publish import MANIFEST, entries_of, exported_from
+from megalm.checkpoint.lora import merged, with_base
 from megalm.checkpoint.run_folder import is_step
 from megalm.checkpoint.source import ModelSource, some_of
 from megalm.checkpoint.tensor_files import DTYPES, bytes_of, header, read_json_or_empty, write_file
@@ -28,6 +31,7 @@ from megalm.tokenizer.load import Tokenizer, tokenizer_in
 
 MANIFEST_VERSION = 1
 SHARD_BYTES = 5 * 10**9
+Chunks = Iterator[bytes | memoryview]
 
 
 def export(
@@ -38,17 +42,15 @@ def export(
     overwrite: bool = False,
     flag: str = "--to-hf",
 ) -> None:
-    """Writes the folder `out` atomically. Error messages call it by `flag`, the flag that named it."""
+    """Writes the folder `out` atomically, with any adapters merged. Errors call it by `flag`, which named it."""
     out = out.resolve()
+    source = merged(with_base(source))
     dtype = dtype or source.dtype
     check_destination(out, source.folder, overwrite, flag=flag)
     check_exportable(source.config)
-    files = (source.files() if source.state else read_files(source.folder)) | model_files(source)
+    config, files = _config_and_files(source)
     source_config = json_in(files, SOURCE_CONFIG)
     files.pop(SOURCE_CONFIG, None)
-    bos = (source.state.get("vocabulary", {}) if source.state else exported_from(source.folder)).get("bos")
-    files = exported_files(files, source.folder, source.config.arch, trained_with_bos=bos is not None)
-    config, files = _as_classifier(source, files) if source.config.num_labels else (source.config, files)
     files[CONFIG] = json_bytes(with_source_keys(to_hf(config, dtype), source_config))
     tensors = their_tensors(config)
     sizes = {name: math.prod(fused.shape) * DTYPES[dtype][1] for name, fused in tensors.items()}
@@ -57,14 +59,51 @@ def export(
         weight_map = {name: file for file, names in shards.items() for name in names}
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         files["model.safetensors.index.json"] = json_bytes(index)
+    contents = {file: _contents(source, {name: tensors[name] for name in shards[file]}, dtype) for file in shards}
+    files[MANIFEST] = json_bytes(_manifest(source, [*contents, *files]))
+    _write(out, contents, files, lambda: check_destination(out, source.folder, overwrite, flag=flag))
+
+
+def export_adapter(source: ModelSource, out: Path, dtype: str, overwrite: bool = False) -> None:
+    """Writes the adapters of a LoRA model, and its tokenizer, as a folder of PEFT's."""
+    out = out.resolve()
+    check_destination(out, source.folder, overwrite)
+    check_exportable(source.config)
+    config, files = _config_and_files(source)
+    assert config.lora and config.lora.base
+    files.pop(SOURCE_CONFIG, None)
+    files[ADAPTER_CONFIG] = json_bytes(adapter_settings(config))
+    contents = {ADAPTER_FILES[0]: _contents(source, adapter_tensors(config), dtype)}
+    # What PEFT's format has no place for.
+    notes = {name: vars(config.lora.base)[name] for name in ("identity", "checksum", "stamp")}
+    notes |= {"label_names": config.label_names, "score_offset": config.score_offset}
+    files[MANIFEST] = json_bytes(_manifest(source, [*contents, *files]) | {"adapter": notes})
+    _write(out, contents, files, lambda: check_destination(out, source.folder, overwrite))
+
+
+def _trained_bos(source: ModelSource) -> int | None:
+    return (source.state.get("vocabulary", {}) if source.state else exported_from(source.tokenizer_folder)).get("bos")
+
+
+def _config_and_files(source: ModelSource) -> tuple[ModelConfig, Files]:
+    folder = source.tokenizer_folder
+    files = (source.files() if source.state else read_files(folder)) | model_files(source)
+    files = exported_files(files, folder, source.config.arch, trained_with_bos=_trained_bos(source) is not None)
+    return _as_classifier(source, files) if source.config.num_labels else (source.config, files)
+
+
+def _manifest(source: ModelSource, files: list[str]) -> dict[str, Any]:
     origin = {"identity": source.identity, "step": source.step, "run": (source.state or {}).get("run")}
     if source.state:  # Records whether training used a BOS token, which the tokenizer's files do not tell.
-        origin["bos"] = bos
-    files[MANIFEST] = json_bytes({"version": MANIFEST_VERSION, "source": origin, "files": [*shards, *files, MANIFEST]})
+        origin["bos"] = _trained_bos(source)
+    return {"version": MANIFEST_VERSION, "source": origin, "files": [*files, MANIFEST]}
+
+
+def _write(out: Path, tensor_files: Mapping[str, Chunks], files: Files, check: Callable[[], None]) -> None:
     try:
-        with _replacing(out, lambda: check_destination(out, source.folder, overwrite, flag=flag)) as temporary:
-            for file, names in shards.items():
-                write_file(temporary / file, _contents(source, {name: tensors[name] for name in names}, dtype))
+        with _replacing(out, check) as temporary:
+            for file, chunks in tensor_files.items():
+                write_file(temporary / file, chunks)
             for file, data in files.items():
                 (temporary / file).parent.mkdir(exist_ok=True)
                 (temporary / file).write_bytes(data)
@@ -137,7 +176,7 @@ def _shards(sizes: dict[str, int], limit: int) -> dict[str, list[str]]:
     return {f"model-{number:05d}-of-{len(groups):05d}.safetensors": names for number, names in enumerate(groups, 1)}
 
 
-def _contents(source: ModelSource, tensors: dict[str, Fused], dtype: str) -> Iterator[bytes | memoryview]:
+def _contents(source: ModelSource, tensors: dict[str, Fused], dtype: str) -> Chunks:
     yield header({name: (dtype, fused.shape) for name, fused in tensors.items()})[0]
     for name, fused in tensors.items():
         tensor = torch.empty(fused.shape, dtype=getattr(torch, dtype), device="cpu")
@@ -154,7 +193,7 @@ def _contents(source: ModelSource, tensors: dict[str, Fused], dtype: str) -> Ite
 def _as_classifier(source: ModelSource, files: Files) -> tuple[ModelConfig, Files]:
     """The config and tokenizer files of a sequence classifier, made to agree on the padding token."""
     files = {name: content for name, content in files.items() if name != GENERATION}
-    tokenizer = tokenizer_in(source.folder)
+    tokenizer = tokenizer_in(source.tokenizer_folder)
     pad, token = _padding(source.config, tokenizer)
     if tokenizer and token != tokenizer.config.get("pad_token"):
         files = with_settings(files, {"pad_token": token})

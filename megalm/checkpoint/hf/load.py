@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megalm.checkpoint.hf.names import their_tensors
+from megalm.checkpoint.hf.names import Fused, their_tensors
 from megalm.checkpoint.hf.stacked import unstacked
 from megalm.checkpoint.source import ModelSource, OptimizerState, StoredShard, StoredTensor, mismatch
 from megalm.checkpoint.tensor_files import DTYPES, File, TensorReader, open_safetensors, plain_name, read_json
@@ -22,6 +22,7 @@ from megalm.tokenizer.files import TOKENIZER_FILES
 from megalm.tokenizer.load import HUB_FILES
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 GENERATION = "generation_config.json"
 SOURCE_CONFIG = "source_config.json"  # A checkpoint's copy of the config.json that its weights first came with.
 ATTACHMENTS = (*TOKENIZER_FILES, GENERATION)
@@ -33,14 +34,20 @@ BUFFERS = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_fre
 WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
 
-def open_huggingface(name: str, weights: bool) -> ModelSource:
+def find_config(name: str) -> tuple[str, Path]:
+    """The name of a model's folder, and its config.json or, if it holds PEFT's adapters, its adapter_config.json."""
     path = Path(name).expanduser()
     if path.is_file():
-        name = str(path.parent)
-    else:
-        path = resolve_folder(name, [*HUB_FILES, GENERATION]) / CONFIG
-        if not path.is_file():
-            raise UserError(f"{name} holds neither a megalm checkpoint nor a Hugging Face {CONFIG}.")
+        return str(path.parent), path
+    folder = resolve_folder(name, [*HUB_FILES, GENERATION, ADAPTER_CONFIG])
+    for file in (ADAPTER_CONFIG, CONFIG):
+        if (folder / file).is_file():
+            return name, folder / file
+    raise UserError(f"{name} holds neither a megalm checkpoint nor a Hugging Face {CONFIG}.")
+
+
+def open_huggingface(name: str, path: Path, weights: bool) -> ModelSource:
+    """`name` and `path` are from `find_config`."""
     entries = read_json(path)
     try:
         config = from_hf(entries)
@@ -52,7 +59,7 @@ def open_huggingface(name: str, weights: bool) -> ModelSource:
     if weights:
         stored = _with_hf_names(_read_weights(name), config, name)
         config = _with_stored_head(config, entries, stored, name)
-        tensors = _match(stored, config, f"the tensors in {name} do not fit its {CONFIG}")
+        tensors = match_tensors(stored, their_tensors(config), f"the tensors in {name} do not fit its {CONFIG}")
         for key in sorted(stored):
             digest.update(key.encode() + _sample(stored[key]))
         dtype = Counter(tensor.dtype for tensor in stored.values() if len(tensor.shape) == 2).most_common(1)[0][0]
@@ -75,8 +82,8 @@ def open_huggingface(name: str, weights: bool) -> ModelSource:
 def model_files(source: ModelSource) -> dict[str, bytes]:
     """The model's own settings files, which checkpoints pass on from the starting point to the export."""
     files = {name: content for name, content in source.files().items() if name in (GENERATION, SOURCE_CONFIG)}
-    if source.state is None and (source.folder / CONFIG).is_file():
-        files[SOURCE_CONFIG] = (source.folder / CONFIG).read_bytes()
+    if source.state is None and (path := (source.base_folder or source.folder) / CONFIG).is_file():
+        files[SOURCE_CONFIG] = path.read_bytes()
     return files
 
 
@@ -110,21 +117,21 @@ def _read_weights(name: str) -> dict[str, TensorReader]:
         index = f"{single}.index.json"
         folder = resolve_folder(name, [single, index])
         if (folder / single).is_file():
-            return _read_file(folder / single)
+            return read_file(folder / single)
         if (folder / index).is_file():
             weight_map = read_json(folder / index).get("weight_map")
             if not isinstance(weight_map, dict) or not all(map(plain_name, weight_map.values())):
                 raise UserError(f'{folder / index} needs a "weight_map" from tensor names to files beside it.')
             files = sorted(set(weight_map.values()))
             folder = resolve_folder(name, files)
-            shards = {file: _read_file(folder / file) for file in files}
+            shards = {file: read_file(folder / file) for file in files}
             everything = {key: tensor for shard in shards.values() for key, tensor in shard.items()}
             return everything | {key: shards[file][key] for key, file in weight_map.items() if key in shards[file]}
     names = " or ".join(WEIGHT_FILES)
     raise UserError(f"{name} has no {names}, sharded or not. Use --model-config for its architecture alone.")
 
 
-def _read_file(path: Path) -> dict[str, TensorReader]:
+def read_file(path: Path) -> dict[str, TensorReader]:
     if path.suffix == ".safetensors":
         return dict(open_safetensors(path))
     from megalm.checkpoint.hf.torch_files import read_weights
@@ -142,7 +149,8 @@ def _open_adam_state(name: str, config: ModelConfig) -> OptimizerState:
     step, kinds = read_adam_state(path)
     named = {kind: _with_hf_names(tensors, config, path.name) for kind, tensors in kinds.items()}
     complaint = f"{path.name} does not match the weights"
-    return OptimizerState(step, {kind: _match(tensors, config, complaint) for kind, tensors in named.items()})
+    expected = their_tensors(config)
+    return OptimizerState(step, {kind: match_tensors(tensors, expected, complaint) for kind, tensors in named.items()})
 
 
 def _with_hf_names(found: Mapping[str, TensorReader], config: ModelConfig, origin: str) -> dict[str, TensorReader]:
@@ -182,9 +190,10 @@ def _language_model(found: Mapping[str, TensorReader], multimodal: Multimodal) -
     return tensors
 
 
-def _match(stored: Mapping[str, TensorReader], config: ModelConfig, complaint: str) -> dict[str, StoredTensor]:
-    """Maps transformers' fused tensors to megalm's. `complaint` starts the error if they do not fit `config`."""
-    expected = their_tensors(config)
+def match_tensors(
+    stored: Mapping[str, TensorReader], expected: Mapping[str, Fused], complaint: str
+) -> dict[str, StoredTensor]:
+    """Maps transformers' fused tensors to megalm's. `complaint` starts the error if they are not those expected."""
     if fault := mismatch(*({key: tensor.shape for key, tensor in side.items()} for side in (stored, expected))):
         raise UserError(f"{complaint} ({fault}).")
     tensors: dict[str, StoredTensor] = {}

@@ -56,7 +56,7 @@ def their_tensors(config: ModelConfig) -> dict[str, Fused]:
 
 def check_exportable(config: ModelConfig) -> None:
     """Refuses a model that transformers cannot express. The size of its vocabulary may still be unknown, and so 0."""
-    config = replace(config, vocab_size=config.vocab_size or 1)
+    config = replace(config, vocab_size=config.vocab_size or 1, lora=None)
     if config.score_bias and config.num_labels > 1:
         raise UserError(f"transformers cannot express the bias of each of the {config.num_labels} outputs.")
     to_hf(config, "float32")

@@ -55,13 +55,13 @@ class DeepSpeedWeights(Backend):
         if self.gatherer:
             self.gatherer.step_back()
 
-    def forward(self, *inputs: Any) -> Any:
+    def run(self, module: nn.Module, inputs: tuple[Any, ...]) -> Any:
         if not (self.gatherer or torch.is_grad_enabled()):
-            return self.module(*inputs)
-        return self.engine(partial(self._run, inputs))
+            return module(*inputs)
+        return self.engine(partial(self._run, module, inputs))
 
-    def _run(self, inputs: tuple[Any, ...]) -> Any:
-        output = self.module(*inputs)
+    def _run(self, module: nn.Module, inputs: tuple[Any, ...]) -> Any:
+        output = module(*inputs)
         if gatherer := self.gatherer:
             visited = gatherer.end_forward()
             if isinstance(output, Tensor) and output.requires_grad:

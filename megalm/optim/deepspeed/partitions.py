@@ -100,7 +100,7 @@ class Units(nn.Module):
             members.setdefault(specs[name].unit, []).append(parameter)
         if "head" in members and not parameters.keys() & {"head.weight", "score.weight"}:
             # A tied head on the embedding's own rank needs the embedding gathered too.
-            members["head"].append(parameters["embedding.weight"])
+            members["head"] += [parameter for name, parameter in parameters.items() if name.startswith("embedding.")]
         self.children_by_unit = {unit: nn.ParameterList(held) for unit, held in members.items()}
         self.registered = nn.ModuleList(self.children_by_unit.values())
 

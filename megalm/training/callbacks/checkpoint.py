@@ -70,8 +70,8 @@ def _save(trainer: Trainer, checkpointer: Checkpointer) -> None:
             "settings": flag_values(run.settings),
         }
         state |= {optimizer_step_key(name): model.backend.optimizer_step() for name, model in task.other_models.items()}
-        others = {name: (model.backend.shards(), model.config) for name, model in task.other_models.items()}
-        checkpointer.save(progress.step, task.model.backend.shards(), run.config, state, run.vocabulary.files, others)
+        others = {name: (model.stored_shards(), model.config) for name, model in task.other_models.items()}
+        checkpointer.save(progress.step, task.model.stored_shards(), run.config, state, run.vocabulary.files, others)
 
 
 def open_checkpointer(run: Run, host: Group) -> Checkpointer | None:
@@ -98,7 +98,7 @@ def find_source(run: Run, checkpointer: Checkpointer | None, host: Group) -> tup
             raise UserError(f"the checkpoint in {run.resume} disappeared while the run was starting.")
         return source, notices + damage
     if run.settings.start.init_from:
-        source = open_model(run.settings.start.init_from)
+        source = open_model(run.settings.start.init_from, lora_base=run.settings.start.lora_base)
         verify_checksums(source, host)
         return source, notices + source.notices
     return None, notices

@@ -11,6 +11,7 @@ from megalm.metrics.reporter import Reporter
 from megalm.models.spec import active_parameter_count, parameter_count
 from megalm.training.finished import finished_message
 from megalm.training.loop import Callback, Trainer
+from megalm.training.lora import describe_lora
 from megalm.training.objective import Metrics
 from megalm.training.ownership import Use, mark_of, record_uses
 from megalm.training.progress import Progress
@@ -72,6 +73,8 @@ def _summary(task: Task, last_step: int) -> Iterator[str]:
             f"experts: top {config.moe_router_topk} of {config.num_experts}, {config.moe_ffn_hidden_size} wide, in "
             f"{len(model.spec.sparse_layers)} layers; {active_parameter_count(config):,} parameters are active"
         )
+    if config.lora:
+        yield describe_lora(config)
 
     axes = {"TP": layout.tp, "PP": layout.pp, **({"CP": layout.cp} if layout.cp > 1 else {}), "DP": layout.dp}
     stages = "+".join(map(str, settings.layout.pipeline_layers))
