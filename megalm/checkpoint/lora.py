@@ -45,6 +45,17 @@ def with_base(
     return replace(source, config=replace(config, lora=replace(lora, base=found)), weights={**source.weights, **frozen})
 
 
+def base_folder(config: ModelConfig) -> str | None:
+    return config.lora.base.folder if config.lora and config.lora.base else None
+
+
+def completed(source: ModelSource, config: ModelConfig, lora_base: str | None) -> ModelSource:
+    """On a rank: stored adapters with their base's weights, and merged with them unless `config` has adapters too."""
+    hints = base_folder(config), lora_base
+    source = with_base(source, hints=hints, thorough=False)  # The launcher has compared the checksum.
+    return source if config.lora else merged(source)
+
+
 def _find_base(
     source: ModelSource, recorded: LoRABase, places: list[str], thorough: bool
 ) -> tuple[ModelSource, LoRABase]:

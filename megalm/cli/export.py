@@ -7,14 +7,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from megalm.checkpoint.hf.load import CONFIG
 from megalm.checkpoint.source import ModelSource
+from megalm.checkpoint.tensor_files import read_json
 from megalm.cli.parser import parse
 from megalm.config.flags import flag, non_default
 from megalm.config.lora import LORA_BASE_HELP
 from megalm.config.model import differences
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
-from megalm.models.hf_config import DROPOUTS, from_hf, to_hf
+from megalm.models.hf_config import DROPOUTS, from_hf, is_multimodal, to_hf
 from megalm.tokenizer.files import VOCABULARY_FILES
 
 ABOUT = "Writes a checkpoint as a Hugging Face folder: safetensors, config.json and the tokenizer."
@@ -96,6 +98,8 @@ def _dropout_notices(config: ModelConfig, dtype: str) -> list[str]:
 
 def _adapter_notices(config: ModelConfig, base: ModelSource) -> list[str]:
     """PEFT builds the model from the base's config.json. Refuses adapters that were trained under other settings."""
+    if base.state is None and is_multimodal(read_json(base.folder / CONFIG)):
+        raise UserError("the base model is multimodal, and names its modules otherwise in PEFT. Drop --adapter.")
     head = ("vocab_size", "num_labels", "label_names", "score_bias")
     alike = replace(config, **{name: getattr(base.config, name) for name in (*head, *DROPOUTS)})
     if changes := differences(base.config, alike):

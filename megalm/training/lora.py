@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import TypeVar
 
+from megalm.checkpoint.load import open_model
+from megalm.checkpoint.lora import with_checksum
 from megalm.checkpoint.source import ModelSource, some_of
 from megalm.config.flags import build_settings, flag_name, flag_values, non_default, with_flags_set
 from megalm.config.frozen import FrozenFlags
@@ -13,7 +15,14 @@ from megalm.distributed.sharding import TPRank
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
 from megalm.models.lora import lora_trains
-from megalm.models.spec import balanced_layers, global_shapes, model_spec, parameter_count, trained_parameter_count
+from megalm.models.spec import (
+    balanced_layers,
+    global_shapes,
+    lora_modules,
+    model_spec,
+    parameter_count,
+    trained_parameter_count,
+)
 
 S = TypeVar("S", bound=Settings)
 
@@ -31,6 +40,15 @@ def on_base(config: ModelConfig, name: str, source: ModelSource, new_tokens: tup
     tokens = {*lora.tokens, *new_tokens, *range(source.config.vocab_size, config.vocab_size)}
     base = source.config.lora.base if source.config.lora else source.as_base(name)
     return replace(config, lora=replace(lora, tokens=tuple(sorted(tokens)), base=base))
+
+
+def trained_like(main: ModelConfig, other: ModelConfig, folder: str) -> ModelConfig:
+    """Another trained model of a run, which starts from `folder`. It has adapters only if the main model has."""
+    if main.lora is None or other.lora:
+        return other if main.lora else replace(other, lora=None)
+    groups = (ours for ours in lora_modules(other).values() if set(ours) & set(main.lora.targets))
+    lora = replace(main.lora, targets=tuple(module for ours in groups for module in ours), tokens=())
+    return with_checksum(on_base(replace(other, lora=lora), folder, open_model(folder)))
 
 
 def check_training(settings: Settings, config: ModelConfig) -> list[str]:

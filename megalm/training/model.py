@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import torch
 from torch import nn
 
-from megalm.checkpoint.lora import merged, with_base, with_token_rows
+from megalm.checkpoint.lora import completed, with_token_rows
 from megalm.checkpoint.source import ModelSource
 from megalm.checkpoint.upcycle import upcycled
 from megalm.config.context_parallel import splits_heads
@@ -111,16 +111,9 @@ class Model:
         self.backend.after_load(0)
 
     def load(self, source: ModelSource, moments: bool) -> None:
-        source = self.completed(source)
+        source = completed(source, self.config, self.settings.start.lora_base)
         source.read_into(list(self.backend.shards()) if moments else self.weight_shards())
         self.backend.after_load(source.optimizer_step if moments else 0)
-
-    def completed(self, source: ModelSource) -> ModelSource:
-        """Adds their base's weights to stored adapters, and merges them if this model has none."""
-        lora = self.config.lora
-        hints = (lora.base.folder if lora and lora.base else None, self.settings.start.lora_base)
-        source = with_base(source, hints=hints, thorough=False)  # The launcher has compared the checksum.
-        return source if lora else merged(source)
 
     @cached_property
     def decoding_kernels(self) -> Kernels:
@@ -214,7 +207,7 @@ def warm_start(model: Model, source: ModelSource, new_tokens: tuple[int, ...] = 
 
     A head that does not fit is randomly initialised. Returns a notice for each such tensor.
     """
-    source = model.completed(source)
+    source = completed(source, model.config, model.settings.start.lora_base)
     config, old = model.config, source.config
     upcycles = bool(config.num_experts and not old.num_experts)
     if upcycles:

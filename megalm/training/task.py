@@ -123,17 +123,24 @@ class Task(Objective, Generic[S, D]):
         """The model that the run started from, frozen and without dropout. See `RowRecipe.needs_reference`."""
         reference = required(self.run.reference)
         config, mesh = without_dropout(self.run.config), self.model.mesh
-        source = open_model(reference.folder, lora_base=self.settings.start.lora_base)
         if config.lora:  # The policy's own frozen weights, with only the adapters that the run started from, if any.
-            lora = config.lora if source.config.lora else replace(config.lora, targets=())
+            lora = config.lora if self._open(reference.folder).config.lora else replace(config.lora, targets=())
             model = Model(replace(config, lora=lora), self.settings, mesh, frozen=True, shares=self.model)
         else:
             model = Model(config, frozen_settings(self.settings), mesh, frozen=True)
-        return _filled(model, source, reference.new_tokens)
+        return self.load_weights(model, reference.folder, reference.new_tokens)
 
     def load_weights(self, model: Model, folder: str, new_tokens: tuple[int, ...] = ()) -> Model:
         """Fills another model from a checkpoint or a Hugging Face folder, as --init-from fills the main one."""
-        return _filled(model, open_model(folder), new_tokens)
+        source = self._open(folder)
+        verify_checksums(source, model.mesh.host)
+        warm_start(model, source, new_tokens)
+        return model
+
+    def _open(self, folder: str) -> ModelSource:
+        """--lora-base belongs to the model that the run started from, and not to a reward model."""
+        is_start = self.run.reference is not None and folder == self.run.reference.folder
+        return open_model(folder, lora_base=self.settings.start.lora_base if is_start else None)
 
     # Evaluation
 
@@ -177,9 +184,3 @@ class Task(Objective, Generic[S, D]):
             for part, each in zip(sets, sums, strict=True):
                 metrics |= {f"{name}/{part.name}": value for name, value in self.metrics_of_set(each).items()}
         return metrics
-
-
-def _filled(model: Model, source: ModelSource, new_tokens: tuple[int, ...]) -> Model:
-    verify_checksums(source, model.mesh.host)
-    warm_start(model, source, new_tokens)
-    return model

@@ -11,16 +11,19 @@ import torch
 from torch import Tensor
 
 from megalm.checkpoint.load import open_model
+from megalm.checkpoint.lora import completed
+from megalm.config.settings import Settings
 from megalm.data.example import Example
 from megalm.data.pretraining.masks import Row, make_example
 from megalm.distributed.collectives import all_reduce
 from megalm.distributed.host import host_all_reduce, on_rank_zero
 from megalm.distributed.mesh import Group
 from megalm.distributed.seeds import derive_seed
-from megalm.distributed.sharding import WEIGHT, TensorShard
+from megalm.distributed.sharding import LORA_B, WEIGHT, TensorShard
 from megalm.errors import UserError
+from megalm.models.config import ModelConfig
 from megalm.models.initialization import initialise
-from megalm.models.spec import global_shapes, model_spec
+from megalm.models.spec import global_shapes, model_spec, stored_shapes
 from megalm.optim.optimizers import EXP_AVG, MOMENTUM
 from megalm.tasks.pretrain.data import open_corpus
 from megalm.training.loader import Loader
@@ -57,40 +60,44 @@ def _random(run: Run[VerifySettings], index: int) -> Example:
 
 
 def load_start(model: Model, weights: str | None) -> None:
-    if weights:
-        model.load(open_model(weights), moments=False)
-        return
-    model.initialise()
-    _jitter(model.weight_shards())
+    _fill(model.weight_shards(), model.config, model.settings, weights)
     model.backend.after_load(0)
 
 
-def unsharded_start(run: Run, weights: str | None, device: torch.device) -> dict[str, Tensor]:
-    """The unsharded weights that one process would start from."""
-    config = run.config
+def unsharded_start(run: Run, weights: str | None, device: torch.device, frozen: torch.dtype) -> dict[str, Tensor]:
+    """The unsharded weights that one process would start from. Those that are not trained have the dtype `frozen`."""
+    spec = model_spec(run.config)
     shards = [
         TensorShard(WEIGHT, name, shape, (0,) * len(shape), torch.zeros(shape, device=device), True)
-        for name, shape in global_shapes(config).items()
+        for name, shape in spec.global_shapes.items()
     ]
+    _fill(shards, run.config, run.settings, weights)
+    kept = {shard.name for shard in shards if spec.trains(shard.name) or shard.name.endswith("expert_bias")}
+    return {shard.name: shard.view if shard.name in kept else shard.view.to(frozen).float() for shard in shards}
+
+
+def _fill(shards: list[TensorShard], config: ModelConfig, settings: Settings, weights: str | None) -> None:
+    """Loads what the folder `weights` has, and initialises the rest, such as new adapters."""
     if weights:
-        open_model(weights).read_into(shards)
-    else:
-        initialise(shards, model_spec(config).unsharded(), run.settings.training.seed)
-        _jitter(shards)
-    return {shard.name: shard.view for shard in shards}
+        base = settings.start.lora_base
+        source = completed(open_model(weights, lora_base=base), config, base)
+        source.read_into(shard for shard in shards if shard.name in source.weights)
+        shards = [shard for shard in shards if shard.name not in source.weights]
+    initialise(shards, model_spec(config).unsharded(), settings.training.seed)
+    _jitter(shards)
 
 
 def assemble(model: Model, *kinds: str) -> tuple[dict[str, Tensor], list[str]]:
     """The unsharded tensors, on rank 0 only, and on every rank the faults in how they are sharded.
 
-    Each parameter must have exactly one of the `kinds`.
+    Each parameter, unless LoRA freezes it, must have exactly one of the `kinds`.
     """
     host = model.mesh.host
     mine = defaultdict(list)
     for shard in model.backend.shards():
         if shard.kind in kinds:
             mine[shard.name].append(shard)
-    shapes, wholes, counts = global_shapes(model.config), {}, []
+    shapes, wholes, counts = (global_shapes if WEIGHT in kinds else stored_shapes)(model.config), {}, []
     for name, shape in shapes.items():
         whole = torch.zeros(shape)
         for shard in mine[name]:
@@ -98,7 +105,9 @@ def assemble(model: Model, *kinds: str) -> tuple[dict[str, Tensor], list[str]]:
                 _part(whole, shard).copy_(shard.view)
         whole = all_reduce(whole, host).wait()
         owned = sum(shard.view.numel() for shard in mine[name] if shard.owned)
-        unequal = sum(not _part(whole, shard).allclose(shard.view.cpu(), 0, 0, equal_nan=True) for shard in mine[name])
+        unequal = sum(
+            not _part(whole, shard).allclose(shard.view.cpu().float(), 0, 0, equal_nan=True) for shard in mine[name]
+        )
         counts.append((owned - whole.numel() * (host.rank == 0), unequal))
         if host.rank == 0:
             wholes[name] = whole.to(model.mesh.device)
@@ -116,9 +125,12 @@ def _part(whole: Tensor, shard: TensorShard) -> Tensor:
 
 
 def _jitter(shards: Iterable[TensorShard]) -> None:
-    """Adds noise to biases and norm weights, whose zeros and ones would hide a doubled bias or a misplaced norm."""
+    """Adds noise to biases and norm weights, whose zeros and ones would hide a doubled bias or a misplaced norm.
+
+    So too to LoRA's B, whose zeros would hide its A.
+    """
     for shard in shards:
-        if len(shard.global_shape) == 1:
+        if len(shard.global_shape) == 1 or shard.name.endswith(LORA_B):
             generator = torch.Generator().manual_seed(derive_seed("jitter", shard.name))
             noise = torch.randn(shard.global_shape, generator=generator)
             shard.view.add_(_part(JITTER * noise, shard).to(shard.view.device))
@@ -143,7 +155,7 @@ def compare(device: torch.device, run: Run[VerifySettings, Trial]) -> None:
         precision = str(model.dtype).removeprefix("torch.")
         title = f"{sizes}, ZeRO {settings.layout.zero_stage}, {precision} on {device.type}, against one process:"
         print(*run.notices, *model.notices, title, sep="\n", flush=True)
-        start = unsharded_start(run, run.data.weights, device)
+        start = unsharded_start(run, run.data.weights, device, model.dtype)
         faults += [f"the initial value of {name} differs" for name in start if not start[name].equal(weights[name])]
         balance = PlainBalance(run.config, settings.balancing)
         reference = Reference(run.config, settings.optimizer, model.dtype, start, balance, objective.z_loss_coeff)

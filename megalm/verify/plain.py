@@ -30,7 +30,7 @@ class PlainDecoder:
             torch.tensor(array, device=self.device)
             for array in (example.tokens, example.targets, example.positions, example.weights)
         )
-        x = weights["embedding.weight"][tokens]
+        x = self._weight("embedding")[tokens]
         if config.scale_embeddings:
             x = x * x.new_tensor(math.sqrt(config.hidden_size))
         full_mask = _mask(example).to(self.device)
@@ -57,7 +57,18 @@ class PlainDecoder:
         return (F.cross_entropy(logits, targets, reduction="none") * loss_weights).sum()
 
     def _linear(self, x: Tensor, name: str) -> Tensor:
-        return F.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+        output = F.linear(x, self._weight(name), self.weights.get(f"{name}.bias"))
+        if not (self.config.lora and f"{name}.lora_B" in self.weights):
+            return output
+        block = name.rpartition(".")[0]  # Modules that transformers fuses share the A of the first of them.
+        a = next(key for module in (name, f"{block}.q", f"{block}.gate") if (key := f"{module}.lora_A") in self.weights)
+        return output + self.config.lora.scale * (x @ self.weights[a].T @ self.weights[f"{name}.lora_B"].T)
+
+    def _weight(self, name: str) -> Tensor:
+        weight, rows = self.weights[f"{name}.weight"], self.weights.get(f"{name}.token_rows")
+        if self.config.lora is None or rows is None:
+            return weight
+        return weight.index_copy(0, torch.tensor(self.config.lora.tokens, device=self.device), rows)
 
     def _norm(self, x: Tensor, name: str) -> Tensor:
         normed, bias = x.to(self.reduce_dtype), self.weights.get(f"{name}.bias")

@@ -14,6 +14,7 @@ from torch import Tensor
 from megalm.config.settings import OptimizerFlags
 from megalm.data.example import Example
 from megalm.models.config import ModelConfig
+from megalm.models.lora import lora_trains
 from megalm.optim.optimizers import Muon
 from megalm.verify.muon import muon_update
 from megalm.verify.plain import PlainDecoder
@@ -72,7 +73,9 @@ class Reference:
         self.balance = balance
         self.z_loss_coeff = z_loss_coeff
         self.expert_biases = {name: weight for name, weight in weights.items() if name.endswith("expert_bias")}
-        self.weights = {name: weight.clone() for name, weight in weights.items() if name not in self.expert_biases}
+        self.frozen = {name: weight for name, weight in weights.items() if config.lora and not lora_trains(name)}
+        untrained = self.expert_biases.keys() | self.frozen.keys()
+        self.weights = {name: weight.clone() for name, weight in weights.items() if name not in untrained}
         self.moments: Tensors = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
         decay_all = flags.weight_decay_on == "all"
         self.muon = Muon.from_flags(flags)
@@ -122,14 +125,19 @@ class Reference:
         norm, rounded_norm = _global_norm(gradients), _global_norm(rounded_grads)
         checks.append(check("gradient norm", "", loss.new_tensor(observed.norm), norm, rounded_norm))
         self.moments = {name: moments[name] for name in self.weights}
-        return checks + self._update(clipped, observed.weights) + self._update_expert_biases(observed.weights)
+        checks += self._update(clipped, observed.weights)
+        checks += [
+            Check("update", name, _norm(observed.weights[name] - was), 0, 0) for name, was in self.frozen.items()
+        ]
+        return checks if self.config.lora else checks + self._update_expert_biases(observed.weights)
 
     def _differentiate(
         self, examples: Sequence[Example], picks: Sequence[Picks], dtype: torch.dtype, scale: float
     ) -> tuple[Tensor, Tensors, Tensors]:
         """The loss, the gradients, and each sparse layer's ranking of the experts for every token."""
         leaves = {name: weight.to(dtype, copy=True).requires_grad_() for name, weight in self.weights.items()}
-        model = PlainDecoder(self.config, leaves | self.expert_biases)
+        frozen = {name: weight.to(dtype) for name, weight in self.frozen.items()}
+        model = PlainDecoder(self.config, frozen | leaves | self.expert_biases)
         total = sum(float(e.weights.sum(dtype="float64")) for e in examples)
         sums = {name: torch.zeros_like(leaf, dtype=model.reduce_dtype) for name, leaf in leaves.items()}
         losses = []

@@ -91,6 +91,9 @@ def _small_model(run: VerifyRun) -> VerifyRun:
         small = replace(small, rotary_scaling=_with_pairs(config.rotary_scaling, small.rotary_channels // 2))
     if config.num_experts:
         small = _small_experts(small, config, layout.ep)
+    if config.lora:
+        tokens = tuple(sorted({token % small.vocab_size for token in config.lora.tokens}))
+        small = replace(small, lora=replace(config.lora, tokens=tokens))
     return replace(run, config=small, settings=with_flags_set(run.settings, pipeline_layers=counts))
 
 
@@ -167,7 +170,7 @@ def prepare_trial(settings: VerifySettings, world: int | None) -> Run[VerifySett
         real = real.with_flags(**flags_for(real.layout.ulysses, real.layout.ring))
     config = without_dropout(real.config)
     if config != real.config:
-        notices.append("note: dropout is turned off, since its masks depend on the layout.")
+        notices.append("note: dropout is turned off, since the reference draws no masks.")
     outputs = [name for group in (settings.saving, settings.reports, settings.export) for name in non_default(group)]
     if settings.speed.profile:
         outputs.append("profile")
@@ -178,7 +181,8 @@ def prepare_trial(settings: VerifySettings, world: int | None) -> Run[VerifySett
     run, changes = shrunk(replace(real, config=config), settings.verify.shrink)
     # An upcycled model's experts are all alike, which would hide a token that reaches the wrong one.
     unshrunk = replace(run.config, sliding_window=config.sliding_window) == config
-    fits = start.source and unshrunk and global_shapes(start.source.config) == global_shapes(config)
+    stored = replace(start.source.config, lora=config.lora) if start.source else None
+    fits = stored and unshrunk and global_shapes(stored) == global_shapes(config)
     weights = str(start.source.folder) if start.source and fits else None
     if start.source and not (fits or changes):
         notices.append("note: the weights are randomly initialised, since --init-from lacks some of them.")

@@ -1,7 +1,6 @@
 """What LoRA saves in memory and work, its initial weights, its dropout, and the reference model that it gives."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -103,8 +102,9 @@ def test_dropout_has_its_rate_and_no_correlation(base):
 
 
 def _reference_log_probs(job, examples):
-    task = SimpleNamespace(run=job, settings=job.settings, model=build_model(job))
-    reference = Task.reference_model(task)
+    task = Task(job, None)
+    task.model = build_model(job)
+    reference = task.reference_model()
     step(task.model, examples)
     found = [np.concatenate(forward_rows(model, [examples])) for model in (reference, task.model)]
     step(task.model, examples)

@@ -14,7 +14,7 @@ TOKENS = [3, 70, 130, 210]
 ATTENTION = dict(target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
 TIED = dict(tie_word_embeddings=True, num_hidden_layers=4, attention_bias=True, mlp_bias=True)
 VARIANTS = {
-    **{family: (family, {}, {}) for family in FAMILIES},
+    **{family: (family, {}, {}) for family in (*FAMILIES, "gemma3", "olmo2", "phi3")},
     "q-and-v": ("llama", {}, dict(target_modules=["q_proj", "v_proj"], use_rslora=True)),
     "k-and-up": ("llama", {}, dict(target_modules=r".*\.(k|up)_proj", lora_alpha=3)),
     "one-kv": ("llama", dict(num_key_value_heads=1), {}),
@@ -55,6 +55,7 @@ def test_one_process(check, variant):
         ("one-kv", "--tp 2 --sequence-parallel --tp-comm-chunks 3 --mlp-tiles 2"),
         ("q-and-v", "--tp 2 --sequence-parallel --tp-comm-chunks 2 --recompute-granularity selective"),
         ("k-and-up", "--tp 4 --tp-comm-chunks 2"),
+        ("phi3", "--tp 4 --sequence-parallel"),
         ("llama", "--cp 2 --dp 2 --zero-stage 0"),
         ("tied", "--pp 3 --pipeline-layers 0 4 0 --micro-batch-size 2"),
         ("tied-rows", "--tp 2 --pp 2 --dp 2 --sequence-parallel --pipeline-schedule zero-bubble --micro-batch-size 1"),

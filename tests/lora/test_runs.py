@@ -20,6 +20,7 @@ from support.generation import generated, random_prompts, their_greedy
 from support.lora import whole_tensors
 from support.oracle import canonical
 from support.preferences import REWARD, run_score, their_scores, tiny_folder
+from support.verify import trial_of, verdict
 
 DATA = "--train-data rows.jsonl --data-cache-path cache --global-batch-size 4 --log-interval 1 "
 RUN = DATA + "--train-iters 4 --lr 1e-2 --adam-eps 1e-3 "
@@ -117,6 +118,13 @@ def test_a_reward_model_goes_on_from_the_adapters_and_scores_as_its_export_does(
     tokens = [*transformers.AutoTokenizer.from_pretrained(tmp_path / "merged").encode("the one<new26>"), 0]
     expected = their_scores(tmp_path / "merged", [tokens])[0, 0] - source.config.score_offset
     assert row["score"] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["--init-from run --tp 2", "--init-from base --lora-rank 2 --fp16"])
+def test_verify_checks_adapters_on_their_real_base(losses, flags):
+    flags += " --global-batch-size 2 --seq-length 16 --verify-steps 2 --cpu"
+    assert trial_of(flags).data.weights and verdict(flags) == 0
 
 
 @pytest.fixture

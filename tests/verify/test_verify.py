@@ -44,6 +44,12 @@ def test_the_plain_model_is_transformers(family, rope, tmp_path):
         "--tp 2 --pp 2 --sequence-parallel --pipeline-schedule zero-bubble --clip-grad 0.01",
         "--arch qwen3 --num-query-groups 1 --cp 2 --dp 2 --prefix-lm --reset-attention-mask --checkpoint-activations",
         "--arch neox --tp 2 --bf16",
+        "--arch phi3 --tp 2 --lora-rank 3 --lora-alpha 5 --bf16",
+        pytest.param(
+            "--arch mixtral --lora-rank 3 --optimizer muon --dp 2 --ep 2 "
+            "--moe-router-enable-expert-bias --moe-router-score-function sigmoid",
+            marks=pytest.mark.slow,
+        ),
         "--pp 2 --fp16 --initial-loss-scale 1e7",
         pytest.param("--arch llama --dp 2 --deepspeed --zero-stage 3", marks=pytest.mark.slow),
     ],

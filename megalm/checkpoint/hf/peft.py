@@ -39,7 +39,7 @@ COMPUTED = {
     "init_lora_weights": (True, False, "gaussian", "orthogonal", "eva"),
     "revision": (None, "main"),
 }
-SCALAR_HEADS = ("score", "classifier")  # What PEFT itself adds to `modules_to_save` for a sequence classifier.
+SCALAR_HEADS = ("score", "classifier", "pre_classifier")  # PEFT itself adds these to a classifier's `modules_to_save`.
 
 
 def adapter_tensors(config: ModelConfig, tokens: list[int] | None = None) -> dict[str, Fused]:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from megalm.config.data import INPUT_HELP, ReadFlags
 from megalm.config.flags import flag, flag_name, non_default
+from megalm.config.lora import LORA_BASE_HELP
 from megalm.config.settings import LayoutFlags, RunFlags, SpeedFlags, TokenizerFlags
 from megalm.errors import UserError
 from megalm.tasks.finetune.config import TEMPLATE_KWARGS_HELP
@@ -78,6 +79,7 @@ class GenerateSettings:
     """Model."""
 
     init_from: str = flag(help="the language model: a checkpoint, or a Hugging Face folder or hub name")
+    lora_base: str | None = flag(None, LORA_BASE_HELP, path=True)
     prompts: PromptFlags = field(default_factory=PromptFlags)
     sampling: SamplingFlags = field(default_factory=SamplingFlags)
     placement: PlacementFlags = field(default_factory=PlacementFlags)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from megalm.checkpoint.load import open_model
+from megalm.checkpoint.lora import base_folder, with_base
 from megalm.checkpoint.source import ModelSource
 from megalm.config.flags import with_flags_set
 from megalm.config.frozen import frozen_settings
@@ -154,7 +155,7 @@ def resolve_models(run: Run[RLSettings], start: Start, tokenizer: Tokenizer | No
     plan, lines = None, []
     if scoring.reward_model:
         check_backend(frozen_settings(settings))
-        reward = open_model(scoring.reward_model)
+        reward = with_base(open_model(scoring.reward_model), hints=[base_folder(run.config)])
         lines += _check_reward(run, reward, tokenizer)
         plan = model_plan(run, reward.folder, reward.config)
         identities.append(reward.identity)
@@ -197,7 +198,7 @@ def _check_reward(run: Run[RLSettings], reward: ModelSource, tokenizer: Tokenize
     config, name = reward.config, f"--reward-model {run.settings.scoring.reward_model}"
     if config.num_labels != 1:
         raise UserError(f"{name} does not give one score for a text. `megalm reward` trains a model that does.")
-    rm_tokenizer = tokenizer_in(reward.folder) if tokenizer else None
+    rm_tokenizer = tokenizer_in(reward.tokenizer_folder) if tokenizer else None
     mismatch = tokenizer and rm_tokenizer and not tokenizer.vocabulary.items() <= rm_tokenizer.vocabulary.items()
     if mismatch or config.vocab_size < run.config.vocab_size:
         raise UserError(

@@ -5,6 +5,7 @@ from typing import Literal
 
 from megalm.config.data import INPUT_HELP, ReadFlags
 from megalm.config.flags import flag
+from megalm.config.lora import LORA_BASE_HELP
 from megalm.config.settings import LayoutFlags, TokenizerFlags
 from megalm.data.select import TOKENS_FIELD
 from megalm.tasks.finetune.config import TEMPLATE_KWARGS_HELP
@@ -15,6 +16,7 @@ class ScoreConfig:
     """Scoring."""
 
     init_from: str = flag(help="a reward model or rater: a Hugging Face folder or hub name, or a checkpoint")
+    lora_base: str | None = flag(None, LORA_BASE_HELP, path=True)
     input: tuple[str, ...] = flag(help=INPUT_HELP)
     output: str = flag(help="the JSON Lines file to write: each row, with its scores and its length")
     text_field: str | None = flag(None, "the column of documents (default: messages, prompt and completion, or text)")

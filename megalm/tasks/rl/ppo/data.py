@@ -3,10 +3,12 @@
 from dataclasses import dataclass, replace
 
 from megalm.checkpoint.format import open_step
+from megalm.checkpoint.lora import base_folder, with_base
 from megalm.errors import UserError
 from megalm.tasks.rl.data import ModelPlan, RLModels, RLRecipe, model_plan, resolve_models
 from megalm.tasks.rl.ppo.config import PpoSettings
 from megalm.tokenizer.load import Tokenizer
+from megalm.training.lora import trained_like
 from megalm.training.reference import required
 from megalm.training.run import Run
 from megalm.training.start import Start
@@ -23,11 +25,13 @@ class PPOModels(RLModels):
 def value_plan(run: Run[PpoSettings], start: Start, reward: ModelPlan | None) -> ModelPlan:
     """The checkpoint's value model, or else the reward model, or else the policy with a new head."""
     if start.state and start.source:
-        saved = open_step(start.source.folder, VALUE)
+        saved = with_base(open_step(start.source.folder, VALUE), hints=[base_folder(run.config)])
         plan = model_plan(run, saved.folder, saved.config)
+    elif reward:
+        plan = replace(reward, config=trained_like(run.config, reward.config, reward.folder))
     else:
         new_head = replace(run.config, num_labels=1, score_std=INITIAL_VALUE_STD * run.config.hidden_size**-0.5)
-        plan = reward or model_plan(run, required(run.reference).folder, new_head)
+        plan = model_plan(run, required(run.reference).folder, new_head)
     heads = plan.config.num_query_groups
     if heads < run.settings.layout.tp and heads != run.config.num_query_groups:
         raise UserError(f"the value model has {heads} KV heads, unlike the policy. Use --tp {heads} or less.")
