@@ -58,7 +58,9 @@ def from_hf(config_json: dict[str, Any]) -> ModelConfig:
     values: dict[str, Any] = {"arch": arch, **family.preset}
     for name, (key, default) in family.keys.items():
         key = family.aliases[key] if family.aliases.get(key) in config_json else key
-        values[name] = _read(name, key, config_json.get(key, default), family)
+        # Some releases of transformers leave a null under the old spelling of a rotary setting.
+        absent = key not in config_json or (config_json[key] is None and "rotary" in name)
+        values[name] = _read(name, key, default if absent else config_json[key], family)
     hidden, heads = values["hidden_size"], values["num_attention_heads"]
     if "kv_channels" not in family.keys and hidden % heads:
         raise UserError(f"config.json has a hidden size of {hidden}, which its {heads} heads do not divide.")
@@ -203,16 +205,16 @@ def _read(name: str, key: str, value: Any, family: Family) -> Any:
 
 def _rotary(entries: dict[str, Any], family: Family, values: dict[str, Any]) -> dict[str, Any]:
     key = "rope_scaling" if entries.get("rope_scaling") else "rope_parameters"
-    rope = _rope_settings(key, entries.get(key)) if key == "rope_scaling" or not family.rope_by_layer_type else {}
-    local: dict[str, Any] = {}
-    if family.rope_by_layer_type:
-        by_type = entries.get("rope_parameters") or {}
-        if not isinstance(by_type, dict) or not by_type.keys() <= {FULL, SLIDING}:
-            raise unsupported("rope_parameters", by_type, f'the settings of "{FULL}" and of "{SLIDING}", apart')
-        full, local = (_rope_settings(kind, by_type.get(kind)) for kind in (FULL, SLIDING))
-        rope = full | rope
+    by_type = entries.get("rope_parameters")
+    if family.rope_by_layer_type and isinstance(by_type, dict) and by_type.keys() & {FULL, SLIDING}:
+        if by_type.keys() - {FULL, SLIDING}:
+            raise unsupported("rope_parameters", by_type, "one set of rotary settings, or one for each layer type")
+        rope, local = (_rope_settings(kind, by_type.get(kind)) for kind in (FULL, SLIDING))
+        rope |= _rope_settings("rope_scaling", entries.get("rope_scaling"))
         if _rope_type(local) != "default" or local.get("partial_rotary_factor", 1) != 1:
             raise unsupported(SLIDING, local, 'only a "rope_theta" for the layers with the window')
+    else:
+        rope, local = _rope_settings(key, entries.get(key)), {}
 
     def setting(name: str, theirs: str) -> float:
         """A rotary setting. Its new spelling outranks the family's old one, which outranks the generic old one."""
@@ -296,12 +298,14 @@ def _rotary_json(config: ModelConfig, family: Family) -> dict[str, Any]:
     entries: dict[str, Any] = {"rope_scaling": scaling and _scaling_json(scaling, config)}
     if isinstance(scaling, LongRope):
         entries[ORIGINAL_LENGTH] = scaling.original_length
-    if (
-        family.rope_by_layer_type
-    ):  # Only transformers 5 reads these, and it takes OLMo 3's local base from nowhere else.
+    # transformers 5 does not give OLMo 3's `rope_theta` to the layers with the window. Other tools cannot read settings
+    # by layer type, so those are written only if these layers' base is not the default.
+    local_base, (_, default) = config.local_rotary_base or config.rotary_base, family.keys["rotary_base"]
+    has_own_key = "local_rotary_base" in family.keys
+    if family.rope_by_layer_type and not has_own_key and not local_base == config.rotary_base == default:
         entries["rope_parameters"] = {
             FULL: {"rope_type": "default", "rope_theta": config.rotary_base} | (entries["rope_scaling"] or {}),
-            SLIDING: {"rope_type": "default", "rope_theta": config.local_rotary_base or config.rotary_base},
+            SLIDING: {"rope_type": "default", "rope_theta": local_base},
         }
     return entries
 

@@ -108,6 +108,10 @@ REAL_TEMPLATES = {
     "mistral": {"tools": False},
     "gemma3": {"tools": False},
     "phi4": {},
+    "phi3": {"tools": False},
+    "phi3_5": {"tools": False},
+    "phi4_mini": {"tools": False},
+    "olmo3_instruct": {"tools": False},
     "smollm2": {},
 }
 

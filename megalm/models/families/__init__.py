@@ -68,7 +68,7 @@ class Family:
     has_layer_types: bool = False  # transformers reads `layer_types`, which lists the layers that have the window.
     # From config.json and the number of layers to the layers without the window, where `layer_types` is absent.
     full_attention_layers: Callable[[dict[str, Any], int], tuple[int, ...]] | None = None
-    rope_by_layer_type: bool = False  # `rope_parameters` has an entry for each value of `layer_types`.
+    rope_by_layer_type: bool = False  # `rope_parameters` may have an entry for each value of `layer_types`.
     # From config.json's `rope_type` to megalm's, if transformers allows only these in this family.
     rope_types: dict[str, str] | None = None
     # The preset's fields that list layers, each with N, for every Nth layer.

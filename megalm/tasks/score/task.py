@@ -110,11 +110,15 @@ class _Scorer:
         self.rows = self._rows()
 
     def _rows(self) -> Iterator[tuple[Row, Text]]:
+        tokenizer = self.request.tokenizer
+        rowless = [tokenizer.decode([token]) for token in range(self.run.config.vocab_size, tokenizer.vocab_size)]
         for row in (row for source in self.request.inputs for row in self._read(source)):
             if taken := [name for name in self.request.columns if name in row.fields]:
                 raise UserError(f"{row.where} already has a column {taken[0]!r}. Name new ones with --score-field.")
             try:
                 text = self.encoder.text_of_row(Fields(row.fields, row.format))
+                if token := next((token for token in rowless if any(token in piece for piece in text.pieces)), None):
+                    raise MalformedRow(f"the model has no embedding for the token {token}. Remove it from the text")
             except MalformedRow as error:
                 self.reader.reject(BadRow(row.where, str(error)))
                 continue
