@@ -106,7 +106,7 @@ def open_step(folder: Path, model: str = MODEL) -> ModelSource:
 
 
 def _stored_fields(config: ModelConfig) -> Json:
-    """Leaves out the fields of version 2 if the model uses none of them."""
+    """Leaves out the fields of version 2 if a reader of version 1 can build the model without them."""
     fields = dataclasses.asdict(config)
     if config.arch not in VERSION_1_ARCHS or isinstance(config.rotary_scaling, LongRope):
         return fields

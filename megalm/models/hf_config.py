@@ -40,7 +40,7 @@ STALE_KEYS = re.compile(
     r"|num_labels|id2label|label2id|problem_type|score_offset"
 )
 CLASSIFIER = "ForSequenceClassification"
-_NULLABLE = ("num_query_groups", "kv_channels", "ffn_hidden_size", "sliding_window")
+_NULLABLE = ("num_query_groups", "kv_channels", "ffn_hidden_size", "sliding_window", "final_logit_softcapping")
 _TYPES = {entry.name: entry.type for entry in dataclasses.fields(ModelConfig)}
 
 

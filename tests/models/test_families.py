@@ -18,6 +18,7 @@ from support.training import assert_same, job_of, on_ranks, random_examples, run
 
 VARIANTS = {
     **{family: (family, {}) for family in RECENT_FAMILIES},
+    "gemma3-capped": ("gemma3", dict(final_logit_softcapping=1.5)),
     "phi3-long": ("phi3", dict(original_max_position_embeddings=12)),  # Every row is longer than that.
 }
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -48,6 +49,8 @@ def test_logits_and_the_plain_model_are_transformers(saved, variant):
     folder, theirs = saved(variant)
     job, examples = job_of(f"--init-from {folder}"), [*random_examples(1), *rows(variant, 1)]
     (ours,) = on_ranks(job, token_logits, examples)
+    if cap := job.config.final_logit_softcapping:
+        ours = cap * (ours / cap).tanh()
     torch.testing.assert_close(ours, torch.cat([logits_of(theirs, example) for example in examples]), atol=1e-5, rtol=0)
     plain = PlainDecoder(job.config, canonical(theirs))
     for example in examples:
@@ -80,7 +83,7 @@ def test_training_follows_transformers(saved, reference, variant, layout):
 
 @pytest.mark.parametrize(
     ("family", "layout"),
-    [("gemma3", ""), *(slow(family, "--tp 2 --pp 2 --cp 2") for family in RECENT_FAMILIES)],
+    [("gemma3-capped", ""), *(slow(family, "--tp 2 --pp 2 --cp 2") for family in RECENT_FAMILIES)],
 )
 def test_generation_follows_transformers(saved, family, layout):
     folder, theirs = saved(family)

@@ -87,7 +87,7 @@ def test_configs_on_the_hub(name):
     "flags",
     [
         *(f"--arch {family}" for family in RECENT_FAMILIES),
-        "--arch gemma3 --sliding-window 0",
+        "--arch gemma3 --sliding-window 0 --final-logit-softcapping 30",
         "--arch gemma3 --window-attn-skip-freq 0 --rotary-base 500",
         "--arch olmo3 --rotary-base 500 --rotary-scaling yarn --rotary-scaling-factor 2",
         "--arch phi3 --sliding-window 5 --rotary-percent 0.5",
@@ -117,6 +117,7 @@ def test_other_spellings():
         (dict(model_type="gemma3_text", query_pre_attn_scalar=-1), "query_pre_attn_scalar"),
         (dict(model_type="gemma3", text_config=dict(model_type="llama")), "text_config"),
         (dict(model_type="gemma3", quantization_config=dict(bits=4)), "quantization_config"),
+        (dict(model_type="gemma3_text", final_logit_softcapping="30"), "final_logit_softcapping"),
         (OLMO_3 | dict(rope_parameters={SLIDING: YARN}), SLIDING),
         (OLMO_3 | dict(rope_parameters=YARN | {FULL: {}}), "rope_parameters"),
         (dict(model_type="olmo2", clip_qkv=8), "clip_qkv"),
@@ -215,12 +216,15 @@ def test_a_scalar_head_has_transformers_class(family):
 
 
 ON = "--qk-layernorm --disable-bias-linear --add-qkv-bias --position-embedding-type rope --sliding-window 4"
+ON += " --final-logit-softcapping 2 --z-loss-coeff 0.01"
 OFF = "--no-qk-layernorm --no-disable-bias-linear --position-embedding-type learned_absolute --sliding-window 0"
 
 
 @pytest.mark.parametrize("arch", families())
 def test_each_model_flag_reaches_every_familys_layers(arch):
-    on = model_spec(job_of(f"{SIZES} --arch {arch} {ON}").config).layers[0].attention
+    spec = model_spec(job_of(f"{SIZES} --arch {arch} {ON}").config)
+    on = spec.layers[0].attention
+    assert spec.head.softcap == 2
     assert on.qk_norm and on.qkv_bias and not on.output_bias and on.rope and on.window == 4
     if "num_experts" not in families()[arch].preset:  # Experts have no biases.
         off = model_spec(job_of(f"{SIZES} --arch {arch} {OFF}").config).layers[0].attention

@@ -31,7 +31,7 @@ def in_new_folder(tmp_path, monkeypatch):
 def save(family, folder, **changes):
     template, end = TEMPLATES[family]
     tokenizer = byte_tokenizer(special=(END, "<start_of_turn>", "<|user|>", "<|assistant|>", end), bos_token=END)
-    tiny_model(family, folder, vocab_size=tokenizer.vocab_size, eos_token_id=0, **changes)
+    tiny_model(family, folder, vocab_size=tokenizer.vocab_size, eos_token_id=0, sliding_window=64, **changes)
     tokenizer = tokenizer.with_special_tokens([IMAGE] if family == "gemma3" else [])
     tokenizer.config["chat_template"] = template
     for name, content in tokenizer.files().items():

@@ -82,6 +82,7 @@ class Reading:
     columns: Mapping[str, str]  # --columns: from the encoder's name for a column to the file's.
     cache: Cache
     tokenizer: str  # A hash of all the tokenizer's files.
+    vocab_size: int | None = None  # The model's, if the tokenizer has more tokens. A row with one of those is refused.
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,8 @@ def encode_rows(inputs: Sequence[RowInput], encoder: Encoder, reading: Reading) 
     """The inputs' examples, from the cache. Among concurrent callers, one encodes and the others wait."""
     contents = [_cache_key(row_input) for row_input in inputs]
     read_flags = {name: value for name, value in asdict(reading.flags).items() if not name.startswith("dataset_")}
-    key = json.dumps([VERSION, contents, read_flags, reading.columns, reading.tokenizer, encoder.dtypes, encoder.key])
+    tokenizer = [reading.tokenizer, reading.vocab_size] if reading.vocab_size else reading.tokenizer
+    key = json.dumps([VERSION, contents, read_flags, reading.columns, tokenizer, encoder.dtypes, encoder.key])
     # A pipe cannot be hashed in advance, so it never hits the cache.
     source = None if None in contents else hashlib.sha256(json.dumps(contents).encode()).hexdigest()
     path = reading.cache.path("rows", (key if source else os.urandom(16).hex(),))
@@ -159,7 +161,7 @@ def _examples(inputs: Sequence[RowInput], encoder: Encoder, reading: Reading, no
     notes["warnings"] = {}
     forms = [[reading.columns.get(name, name) for name in form] for form in getattr(encoder, "forms", ())]
     rows = (row for named in inputs for row in read_rows(reader, named, forms))
-    for count, (where, outcome) in enumerate(_outcomes(rows, encoder, reading.columns), 1):
+    for count, (where, outcome) in enumerate(_outcomes(rows, encoder, reading), 1):
         if isinstance(outcome, str):
             reader.reject(BadRow(where, outcome))
             continue
@@ -190,8 +192,9 @@ def read_rows(reader: Reader, row_input: RowInput, forms: Iterable[Sequence[str]
     return reader.rows(source)
 
 
-def _outcomes(rows: Iterator[Row], encoder: Encoder, columns: Mapping[str, str]) -> Iterator[tuple[str, Outcome]]:
+def _outcomes(rows: Iterator[Row], encoder: Encoder, reading: Reading) -> Iterator[tuple[str, Outcome]]:
     """Each row's place and outcome, in order. Threads suffice, because tokenizers release the GIL."""
+    columns = reading.columns
 
     def encode(row: Row) -> tuple[str, Outcome]:
         if not row.fields.keys() >= set(columns.values()):
@@ -201,6 +204,8 @@ def _outcomes(rows: Iterator[Row], encoder: Encoder, columns: Mapping[str, str])
             outcome = encoder.encode(Fields(row.fields | renamed, row.format))
             if isinstance(outcome, Encoded):
                 arrays = {name: _cast(outcome.arrays[name], dtype, name) for name, dtype in encoder.dtypes.items()}
+                if reading.vocab_size and (token := arrays["tokens"].max(initial=0)) >= reading.vocab_size:
+                    raise MalformedRow(f"the model has no embedding for the token with the id {token}. Remove it")
                 outcome = replace(outcome, arrays=arrays)
             return row.where, outcome
         except MalformedRow as error:

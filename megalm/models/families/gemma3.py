@@ -53,6 +53,7 @@ FAMILY = Family(
         "rotary_base": ("rope_theta", 1e6),
         "local_rotary_base": ("rope_local_base_freq", LOCAL_BASE),
         "sliding_window": ("sliding_window", 4096),
+        "final_logit_softcapping": ("final_logit_softcapping", None),
         "tied": ("tie_word_embeddings", True),
         "bos_token_id": ("bos_token_id", 2),
         "eos_token_ids": ("eos_token_id", 1),
@@ -74,7 +75,7 @@ FAMILY = Family(
             "mlp_post_norm": "post_feedforward_layernorm",
         },
     ),
-    fixed={"attn_logit_softcapping": None, "use_bidirectional_attention": False, "final_logit_softcapping": None},
+    fixed={"attn_logit_softcapping": None, "use_bidirectional_attention": False},
     heads_divide_hidden_size=True,
     has_layer_types=True,
     full_attention_layers=lambda entries, layers: layers_at_interval(

@@ -252,5 +252,6 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
     def _encode(self, settings: FlagsT, run: Run[FlagsT], tokenizer: Tokenizer | None, resources: T) -> RowData[T]:
         files = hashlib.sha256(b"".join(tokenizer.files().values()) if tokenizer else b"").hexdigest()
         cache = open_cache(settings.data.data_cache_path)
-        reading = Reading(settings.reading, settings.data.renamed_columns(), cache, files)
+        limit = run.config.vocab_size if tokenizer and tokenizer.vocab_size > run.config.vocab_size else None
+        reading = Reading(settings.reading, settings.data.renamed_columns(), cache, files, limit)
         return encode_data(settings, reading, self.encoder(run, tokenizer), self.extra_sets(run, tokenizer), resources)

@@ -220,7 +220,7 @@ def model_plan(run: Run[RLSettings], folder: str | Path, config: ModelConfig) ->
     except UserError as error:
         raise UserError(f"for the reward model, {error}") from None
     layers = balanced_layers(config, run.seq_length, len(run.settings.layout.pipeline_layers))
-    return ModelPlan(str(folder), without_dropout(config), layers)
+    return ModelPlan(str(folder), without_dropout(config).for_length(run.seq_length), layers)
 
 
 class RLRecipe(RowRecipe[SettingsT, ModelsT]):
