@@ -1,5 +1,6 @@
 """Runs a few steps of every task on one device, through the commands that a user would type."""
 
+import io
 import json
 import math
 import shlex
@@ -7,8 +8,9 @@ import sys
 import tempfile
 import time
 import traceback
-from contextlib import chdir
+from contextlib import chdir, redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks.compare import table
 from benchmarks.gpu_check import on_cpu
@@ -34,6 +36,7 @@ TRAINING = {
 }
 INFERENCE = {
     "generate": "--init-from sft --input prompts.jsonl --max-new-tokens 8",
+    "chat": "--init-from sft --chat-template chatml --seq-length 512 --max-new-tokens 20",
     "score": "--init-from rater --input text.jsonl",
 }
 # Two of the tasks again, on a sparse model.
@@ -66,7 +69,10 @@ def command_for(name: str) -> list[str]:
 
 def run_task(task: str) -> str:
     """Runs the task, and describes its output. Raises if it failed, or if a Triton kernel failed its check."""
-    if status := run_command(command_for(task) + (["--cpu"] if on_cpu() else ["--kernels", "triton"])):
+    device = ["--cpu"] if on_cpu() else ["--kernels", "triton"]
+    if task == "chat":
+        return run_chat(device)
+    if status := run_command(command_for(task) + device):
         raise RuntimeError(f"exit status {status}")
     lines = [json.loads(line) for line in Path(f"{task}.out").read_text().splitlines()]
     if task.removeprefix("sparse-") in INFERENCE:
@@ -77,6 +83,15 @@ def run_task(task: str) -> str:
     if not all(math.isfinite(last[name] or math.nan) for name in ("loss", "grad_norm")):
         raise RuntimeError(f"the loss is {last['loss']} and the gradient norm {last['grad_norm']}")
     return f"loss {last['loss']:.4f} at step {last['step']}"
+
+
+def run_chat(device: list[str]) -> str:
+    Path("messages.txt").write_text("Tell Ann some foods:\nTell Ben some colors:\n")
+    with open("messages.txt") as messages, patch("sys.stdin", messages), redirect_stdout(io.StringIO()) as answers:
+        status = run_command(["chat", *shlex.split(INFERENCE["chat"]), *device])
+    if status or answers.getvalue().count("\n") < 2:
+        raise RuntimeError(f"exit status {status}, after the answers {answers.getvalue()!r}")
+    return "2 answers"
 
 
 def main() -> int:

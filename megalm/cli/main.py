@@ -32,6 +32,7 @@ COMMANDS = {
     "ppo": Command("megalm.tasks.rl.ppo", "train a policy against a reward, with a value model", "training"),
     "grpo": Command("megalm.tasks.rl.grpo", "train a policy against a reward, on groups of completions", "training"),
     "generate": Command("megalm.tasks.generate", "sample text from a model", "inference"),
+    "chat": Command("megalm.tasks.chat", "talk to a model in the terminal", "inference"),
     "score": Command("megalm.tasks.score", "run a reward model or rater over a corpus", "inference"),
     "plan": Command("megalm.cli.plan", "find the layouts that fit, fastest first", "raw"),
     "verify": Command("megalm.cli.verify", "check a layout against one process", "raw"),

@@ -114,7 +114,8 @@ def _launch(run: Run, devices: Devices, flags: Mapping[str, Any], *names: str) -
     speed = run.settings.speed
     if speed.compile or run.settings.layout.deepspeed or speed.recompute == "full" or speed.mlp_tiles > 1:
         modules.append("torch._dynamo")  # It takes as long to import as torch. `torch.utils.checkpoint` uses it too.
-    return launch(world, devices, minutes, _call, run, *names, tp=run.layout.tp, memory_advice=advice, modules=modules)
+    options: dict[str, Any] = dict(tp=run.layout.tp, memory_advice=advice, modules=modules, interactive=run.interactive)
+    return launch(world, devices, minutes, _call, run, *names, **options)
 
 
 def _least_bytes(run: Run, trains: bool) -> int:

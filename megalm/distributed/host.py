@@ -6,6 +6,7 @@ They go up and down a binary tree over gloo. A rank so has three peers however l
 
 import json
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -20,6 +21,7 @@ from megalm.distributed.mesh import Group, Mesh
 from megalm.errors import UserError
 
 T = TypeVar("T")
+HEARTBEAT_SECONDS = 1.0
 
 
 def host_all_reduce(values: Any, host: Group, largest: bool = False) -> np.ndarray:
@@ -66,6 +68,31 @@ def on_all_ranks(host: Group, work: Callable[[], Any], first_only: bool = False)
 def on_rank_zero(host: Group, work: Callable[[], Any]) -> Any:
     """Calls `work` on rank 0 only. Every rank gets its result, or raises its UserError."""
     return on_all_ranks(host, lambda: work() if host.rank == 0 else None)[0]
+
+
+def wait_for_rank_zero(host: Group, work: Callable[[], Any]) -> Any:
+    """`on_rank_zero` for work that may outlast the collectives' timeout, such as waiting for a person.
+
+    The other ranks get a heartbeat from a thread, since only the main thread can read a terminal and catch Ctrl-C.
+    """
+    done = threading.Event()
+
+    def heartbeats() -> None:
+        while not host_all_reduce([host.rank == 0 and done.wait(HEARTBEAT_SECONDS)], host)[0]:
+            pass
+
+    def work_with_heartbeats() -> Any:
+        with ThreadPoolExecutor(1, "megalm-heartbeat") as thread:
+            beating = thread.submit(heartbeats)
+            try:
+                return work()
+            finally:
+                done.set()
+                beating.result()
+
+    if host.rank:
+        heartbeats()
+    return on_rank_zero(host, work_with_heartbeats)
 
 
 def raise_on_all_ranks(mesh: Mesh, work: Callable[[], None], kind: type[UserError] = UserError) -> None:

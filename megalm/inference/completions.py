@@ -9,6 +9,7 @@ import numpy as np
 from megalm.inference.config import SamplingParams
 from megalm.inference.forward import dp_rows, gather_rows
 from megalm.inference.generate import Completion, generate
+from megalm.inference.scheduler import Watcher
 from megalm.metrics.samples import NAMES, rouge, write_samples
 from megalm.tokenizer.load import Tokenizer
 from megalm.training.model import Model
@@ -17,11 +18,15 @@ CONTEXT_TOKENS = 8  # How many of a prompt's last tokens are decoded together wi
 
 
 def complete(
-    model: Model, prompts: Sequence[np.ndarray], sample_ids: Sequence[int], sampling: SamplingParams
+    model: Model,
+    prompts: Sequence[np.ndarray],
+    sample_ids: Sequence[int],
+    sampling: SamplingParams,
+    watcher: Watcher | None = None,
 ) -> list[Completion]:
     """Every rank passes all the prompts and gets all the completions. The DP ranks share the work."""
     rows, count = dp_rows(model.mesh, len(prompts)), sampling.num_samples
-    sampled = generate(model, [prompts[row] for row in rows], [sample_ids[row] for row in rows], sampling)
+    sampled = generate(model, [prompts[row] for row in rows], [sample_ids[row] for row in rows], sampling, watcher)
     places = (row * count + number for row in rows for number in range(count))
     results = {place: np.concatenate(completion) for place, completion in zip(places, sampled, strict=True)}
     gathered = (joined.reshape(2, -1) for joined in gather_rows(model.mesh, results, len(prompts) * count))

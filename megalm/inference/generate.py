@@ -11,7 +11,7 @@ from megalm.distributed.seeds import derive_seed
 from megalm.errors import UserError
 from megalm.inference.config import SamplingParams, longest_text, prompt_problem
 from megalm.inference.decoder import Decoder
-from megalm.inference.scheduler import Request, Scheduler, capacity_for
+from megalm.inference.scheduler import ENDED, Request, Scheduler, Watcher, capacity_for
 from megalm.training.model import Model
 
 
@@ -21,13 +21,17 @@ class Completion(NamedTuple):
 
 
 def generate(
-    model: Model, prompts: Sequence[np.ndarray], sample_ids: Sequence[int], sampling: SamplingParams
+    model: Model,
+    prompts: Sequence[np.ndarray],
+    sample_ids: Sequence[int],
+    sampling: SamplingParams,
+    watcher: Watcher | None = None,
 ) -> list[Completion]:
     """All ranks call this together, each with its DP rank's prompts, which may be none, and get their completions.
 
     Each prompt has `sampling.num_samples` completions in a row, and is prefilled once. A completion depends on its
     prompt, its sample id, its number among the prompt's samples and the seed, and not on the layout or the other
-    completions. It ends early at the model's maximum sequence length.
+    completions. It ends early at the model's maximum sequence length, or when the `watcher` ends it.
     """
     mesh, lengths = model.mesh, np.array([len(prompt) for prompt in prompts], dtype=np.int64)
     if model.config.num_labels:
@@ -53,7 +57,8 @@ def generate(
         # This skips autograd's bookkeeping as inference mode does, whose tensors gloo's threads could not write to.
         with torch._C._AutoDispatchBelowADInplaceOrView():
             if requests:
-                Scheduler(Decoder(model, module, sampling, capacity_for(requests, sampling), sampled), requests).run()
+                capacity = capacity_for(requests, sampling)
+                Scheduler(Decoder(model, module, sampling, capacity, sampled), requests, watcher).run()
     if not len(prompts):
         return []
     tokens, log_probs = all_reduce(sampled, mesh.cp).wait().cpu().numpy()[:, 1:]
@@ -67,7 +72,7 @@ def _seed(sampling: SamplingParams, sample_id: int, number: int) -> int:
 
 def _completion(tokens: np.ndarray, log_probs: np.ndarray, budget: int, sampling: SamplingParams) -> Completion:
     stops = np.flatnonzero(np.isin(tokens[:budget], sampling.stop_tokens))
-    end = stops[0] + 1 if len(stops) else budget
+    end = min([budget, *np.flatnonzero(tokens == ENDED), *(stops[:1] + 1)])
     if not np.isfinite(log_probs[:end]).all():
         raise UserError("the model's logits are not finite: it has diverged, or it overflows and needs --fp32.")
     return Completion(tokens[:end].astype(np.int64), log_probs[:end].astype(np.float32))

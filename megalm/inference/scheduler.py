@@ -1,7 +1,7 @@
 """Continuous batching: the host's side of generation, which gives finished rows to the waiting prompts."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -11,6 +11,11 @@ from megalm.inference.config import SamplingParams
 from megalm.inference.decoder import Decoder, Rows, Shape
 
 SPAN_MULTIPLE = 16  # With any other length, the GPU's SDPA kernel copies its mask at every call.
+ENDED = -1  # In the table of sampled tokens, this follows the last token of a completion that a watcher ended.
+
+# From a prompt, its completion so far, and how many of those tokens are new since the last call, to whether to end the
+# completion. It is called when the host looks at the rows anyway. A replica's TP and PP ranks must get the same answer.
+Watcher = Callable[[np.ndarray, np.ndarray, int], bool]
 
 
 class Request(NamedTuple):
@@ -43,8 +48,10 @@ def capacity_for(requests: Sequence[Request], sampling: SamplingParams) -> Shape
 class Scheduler:
     """Runs requests in their order. A replica's TP and PP ranks sample the same tokens, and so decide alike."""
 
-    def __init__(self, decoder: Decoder, requests: Sequence[Request]) -> None:
+    def __init__(self, decoder: Decoder, requests: Sequence[Request], watcher: Watcher | None = None) -> None:
         self.decoder = decoder
+        self.watcher = watcher
+        self.prompts = {request.output: request.prompt for request in requests}
         self.capacity = decoder.capacity
         self.pace = PACES[decoder.state.device.type]
         self.waiting = deque(requests)
@@ -64,6 +71,18 @@ class Scheduler:
             for _ in range(steps):
                 decoder.step(shape)
             self.state[:] = decoder.state.cpu().numpy()
+            if self.watcher and rows.budget.any():
+                self._watch(self.watcher, steps)
+
+    def _watch(self, watcher: Watcher, steps: int) -> None:
+        """Shows the watcher each unfinished completion, and idles the rows of those that it ends."""
+        decoder, running = self.decoder, np.flatnonzero(self.rows.budget)
+        outputs, lengths = self.rows.output[running], self.rows.length[running]
+        sampled = decoder.sampled[0, decoder.to_device(outputs), : lengths.max()].long().cpu().numpy()
+        for row, output, length, tokens in zip(running, outputs.tolist(), lengths.tolist(), sampled, strict=True):
+            if watcher(self.prompts[output], tokens[:length], steps):
+                decoder.sampled[0, output, length].fill_(ENDED)
+                self.state[1:, row] = 0
 
     def _refill(self) -> None:
         """Prefill leaves out a prompt's last token. The next decoding step takes it, and samples the first new one."""

@@ -131,3 +131,4 @@ class LaunchSpec:
     tp: int = 1
     memory_advice: str = ""  # The flags that would help, for the message about a rank that ran out of memory.
     modules: tuple[str, ...] = ()  # What every rank needs, and would otherwise import during its first step.
+    interactive: bool = False  # Whether rank 0 reads standard input, and at a terminal handles Ctrl-C.

@@ -47,6 +47,8 @@ def describe_failure(error: BaseException, rank: int, memory_advice: str = "") -
     """The exit status and the message for an exception that was raised on a rank."""
     if isinstance(error, UserError):
         return 2, f"error: {error}"
+    if isinstance(error, KeyboardInterrupt):
+        return 130, "interrupted"
     if message := describe_out_of_memory(error, rank, memory_advice):
         return 1, message
     if isinstance(error, OSError):  # Such as a full disk or a missing permission, which need no traceback.

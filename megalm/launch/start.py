@@ -50,6 +50,7 @@ def launch(
     tp: int = 1,
     memory_advice: str = "",
     modules: Sequence[str] = (),
+    interactive: bool = False,
 ) -> int:
     """Calls `entry(device, *args)` on `world` ranks with the default process group up. Returns the exit status.
 
@@ -61,7 +62,8 @@ def launch(
         device = torch.device("cuda", torch.cuda.current_device()) if devices.kind == "cuda" else torch.device("cpu")
         entry(device, *args)
         return 0
-    spec = LaunchSpec(devices.kind, timedelta(minutes=timeout_minutes), entry, args, tp, memory_advice, tuple(modules))
+    timeout = timedelta(minutes=timeout_minutes)
+    spec = LaunchSpec(devices.kind, timeout, entry, args, tp, memory_advice, tuple(modules), interactive)
     if environment.under_torchrun():
         threading.Thread(target=_stop_when_orphaned, args=(os.getppid(),), daemon=True).start()
     if ranks := launcher_ranks():
@@ -134,8 +136,11 @@ def _run_local_ranks(spec: LaunchSpec, world: int) -> int:
     try:
         command = [sys.executable, "-P", "-c", SUPERVISOR, str(read_fd), *sys.path]
         env = environment.without_torchrun() | ON_LOOPBACK | (start_up_variables() if spec.device_type == "cpu" else {})
-        supervisor = subprocess.Popen(command, pass_fds=[read_fd], stdin=subprocess.DEVNULL, env=env)
+        stdin = None if spec.interactive and sys.stdin else subprocess.DEVNULL
+        supervisor = subprocess.Popen(command, pass_fds=[read_fd], stdin=stdin, env=env)
         previous = {stop: signal.signal(stop, lambda sent, _: supervisor.send_signal(sent)) for stop in STOP_SIGNALS}
+        if spec.interactive and os.isatty(0):  # The terminal signals rank 0 too, which decides what Ctrl-C means.
+            previous[signal.SIGINT] = signal.signal(signal.SIGINT, signal.SIG_IGN)
     finally:
         os.close(read_fd)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -109,6 +109,10 @@ def _run_rank(pickled_spec: bytes, ranks: Ranks, store: Path, report: Connection
     try:
         spec = pickle.loads(pickled_spec)
         memory_advice = spec.memory_advice
+        if spec.interactive and ranks.rank == 0:
+            sys.stdin = open(0, closefd=False)  # noqa: SIM115  multiprocessing closed it.
+            if sys.stdin.isatty():
+                signal.signal(signal.SIGINT, signal.default_int_handler)
         file_store = dist.FileStore(str(store), ranks.world)
         file_store.set_timeout(spec.timeout)
         # The watchdog has its own store, since a store that is waiting for a key blocks its other users.

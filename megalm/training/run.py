@@ -56,6 +56,7 @@ class Run(Generic[S, D]):
     task: str = ""  # The training command, such as `sft`. Checkpoints and records name it.
     gpu_micro_batch_size: int | None = None  # The micro-batch size if the run turns out to train on GPUs.
     reference: Reference | None = None  # The language model that the run first started from.
+    interactive: bool = False  # Whether rank 0 reads standard input, and at a terminal handles Ctrl-C.
 
     @property
     def layout(self) -> Layout:

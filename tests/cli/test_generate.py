@@ -1,44 +1,26 @@
 import csv
 import json
+import re
 import shlex
 
 import numpy as np
 import pytest
-import tokenizers
-import transformers
 
 from megalm.cli.main import main
 from megalm.inference.completions import evaluate_generation
 from megalm.inference.config import SamplingParams
 from megalm.metrics.samples import rouge
 from megalm.tokenizer.load import tokenizer_in
-from support.generation import their_greedy
-from support.models import tiny_model
+from support.generation import byte_model, their_greedy
 from support.ranks import run_ranks
 from support.training import build_model, job_of, on_ranks
 
 TEXTS = ["The cat", "x", "a longer prompt, é", "=1+1", "\x1b[2J"]
-TEMPLATE = (
-    "{% for m in messages %}{{ m.role[0] + ':' + m.content + '<end>' }}{% endfor %}"
-    "{% if add_generation_prompt %}a:{% endif %}"
-)
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """A model over bytes, whose tokenizer adds a BOS token."""
-    folder = tmp_path_factory.mktemp("model")
-    words = ["<s>", "</s>", "<end>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({word: n for n, word in enumerate(words)}, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    backend.add_special_tokens(words[:3])
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
-    )
-    tokenizer.save_pretrained(folder)
-    return folder, tiny_model("gpt2", folder, vocab_size=len(words)), tokenizer
+    return byte_model(tmp_path_factory.mktemp("model"))
 
 
 def command(saved, flags):
@@ -97,6 +79,32 @@ def test_the_output_is_the_same_on_any_layout(saved, tmp_path):
     assert len(records_in(tmp_path / "one")) == 37
 
 
+@pytest.mark.slow
+def test_several_samples_and_stop_strings_on_any_layout(saved, tmp_path, capsys):
+    (tmp_path / "in.txt").write_text("one\ntwo\nthree\n")
+    flags = f"--input {tmp_path}/in.txt --text-unit line --max-new-tokens 20"
+    assert main(command(saved, f"{flags} --output {tmp_path}/single")) == 0
+    flags += " --num-generations 3 --batch-size 4"
+    assert main(command(saved, f"{flags} --output {tmp_path}/whole")) == 0
+    whole = records_in(tmp_path / "whole")
+    assert [(record["input"]["text"], record["sample"]) for record in whole[2:4]] == [("one", 2), ("two", 0)]
+    texts = [record["completion"] for record in whole]
+    assert texts[::3] == [record["completion"] for record in records_in(tmp_path / "single")] and len(set(texts)) == 9
+
+    stops = [re.findall("[!-,.-~]{2}", text)[0] for text in texts[::2] if re.search("[!-,.-~]{2}", text)]
+    flags += f" --stop-strings {shlex.join(stops)}"
+    assert run_ranks(4, _main, command(saved, f"{flags} --output {tmp_path}/cut --cp 2 --pp 2")) == [0] * 4
+    for before, after in zip(whole, records_in(tmp_path / "cut"), strict=True):
+        text, *found = re.split(f"({'|'.join(map(re.escape, stops))})", before["completion"], maxsplit=1)
+        assert (after["completion"], after["stop_string"]) == (text, found[0] if found else None)
+        assert (
+            (after["stopped"] and after["tokens"] <= before["tokens"]) if found else after["tokens"] == before["tokens"]
+        )
+    capsys.readouterr()
+    assert len(stops) > 1 and main(command(saved, flags)) == 0
+    assert "--- 3, sample 2\nthree" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
@@ -109,6 +117,9 @@ def test_the_output_is_the_same_on_any_layout(saved, tmp_path):
         ("--prompt a --system b", "Add --chat"),
         ("--prompt a --lr 1", "unknown flag"),
         ("--prompt a --stop-tokens abc", "not one token"),
+        ("--prompt a --stop-strings ''", "cannot be empty"),
+        ("--prompt a --stop-strings \udcff", "not valid UTF-8"),
+        ("--prompt a --greedy --num-generations 2", "--num-generations has no effect"),
         ("--prompt a --tp 3", "does not divide"),
         ("--prompt '' --no-prepend-bos", "no tokens"),
         ("--prompt " + "a" * 63, "at most 63"),

@@ -1,6 +1,7 @@
 """Follows each page from top to bottom, in a folder of stand-ins and with no network."""
 
 import importlib
+import io
 import math
 import re
 import shlex
@@ -98,5 +99,6 @@ def on_a_rank(words, commands):
 
     hub._snapshot = lambda name, patterns: pytest.fail(f"{name} needs a stand-in in support/manual_files.py")
     COMMANDS.update(commands)
+    sys.stdin = io.TextIOWrapper(io.BufferedReader(io.BytesIO(b"Hello.\n")))  # What `megalm chat` is told.
     megalm.tasks.__path__.append(str(Path.cwd()))
     return main(words)

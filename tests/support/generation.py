@@ -3,10 +3,33 @@
 from itertools import product
 
 import numpy as np
+import tokenizers
 import torch
+import transformers
 
 from megalm.inference.generate import generate
+from support.models import tiny_model
 from support.training import build_model, job_of, on_ranks
+
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] + ':' + m.content + '<end>' }}{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+
+
+def byte_model(folder):
+    """A model over bytes, whose tokenizer adds a BOS token: its folder, and transformers' model and tokenizer."""
+    words = ["<s>", "</s>", "<end>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({word: n for n, word in enumerate(words)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    backend.add_special_tokens(words[:3])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+    tokenizer.save_pretrained(folder)
+    return folder, tiny_model("gpt2", folder, vocab_size=len(words)), tokenizer
 
 
 def random_prompts(lengths=(5, 1, 17, 9, 3, 12, 9), vocab=211):

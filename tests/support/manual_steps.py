@@ -20,6 +20,7 @@ RUN = {
     r"^megalm score ": "--dp 2",
     r"^megalm data select ": "--token-budget 2000",
     r"^megalm generate .*--dp": "--max-new-tokens 4 --dp 2",
+    r"(^|\| )megalm chat ": "--max-new-tokens 8",
     r"^megalm generate ": "--max-new-tokens 8",
     r"^megalm pretrain .*--data-path my_": f"{MODEL} {STEPS}",
     r"^megalm pretrain .*--data-path data/web_": f"{MODEL} {STEPS}",

@@ -38,19 +38,30 @@ class SamplingFlags:
     greedy: bool = flag(False, "greedy decoding: always take the most likely token")
     seed: int = flag(1234, "the sampling seed, which is combined with each prompt's row number", least=0)
     stop_tokens: tuple[str, ...] = flag((), "more tokens that end a completion, as ids or text")
-    batch_size: int = flag(32, "prompts that each DP rank generates for at once", least=1)
+    stop_strings: tuple[str, ...] = flag((), "texts that end a completion, and are left out of it")
 
     def __post_init__(self) -> None:
+        if "" in self.stop_strings:
+            raise UserError("--stop-strings cannot be empty. For a line break, type $'\\n' in bash.")
         if (self.top_p or 1) > 1:
             raise UserError(f"--top-p is a probability, not {self.top_p:g}. Use 0.9, say.")
         if self.temperature < 1e-6:
             raise UserError("--temperature must be at least 1e-6. For the likeliest token, use --greedy.")
-        unused = [name for name in non_default(self) if name in ("temperature", "top_k", "top_p", "seed")]
+        for_sampling = ("temperature", "top_k", "top_p", "seed", "num_generations")
+        unused = [name for name in non_default(self) if name in for_sampling]
         if self.greedy and unused:
             raise UserError(f"--greedy does not sample, so {flag_name(unused[0])} has no effect. Drop one of them.")
 
 
-def _copy_flag(group: type, name: str) -> Any:
+@dataclass(frozen=True)
+class BatchSamplingFlags(SamplingFlags):
+    """Sampling."""
+
+    num_generations: int = flag(1, "completions to sample for each prompt, which is prefilled once", least=1)
+    batch_size: int = flag(32, "completions that each DP rank generates at once", least=1)
+
+
+def copy_flag(group: type, name: str) -> Any:
     original = next(entry for entry in fields(group) if entry.name == name)
     return flag(original.default, **original.metadata)
 
@@ -59,19 +70,19 @@ def _copy_flag(group: type, name: str) -> Any:
 class PlacementFlags:
     """Layout and device."""
 
-    tp: int = _copy_flag(LayoutFlags, "tp")
-    pp: int = _copy_flag(LayoutFlags, "pp")
+    tp: int = copy_flag(LayoutFlags, "tp")
+    pp: int = copy_flag(LayoutFlags, "pp")
     cp: int = flag(1, "CP ranks; they split the prompts, as DP ranks do", aliases=("context-parallel-size",), least=1)
-    dp: int | None = _copy_flag(LayoutFlags, "dp")
-    ep: int = _copy_flag(LayoutFlags, "ep")
-    pipeline_layers: tuple[int, ...] = _copy_flag(LayoutFlags, "pipeline_layers")
-    distributed_backend: Literal["nccl", "gloo"] | None = _copy_flag(LayoutFlags, "distributed_backend")
-    distributed_timeout_minutes: float = _copy_flag(LayoutFlags, "distributed_timeout_minutes")
-    bf16: bool | None = _copy_flag(RunFlags, "bf16")
+    dp: int | None = copy_flag(LayoutFlags, "dp")
+    ep: int = copy_flag(LayoutFlags, "ep")
+    pipeline_layers: tuple[int, ...] = copy_flag(LayoutFlags, "pipeline_layers")
+    distributed_backend: Literal["nccl", "gloo"] | None = copy_flag(LayoutFlags, "distributed_backend")
+    distributed_timeout_minutes: float = copy_flag(LayoutFlags, "distributed_timeout_minutes")
+    bf16: bool | None = copy_flag(RunFlags, "bf16")
     fp16: bool = flag(False, "compute in fp16", rivals=("bf16", "fp32"))
-    fp32: bool = _copy_flag(RunFlags, "fp32")
-    cpu: bool = _copy_flag(RunFlags, "cpu")
-    kernels: Literal["auto", "triton", "torch"] = _copy_flag(SpeedFlags, "kernels")
+    fp32: bool = copy_flag(RunFlags, "fp32")
+    cpu: bool = copy_flag(RunFlags, "cpu")
+    kernels: Literal["auto", "triton", "torch"] = copy_flag(SpeedFlags, "kernels")
 
 
 @dataclass(frozen=True)
@@ -81,7 +92,7 @@ class GenerateSettings:
     init_from: str = flag(help="the language model: a checkpoint, or a Hugging Face folder or hub name")
     lora_base: str | None = flag(None, LORA_BASE_HELP, path=True)
     prompts: PromptFlags = field(default_factory=PromptFlags)
-    sampling: SamplingFlags = field(default_factory=SamplingFlags)
+    sampling: BatchSamplingFlags = field(default_factory=BatchSamplingFlags)
     placement: PlacementFlags = field(default_factory=PlacementFlags)
     tokenizer: TokenizerFlags = field(default_factory=TokenizerFlags)
     reading: ReadFlags = field(default_factory=ReadFlags)
@@ -99,4 +110,9 @@ class GenerateSettings:
 
 SETTINGS = GenerateSettings
 ABOUT = "Continues a prompt, a chat, or each row of a file."
-REPLACED = {"load": "use --init-from.", "max_length": "use --max-new-tokens.", "do_sample": "sampling is the default."}
+REPLACED = {
+    "load": "use --init-from.",
+    "max_length": "use --max-new-tokens.",
+    "do_sample": "sampling is the default.",
+    **dict.fromkeys(("n", "num_samples", "num_return_sequences"), "use `megalm generate --num-generations`."),
+}

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,17 +11,18 @@ import numpy as np
 
 from megalm.checkpoint.source import ModelSource
 from megalm.config.flags import build_settings, flag_values
-from megalm.config.settings import Settings
+from megalm.config.settings import Settings, TokenizerFlags
 from megalm.data.readers.inputs import Input, list_inputs
 from megalm.data.readers.reader import Reader
 from megalm.data.readers.row import BadRow, Row
+from megalm.data.readers.streams import is_unicode
 from megalm.data.rows.encode import Fields, MalformedRow, RowInput, count_warnings, read_rows, warning_lines
 from megalm.data.rows.forms import CHAT_COLUMNS, PROMPT_HEADERS, RowParser
 from megalm.data.rows.template import ChatTemplate, encode_prefix
 from megalm.errors import UserError
 from megalm.inference.config import SamplingParams, longest_text, prompt_problem
 from megalm.tasks.finetune.config import template_arguments
-from megalm.tasks.generate.config import GenerateSettings, PromptFlags
+from megalm.tasks.generate.config import GenerateSettings, PromptFlags, SamplingFlags
 from megalm.tokenizer.load import Tokenizer
 from megalm.tokenizer.resolve import generation_stop_tokens, prompt_bos, resolve_tokenizer, with_bos
 from megalm.training.run import Run, resolve_inference_run
@@ -42,6 +43,7 @@ class Prompt(NamedTuple):
 class Request:
     prompts: list[Prompt]
     sampling: SamplingParams
+    stop_strings: tuple[str, ...]
     tokenizer: Tokenizer
     output: Path | None
 
@@ -49,22 +51,53 @@ class Request:
 def prepare(flags: GenerateSettings, world: int | None) -> Run[Settings, Request]:
     inputs = list_inputs(flags.prompts.input, flags.reading) if flags.prompts.input else []
     output = _checked_output(flags.prompts, inputs)
+    run, source, tokenizer = open_language_model(flags, flags.tokenizer, flags.prompts.chat_template, world)
+    reader = _PromptReader(flags, run, tokenizer, prompt_bos(flags.prompts.prepend_bos, source, tokenizer))
+    prompts = reader.prompts(inputs)
+    end_of_turn = reader.template.stop_token() if reader.has_chats else None
+    sampling = sampling_params(flags.sampling, source, tokenizer, end_of_turn)
+    sampling = replace(sampling, batch_size=flags.sampling.batch_size, num_samples=flags.sampling.num_generations)
+    run = run.with_notices(*warning_lines(reader.warnings, "--input" if inputs else "--prompt"))
+    return run.with_data(Request(prompts, sampling, flags.sampling.stop_strings, tokenizer, output))
+
+
+def open_language_model(
+    flags: object, tokenizer_flags: TokenizerFlags, chat_template: str | None, world: int | None
+) -> tuple[Run[Settings, None], ModelSource, Tokenizer]:
+    """Resolves --init-from, its layout and its tokenizer. `flags` are the command's settings."""
     settings = build_settings(Settings, flag_values(flags) | {"zero_stage": 0})  # Every DP rank holds whole weights.
     start = find_start(settings)
     if start.source is None or start.source.config.num_labels:
-        raise UserError(f"{flags.init_from} gives scores, not text. Use `megalm score`, or a language model.")
+        raise UserError(f"{settings.start.init_from} gives scores, not text. Use `megalm score`, or a language model.")
     run = resolve_inference_run(settings, start, None, SEQ_LENGTH, world)
-    tokenizer, _ = resolve_tokenizer(flags.tokenizer, None, start.source, "inference", flags.prompts.chat_template)
+    tokenizer, _ = resolve_tokenizer(tokenizer_flags, None, start.source, "inference", chat_template)
     assert tokenizer
-    bos = prompt_bos(flags.prompts.prepend_bos, start.source, tokenizer)
-    stops = _stop_tokens(flags, start.source, tokenizer)
-    reader = _PromptReader(flags, run, tokenizer, bos)
-    prompts = reader.prompts(inputs)
-    stops |= {reader.template.stop_token() if reader.has_chats else None}
-    chosen: dict[str, Any] = flag_values(flags.sampling)
-    chosen["stop_tokens"] = tuple(sorted(stop for stop in stops if stop is not None))
-    run = run.with_notices(*warning_lines(reader.warnings, "--input" if inputs else "--prompt"))
-    return run.with_data(Request(prompts, SamplingParams(**chosen), tokenizer, output))
+    return run, start.source, tokenizer
+
+
+def sampling_params(
+    flags: SamplingFlags, source: ModelSource, tokenizer: Tokenizer, end_of_turn: int | None = None
+) -> SamplingParams:
+    check_text("--stop-strings", *flags.stop_strings)
+    check_text("--stop-tokens", *flags.stop_tokens)
+    stops = {*source.config.eos_token_ids, tokenizer.eod, *generation_stop_tokens(source), end_of_turn}
+    for word in flags.stop_tokens:
+        ids = [int(word)] if word.isascii() and word.isdigit() else tokenizer.encode_batch([word])[0]
+        ids = [tokenizer.vocabulary[word]] if len(ids) != 1 and word in tokenizer.vocabulary else ids
+        if len(ids) != 1 or ids[0] >= source.config.vocab_size:
+            raise UserError(
+                f"--stop-tokens {word!r} is not one token. Give a token's text or id, or use --stop-strings."
+            )
+        stops.add(ids[0])
+    stop_tokens = tuple(sorted(stop for stop in stops if stop is not None))
+    return SamplingParams(
+        flags.max_new_tokens, flags.temperature, flags.top_k, flags.top_p, flags.greedy, stop_tokens, flags.seed
+    )
+
+
+def check_text(flag: str, *texts: str) -> None:
+    if not all(map(is_unicode, texts)):
+        raise UserError(f"{flag} has bytes that are not valid UTF-8. Check the terminal's encoding.")
 
 
 def _checked_output(flags: PromptFlags, inputs: list[Input]) -> Path | None:
@@ -81,17 +114,6 @@ def _checked_output(flags: PromptFlags, inputs: list[Input]) -> Path | None:
     if path.exists() and not flags.overwrite:
         raise UserError(f"--output {path} exists. Name another file, or add --overwrite.")
     return path
-
-
-def _stop_tokens(flags: GenerateSettings, source: ModelSource, tokenizer: Tokenizer) -> set[int | None]:
-    stops = {*source.config.eos_token_ids, tokenizer.eod, *generation_stop_tokens(source)}
-    for word in flags.sampling.stop_tokens:
-        ids = [int(word)] if word.isascii() and word.isdigit() else tokenizer.encode_batch([word])[0]
-        ids = [tokenizer.vocabulary[word]] if len(ids) != 1 and word in tokenizer.vocabulary else ids
-        if len(ids) != 1 or ids[0] >= source.config.vocab_size:
-            raise UserError(f"--stop-tokens {word!r} is not one token. Give a token's text, or its id.")
-        stops.add(ids[0])
-    return stops
 
 
 class _PromptReader:

@@ -1,0 +1,1 @@
+"""`megalm chat`: a conversation with a model in the terminal."""
