@@ -111,7 +111,8 @@ def estimate(run: Run) -> Plan:
     words = run.flags.split()
     settings = parse(PlanSettings, words, "plan", "")
     (config, length, _), (machine, gpus) = find_model(settings), find_machine(settings.plan, settings.training)
-    (candidate,) = every_candidate(Problem(settings, frozenset(given_values(words)), config, length, machine), gpus)
+    problem = Problem(settings, frozenset(given_values(words)), config, length, machine)
+    (candidate,) = (each for each in every_candidate(problem, gpus) if not each.layout.hybrid)
     return plan_of(candidate)
 
 

@@ -44,7 +44,7 @@ TRANSLATED = (
     *_keys("optimizer.params.", "lr betas eps weight_decay adam_w_mode"),
     *_keys("scheduler.params.", "warmup_min_lr warmup_max_lr warmup_num_steps warmup_type total_num_steps"),
     *_keys("scheduler.params.", "warmup_min_ratio cos_min_ratio"),
-    *_keys(ZERO, "stage offload_optimizer.device offload_param.device"),
+    *_keys(ZERO, "stage offload_optimizer.device offload_param.device mics_shard_size"),
 )
 # Boolean and numeric keys that are passed to DeepSpeed unchanged. They affect only speed and memory.
 SWITCHES = (
@@ -80,7 +80,7 @@ IGNORED = (
     ),
     *_keys(ZERO, "memory_efficient_linear override_module_apply log_trace_cache_warnings enable_sanity_checks"),
     *_keys(ZERO, "*module_granularity_threshold *use_all_reduce_for_fetch_params *allgather_sequential leaf_module.*"),
-    *_keys(ZERO, "zero_hpz_partition_size mics_shard_size mics_hierarchical_params_gather parameter_alignment"),
+    *_keys(ZERO, "zero_hpz_partition_size mics_hierarchical_params_gather parameter_alignment"),
     *_keys(ZERO, "retain_gpu_grad_partition_until_step compute_grad_norm save_muon_momentum_buffer_in_memory"),
     *_keys(ZERO + "offload_param.", "nvme_path buffer_count buffer_size max_in_cpu"),
     *_keys(ZERO + "offload_optimizer.", "nvme_path buffer_count fast_init pipeline_read pipeline_write ratio"),
@@ -160,6 +160,12 @@ def tuning_in(path: str) -> dict[str, Any]:
     tuning = {key: entries[key] for key in SWITCHES if key in entries}
     tuning |= {key: int(entries[key]) for key in SIZES if key in entries}
     return {key.removeprefix(ZERO): value for key, value in tuning.items()}
+
+
+def shard_size_in(path: str) -> int | None:
+    """The size of a ZeRO group, if the file asks for MiCS, which is DeepSpeed's name for hybrid sharding."""
+    size: int | None = _zero(_ConfigFile(read_entries(path))).get("zero_group_size")
+    return size
 
 
 def _read_json(path: str) -> list[tuple[str, Any]]:
@@ -289,6 +295,8 @@ def _zero(file: _ConfigFile) -> dict[str, Any]:
     for name, section in (("offload_optimizer", "offload_optimizer"), ("offload_parameters", "offload_param")):
         if device := file.entries.get(f"{ZERO}{section}.device"):
             values[name] = device == "cpu"
+    if file.entries.get(ZERO + "mics_shard_size") not in (None, 0, -1):  # Both numbers turn MiCS off.
+        values |= file.flags(ZERO, zero_group_size="mics_shard_size") | {"num_distributed_optimizer_instances": None}
     return values
 
 

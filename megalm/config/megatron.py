@@ -65,7 +65,7 @@ IDLE_WITH_A_VALUE = """
     transformer_impl attention_backend cross_entropy_fusion_impl cuda_graph_impl cuda_graph_warmup_steps
     main_grads_dtype main_params_dtype exp_avg_dtype exp_avg_sq_dtype muon_fp32_matmul_prec
 
-    DDP_impl ddp_num_buckets ddp_bucket_size num_distributed_optimizer_instances suggested_communication_unit_size
+    DDP_impl ddp_num_buckets ddp_bucket_size suggested_communication_unit_size
     nccl_communicator_config_path sharp_enabled_group distributed_timeout_seconds_after_init tp_comm_overlap_cfg
     tp_comm_bootstrap_backend pipeline_model_parallel_comm_backend pipeline_model_parallel_layout pp_partition_method
     decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers wgrad_deferral_limit

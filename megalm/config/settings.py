@@ -246,6 +246,16 @@ class LayoutFlags:
     )
     pipeline_layers: tuple[int, ...] = flag((), "layer count of each pipeline stage (default: by FLOPs)", least=0)
     zero_stage: Literal[0, 1, 2, 3] | None = flag(None, "ZeRO stage; 2 and 3 use DeepSpeed (default: 1 if DP x CP > 1)")
+    zero_group_size: int | None = flag(
+        None,
+        "hybrid sharding: ZeRO shards over N neighbouring ranks of DP x CP, and each such group holds a copy "
+        "(default: over all of them)",
+        least=1,
+        rivals=("num_distributed_optimizer_instances",),
+    )
+    num_distributed_optimizer_instances: int | None = flag(
+        None, "the number of ZeRO groups: sets --zero-group-size to DP x CP / N", least=1, rivals=("zero_group_size",)
+    )
     deepspeed: bool = flag(False, "train with DeepSpeed's ZeRO optimizer, even at --zero-stage 0 or 1")
     deepspeed_config: str | None = flag(
         None, 'a DeepSpeed JSON config, whose values override flags unless "auto"; implies --deepspeed', path=True

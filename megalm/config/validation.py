@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from megalm.config.context_parallel import check_context_parallel, splits_heads
-from megalm.config.deepspeed import apply_deepspeed_config
+from megalm.config.deepspeed import apply_deepspeed_config, shard_size_in
 from megalm.config.experts import check_balancing
 from megalm.config.flags import flag_name, flag_values, non_default, with_flags_set
 from megalm.config.micro_batch import DEFAULT_TOKENS, gpu_tokens
@@ -35,6 +35,7 @@ def resolve_layout(settings: S, model: ModelConfig, world: int | None, trains: b
     settings = apply_deepspeed_config(settings, dp if trains else None)
     layout = settings.layout
     stage, deepspeed = _zero(layout, dp)
+    group_size = _zero_group_size(layout, dp, stage)
     _check_heads(layout, model)
     _check_ep(layout, model, dp, world is None and layout.dp is None, deepspeed)
     chunks = _chunks(layout, model)
@@ -42,6 +43,7 @@ def resolve_layout(settings: S, model: ModelConfig, world: int | None, trains: b
     if len(precisions) > 1:
         raise UserError(f"{' and '.join(precisions)} exclude each other. Give one.")
     _check_speed(settings.speed, layout)
+    settings = with_flags_set(settings, zero_group_size=group_size, num_distributed_optimizer_instances=None)
     return with_flags_set(settings, dp=dp, pipeline_chunks=chunks, zero_stage=stage, deepspeed=deepspeed)
 
 
@@ -91,6 +93,30 @@ def _zero(layout: LayoutFlags, dp: int) -> tuple[int, bool]:
             "must. Use --pipeline-schedule 1f1b or interleaved."
         )
     return stage, deepspeed
+
+
+def _zero_group_size(layout: LayoutFlags, dp: int, stage: int) -> int | None:
+    """The ranks in a ZeRO group, from whichever flag gives them. None leaves all of DP x CP in one group."""
+    replicas = dp * layout.cp
+    size, groups = layout.zero_group_size, layout.num_distributed_optimizer_instances
+    if layout.deepspeed_config and (from_file := shard_size_in(layout.deepspeed_config)):
+        return math.gcd(from_file, replicas) if stage else None  # A file outlives the cluster that it was written for.
+    for name, value in (("--zero-group-size", size), ("--num-distributed-optimizer-instances", groups)):
+        if not value or value == 1:
+            continue
+        if replicas % value:
+            options = _either(n for n in range(1, replicas + 1) if replicas % n == 0)
+            raise UserError(f"{name} {value} does not divide DP {dp} x CP {layout.cp}. Use {options}, or more ranks.")
+        if not stage:
+            raise UserError(f"{name} has no effect at ZeRO stage 0, which shards nothing. Use --zero-stage 1 or more.")
+    if size and groups and size * groups != replicas:
+        raise UserError(
+            f"--num-distributed-optimizer-instances {groups} x --zero-group-size {size} is not DP {dp} x CP "
+            f"{layout.cp}. Give one of them."
+        )
+    if not stage:
+        return None
+    return replicas // groups if groups and groups > 1 else size
 
 
 def _check_heads(layout: LayoutFlags, model: ModelConfig) -> None:

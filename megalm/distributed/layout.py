@@ -15,6 +15,7 @@ class Layout:
     sequence_parallel: bool = False
     ep: int = 1  # Adds no ranks: a stage's TP x CP x DP ranks are also counted as EP x EDP.
     ring: int = 1  # Adds no ranks: the CP ranks form a ring of so many Ulysses groups.
+    zero_group: int | None = None  # ZeRO shards over so many neighbouring ranks of DP x CP. None means all of them.
 
     @property
     def world(self) -> int:
@@ -36,6 +37,25 @@ class Layout:
         if self.ring > 1 and self.ulysses > 1:
             return f"Ulysses {self.ulysses} x ring attention {self.ring}"
         return "ring attention" if self.ring > 1 else "Ulysses"
+
+    @property
+    def shards(self) -> int:
+        """The number of ranks that ZeRO shards a parameter over."""
+        return self.zero_group or self.cp * self.dp
+
+    @property
+    def hybrid(self) -> bool:
+        """Whether there are several ZeRO groups, each with a copy of all the state."""
+        return self.shards < self.cp * self.dp
+
+    @property
+    def expert_shards(self) -> int:
+        """The number of ranks that ZeRO shards an expert over under EP: its holders among a group's TP x DP x CP ranks.
+
+        Where those ranks do not hold every expert equally often, the experts are not sharded.
+        """
+        copies, rest = divmod(self.tp * self.shards, self.ep)
+        return 1 if rest else copies
 
     def size(self, *axes: str) -> int:
         """The number of ranks in a group along these axes."""

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -72,6 +72,14 @@ class Group:
         return len(self.ranks)
 
 
+class ZeroGroups(NamedTuple):
+    """The ranks that hold a parameter, as ZeRO divides them. A gradient is summed over `shards`, then `replicas`."""
+
+    shards: Group  # The ranks that the parameter is sharded over.
+    replicas: Group  # The ranks that hold the same shard, one in each ZeRO group.
+    holders: Group  # `shards` with their TP ranks, which hold the whole matrix. Muon shares out its work among them.
+
+
 @dataclass(frozen=True)
 class Mesh:
     """A rank's process groups. A group along some axes is named after them, as `tp` and `dp_cp` are."""
@@ -88,9 +96,10 @@ class Mesh:
     dp: Group
     pp: Group
     dp_cp: Group  # The ranks that hold the same parameters.
-    dp_cp_tp: Group  # All ranks of this pipeline stage. Muon shares out its matrices among them.
     ep: Group
     edp: Group  # The ranks that hold the same experts. Without EP, experts are reduced like any other parameter.
+    zero: ZeroGroups  # Without hybrid sharding, its `shards` are `dp_cp`, and `replicas` is this rank alone.
+    expert_zero: ZeroGroups  # The same for `edp`.
     embedding: Group  # The first and the last pipeline stage, which share a tied embedding.
     tp_copies: dict[int, Group]  # The consecutive TP ranks that hold copies of one slice, by the number of copies.
 
@@ -112,6 +121,10 @@ class Mesh:
             return self.edp
         group: Group = getattr(self, "_".join(sorted(axes, key=AXES.index, reverse=True)))
         return group
+
+    def zero_groups(self, reduce_over: tuple[str, ...]) -> ZeroGroups:
+        """The ZeRO groups of a parameter whose gradient is summed along these axes."""
+        return self.expert_zero if reduce_over == EDP else self.zero
 
 
 def build_mesh(layout: Layout, device: torch.device, kv_heads: int, timeout: timedelta | None = None) -> Mesh:
@@ -136,9 +149,19 @@ def build_mesh(layout: Layout, device: torch.device, kv_heads: int, timeout: tim
     if kv_copies < tp.size:
         tp_copies[kv_copies] = own_group("kv", [everyone[at : at + kv_copies] for at in everyone[::kv_copies]])
     world = Group(everyone, rank, dist.group.WORLD if layout.world > 1 else None, stopwatch, "world")
-    dp_cp = own_group("dp_cp", layout.groups("cp", "dp"))
+    dp_cp_groups = layout.groups("cp", "dp")
+    edp_groups = layout.edp_groups() if layout.ep > 1 else []
+    dp_cp = own_group("dp_cp", dp_cp_groups)
+    edp = own_group("edp", edp_groups)
+    shards, expert_shards = dp_cp, edp
+    if layout.hybrid:
+        shards = own_group("zero", neighbours(dp_cp_groups, layout.shards))
+        expert_shards = own_group("expert_zero", neighbours(edp_groups, layout.expert_shards))
+    replicas = own_group("zero_replicas", counterparts(dp_cp_groups, layout.shards))
+    expert_replicas = own_group("expert_zero_replicas", counterparts(edp_groups, layout.expert_shards))
     # Nothing else runs during Muon's all-to-alls, so they can use another role's communicator if it has the same ranks.
-    stage = next((group for group in (tp, dp_cp, world) if group.size == layout.size("tp", "cp", "dp")), None)
+    size = layout.tp * layout.shards
+    holders = next((group for group in (tp, shards, world) if group.size == size), None)
     cp_groups = layout.groups("cp")
     cp = own_group("cp", cp_groups)
     return Mesh(
@@ -154,9 +177,10 @@ def build_mesh(layout: Layout, device: torch.device, kv_heads: int, timeout: tim
         dp=own_group("dp", layout.groups("dp")),
         pp=own_group("pp", layout.groups("pp")),
         dp_cp=dp_cp,
-        dp_cp_tp=stage or own_group("stage", layout.groups("tp", "cp", "dp")),
         ep=own_group("ep", layout.ep_groups()),
-        edp=own_group("edp", layout.edp_groups() if layout.ep > 1 else []),
+        edp=edp,
+        zero=ZeroGroups(shards, replicas, holders or own_group("muon", neighbours([everyone], size))),
+        expert_zero=ZeroGroups(expert_shards, expert_replicas, expert_shards),
         embedding=own_group("embedding", [tuple(sorted({ranks[0], ranks[-1]})) for ranks in layout.groups("pp")]),
         tp_copies=tp_copies,
     )

@@ -39,19 +39,27 @@ COLLECTIVES: dict[str, tuple[Callable[[Tensor, Group], Pending], ...]] = {
     "dp_cp": (all_reduce, all_gather, reduce_scatter),
     "ep": (all_to_all, all_gather),
     "edp": (all_reduce, all_gather, reduce_scatter),
+    "zero": (all_reduce, all_gather, reduce_scatter),
+    "zero_replicas": (all_reduce,),
+    "expert_zero": (all_gather, reduce_scatter),
+    "expert_zero_replicas": (all_reduce,),
     "pp": (broadcast_from_last,),
     "embedding": (all_reduce,),
 }
 
 
-def warm_up(mesh: Mesh, *, tied: bool = False, circular: bool = False, muon: bool = False) -> None:
+def warm_up(
+    mesh: Mesh, *, tied: bool = False, circular: bool = False, muon: bool = False, sparse: bool = False
+) -> None:
     """All ranks must call this together. In a `circular` pipeline the last stage also sends to the first."""
-    fields = (*vars(mesh).values(), *mesh.tp_copies.values())
+    fields = (*vars(mesh).values(), *mesh.tp_copies.values(), *mesh.zero, *mesh.expert_zero)
     groups = {group.role: group for group in fields if isinstance(group, Group) and group.size > 1}
+    # Under hybrid sharding the ZeRO groups carry the gradients, and only the routers' statistics span DP x CP.
+    needed = {"embedding": tied, "dp_cp": sparse or not mesh.layout.hybrid, "edp": not mesh.layout.hybrid}
     for role, collectives in COLLECTIVES.items():
-        if role in groups and (tied or role != "embedding"):
+        if role in groups and needed.get(role, True):
             _run(collectives, groups[role], mesh)
-    for holders in (mesh.dp_cp_tp, mesh.edp):
+    for holders in (mesh.zero.holders, mesh.expert_zero.holders):
         if muon and holders.size > 1:
             _run([all_to_all], holders, mesh)
     for exchange, group in ((all_to_all, mesh.ulysses), (ring_shift, mesh.ring)):

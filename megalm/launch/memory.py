@@ -53,6 +53,7 @@ def memory_advice(run: "Run", flags: Mapping[str, Any], device_type: str) -> str
         "--sequence-parallel": trains and layout.tp > 1 and not layout.sequence_parallel,
         "a larger --ep": layout.ep < run.config.num_experts and run.layout.edp > 1 and not layout.deepspeed,
         f"--zero-stage {stage + 1}": trains and replicas > 1 and stage < (3 if layout.ep == 1 else 1),
+        f"a larger --zero-group-size than {run.layout.shards}": run.layout.hybrid,
         "--offload-optimizer": trains and on_gpu and not layout.offload_optimizer and layout.ep == 1,
         "--bf16": not (trains or run.settings.training.bf16 or run.settings.training.fp16),
         "a shorter --seq-length": "seq_length" in flags,

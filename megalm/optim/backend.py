@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor, nn
 
 from megalm.config.settings import LayoutFlags, OptimizerFlags
 from megalm.distributed.main_grad import ParameterProvider, WgradWork
-from megalm.distributed.mesh import Mesh
-from megalm.distributed.sharding import WEIGHT, Specs, TensorShard, shards_of
+from megalm.distributed.mesh import Group, Mesh, ZeroGroups
+from megalm.distributed.sharding import WEIGHT, ShardSpec, Specs, TensorShard, shards_of
 from megalm.optim.grad_sync import Fragment
 from megalm_kernels import Kernels
 
@@ -27,6 +28,27 @@ class BackendConfig:
     kernels: Kernels
     buffers: Sequence[TensorShard] = ()  # Other state of the model, which is saved and loaded with the back end's.
     frozen: bool = False  # No rank trains anything. Under LoRA one pipeline rank may train nothing, yet take the steps.
+
+    def zero_groups(self, reduce_over: tuple[str, ...] = ("cp", "dp")) -> ZeroGroups:
+        """The ranks that shard and that replicate a parameter at this ZeRO stage. At stage 0 all are replicas."""
+        groups = self.mesh.zero_groups(reduce_over)
+        if self.layout.zero_stage:
+            return groups
+        return groups._replace(shards=Group(), replicas=self.mesh.group(*reduce_over))
+
+    def owns(self, spec: ShardSpec) -> bool:
+        """Whether this rank is the replica that saves its shard of a parameter, and counts it in the gradient norm.
+
+        ZeRO groups take the units in turn, so that all nodes write their share of a checkpoint.
+        """
+        replicas = self.zero_groups(spec.param.reduce_over).replicas
+        turn = self._unit_numbers[spec.unit] if self.layout.zero_stage else 0
+        return replicas.rank == turn % replicas.size
+
+    @cached_property
+    def _unit_numbers(self) -> dict[str, int]:
+        units = dict.fromkeys(spec.unit for spec in self.specs.values())
+        return {unit: number for number, unit in enumerate(units)}
 
 
 class Backend(ParameterProvider):

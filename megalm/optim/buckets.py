@@ -47,9 +47,9 @@ def buckets_of(specs: Specs, layout: Layout, optimizer: str = "adam") -> list[Bu
     return buckets
 
 
-def deepspeed_reduces_to_owners(ranks: int, overlapped: bool) -> bool:
+def deepspeed_reduces_to_owners(ranks: int) -> bool:
     """Whether DeepSpeed's stages 1 and 2 reduce a gradient to its owner alone, with half an all-reduce's traffic.
 
-    Two ranks would save nothing. Under `overlap_comm`, DeepSpeed would wait for the whole device before each reduce.
+    Two ranks would save nothing.
     """
-    return 2 < ranks <= MOST_OWNERS and not overlapped
+    return 2 < ranks <= MOST_OWNERS

@@ -14,6 +14,7 @@ from megalm.optim.optimizers import GradScale
 
 NORM_ROW = 1024  # On a CPU the norm is taken row by row, because torch's loses digits over millions of elements.
 LONGEST_RUN = 1 << 28
+COALESCED_ELEMENTS = 1 << 20  # A tensor of this size is worth an all-reduce of its own.
 
 
 class Fragment(NamedTuple):
@@ -42,6 +43,23 @@ class CoalescedAllReduce:
         all_reduce(self.buffer, self.group).wait()
         if not self.in_place:
             torch._foreach_copy_(self.views, self.parts)
+
+
+def all_reduce_each(views: Iterable[Tensor], group: Group, device: torch.device) -> None:
+    """All-reduces flat tensors in place. Small ones share a collective, through a buffer of bounded size."""
+    small: list[Tensor] = []
+    elements = 0
+    for view in views:
+        if view.numel() >= COALESCED_ELEMENTS:
+            CoalescedAllReduce([view], group, device).run()
+            continue
+        small.append(view)
+        elements += view.numel()
+        if elements >= COALESCED_ELEMENTS:
+            CoalescedAllReduce(small, group, device).run()
+            small, elements = [], 0
+    if small:
+        CoalescedAllReduce(small, group, device).run()
 
 
 def _joined(views: list[Tensor]) -> Iterator[Tensor]:

@@ -1,5 +1,6 @@
 """The native back end: flat gradient buckets, all-reduced (ZeRO-0) or reduce-scattered (ZeRO-1) over DP x CP.
 
+Under hybrid sharding a bucket is reduce-scattered inside its ZeRO group, and each shard then all-reduced across groups.
 The reductions overlap the last backward pass, and ZeRO-1's all-gathers overlap the next forward pass. The host never
 waits for the device.
 """
@@ -27,11 +28,11 @@ class FlatBucket:
     def __init__(self, bucket: Bucket, config: BackendConfig) -> None:
         self.layout = bucket
         self.specs = config.specs
-        self.group = config.mesh.group(*bucket.reduce_over)
-        self.sharded = bool(config.layout.zero_stage)
+        self.owns = config.owns
+        self.group, self.replicas, _ = config.zero_groups(bucket.reduce_over)
         self.optimizer = optimizer_for(bucket.optimizer_group, config.optimizer)
-        size = bucket.size // self.group.size if self.sharded else bucket.size
-        start = self.group.rank * size if self.sharded else 0
+        size = bucket.size // self.group.size
+        start = self.group.rank * size
         self.shard = slice(start, start + size)
         self.weights = torch.zeros(bucket.size, dtype=config.dtype, device=config.mesh.device)
         self.gradients = torch.zeros_like(self.weights, dtype=torch.float32)
@@ -53,19 +54,28 @@ class FlatBucket:
     def fragments(self, shard: Tensor) -> Iterator[Fragment]:
         """Cuts a tensor of the shard's size at the parameters' boundaries."""
         first = self.shard.start
-        owned = self.sharded or self.group.rank == 0
         for name, start in self.layout.starts.items():
+            spec = self.specs[name]
             low = max(start, first)
-            high = min(start + self.specs[name].numel, self.shard.stop)
+            high = min(start + spec.numel, self.shard.stop)
             if low < high:
-                yield Fragment(self.specs[name], low - start, shard[low - first : high - first], owned)
+                yield Fragment(spec, low - start, shard[low - first : high - first], self.owns(spec))
 
     def start_reduction(self) -> None:
         self.wait()
-        if self.sharded:
+        if self.group.size > 1:
             self.pending = reduce_scatter(self.gradients, self.group, self.gradient_shard)
         else:
-            self.pending = all_reduce(self.gradients, self.group)
+            self.pending = all_reduce(self.gradients, self.replicas)
+
+    @property
+    def reduces_twice(self) -> bool:
+        return self.group.size > 1 and self.replicas.size > 1
+
+    def start_reduction_across_groups(self) -> None:
+        """The second step of a bucket that `reduces_twice`. It waits for the first."""
+        self.wait()
+        self.pending = all_reduce(self.gradient_shard, self.replicas)
 
     def step(self, lr: float, number: Tensor, scale: GradScale) -> None:
         """Updates this rank's shard of the weights, starts to share it, and clears the gradients."""
@@ -87,7 +97,7 @@ class FlatBucket:
             self.cast_shard.copy_(self.master)
 
     def start_all_gather(self) -> None:
-        if self.sharded:
+        if self.group.size > 1:
             self.pending = all_gather(self.weights[self.shard], self.group, self.weights)
 
     def wait(self) -> None:
@@ -124,6 +134,7 @@ class NativeBackend(Backend):
         # A single replica has no gradient reduction to start during the backward pass.
         self.watches_backward = config.mesh.dp_cp.size > 1
         self.unreduced = list(self.buckets)
+        self.half_reduced: list[FlatBucket] = []  # Buckets whose all-reduce across ZeRO groups has yet to start.
         self.finishing: list[str] = []  # The units whose last backward pass of this step is running.
         self.finished: set[str] = set()
         self.module = config.build_module(self)
@@ -143,12 +154,23 @@ class NativeBackend(Backend):
 
     def _start_reductions(self, finished_unit: str) -> None:
         """Reduces the buckets that are complete, strictly from the last to the first: all ranks need one order."""
+        if finished_unit in self.finished:
+            return
         self.finished.add(finished_unit)
+        self._reduce_across_groups()
         while self.unreduced and self.unreduced[-1].layout.units <= self.finished:
             bucket = self.unreduced.pop()
             if bucket.layout.optimizer_group == VECTORS:
                 self._move_vector_gradients()
             bucket.start_reduction()
+            if bucket.reduces_twice:
+                self.half_reduced.append(bucket)
+
+    def _reduce_across_groups(self) -> None:
+        """Follows up the reduce-scatters that began a unit ago, so that waiting for them rarely stalls the device."""
+        for bucket in self.half_reduced:
+            bucket.start_reduction_across_groups()
+        self.half_reduced.clear()
 
     def _move_vector_gradients(self) -> None:
         """Adds the vectors' gradients from autograd to their buffers in one call, which costs less than a hook each."""
@@ -178,6 +200,7 @@ class NativeBackend(Backend):
     @torch.no_grad()
     def step(self, lr: float, loss_scale: float) -> Tensor:
         assert not self.unreduced, "a stage had no last backward pass"
+        self._reduce_across_groups()
         self._wait()
         norm, scale = self.grad_sync.finalize(loss_scale, self.config.optimizer.clip_grad)
         self.steps += 1 - scale.found_inf

@@ -66,6 +66,10 @@ def table_of(plans: list[Plan], given: Mapping[str, Any]) -> str:
     if problem.config.num_experts:
         for row, ep in zip(rows, ["EP", *(plan.candidate.layout.ep for plan in plans)], strict=True):
             row.insert(rows[0].index("DP") + 1, str(ep))
+    if any(plan.candidate.layout.hybrid for plan in plans):
+        groups = [str(plan.candidate.layout.shards) if plan.candidate.zero else "-" for plan in plans]
+        for row, group in zip(rows, ["group", *groups], strict=True):
+            row.insert(rows[0].index("ZeRO") + 1, group)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         f"{parameter_count(problem.config):,} parameters, {problem.settings.training.global_batch_size} x "

@@ -58,7 +58,7 @@ class Candidate:
 
     @property
     def replicas(self) -> int:
-        """The size of the DP x CP group, which ZeRO shards over."""
+        """The size of the DP x CP group. ZeRO shards over `layout.shards` of its ranks."""
         return self.layout.dp * self.layout.cp
 
     @property
@@ -129,7 +129,7 @@ class Candidate:
     def shard(self, rank: int) -> float:
         """The parameters of a pipeline rank that one rank keeps state for under ZeRO."""
         spread = self.spread_parameters(rank)
-        return (self.parameters(rank) - spread) / self.replicas + spread / self.layout.edp
+        return (self.parameters(rank) - spread) / self.layout.shards + spread / self.layout.expert_shards
 
     def extreme_ranks(self) -> list[int]:
         """The pipeline ranks that may need the most memory: of those with the same layers, the first and the last."""
@@ -142,6 +142,7 @@ class Candidate:
     def choices(self) -> dict[str, Any]:
         """The flags that select this candidate, without those that would only repeat a default."""
         layout = self.layout
+        counts_groups = self.problem.settings.layout.num_distributed_optimizer_instances
         values = {
             "tp": layout.tp,
             "pp": layout.pp,
@@ -152,6 +153,7 @@ class Candidate:
             "pipeline_schedule": self.schedule if layout.pp > 1 else None,
             "pipeline_chunks": self.chunks if self.schedule == "interleaved" else None,
             "zero_stage": self.zero,
+            "zero_group_size": layout.shards if layout.hybrid and not counts_groups else None,
             "micro_batch_size": self.micro_batch_size,
             "checkpoint_activations": (self.recompute == "full" and not self.problem.settings.speed.recompute) or None,
             "recompute_granularity": "selective" if self.recompute == "selective" else None,

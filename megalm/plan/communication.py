@@ -90,10 +90,33 @@ def overlaps_reduction(candidate: Candidate) -> bool:
     return candidate.problem.machine.gpu and (candidate.zero == 3 or (candidate.zero == 2 and candidate.layout.pp == 1))
 
 
+def overlaps_reduction_across_groups(candidate: Candidate) -> bool:
+    """Whether the last backward pass goes on while hybrid sharding all-reduces the shards."""
+    if not candidate.deepspeed:
+        return True
+    if candidate.problem.settings.layout.offload_optimizer:
+        return False
+    return candidate.zero == 3 or (candidate.zero == 2 and candidate.problem.machine.itemsize < 4)
+
+
+def reduction_across_groups(candidate: Candidate, rank: int) -> float:
+    """The seconds of hybrid sharding's one all-reduce of a pipeline rank's gradient shards."""
+    layout, seconds = candidate.layout, candidate.problem.machine.seconds
+    if not layout.hybrid:
+        return 0.0
+    expert_bytes = 4 * candidate.spread_parameters(rank) / layout.expert_shards
+    other_bytes = 4 * candidate.shard(rank) - expert_bytes
+    total = seconds("all_reduce", other_bytes, candidate.replicas // layout.shards, layout.tp * layout.shards)
+    if expert_bytes:
+        copies = layout.edp // layout.expert_shards
+        total += seconds("all_reduce", expert_bytes, copies, layout.ep * layout.expert_shards)
+    return total
+
+
 def gradient_reduction(candidate: Candidate) -> str:
-    """The collective whose traffic the reduction over DP x CP has."""
+    """The collective whose traffic the reduction inside a ZeRO group has. At stage 0 that is all of DP x CP."""
     if candidate.deepspeed and candidate.zero in (1, 2):
-        scatters = deepspeed_reduces_to_owners(candidate.replicas, overlaps_reduction(candidate))
+        scatters = deepspeed_reduces_to_owners(candidate.layout.shards)
     else:
         scatters = candidate.zero > 0
     return "reduce_scatter" if scatters else "all_reduce"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megalm.errors import UserError
 from megalm.metrics.devices import Gpu, known_gpus
@@ -76,7 +76,24 @@ def machine_of(gpu: Gpu, itemsize: int, per_node: int) -> Machine:
         bandwidth=gpu.memory_tbs * 1e12 * BANDWIDTH_EFFICIENCY,
         launch=LAUNCH_SECONDS,
         latency=LATENCY,
-        links={name: gpu.link_gbs * 1e9 * BANDWIDTH_EFFICIENCY / passes for name, passes in PASSES.items()},
-        network=gpu.network_gbs * 1e9 * BANDWIDTH_EFFICIENCY,
+        links=_links(gpu.link_gbs),
+        network=_achieved(gpu.network_gbs),
         per_node=per_node,
     )
+
+
+def with_bandwidths(machine: Machine, link_gbs: float | None, network_gbs: float | None, per_node: int) -> Machine:
+    """Replaces the rated bandwidths inside and between nodes. A measured machine has nodes only with the second."""
+    if link_gbs:
+        machine = replace(machine, links=_links(link_gbs))
+    if network_gbs:
+        machine = replace(machine, network=_achieved(network_gbs), per_node=per_node)
+    return machine
+
+
+def _links(rated_gbs: float) -> dict[str, float]:
+    return {name: _achieved(rated_gbs) / passes for name, passes in PASSES.items()}
+
+
+def _achieved(rated_gbs: float) -> float:
+    return rated_gbs * 1e9 * BANDWIDTH_EFFICIENCY

@@ -80,7 +80,7 @@ def _zero_buffers(candidate: Candidate, rank: int) -> ZeroBuffers:
     largest = max(bucket, table, *(kind.largest_parameter for kind in candidate.layer_kinds))
     if candidate.zero == 3:  # Prefetching runs further and further ahead, up to its limit.
         return ZeroBuffers(always=4 * bucket, gathered=size * min(full, 3 * max(layer, table)), reducing=8 * largest)
-    shard = full / candidate.replicas if candidate.zero else full
+    shard = full / candidate.layout.shards if candidate.zero else full
     reducing = size * bucket * (2 if machine.gpu else 1) + (4 * largest if size < 4 else 0)
     if candidate.zero == 2:
         return ZeroBuffers(reducing=reducing + (4 * shard if size == 4 else 0))

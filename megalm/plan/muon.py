@@ -26,7 +26,7 @@ def hidden_share(candidate: Candidate, rank: int) -> float:
     layers = candidate.layer_parameters(rank)
     if not (candidate.zero and candidate.spread_parameters(rank)):
         return layers / candidate.parameters(rank)
-    return 1 - (candidate.parameters(rank) - layers) / candidate.replicas / candidate.shard(rank)
+    return 1 - (candidate.parameters(rank) - layers) / candidate.layout.shards / candidate.shard(rank)
 
 
 def buffer_bytes(candidate: Candidate, rank: int) -> float:
@@ -51,7 +51,7 @@ def step_seconds(candidate: Candidate) -> float:
         owned, _ = _owned(candidate, rank)
         moved = machine.itemsize * owned.elements * (2 if candidate.zero else 1 + candidate.replicas)
         iterations = problem.settings.optimizer.muon.muon_num_ns_steps * owned.flops / machine.matmul
-        seconds.append(iterations + machine.seconds("all_to_all", moved, layout.world // layout.pp, 1))
+        seconds.append(iterations + machine.seconds("all_to_all", moved, layout.tp * layout.shards, 1))
     return max(seconds)
 
 
@@ -63,7 +63,7 @@ def _owned(candidate: Candidate, rank: int) -> tuple[_Work, _Work]:
         (count, *_layer_work(kind.spec)) for count, kind in zip(counts, candidate.layer_kinds, strict=True) if count
     ]
     largest = max(matrix for _, _, matrix in kinds)
-    ranks = candidate.layout.world // pp
+    ranks = candidate.layout.tp * candidate.layout.shards  # Each ZeRO group orthogonalises every matrix.
     elements = sum(count * layer.elements for count, layer, _ in kinds) / ranks
     flops = sum(count * layer.flops for count, layer, _ in kinds) / ranks
     return _Work(max(elements, largest.elements), max(flops, largest.flops)), largest

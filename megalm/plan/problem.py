@@ -21,7 +21,7 @@ from megalm.launch.start import launch
 from megalm.metrics.devices import recognise
 from megalm.models.config import ModelConfig
 from megalm.plan.config import PlanFlags
-from megalm.plan.machine import Machine, find_gpu, machine_of
+from megalm.plan.machine import Machine, find_gpu, machine_of, with_bandwidths
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tasks.pretrain.data import outline
 from megalm.tokenizer.resolve import resolve_tokenizer
@@ -62,7 +62,12 @@ def find_model(settings: PretrainSettings) -> tuple[ModelConfig, int, list[str]]
 
 
 def find_machine(flags: PlanFlags, run: RunFlags) -> tuple[Machine, int]:
-    """The machine that --device names, and its number of ranks."""
+    """The machine that --device and the bandwidth flags describe, and its number of ranks."""
+    machine, ranks = _named_machine(flags, run)
+    return with_bandwidths(machine, flags.intra_node_bandwidth, flags.inter_node_bandwidth, flags.gpus_per_node), ranks
+
+
+def _named_machine(flags: PlanFlags, run: RunFlags) -> tuple[Machine, int]:
     if flags.device.lower() in LOCAL:
         cpu = run.cpu or flags.device.lower() == "cpu"
         ranks = flags.gpus or (not cpu and len(find_gpus())) or usable_cores()

@@ -32,7 +32,7 @@ class Plan:
 def best_plans(problem: Problem, gpus: int, count: int) -> list[Plan]:
     """The fastest plan of each layout and schedule. Slower variants of those are added only if there are too few."""
     shapes = list(_shapes(problem, gpus))
-    plans = _fastest(shapes, count, lambda c: (replace(c.layout, sequence_parallel=False), c.schedule))
+    plans = _fastest(shapes, count, lambda c: (replace(c.layout, sequence_parallel=False, zero_group=None), c.schedule))
     if 0 < len(plans) < count:
         taken = [plan.candidate for plan in plans]
         others = [plan for plan in _fastest(shapes, count + len(plans), id) if plan.candidate not in taken]
@@ -109,7 +109,7 @@ def _fastest(shapes: list[Candidate], count: int, kind: Callable[[Candidate], Ha
 
 
 def _variants(shape: Candidate, quickest: bool = False) -> Iterator[Candidate]:
-    """The candidate with each ZeRO stage and each kind of activation checkpointing."""
+    """The candidate with each ZeRO stage and group size, and each kind of activation checkpointing."""
     problem = shape.problem
     speed, layout, given = problem.settings.speed, problem.settings.layout, problem.given
     least = 3 if layout.offload_parameters else int(layout.offload_optimizer)
@@ -122,9 +122,26 @@ def _variants(shape: Candidate, quickest: bool = False) -> Iterator[Candidate]:
     recomputes: list[str | None] = [None, "selective", "full"]
     if speed.recompute or speed.offload_activations or "checkpoint_activations" in given:
         recomputes = [speed.recompute or ("full" if speed.offload_activations else None)]
+    groups = _zero_groups(shape)
     if quickest:
-        zeros, recomputes = zeros[:2], recomputes[:1]
-    return (replace(shape, zero=zero, recompute=recompute) for zero in zeros for recompute in recomputes)
+        zeros, groups, recomputes = zeros[:2], groups[:2], recomputes[:1]
+    for zero in zeros:
+        for group in groups if zero else [None]:
+            grouped = replace(shape.layout, zero_group=group) if group else shape.layout
+            yield from (replace(shape, layout=grouped, zero=zero, recompute=recompute) for recompute in recomputes)
+
+
+def _zero_groups(shape: Candidate) -> list[int | None]:
+    """The ZeRO group sizes to try: all of DP x CP, and then the ranks of 1, 2, 4 or more nodes."""
+    flags, replicas = shape.problem.settings.layout, shape.replicas
+    # Validation refuses the candidates that a given value does not divide.
+    if flags.zero_group_size:
+        return [math.gcd(flags.zero_group_size, replicas)]
+    if flags.num_distributed_optimizer_instances:
+        return [replicas // math.gcd(flags.num_distributed_optimizer_instances, replicas)]
+    node = max(1, shape.problem.machine.per_node // shape.layout.tp)
+    sizes = (node << doublings for doublings in range(replicas.bit_length()))
+    return [None, *(size for size in sizes if 1 < size < replicas and replicas % size == 0)]
 
 
 def _shapes(problem: Problem, gpus: int) -> Iterator[Candidate]:

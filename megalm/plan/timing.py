@@ -13,6 +13,8 @@ from megalm.plan.communication import (
     gradient_reduction,
     layer_collectives,
     overlaps_reduction,
+    overlaps_reduction_across_groups,
+    reduction_across_groups,
     tp_collectives,
 )
 from megalm.plan.machine import COLLECTIVE_LAUNCH_SECONDS, HOST_LINK
@@ -130,7 +132,7 @@ def _embedding_and_head(candidate: Candidate) -> tuple[Passes, Passes]:
 
 
 def _dp_collective(candidate: Candidate, collective: str, size: float) -> float:
-    return candidate.problem.machine.seconds(collective, size, candidate.replicas, candidate.layout.tp)
+    return candidate.problem.machine.seconds(collective, size, candidate.layout.shards, candidate.layout.tp)
 
 
 def _with_zero(candidate: Candidate, passes: Passes, parameters: int) -> Passes:
@@ -140,7 +142,7 @@ def _with_zero(candidate: Candidate, passes: Passes, parameters: int) -> Passes:
     machine = candidate.problem.machine
     fetch = _dp_collective(candidate, "all_gather", machine.itemsize * parameters) * (candidate.zero > 2)
     if candidate.problem.settings.layout.offload_parameters and machine.gpu:
-        fetch += machine.itemsize * parameters / candidate.replicas / HOST_LINK
+        fetch += machine.itemsize * parameters / candidate.layout.shards / HOST_LINK
     reduce = _dp_collective(candidate, gradient_reduction(candidate), 4 * parameters)
     backward = passes.dgrad + passes.wgrad if overlaps_reduction(candidate) else 0.0
     hooks = 0.0 if machine.gpu else machine.launch * (candidate.zero - 1) * 4
@@ -160,7 +162,7 @@ def _optimizer_step(candidate: Candidate, costs: list[Passes]) -> float:
     spread = candidate.spread_parameters(0)
 
     def collective(name: str, itemsize: int) -> float:
-        experts = machine.seconds(name, itemsize * spread, layout.edp, layout.ep) if spread else 0.0
+        experts = machine.seconds(name, itemsize * spread, layout.expert_shards, layout.ep) if spread else 0.0
         return _dp_collective(candidate, name, itemsize * (parameters - spread)) + experts
 
     reduce = collective(gradient_reduction(candidate), 4) * (zero < 2)
@@ -170,8 +172,10 @@ def _optimizer_step(candidate: Candidate, costs: list[Passes]) -> float:
     if problem.settings.layout.offload_optimizer and machine.gpu:
         trips = candidate.micro_batches if zero > 1 else 1
         seconds += own * (ADAM_BYTES / HOST_ADAM_BANDWIDTH + (4 * trips + machine.itemsize) / HOST_LINK)
-    backward = sum(cost.dgrad + cost.wgrad for cost in own_stages) if overlaps_reduction(candidate) else 0.0
-    seconds += exposed(candidate, backward, reduce)
+    backward = sum(cost.dgrad + cost.wgrad for cost in own_stages)
+    seconds += exposed(candidate, backward if overlaps_reduction(candidate) else 0.0, reduce)
+    cover = max(backward - reduce, 0.0) if overlaps_reduction_across_groups(candidate) else 0.0
+    seconds += exposed(candidate, cover, reduction_across_groups(candidate, 0))
     seconds += (
         all_gather if candidate.deepspeed else exposed(candidate, sum(cost.forward for cost in own_stages), all_gather)
     )

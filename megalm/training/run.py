@@ -62,7 +62,7 @@ class Run(Generic[S, D]):
     def layout(self) -> Layout:
         flags = self.settings.layout
         layout = Layout(flags.tp, flags.cp, flags.dp or 1, flags.pp, flags.sequence_parallel and flags.tp > 1, flags.ep)
-        return replace(layout, ring=ring_size(flags, self.config, self.seq_length))
+        return replace(layout, ring=ring_size(flags, self.config, self.seq_length), zero_group=flags.zero_group_size)
 
     @property
     def micro_batch_size(self) -> int:

@@ -39,7 +39,8 @@ def mesh_for(run: Run, device: torch.device) -> Mesh:
 
 def warm_up_for(run: Run, mesh: Mesh) -> None:
     circular = len(run.settings.layout.pipeline_layers) > run.layout.pp
-    warm_up(mesh, tied=run.config.tied, circular=circular, muon=run.settings.optimizer.optimizer == "muon")
+    muon = run.settings.optimizer.optimizer == "muon"
+    warm_up(mesh, tied=run.config.tied, circular=circular, muon=muon, sparse=bool(run.config.num_experts))
 
 
 def _timeout(run: Run) -> timedelta:

@@ -153,7 +153,8 @@ def compare(device: torch.device, run: Run[VerifySettings, Trial]) -> None:
         sizes += f", {layout.cp_strategy}" if layout.cp > 1 else ""
         sizes += f", EP {layout.ep}" if layout.ep > 1 else ""
         precision = str(model.dtype).removeprefix("torch.")
-        title = f"{sizes}, ZeRO {settings.layout.zero_stage}, {precision} on {device.type}, against one process:"
+        zero = f"ZeRO {settings.layout.zero_stage}" + (f" in groups of {layout.shards}" if layout.hybrid else "")
+        title = f"{sizes}, {zero}, {precision} on {device.type}, against one process:"
         print(*run.notices, *model.notices, title, sep="\n", flush=True)
         start = unsharded_start(run, run.data.weights, device, model.dtype)
         faults += [f"the initial value of {name} differs" for name in start if not start[name].equal(weights[name])]

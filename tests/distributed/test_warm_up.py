@@ -50,6 +50,8 @@ def warmed_and_used(job):
         f"--pp 3 --pipeline-schedule interleaved --global-batch-size 3 --micro-batch-size 1 {TIED}",
         pytest.param("--tp 2 --pp 2 --dp 2 --optimizer muon", marks=pytest.mark.slow),
         pytest.param("--tp 2 --dp 2 --ep 2 --num-experts 4 --optimizer muon", marks=pytest.mark.slow),
+        pytest.param("--tp 2 --dp 4 --zero-group-size 2 --optimizer muon", marks=pytest.mark.slow),
+        pytest.param("--dp 8 --ep 2 --num-experts 4 --zero-group-size 4", marks=pytest.mark.slow),
         pytest.param("--pp 3", marks=pytest.mark.slow),
         pytest.param("--tp 4 --num-query-groups 2 --dp 2 --sequence-parallel", marks=pytest.mark.slow),
         pytest.param("--tp 2 --cp 2 --dp 2 --zero-stage 0", marks=pytest.mark.slow),

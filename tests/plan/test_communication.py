@@ -67,3 +67,12 @@ def test_deepspeed_moves_what_the_planner_counts(flags, passes):
     job = job_of(f"--num-layers 2 --hidden-size 32 --num-attention-heads 4 --vocab-size 211 {flags}")
     assert PASSES[gradient_reduction(candidate_of(job, replace(H100, gpu=False)))] == passes
     assert on_ranks(job, gradient_traffic)[0] == pytest.approx(passes, rel=0.01)
+
+
+@pytest.mark.slow
+def test_overlap_comm_adds_no_traffic(tmp_path):
+    pytest.importorskip("deepspeed")
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2, "overlap_comm": true}}')
+    model = "--num-layers 2 --hidden-size 32 --num-attention-heads 4 --vocab-size 211"
+    job = job_of(f"{model} --dp 4 --deepspeed-config {tmp_path}/ds.json")
+    assert on_ranks(job, gradient_traffic)[0] == pytest.approx(1, rel=0.01)

@@ -14,6 +14,7 @@ from megalm.distributed.pipeline.simulator import simulate
 from megalm.metrics.devices import recognise
 from megalm.plan.candidate import Problem
 from megalm.plan.config import PlanSettings
+from megalm.plan.machine import BANDWIDTH_EFFICIENCY
 from megalm.plan.memory import _fullest_passes
 from megalm.plan.problem import find_machine, find_model
 from megalm.plan.search import best_plans, every_candidate, plan_of
@@ -71,6 +72,8 @@ def test_every_plan_for_405b_is_valid_and_keeps_the_batch(plan):
         "--pipeline-schedule zero-bubble --micro-batch-size 1",
         "--pipeline-layers 10 8 8 6",
         "--zero-stage 3 --no-checkpoint-activations",
+        "--zero-group-size 4",
+        "--num-distributed-optimizer-instances 2",
         "--offload-optimizer --offload-activations",
         "--rampup-batch-size 2 2 100 --compile --fp16",
     ],
@@ -79,6 +82,22 @@ def test_given_flags_stay(plan, fixed):
     given = given_values(fixed.split())
     for record in plan(f"{LLAMA_7B} {fixed} --gpus 8 --device a100 --json"):
         assert given_values(record["flags"]).items() >= given.items() and job_for(record, 8).layout.world == 8
+
+
+def test_a_slow_network_makes_zero_3_shard_inside_a_node(plan):
+    cluster = LLAMA_7B + "--gpus 32 --device H100 --tp 1 --pp 1 --cp 1 --zero-stage 3 --global-batch-size 512 --top 1 "
+    cluster += "--micro-batch-size 1 "
+    slow = cluster + "--inter-node-bandwidth 2 "
+    (hybrid,), (flat,) = plan(slow + "--json"), plan(slow + "--json --num-distributed-optimizer-instances 1")
+    assert job_for(hybrid, 32).layout.shards == 8 and job_for(flat, 32).layout.shards == 32
+    assert hybrid["step_time"] < flat["step_time"] / 2
+    assert hybrid["memory_bytes"]["optimizer"] == pytest.approx(4 * flat["memory_bytes"]["optimizer"])
+    assert re.search(r"ZeRO +group .*\n( +\d+){4} +3 +8 ", plan(slow))
+    assert plan(slow + "--json --intra-node-bandwidth 10")[0]["step_time"] > hybrid["step_time"]
+    # Once the network is the limit, a step pays for one all-reduce of a rank's fp32 shard over the four nodes.
+    times = [plan(f"{cluster} --json --zero-group-size 8 --inter-node-bandwidth {rate}")[0] for rate in (0.1, 0.05)]
+    sent = 2 * (1 - 1 / 4) * hybrid["memory_bytes"]["gradients"]
+    assert times[1]["step_time"] - times[0]["step_time"] == pytest.approx(sent / (0.1e9 * BANDWIDTH_EFFICIENCY))
 
 
 def test_the_command_is_quoted_and_only_a_config_is_read(plan, tmp_path):
@@ -116,6 +135,7 @@ def test_when_nothing_fits_it_names_a_number_of_gpus_that_does(plan):
         ("--device H100", "needs --gpus"),
         ("--gpus 8 --device V100 --bf16", "no bf16"),
         ("--gpus 6 --device H100 --tp 3", "--tp 3 does not divide"),
+        ("--gpus 8 --device H100 --zero-group-size 3", "--zero-group-size 3 does not divide"),
         ("--gpus 37 --device H100", "not a multiple of 37 replicas"),
         ("--gpus 8 --device H100 --zero-stage 2 --pipeline-schedule zero-bubble", "cannot defer"),
     ],
@@ -124,8 +144,9 @@ def test_refusals(plan, flags, message):
     assert message in plan(LLAMA_7B + flags, 2)
 
 
-def test_the_search_finds_what_trying_everything_does():
-    words = f"{LLAMA_7B} --num-layers 9 --global-batch-size 12 --gpus 4 --device V100 --fp16".split()
+@pytest.mark.parametrize("nodes", ["", "--gpus-per-node 2 --inter-node-bandwidth 1 --tp 1 --pp 1"])
+def test_the_search_finds_what_trying_everything_does(nodes):
+    words = f"{LLAMA_7B} --num-layers 9 --global-batch-size 12 --gpus 4 --device V100 --fp16 {nodes}".split()
     settings = parse(PlanSettings, words, "plan", "")
     machine, _ = find_machine(settings.plan, settings.training)
     problem = Problem(settings, frozenset(given_values(words)), *find_model(settings)[:2], machine)

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from megalm.data.batch import pack
 from megalm.data.example import Example
 from megalm.distributed.sharding import WEIGHT, TensorShard
 from megalm.models.spec import global_shapes
+from megalm.optim import buckets
 from megalm.optim.optimizers import EXP_AVG, EXP_AVG_SQ, MOMENTUM
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tasks.pretrain.data import outline, prepare
@@ -136,7 +138,42 @@ def _steps(job, examples, loss_scale):
 def run_steps(flags, examples, loss_scale=1.0, **options):
     """One step at a constant rate for each global batch in `examples`."""
     job = job_of(flags)
-    losses, norms, first, last = zip(*on_ranks(job, _steps, examples, loss_scale, **options), strict=True)
+    return _result(job, on_ranks(job, _steps, examples, loss_scale, **options))
+
+
+def _steps_of_each(jobs, examples, loss_scale):
+    buckets.BUCKET_ELEMENTS = 1 << 12  # A tiny model then has several buckets, as a real one does.
+    outcomes = []
+    for flags, job in jobs.items():
+        with _naming(flags):
+            outcomes.append(_steps(job, examples, loss_scale))
+    return outcomes
+
+
+def run_each(runs, examples, loss_scale=1.0, **options):
+    """{flags: what `run_steps` gives}, from one launch. All the runs must have the same number of ranks."""
+    jobs = {flags: job_of(flags) for flags in runs}
+    (world,) = {job.layout.world for job in jobs.values()}
+    preload = ("deepspeed",) if any(job.settings.layout.deepspeed for job in jobs.values()) else ()
+    by_rank = run_ranks(world, _steps_of_each, jobs, examples, loss_scale, preload=preload, **options)
+    results = {}
+    for flags, outcomes in zip(jobs, zip(*by_rank, strict=True), strict=True):
+        with _naming(flags):
+            results[flags] = _result(jobs[flags], outcomes)
+    return results
+
+
+@contextmanager
+def _naming(flags):
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"The flags: {flags}")
+        raise
+
+
+def _result(job, outcomes):
+    losses, norms, first, last = zip(*outcomes, strict=True)
     assert all(other == losses[0] for other in losses) and all(
         np.array_equal(o, norms[0], equal_nan=True) for o in norms
     )

@@ -52,6 +52,8 @@ def test_the_plain_model_is_transformers(family, rope, tmp_path):
         ),
         "--pp 2 --fp16 --initial-loss-scale 1e7",
         pytest.param("--arch llama --dp 2 --deepspeed --zero-stage 3", marks=pytest.mark.slow),
+        pytest.param("--arch llama --dp 4 --zero-group-size 2", marks=pytest.mark.slow),
+        pytest.param("--cp 2 --dp 2 --deepspeed --zero-stage 3 --zero-group-size 2", marks=pytest.mark.slow),
     ],
 )
 def test_sound_layouts_agree(flags):

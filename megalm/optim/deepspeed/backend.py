@@ -1,4 +1,4 @@
-"""The DeepSpeed back end. DeepSpeed reduces over DP x CP, shards and offloads; megalm finalises and updates."""
+"""The DeepSpeed back end. DeepSpeed reduces, shards and offloads in one ZeRO group; megalm finalises and updates."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,13 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megalm.distributed.collectives import Pending, all_reduce
 from megalm.distributed.main_grad import WgradWork
-from megalm.distributed.mesh import Group
-from megalm.distributed.sharding import WEIGHT
+from megalm.distributed.sharding import VECTORS, WEIGHT
 from megalm.optim.backend import Backend, BackendConfig, as_scalar
 from megalm.optim.deepspeed.engine import DataParallelUnit, deepspeed_config, initialize_deepspeed, start_engine
-from megalm.optim.deepspeed.partitions import Gatherer, GroupPartitions, ParameterPartitions, Units, stage3_partitions
-from megalm.optim.grad_sync import CoalescedAllReduce, Fragment, GradSync
+from megalm.optim.deepspeed.partitions import (
+    Gatherer,
+    GroupPartitions,
+    ParameterPartitions,
+    Partition,
+    Units,
+    stage3_partitions,
+)
+from megalm.optim.grad_sync import Fragment, GradSync, all_reduce_each
 from megalm.optim.muon.update import ShardedMuon
 from megalm.optim.optimizers import (
     EXP_AVG,
@@ -34,7 +41,7 @@ class DeepSpeedWeights(Backend):
     def __init__(self, config: BackendConfig, optimizer: "type[_OptimizerAdapter] | None" = None) -> None:
         assert config.mesh.ep.size == 1, "DeepSpeed would shard different experts as if they were one"
         self.stage = config.layout.zero_stage
-        self.zero_group = config.mesh.dp_cp if self.stage else Group()
+        self.zero_group, self.replicas, _ = config.zero_groups()
         options = deepspeed_config(config)
         with initialize_deepspeed(config.mesh.device, self.zero_group) as mpu:
             super().__init__(config, dict(_zero_parameters(config, options, mpu)))
@@ -97,7 +104,11 @@ class DeepSpeedWeights(Backend):
         frozen = [parameter for parameter in self.parameters.values() if not parameter.requires_grad]
         for part in stage3_partitions(frozen, self.zero_group.rank):
             flat = part.parameter.ds_tensor[: part.size]  # type: ignore[attr-defined]
-            yield WEIGHT, Fragment(self.specs[part.parameter], part.start, flat, owned=True)
+            yield WEIGHT, self._fragment(part, flat)
+
+    def _fragment(self, part: Partition, flat: Tensor) -> Fragment:
+        spec = self.specs[part.parameter]
+        return Fragment(spec, part.start, flat, self.config.owns(spec))
 
 
 def _zero_parameters(config: BackendConfig, options: dict[str, Any], mpu: DataParallelUnit) -> Iterator[Any]:
@@ -151,11 +162,15 @@ class DeepSpeedBackend(DeepSpeedWeights):
         super().__init__(config, _OptimizerAdapter)
         zero = self.engine.optimizer
         self.optimizer = zero.optimizer
-        self.owned = bool(self.stage) or config.mesh.dp_cp.rank == 0
         self.partitions = (ParameterPartitions if self.stage == 3 else GroupPartitions)(zero, self.zero_group.rank)
         # DeepSpeed's own norm counts a parameter whole or not at all, but a fused QKV may hold copies of KV heads.
         self.partitions.replace_norm(self._finalize_gradients)
         zero.check_overflow = lambda *_, **__: None  # A non-finite norm already tells every rank.
+        self.finishing: list[str] = []  # The units whose last backward pass of this step is running.
+        self.across_groups: dict[str, Pending] = {}  # The all-reduces over `replicas` that are under way, by tensor.
+        # Stage 1 reduces only after the last pass, and offloaded gradients are complete only then.
+        if self.replicas.size > 1 and self.stage > 1 and not config.layout.offload_optimizer:
+            self.partitions.after_each_reduction(self._start_reduction_across_groups)
         for master, group in zip(self.partitions.masters, self.partitions.group_numbers, strict=True):
             rule = self.optimizer.param_groups[group]["rule"]
             self.optimizer.state[master] = {name: torch.zeros_like(master) for name in rule.state_names}
@@ -172,10 +187,19 @@ class DeepSpeedBackend(DeepSpeedWeights):
 
     def backward(self, output: Tensor, grad: Tensor | None, finished: list[str], defer: bool) -> list[WgradWork]:
         assert not defer, "ZeRO needs each weight's gradient within the backward pass"
+        self.finishing = finished
         self.engine.backward(as_scalar(output, grad), scale_wrt_gas=False)
+        self.finishing = []
         if self.gatherer:
             self.gatherer.end_backward()
         return []
+
+    def _start_reduction_across_groups(self, parameter: nn.Parameter, gradient: Tensor) -> None:
+        """Sends a matrix's gradient on as soon as its ZeRO group has the step's sum. Vectors go together at the end."""
+        spec = self.specs[parameter]
+        if spec.unit in self.finishing and spec.param.optimizer_group != VECTORS:
+            assert spec.param.name not in self.across_groups, "DeepSpeed reduced a gradient twice in one pass"
+            self.across_groups[spec.param.name] = all_reduce(gradient, self.replicas)
 
     def step(self, lr: float, loss_scale: float) -> Tensor:
         self.optimizer.lr = lr
@@ -190,9 +214,11 @@ class DeepSpeedBackend(DeepSpeedWeights):
         if self.config.layout.offload_optimizer and mesh.device.type == "cuda":
             torch.cuda.synchronize(mesh.device)  # The gradients' copies to the host may still be running.
         gradients = list(self._gradients())
-        if not self.stage:  # At stage 0 DeepSpeed sees a group of one rank, and so has reduced nothing.
-            for gradient in gradients:
-                CoalescedAllReduce([gradient.flat], mesh.dp_cp, mesh.device).run()
+        if self.replicas.size > 1:  # DeepSpeed has reduced inside its group, which at stage 0 is this rank alone.
+            unsent = (part.flat for part in gradients if part.spec.param.name not in self.across_groups)
+            all_reduce_each(unsent, self.replicas, mesh.device)
+            while self.across_groups:
+                self.across_groups.popitem()[1].wait()
         clip = self.config.optimizer.clip_grad
         self.norm, self.optimizer.scale = GradSync(gradients, mesh).finalize(self.loss_scale, clip)
         self.optimizer.steps += 1 - self.optimizer.scale.found_inf
@@ -209,14 +235,14 @@ class DeepSpeedBackend(DeepSpeedWeights):
                 else:
                     flat = self.partitions.gradients(number)[place].view(-1).narrow(0, 0, part.size)
                 if part.size:
-                    yield Fragment(self.specs[part.parameter], part.start, flat, self.owned)
+                    yield self._fragment(part, flat)
 
     def _fragments(self) -> Iterator[tuple[str, Fragment]]:
         yield from super()._fragments()
         for master, parts in self.partitions.by_master():
             for kind, tensor in {WEIGHT: master, **self.optimizer.state[master]}.items():
                 for part in parts:
-                    yield kind, Fragment(self.specs[part.parameter], part.start, part.of(tensor), self.owned)
+                    yield kind, self._fragment(part, part.of(tensor))
 
     def optimizer_step(self) -> int:
         return int(self.optimizer.steps)

@@ -158,6 +158,8 @@ def _zero_section(config: BackendConfig) -> dict[str, Any]:
     # Stage 1 reduces once, at the end. Stage 2's overlap waits for the whole device after each backward pass, and so
     # for a pipeline's pending transfers, which may themselves be waiting for this rank.
     zero["overlap_comm"] &= stage == 3 or (stage == 2 and layout.pp == 1)
-    to_owners = deepspeed_reduces_to_owners(config.mesh.dp_cp.size, zero["overlap_comm"])
+    to_owners = deepspeed_reduces_to_owners(config.mesh.layout.shards)
     zero.setdefault("use_multi_rank_bucket_allreduce", not to_owners)
+    # Otherwise one rank has the first layers, and none of its all-reduce across groups overlaps the backward pass.
+    zero.setdefault("round_robin_gradients", stage == 2 and config.mesh.layout.hybrid)
     return zero

@@ -5,6 +5,7 @@ would split a compiled layer, gather again for each MLP tile and each recomputat
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -29,6 +30,7 @@ class _Partitions:
     masters: list[Tensor]  # This rank's flat fp32 shards.
     parts: list[list[Partition]]  # What each master shard holds.
     group_numbers: list[int]  # Each master shard's parameter group.
+    reduce_buckets: str  # The name of the method that reduces the gradients in DeepSpeed's buckets.
 
     def by_master(self) -> Iterator[tuple[Tensor, list[Partition]]]:
         return zip(self.masters, self.parts, strict=True)
@@ -37,15 +39,63 @@ class _Partitions:
         """A gradient for each of a master shard's parts, followed by padding. Not available under offload."""
         return self.zero.averaged_gradients[master]
 
+    def after_each_reduction(self, callback: Callable[[nn.Parameter, Tensor], None]) -> None:
+        """Has a backward pass call back with each parameter that it has reduced, and this rank's part of its gradient.
+
+        The part is the sum over this step's passes so far. The call is on the stream that computes that sum.
+        """
+        from deepspeed.accelerator import get_accelerator
+
+        reduce = getattr(self.zero, self.reduce_buckets)
+        places = {part.parameter: (number, part) for number, parts in enumerate(self.parts) for part in parts}
+
+        def reduce_and_call_back(*args: Any, **kwargs: Any) -> None:
+            before = self._in_buckets()
+            reduce(*args, **kwargs)
+            left = set(self._in_buckets())
+            with get_accelerator().stream(self._reduction_stream()):
+                for number, part in (places[each] for each in before if each in places and each not in left):
+                    if part.size and (gradient := self._accumulated(number, part)) is not None:
+                        callback(part.parameter, gradient)
+
+        setattr(self.zero, self.reduce_buckets, reduce_and_call_back)
+
+    def _in_buckets(self) -> list[nn.Parameter]:
+        """The parameters whose gradients wait to be reduced."""
+        raise NotImplementedError
+
+    def _reduction_stream(self) -> Any:
+        """The device stream of the reductions. None is the current one."""
+        raise NotImplementedError
+
+    def _accumulated(self, master: int, part: Partition) -> Tensor | None:
+        """The buffer that a part's reduced gradients are added to, or None if DeepSpeed adds them up only later."""
+        raise NotImplementedError
+
 
 class GroupPartitions(_Partitions):
     """Stages 1 and 2 flatten each parameter group, and cut the result into a shard for each rank."""
+
+    reduce_buckets = "reduce_ipg_grads"
 
     def __init__(self, zero: Any, rank: int) -> None:
         self.zero = zero
         self.masters = zero.single_partition_of_fp32_groups
         self.group_numbers = list(range(len(self.masters)))
         self.parts = [list(self._parts(number, rank)) for number in self.group_numbers]
+        if zero.overlap_comm and zero.contiguous_gradients:
+            zero.allreduce_and_copy = partial(self._reduce_without_waiting, zero.allreduce_and_copy)
+
+    def _reduce_without_waiting(self, reduce: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Reduces to an owner without `overlap_comm`'s wait for the whole device, which would undo the overlap.
+
+        That wait only lets DeepSpeed free gradients that are not contiguous. The reduction's stream is already current.
+        """
+        self.zero.overlap_comm = False
+        try:
+            reduce(*args, **kwargs)
+        finally:
+            self.zero.overlap_comm = True
 
     def _parts(self, group: int, rank: int) -> Iterator[Partition]:
         size = len(self.masters[group])
@@ -63,9 +113,23 @@ class GroupPartitions(_Partitions):
     def update_weights(self) -> None:
         self.zero.update_lp_params()
 
+    def _in_buckets(self) -> list[nn.Parameter]:
+        buckets = self.zero.ipg_buckets.values()
+        return [self.zero.bit16_groups[group][index] for bucket in buckets for group, index, _ in bucket.params]
+
+    def _reduction_stream(self) -> Any:
+        return self.zero.reduction_stream if self.zero.overlap_comm else None
+
+    def _accumulated(self, master: int, part: Partition) -> Tensor | None:
+        if not (self.zero.contiguous_gradients and self.zero._use_compact_grad_partition_buffer(master)):
+            return None  # An fp32 run has no such buffer.
+        return part.of(self.zero._get_compact_grad_partition_buffer(master).flat_partition)
+
 
 class ParameterPartitions(_Partitions):
     """Stage 3 cuts each parameter into a part for each rank, and flattens this rank's parts."""
+
+    reduce_buckets = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
 
     def __init__(self, zero: Any, rank: int) -> None:
         self.zero = zero
@@ -79,6 +143,16 @@ class ParameterPartitions(_Partitions):
     def update_weights(self) -> None:
         for number in range(len(self.masters)):
             self.zero._reassign_or_swap_out_partitioned_parameters(number)
+
+    def _in_buckets(self) -> list[nn.Parameter]:
+        return [parameter for bucket in self.zero.ipg_buckets.values() for parameter in bucket.params]
+
+    def _reduction_stream(self) -> Any:
+        return self.zero.reduce_and_partition_stream
+
+    def _accumulated(self, master: int, part: Partition) -> Tensor | None:
+        buffers = self.zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+        return buffers[part.parameter.ds_id][: part.size]  # type: ignore[attr-defined]
 
 
 def stage3_partitions(parameters: list[Any], rank: int) -> Iterator[Partition]:

@@ -51,10 +51,9 @@ class ShardedMuon:
         by_axes: dict[tuple[str, ...], list[ParamSpec]] = {}
         for spec in config.specs.values():
             if spec.param.trainable and optimizer_group(spec, config.optimizer.optimizer) == HIDDEN:
-                # The ranks along these axes hold the matrix's parts and copies. Under EP, experts have other axes.
-                axes = ("tp", *spec.param.reduce_over)
-                by_axes.setdefault(axes, []).extend(part.param for part in spec.slices)
-        self.groups = [self._plan(config, params, config.mesh.group(*axes)) for axes, params in by_axes.items()]
+                by_axes.setdefault(spec.param.reduce_over, []).extend(part.param for part in spec.slices)
+        # Under EP, experts have other holders. Each ZeRO group orthogonalises its own copy, so nothing leaves a group.
+        self.groups = [self._plan(config, params, config.zero_groups(axes).holders) for axes, params in by_axes.items()]
 
     def _plan(self, config: BackendConfig, params: list[ParamSpec], group: Group) -> _Matrices:
         numbers = {param.name: number for number, param in enumerate(params)}
@@ -62,7 +61,8 @@ class ShardedMuon:
         pieces, masters, factors = [], [], []
         for spec, start, flat, owned in (self.masters[index] for index in fragments):
             for part, (row, column), view in rectangles(spec, start, flat):
-                source = owned and spec.owns(part, config.mesh.tp.rank)
+                # Only at stage 0 are a shard's replicas among the holders.
+                source = (owned or bool(config.layout.zero_stage)) and spec.owns(part, config.mesh.tp.rank)
                 pieces.append(Piece(numbers[part.param.name], row, column, view.shape[0], view.shape[1], int(source)))
                 masters.append(view)
                 factors.append(self.rule.factor(part.param.shape))

@@ -107,6 +107,10 @@ def prepare(config: ScoreConfig, world: int | None) -> Run[Settings, Request]:
     layout = config.layout
     if layout.offload_optimizer or layout.zero_stage in (1, 2):
         raise UserError("scoring has no optimizer to offload or shard. Only --zero-stage 3 shards the weights.")
+    if (layout.zero_group_size or layout.num_distributed_optimizer_instances) and not (
+        layout.zero_stage == 3 or layout.offload_parameters or layout.deepspeed_config
+    ):
+        raise UserError("scoring has ZeRO groups only if it shards the weights. Add --zero-stage 3.")
     inputs = checked_inputs(config.input, config.read, Path(config.output).expanduser(), config.overwrite)
     settings = build_settings(Settings, flag_values(config))
     start = find_start(settings)

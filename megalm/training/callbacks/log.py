@@ -78,12 +78,13 @@ def _summary(task: Task, last_step: int) -> Iterator[str]:
 
     axes = {"TP": layout.tp, "PP": layout.pp, **({"CP": layout.cp} if layout.cp > 1 else {}), "DP": layout.dp}
     stages = "+".join(map(str, settings.layout.pipeline_layers))
+    groups = f" in groups of {layout.shards}" if layout.hybrid else ""
     details = {
         layout.cp_strategy: layout.cp > 1,
         f"EP {layout.ep}": layout.ep > 1,
         "sequence parallel": layout.sequence_parallel,
         f"{settings.layout.pipeline_schedule} with layers {stages}": layout.pp > 1,
-        f"ZeRO-{settings.layout.zero_stage}": settings.layout.zero_stage,
+        f"ZeRO-{settings.layout.zero_stage}{groups}": settings.layout.zero_stage,
         f"{settings.speed.recompute} recomputation": settings.speed.recompute,
     }
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
