@@ -23,11 +23,12 @@ from megalm.config.settings import Settings
 from megalm.distributed.environ import temporary_environ
 from megalm.errors import UserError
 from megalm.hub import CACHE_VARIABLE
-from megalm.launch.environment import launcher_ranks
+from megalm.launch.environment import launcher_nodes, launcher_ranks
 from megalm.launch.start import fail_together
 
 # FSDP's sharding strategies, in the order of torch's numeric codes, which start at 1.
 FSDP_STAGES = {"FULL_SHARD": 3, "SHARD_GRAD_OP": 2, "NO_SHARD": 0, "HYBRID_SHARD": 3, "HYBRID_SHARD_ZERO2": 2}
+ZERO_GROUP_FLAGS = {"zero_group_size", "num_distributed_optimizer_instances"}
 PRECISIONS = {"no": "fp32", "fp16": "fp16", "bf16": "bf16"}
 CHECKPOINTS, EXPORT, METRICS = "checkpoints", "huggingface", "metrics.jsonl"
 NEVER = 10**9  # As an interval this means only at the end, and as a number of batches it means all of them.
@@ -46,15 +47,30 @@ def global_batch(call: Call, each: int, sharing: int = 1) -> int:
     return each * world // sharing
 
 
-def fsdp_stage(call: Call, strategy: str | None = None) -> int:
-    """The ZeRO stage for a strategy's name, or else for FSDP_SHARDING_STRATEGY."""
+def fsdp_values(call: Call, strategy: str | None = None) -> Values:
+    """The ZeRO stage and group size for a strategy's name, or else for FSDP_SHARDING_STRATEGY."""
     typed = (strategy or os.environ.get("FSDP_SHARDING_STRATEGY") or "FULL_SHARD").upper().strip("_")
     name = {str(code): name for code, name in enumerate(FSDP_STAGES, 1)}.get(typed, typed)
     if name not in FSDP_STAGES:
         raise UserError(f"FSDP_SHARDING_STRATEGY cannot be {typed!r}. Use 1 to 5, or {', '.join(FSDP_STAGES)}.")
-    if name.startswith("HYBRID") and "zero_stage" not in call.native:
-        call.notes.append(f"FSDP's {name} becomes ZeRO stage {FSDP_STAGES[name]}, over all ranks and not each node's")
-    return FSDP_STAGES[name]
+    overridden = call.native.get("zero_stage") == 0 or call.native.keys() & ZERO_GROUP_FLAGS
+    hybrid = name.startswith("HYBRID") and not overridden
+    return {"zero_stage": FSDP_STAGES[name], "zero_group_size": _node_group(call, name) if hybrid else None}
+
+
+def _node_group(call: Call, strategy: str) -> int | None:
+    """The size of the largest ZeRO groups that each stay inside a node. None if one node holds all of DP x CP."""
+    ranks, nodes = launcher_ranks(), launcher_nodes()
+    if ranks is None:
+        return None
+    if nodes is None or ranks.world % nodes:
+        cause = f"{nodes} nodes cannot have equal shares of them" if nodes else "the launcher does not count its nodes"
+        call.notes.append(f"FSDP's {strategy} shards over all ranks, since {cause}. Give --zero-group-size")
+        return None
+    tp, pp = (call.native.get(axis, 1) for axis in ("tp", "pp"))
+    replicas = ranks.world // (tp * pp)
+    size = math.gcd(max(1, ranks.world // nodes // tp), replicas)
+    return size if size < replicas else None
 
 
 def accelerate_values(call: Call) -> Values:
@@ -64,7 +80,7 @@ def accelerate_values(call: Call) -> Values:
         raise UserError(f"accelerate's mixed_precision cannot be {precision}. Use {', '.join(PRECISIONS)}.")
     values: Values = {PRECISIONS[precision]: True, "clip_grad": 0}
     if _variable("USE_FSDP") == "true":
-        return values | {"zero_stage": fsdp_stage(call)}
+        return values | fsdp_values(call)
     if _variable("USE_DEEPSPEED") != "true":
         return values
     return values | {

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from megalm.compat.run import FSDP_STAGES, NEVER, fsdp_stage, global_batch, outputs_in, run_in
+from megalm.compat.run import FSDP_STAGES, NEVER, fsdp_values, global_batch, outputs_in, run_in
 from megalm.compat.table import Call, Option, Values
 from megalm.config.flags import BOOLEANS, shortened
 from megalm.errors import UserError
@@ -172,9 +172,9 @@ def _sharding(call: Call) -> Values:
     strategies = words - {"AUTO_WRAP", "OFFLOAD"}
     if len(strategies) > 1 or not strategies <= FSDP_STAGES.keys():
         raise UserError(f"--fsdp takes auto_wrap, offload and one of {', '.join(FSDP_STAGES).lower()}.")
-    stage = fsdp_stage(call, next(iter(strategies), None))
+    values = fsdp_values(call, next(iter(strategies), None))
     offload = "OFFLOAD" in words
-    return {"zero_stage": stage, "offload_optimizer": offload, "offload_parameters": offload and stage == 3}
+    return values | {"offload_optimizer": offload, "offload_parameters": offload and values["zero_stage"] == 3}
 
 
 def _saving(call: Call) -> Values:

@@ -18,6 +18,8 @@ LAUNCHERS = (
     # A batch script has SLURM_PROCID and SLURM_NTASKS too, but only srun's tasks have a step.
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ()),
 )
+# The number of nodes under torchrun, deepspeed, mpirun and srun. The last may have started any of the others.
+NODE_COUNTS = ("GROUP_WORLD_SIZE", "CROSS_SIZE", "OMPI_MCA_orte_num_nodes", "SLURM_STEP_NUM_NODES")
 TORCHRUN_PREFIXES = ("TORCHELASTIC_", "ROLE_", "GROUP_RANK", "GROUP_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -42,6 +44,11 @@ def launcher_ranks() -> Ranks | None:
         local_world = max((_number(name) for name in size_names), default=0) or _slurm_tasks_here()
         return Ranks(rank, world, local_rank, max(local_world, local_rank + 1)) if world > 1 else None
     return None
+
+
+def launcher_nodes() -> int | None:
+    """The number of nodes, if the launcher gives it. Unlike `local_world`, it is the same for every rank."""
+    return next((nodes for nodes in map(_number, NODE_COUNTS) if nodes > 0), None)
 
 
 def rendezvous_address() -> tuple[str, int]:

@@ -138,7 +138,7 @@ def test_prolong(site):
     assert list(out.glob("wandb/offline-*/*.wandb"))
 
 
-def test_qurater(site):
+def qurater_script(site):
     site.model("llama")
     site.make("judgments", "tests")
     names = ("writing_style", "required_expertise", "facts_and_trivia", "educational_value")
@@ -148,8 +148,20 @@ def test_qurater(site):
         write_rows(site.folder / f"{name}-00000-of-00001.jsonl", rows)
     changes = {"training.train_preference_model": "megalm.compat.qurater"}
     changes |= {r"princeton\S+Judgments-Test": "tests", r"princeton\S+Judgments": "judgments"}
+    return site.copy("TrainQuRater.sh", changes | {":56321": f":{free_port()}"})
+
+
+def test_qurater_shards_inside_each_of_two_nodes(site):
+    job = site.submit("--nodes", 2, qurater_script(site), MODEL="base", BSZ="8", SEQ="1", SAVE="2", NUM_GPUS="2")
+    assert site.finish(job)["NumNodes"] == "2"
+    (out,) = site.folder.glob("checkpoints-preferences/*")
+    assert "DP 4 = 4 ranks on CPU, bf16, ZeRO-2 in groups of 2" in site.log() and steps_in(out) == [1, 2, 3, 4]
+    assert loaded(out, "AutoModelForSequenceClassification").num_labels == 4
+
+
+def test_qurater(site):
     sizes = dict(MODEL="base", BSZ="8", SEQ="4", SAVE="2", NUM_GPUS="1")
-    done = site.slurm.run("bash", site.copy("TrainQuRater.sh", changes), cwd=site.folder, **site.variables | sizes)
+    done = site.slurm.run("bash", qurater_script(site), cwd=site.folder, **site.variables | sizes)
     (out,) = site.folder.glob("checkpoints-preferences/*")
     assert "best: step" in done.stdout and steps_in(out) == [1, 2, 3, 4], done.stdout
     assert loaded(out, "AutoModelForSequenceClassification").num_labels == 4

@@ -161,9 +161,34 @@ def test_the_environment(monkeypatch):
     assert printed("prolong")["zero_stage"] is None
     chosen, notes = resolved("prolong", LEAST["prolong"] + " --fsdp auto_wrap --report_to wandb --tp 2")
     assert (chosen.layout.zero_stage, chosen.speed.logit_block_size, chosen.reports.wandb_project) == (3, 512, "p")
-    assert chosen.training.global_batch_size == 8 * 16 and "HYBRID_SHARD becomes ZeRO stage 3" in notes[0]
+    assert chosen.training.global_batch_size == 8 * 16 and "launcher does not count its nodes" in notes[0]
     with pytest.raises(UserError, match="Start a multiple of 3"):
         printed("prolong", "--seq_parallel_size 3")
+
+
+@pytest.mark.parametrize(
+    ("strategy", "nodes", "words", "expected"),
+    [
+        ("4", 2, "", (3, 8)),
+        ("5", 4, "--seq_parallel_size 2", (2, 4)),
+        ("_hybrid_shard_zero2", 2, "--tp 2", (2, 4)),
+        ("5", 16, "", (2, 1)),
+        ("5", 1, "", (2, None)),
+        ("5", 2, "--pp 2", (2, None)),  # Each stage is one node.
+        ("5", 3, "", (2, None)),
+        ("5", 2, "--zero-group-size 2", (2, 2)),
+        ("5", 2, "--num-distributed-optimizer-instances 4", (2, None)),
+        ("5", 2, "--zero-stage 0", (0, None)),
+        ("1", 2, "", (3, None)),
+    ],
+)
+def test_hybrid_strategies_shard_inside_a_node(monkeypatch, strategy, nodes, words, expected):
+    variables = dict(FSDP_SHARDING_STRATEGY=strategy, RANK="3", WORLD_SIZE="16", GROUP_WORLD_SIZE=str(nodes))
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    chosen, notes = resolved("prolong", f"{LEAST['prolong']} --fsdp auto_wrap {words}")
+    assert (chosen.layout.zero_stage, chosen.layout.zero_group_size) == expected
+    assert any("shards over all ranks" in note for note in notes) == (nodes == 3)
 
 
 def test_accelerates_configuration(monkeypatch):

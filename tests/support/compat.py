@@ -8,7 +8,7 @@ from megalm.compat.run import settings_of, translate
 from megalm.config.flags import flag_values
 from megalm.errors import UserError
 
-MEANINGFUL = ("ACCELERATE_", "FSDP_", "WANDB_", "SLURM_", "TORCHELASTIC_", "HF_", "LOGIT_BLOCK_SIZE", "RANK")
+MEANINGFUL = ("ACCELERATE_", "FSDP_", "WANDB_", "SLURM_", "TORCHELASTIC_", "HF_", "LOGIT_BLOCK_SIZE", "RANK", "GROUP_")
 
 
 def program(name):
