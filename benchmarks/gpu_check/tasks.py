@@ -31,6 +31,7 @@ TRAINING = {
     "sft": "--init-from pretrain --train-data answers.jsonl",
     "reward": "--init-from sft --train-data pairs.jsonl",
     "rater": "--init-from pretrain --train-data judged.jsonl --label-field quality",
+    "dpo": "--init-from sft --train-data pairs.jsonl --loss-type sigmoid sft",
     "ppo": "--init-from sft --reward-model reward --train-data prompts.jsonl --max-new-tokens 8",
     "grpo": "--init-from sft --reward-model reward --train-data prompts.jsonl --max-new-tokens 8 --kl-coef 0.04",
 }

@@ -29,6 +29,7 @@ COMMANDS = {
     "sft": Command("megalm.tasks.sft", "fine-tune on chats, or on prompts and completions", "training"),
     "reward": Command("megalm.tasks.reward", "train a reward model on preferences", "training"),
     "rater": Command("megalm.tasks.rater", "train a quality rater on pairwise judgments", "training"),
+    "dpo": Command("megalm.tasks.dpo", "train a policy on preferences, with no reward model", "training"),
     "ppo": Command("megalm.tasks.rl.ppo", "train a policy against a reward, with a value model", "training"),
     "grpo": Command("megalm.tasks.rl.grpo", "train a policy against a reward, on groups of completions", "training"),
     "generate": Command("megalm.tasks.generate", "sample text from a model", "inference"),

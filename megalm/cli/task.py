@@ -21,7 +21,10 @@ def training_flags(name: str, package: str, words: Sequence[str], as_text: bool 
 
 def training_settings(name: str, package: str, words: Sequence[str]) -> tuple[Settings, bool]:
     """Parses a training command's flags. Also returns whether they select pretraining's demo."""
-    given = training_flags(name, package, words)
+    return _settings_from(package, training_flags(name, package, words), words)
+
+
+def _settings_from(package: str, given: dict[str, Any], words: Sequence[str]) -> tuple[Settings, bool]:
     settings: Settings = build_settings(import_module(f"{package}.config").SETTINGS, given)
     if not (isinstance(settings, PretrainSettings) and is_demo(settings, words)):
         return settings, False
@@ -30,7 +33,8 @@ def training_settings(name: str, package: str, words: Sequence[str]) -> tuple[Se
 
 
 def train_command(name: str, package: str, words: Sequence[str]) -> int:
-    settings, demo = fail_together(training_settings, name, package, words)
+    given = fail_together(training_flags, name, package, words)
+    settings, demo = fail_together(_settings_from, package, given, words)
     from megalm.cli import train  # Imported after parsing, so that --help is quick.
 
     recipe, world = import_module(f"{package}.data").RECIPE, train.launcher_world()
@@ -42,7 +46,10 @@ def train_command(name: str, package: str, words: Sequence[str]) -> int:
         with with_demo_data(settings) as settings:
             run = fail_together(recipe.prepare, settings, world)
             return train.start(run.with_notices(DEMO_NOTICE), recipe.task, demo=True)
-    return train.start(fail_together(recipe.prepare, settings, world), recipe.task)
+    run = fail_together(recipe.prepare, settings, world)
+    if isinstance(settings, FinetuneSettings) and "lr" not in given:
+        run = run.with_notices(*recipe.default_lr_warnings(run))
+    return train.start(run, recipe.task)
 
 
 def inference_command(name: str, package: str, words: Sequence[str]) -> int:

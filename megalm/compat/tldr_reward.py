@@ -7,6 +7,7 @@ from megalm.compat import tldr
 from megalm.compat.run import run, run_in
 from megalm.compat.splits import split_in, splits_of
 from megalm.compat.table import Call, Option, Program, Values
+from megalm.tasks.finetune.config import RowFlags
 from megalm.tasks.reward.data import REFERENCE_TOKENS
 
 OPTIONS = tldr.stage_options("reward", "models/reward_model", accumulation=8) | {
@@ -36,7 +37,7 @@ def _references(call: Call, model: str) -> tuple[str, ...]:
         source = peek(Path(run_in(model)))
         settings = source.state["settings"] if source and source.state else {}
         if settings.get("token_column") == REFERENCE_TOKENS:
-            return tuple(settings["train_data"])
+            return tuple(path for _, path in RowFlags(tuple(settings["train_data"])).weighted_sources())
     name = tldr.queries(call)
     return split_in(splits_of(call, name, usual=("train",)), "train", name)
 

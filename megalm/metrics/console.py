@@ -18,6 +18,8 @@ FIELDS: dict[str, Callable[[Any], str]] = {
     "aux_loss": "aux loss {:.3f}".format,
     "expert_load_max": "fullest expert {:.2f}x".format,
     "idle_experts": "{:d} idle".format,
+    "rewards/margins": "margin {:.3f}".format,
+    "rewards/accuracies": "accuracy {:.2f}".format,
     "score": "score {:.3f}".format,
     "frac_reward_zero_std": "tied groups {:.0%}".format,
     "kl": "KL {:.3f}".format,
@@ -77,7 +79,7 @@ class Console:
     def evaluation(self, record: Record) -> None:
         kind = kind_of(record)
         scores = (
-            f"{name.removeprefix(f'{kind}_').replace('/', ' on ', 1)} {value:{'.4f' if abs(value) < 100 else '.5g'}}"
+            f"{_spoken(name.removeprefix(f'{kind}_'))} {value:{'.4f' if abs(value) < 100 else '.5g'}}"
             for name, value in record.items()
             if name.startswith(f"{kind}_") and isinstance(value, int | float)
         )
@@ -88,6 +90,11 @@ class Console:
             self.bar.close()
         self.bar = None
         self.wants_bar = False
+
+
+def _spoken(metric: str) -> str:
+    """`loss/test` is the loss on the set `test`. TRL's names, such as `rewards/chosen`, stay as they are."""
+    return metric if metric.startswith(("rewards/", "logps/")) else metric.replace("/", " on ", 1)
 
 
 def duration(seconds: float) -> str:

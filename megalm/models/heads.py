@@ -67,6 +67,21 @@ class _LogProbs(torch.autograd.Function):
         return *gradients, None, None
 
 
+class _FrozenLogProbs(torch.autograd.Function):
+    """With a frozen weight, a token's gradient is known up to a factor, so the forward pass computes it."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, kernel: LossKernel) -> Tensor:
+        losses, grad_hidden = kernel(hidden, weight, scales=hidden.new_ones(len(hidden), dtype=torch.float32))
+        ctx.save_for_backward(grad_hidden)
+        return -losses
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (grad_hidden,) = ctx.saved_tensors
+        return (grad_hidden * -grad[:, None]).to(grad_hidden.dtype), None, None
+
+
 def _slopes(token_loss: TokenLoss, rows: slice, entropies: Tensor) -> Tensor:
     """The derivative of each token's loss with respect to its cross entropy."""
     with torch.enable_grad():
@@ -119,8 +134,13 @@ class LMHead(nn.Module):
         return value + coeff * (squares * scales).sum(), losses, squares  # `value` has the gradient of both terms.
 
     def log_probs(self, hidden: Tensor, scored: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
-        """Each scored target's log-probability, in fp32 and differentiable. Forward and backward take four matmuls."""
+        """Each scored target's log-probability, in fp32 and differentiable.
+
+        Forward and backward take four matmuls, or two if the weight is frozen.
+        """
         hidden, kernel = self._select(hidden, scored, targets, temperature)
+        if torch.is_grad_enabled() and not (self.main_grad or self.weight.requires_grad):
+            return _FrozenLogProbs.apply(hidden, self.weight, kernel)
         return _LogProbs.apply(hidden, self.weight, kernel, self.main_grad)
 
     def token_loss(

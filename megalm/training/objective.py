@@ -90,7 +90,7 @@ class NextToken(Objective):
 
 
 def sequence_log_probs(head: LMHead, hidden: Tensor, batch: Batch, temperature: float = 1.0) -> Tensor:
-    """Each sequence's sum of log-probabilities over its scored tokens: fp32 [sequences], and differentiable.
+    """Each sequence's sum of log-probabilities over its scored tokens: fp64 [sequences], and differentiable.
 
     The examples mark each sequence's last token as `ends`. All TP and CP ranks get the same sums, and must compute
     the same loss from them. `Loss.sums` are added up over the CP ranks, so only CP rank 0 may report such values.
@@ -102,6 +102,7 @@ def sequence_log_probs(head: LMHead, hidden: Tensor, batch: Batch, temperature: 
     places = torch.arange(total, device=ends.device)[local_tokens(total, mesh)]
     sequence = torch.searchsorted(ends, places[batch.scored])
     # Not index_add, whose order of additions varies on a GPU: TP ranks must get the same bits.
-    local = torch.where(sequence == torch.arange(len(ends), device=ends.device)[:, None], log_probs, 0.0).sum(1)
+    local = torch.where(sequence == torch.arange(len(ends), device=ends.device)[:, None], log_probs, 0.0)
+    local = local.sum(1, dtype=torch.float64)  # Losses take differences of these sums, which may be in the thousands.
     # The value is the sum over the CP ranks. The gradient goes to this rank's tokens only.
     return all_reduce(local.detach().clone(), mesh.cp).wait() + (local - local.detach())

@@ -20,7 +20,7 @@ from megalm.data.batch import Batch
 from megalm.data.example import Example
 from megalm.data.pretraining.corpus import EvalSet
 from megalm.models.config import ModelConfig
-from megalm.training.loader import Loader
+from megalm.training.loader import Load, Loader
 from megalm.training.model import Model, warm_start
 from megalm.training.objective import Loss, Metrics, NextToken, Objective, Sums
 from megalm.training.reference import required
@@ -99,11 +99,16 @@ class Task(Objective, Generic[S, D]):
         """Reads the first step's samples, so that opening the data is not timed as part of that step."""
         self.loader.prefetch(samples).result()
 
+    def annotate(self, load: Load) -> Load:
+        """Adds what another model computes to the micro-batches, before each step and each batch of an evaluation."""
+        return load
+
     def train_step(self, samples: range, next_samples: range, step: int, lr: float, loss_scale: float) -> StepOutput:
         """One optimizer step on these samples. `next_samples` are prefetched meanwhile."""
         start = time.perf_counter()
         load = self.loader.load(samples, next_samples)
         waited = time.perf_counter() - start
+        load = self.annotate(load)
         outcome = train_step(self.model, self, load.batches, load.totals, step, lr, loss_scale)
         return StepOutput(outcome, load.tokens, load.flops, waited)
 
@@ -149,14 +154,19 @@ class Task(Objective, Generic[S, D]):
         flags, sets = self.settings.training, self.evaluation_sets(split)
         if not sets or flags.eval_iters == 0:
             return {}
-        if flags.eval_iters is None:
-            counts, weights = [part.size for part in sets], [1.0] * len(sets)
-        else:
-            batches = [max(1, math.ceil(flags.eval_iters * part.weight)) for part in sets]
-            counts = [min(part.size, n * flags.global_batch_size) for part, n in zip(sets, batches, strict=True)]
+        counts, weights = self.evaluation_counts(sets), [1.0] * len(sets)
+        if flags.eval_iters is not None:
             weights = [part.weight * sum(counts) / count for part, count in zip(sets, counts, strict=True)]
         sums = [self._evaluation_sums(part, count) for part, count in zip(sets, counts, strict=True)]
         return self._pooled_metrics(sets, weights, sums)
+
+    def evaluation_counts(self, sets: Sequence[EvalSet]) -> list[int]:
+        """How many examples an evaluation reads from the start of each set."""
+        flags = self.settings.training
+        if flags.eval_iters is None:
+            return [part.size for part in sets]
+        batches = [max(min(flags.eval_iters, 1), math.ceil(flags.eval_iters * part.weight)) for part in sets]
+        return [min(part.size, count * flags.global_batch_size) for part, count in zip(sets, batches, strict=True)]
 
     def metrics_of_set(self, sums: Sums) -> Metrics:
         """What is reported for each evaluation set, beside the pooled metrics, when there are several sets."""
@@ -172,7 +182,7 @@ class Task(Objective, Generic[S, D]):
         edges = [*range(0, count, self.settings.training.global_batch_size), count]
         spans = [range(start, end) for start, end in pairwise(edges)]
         with closing(Loader(self.model, self, part.examples)) as loader:
-            loads = (loader.load(*pair) for pair in pairwise([*spans, range(0)]))
+            loads = (self.annotate(loader.load(*pair)) for pair in pairwise([*spans, range(0)]))
             total = torch.stack([forward_only(self.model, self, load.batches) for load in loads]).sum(0)
         return read_sums([total], self, self.model.mesh)[0]
 

@@ -122,7 +122,7 @@ def differences(old: Position, new: Position) -> list[str]:
     settings = [
         f"{name} goes from {old.settings[name]} to {new.settings[name]}"
         for name in SETTINGS
-        if old.settings[name] != new.settings[name]
+        if old.settings.get(name) != new.settings.get(name)
     ]
     return settings + _abridged(sources)
 

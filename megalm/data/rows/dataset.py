@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -114,6 +114,14 @@ def _load(path: Path) -> Rows | None:
     return Rows(path, content.file.stamp, **footer) if footer.pop("version") == VERSION else None
 
 
+class RowId(NamedTuple):
+    rows: Rows
+    number: int
+
+    def read(self) -> Arrays:
+        return self.rows[self.number]
+
+
 @dataclass(frozen=True)
 class Subset:
     """All the rows in order or, with `span`, a range of one fixed permutation of the rows."""
@@ -125,10 +133,13 @@ class Subset:
         return len(self.rows if self.span is None else self.span)
 
     def read(self, indices: Sequence[int]) -> list[Arrays]:
+        return [row.read() for row in self.locate(indices)]
+
+    def locate(self, indices: Sequence[int]) -> list[RowId]:
         row_ids = np.array(indices, np.int64)
         if self.span is not None:
             row_ids = _shuffle(len(self.rows), ("held out",))[row_ids + self.span.start]
-        return [self.rows[row_id] for row_id in row_ids.tolist()]
+        return [RowId(self.rows, row_id) for row_id in row_ids.tolist()]
 
 
 def hold_out(rows: Rows, share: float) -> tuple[Subset, Subset]:

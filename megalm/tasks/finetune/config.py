@@ -1,12 +1,14 @@
 """The flags of the commands that train on rows: SFT, reward models, raters and PPO."""
 
 import json
+import os
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from megalm.config.data import ReadFlags
-from megalm.config.flags import flag, flag_name, non_default
+from megalm.config.data import ReadFlags, weighted_paths
+from megalm.config.flags import flag, flag_name, non_default, parse_number
 from megalm.config.settings import RunFlags, Settings
 from megalm.errors import UserError
 from megalm.training.progress import batch_size, run_end
@@ -33,7 +35,9 @@ class RowFlags:
     """Data."""
 
     train_data: tuple[str, ...] = flag(
-        (), "PATH[@SPLIT] ...: the training rows, in files, folders, quoted globs or Hugging Face data sets"
+        (),
+        "[WEIGHT] PATH[@SPLIT] ...: the training rows, in files, folders, quoted globs or Hugging Face data sets; "
+        "with weights, each path supplies its share of the examples",
     )
     eval_data: tuple[str, ...] = flag((), "[NAME=]PATH[@SPLIT] ...: evaluation sets, reported one by one and pooled")
     eval_share: float | None = flag(None, f"hold this share of --train-data out, as `{HELD_OUT}`", above=0, below=1)
@@ -44,6 +48,13 @@ class RowFlags:
     preview: tuple[str, ...] = flag(
         (), "[SET:]N ...: print example N (from 1) of --train-data or of an evaluation set token by token, and exit"
     )
+
+    def weighted_sources(self) -> list[tuple[Fraction | None, str]]:
+        """The paths of --train-data with their weights, without those of weight 0. Without weights, all are None."""
+        numbers = [word for word in self.train_data if parse_number(word, float) is not None]
+        if all(map(os.path.exists, numbers)):  # Folders may be named like numbers, such as 2023 and 2024.
+            return [(None, word) for word in self.train_data]
+        return [(weight, path) for weight, path in weighted_paths(self.train_data, "--train-data") if weight != 0]
 
     def renamed_columns(self) -> dict[str, str]:
         pairs = [word.partition("=")[::2] for word in self.columns]
@@ -107,6 +118,7 @@ def check_finetune(settings: FinetuneSettings) -> None:
     """Refuses flags that cannot work or would have no effect. Reads nothing."""
     run = settings.training
     settings.data.renamed_columns()
+    settings.data.weighted_sources()
     template_arguments(settings.chat.chat_template_kwargs)
     if run.epochs and (run.train_iters or run.train_samples):
         other = "--train-iters" if run.train_iters else "--train-samples"

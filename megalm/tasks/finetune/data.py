@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from pathlib import Path
 from typing import Generic, cast
 
@@ -14,25 +15,27 @@ from typing_extensions import TypeVar
 from megalm.checkpoint.load import open_model
 from megalm.config.flags import flag_name, non_default, with_flags_set
 from megalm.config.frozen import frozen_settings
+from megalm.config.settings import OptimizerFlags
 from megalm.config.validation import check_backend
 from megalm.data.cache import open_cache
 from megalm.data.readers.inputs import check_dataset_flags, notes_of, split_of
 from megalm.data.rows.dataset import Arrays, Rows, Subset, hold_out
 from megalm.data.rows.encode import Encoder, Reading, counts_of, encode_rows, find_inputs, warning_lines
+from megalm.data.rows.mixture import Mixture, Source
 from megalm.data.rows.template import ChatTemplate, special_tokens_of
 from megalm.errors import UserError
 from megalm.models.config import ModelConfig
 from megalm.tasks.finetune.config import HELD_OUT, FinetuneSettings, check_finetune, last_step
+from megalm.tasks.finetune.position import row_order
 from megalm.tasks.finetune.preview import Decoder, ScoredText, preview_lines, scored_at_end
 from megalm.tokenizer.load import Tokenizer
 from megalm.tokenizer.resolve import Vocabulary, checkpoint_files, generation_stop_tokens, prompt_bos, resolve_tokenizer
 from megalm.training.ownership import claim_outputs
 from megalm.training.reference import locate_reference, required
 from megalm.training.run import Recipe, Run, resolve_run
-from megalm.training.start import Start, State, find_start
+from megalm.training.start import Start, find_start
 
 NAMED = re.compile(r"([\w.+-]+)=(.+)", re.DOTALL)
-CHANGES = {"examples": "the examples (rows, columns, tokenizer or length)", "share": "--eval-share", "seed": "--seed"}
 LONGEST_DEFAULT = 2048
 
 F = TypeVar("F", bound=FinetuneSettings, default=FinetuneSettings, covariant=True)
@@ -46,11 +49,17 @@ ExtraSets = Mapping[str, tuple[Sequence[str], Encoder]]
 
 @dataclass(frozen=True)
 class RowData(Generic[R]):
-    train: Subset | None  # None only with --skip-train.
+    train: Subset | Mixture | None  # A mixture if --train-data has weights. None only with --skip-train.
     evaluation: dict[str, Subset]
     extra: dict[str, Subset]
     lines: list[str]  # The lines that describe the data in the log.
     resources: R
+
+    @property
+    def train_parts(self) -> list[Subset]:
+        if isinstance(self.train, Mixture):
+            return [source.part for source in self.train.sources]
+        return [self.train] if self.train else []
 
 
 def encode_data(
@@ -58,7 +67,10 @@ def encode_data(
 ) -> RowData[T]:
     data = settings.data
     others = replace(reading.flags, dataset_split=None)  # --dataset-split applies only to the training data.
-    training = find_inputs(data.train_data, reading.flags)
+    weighted = [(weight, path) for weight, path in data.weighted_sources() if weight]
+    groups = [[path] for _, path in weighted] or [list(data.train_data)]  # Paths without weights are one source.
+    sources = [find_inputs(paths, reading.flags) for paths in groups]
+    training = [named for inputs in sources for named in inputs]
     sets = {name: find_inputs(paths, others, evaluating=True) for name, paths in named_sets(data.eval_data).items()}
     more = {name: find_inputs(paths, others) for name, (paths, _) in extra.items()}
     everything = [named.source for inputs in (training, *sets.values(), *more.values()) for named in inputs]
@@ -66,8 +78,6 @@ def encode_data(
     if training:
         check_dataset_flags([named.source for named in training], replace(reading.flags, dataset_config=None))
     lines = [note if note.startswith("warning") else f"data: {note}" for note in notes_of(everything)]
-    if data.eval_share and HELD_OUT in sets:
-        raise UserError(f"--eval-share makes the set {HELD_OUT!r}. Give the one in --eval-data another NAME=.")
 
     def counted(title: str, rows: Rows) -> Rows:
         warnings = warning_lines(rows.notes["warnings"], title)
@@ -77,22 +87,38 @@ def encode_data(
         lines.extend([f"data: {title}: {counts_of(rows)}", *warnings])
         return rows
 
-    train, evaluation = None, {}
-    if training:
-        train = Subset(counted("--train-data", encode_rows(training, encoder, reading)))
-    if train and data.eval_share:
-        train, evaluation[HELD_OUT] = hold_out(train.rows, data.eval_share)
-        if not train:
-            raise UserError(f"--eval-share {data.eval_share} leaves no example to train on. Use a smaller share.")
-        lines.append(f"data: {len(evaluation[HELD_OUT]):,} of them are held out as {HELD_OUT}")
+    train_parts, evaluation = [], {}
+    for number, inputs in enumerate(filter(None, sources)):
+        title = f"--train-data {weighted[number][1]}" if weighted else "--train-data"
+        part = Subset(counted(title, encode_rows(inputs, encoder, reading)))
+        if data.eval_share:
+            name = f"{HELD_OUT}-{number + 1}" if weighted else HELD_OUT
+            if name in sets:
+                raise UserError(f"--eval-share makes the set {name!r}. Give the one in --eval-data another NAME=.")
+            part, evaluation[name] = hold_out(part.rows, data.eval_share)
+            if not part:
+                raise UserError(f"--eval-share {data.eval_share} leaves no example to train on. Use a smaller share.")
+            lines.append(f"data: {len(evaluation[name]):,} of them are held out as {name}")
+        train_parts.append(part)
     for name, inputs in sets.items():
         evaluation[name] = Subset(counted(f"--eval-data {name}", encode_rows(inputs, encoder, reading)))
-        if train and evaluation[name].rows.digest == train.rows.digest:
+        if evaluation[name].rows.digest in [part.rows.digest for part in train_parts]:
             lines.append(f"warning: --eval-data {name} is the training data. PATH@SPLIT names another split.")
         elif {named.source.key for named in inputs} & {named.source.key for named in training}:
             lines.append(f"warning: --eval-data {name} includes training data. PATH@SPLIT names another split.")
     parts = {name: Subset(counted(name, encode_rows(more[name], extra[name][1], reading))) for name in extra}
+    train = _mixture(weighted, train_parts) if weighted else next(iter(train_parts), None)
     return RowData(train, evaluation, parts, lines, resources)
+
+
+def _mixture(weighted: Sequence[tuple[Fraction, str]], parts: Sequence[Subset]) -> Mixture:
+    total = sum(weight for weight, _ in weighted)
+    sources: dict[str, Source] = {}
+    for (weight, path), part in zip(weighted, parts, strict=True):
+        source = Source(path, weight / total, part)
+        if (other := sources.setdefault(source.identity, source)) is not source:
+            raise UserError(f"--train-data has the same rows in {other.name} and {path}. Give one, with both weights.")
+    return Mixture(list(sources.values()))
 
 
 def named_sets(words: Sequence[str]) -> dict[str, list[str]]:
@@ -106,32 +132,6 @@ def named_sets(words: Sequence[str]) -> dict[str, list[str]]:
             name = split or Path(path).name.partition(".")[0]
             sets.setdefault(word if name in sets or not name else name, []).append(word)
     return sets
-
-
-def data_position(data: RowData, settings: FinetuneSettings, first_sample: int) -> State:
-    """What a checkpoint stores to recognise the data. The epochs are counted from `first_sample`."""
-    assert data.train
-    rows = data.train.rows
-    digests = {"source": rows.notes["source"] or rows.digest, "examples": rows.digest}
-    return digests | {"share": settings.data.eval_share, "seed": settings.training.seed, "first": first_sample}
-
-
-def resume_point(data: RowData, settings: FinetuneSettings, state: State | None) -> tuple[int, list[str]]:
-    """The sample at which the run began this data, and what has changed in the data since the checkpoint."""
-    if state is None or settings.training.skip_train:  # --skip-train may evaluate a checkpoint on any data.
-        return 0, []
-    stored, current = state["data"], data_position(data, settings, 0)
-    if "examples" not in stored:
-        raise UserError("that checkpoint is of a pretraining run. Give it as --init-from, with a new --save folder.")
-    changes = [words for name, words in CHANGES.items() if stored[name] != current[name]]
-    if changes and not settings.data.allow_data_change:
-        raise UserError(
-            f"the data is not what the checkpoint was trained on. Changed: {', '.join(changes)}. Go back to its "
-            "settings, or add --allow-data-change."
-        )
-    if stored["source"] != current["source"] and stored["examples"] != current["examples"]:
-        return state["progress"]["samples"], ["the rows, whose first epoch starts here", *changes[1:]]
-    return stored["first"], changes
 
 
 def open_tokenizer(settings: FinetuneSettings, start: Start, has_prompts: bool) -> tuple[Tokenizer | None, Vocabulary]:
@@ -226,27 +226,37 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
             check_backend(frozen_settings(outline.settings))
             outline = replace(outline, reference=locate_reference(required(outline.reference), settings))
         data = self._encode(settings, outline, tokenizer, self.resources(outline, start, tokenizer))
-        first = (data.train or next(iter(data.evaluation.values()))).rows[0]
-        data.lines.extend(Decoder(tokenizer).first_example(self.scored_texts(first)))
+        parts = data.train_parts or list(data.evaluation.values())
+        data.lines.extend(Decoder(tokenizer).first_example(self.scored_texts(parts[0].rows[0])))
         run = outline.with_data(data)
 
         flags = run.settings.training
-        first_sample, _ = resume_point(data, run.settings, start.state)
-        if data.train and not (flags.train_iters or flags.train_samples or flags.skip_train):
-            run = run.with_flags(train_iters=last_step(flags, len(data.train), start.step, start.samples, first_sample))
-        parts = [data.train] if data.train else list(data.evaluation.values())
+        if data.train and not flags.skip_train:
+            first = row_order(data.train, run.settings, start.state).first
+            if not (flags.train_iters or flags.train_samples):
+                run = run.with_flags(train_iters=last_step(flags, len(data.train), start.step, start.samples, first))
         longest = max(int(np.diff(part.rows.columns["tokens"][1]).max()) for part in parts)
         run = run.with_micro_batch_for(longest + self.generated_tokens(settings), run.settings)
         run.schedule(start.step, start.samples)
         return run
+
+    def default_lr_warnings(self, run: Run[FlagsT]) -> list[str]:
+        """For a run with no --lr. Some tasks keep pretraining's default, too high for pretrained weights."""
+        lr = run.settings.optimizer.lr
+        if lr != OptimizerFlags.lr or run.origin is None or run.config.lora or run.settings.training.skip_train:
+            return []
+        return [
+            f"warning: the default --lr {lr:g} is meant for pretraining, and can erase what a pretrained model has "
+            f"learnt. Give --lr 2e-5, say, or --lr {lr:g} to keep it without this warning."
+        ]
 
     def preview(self, settings: FlagsT, world: int | None) -> list[str]:
         """What --preview prints. It writes only the cache, so it may be given with the flags of a live run."""
         start = find_start(settings)
         tokenizer, vocabulary = open_tokenizer(settings, start, self.has_prompts)
         data = self._encode(settings, self.outline(settings, start, world, vocabulary), tokenizer, None)
-        sets = {name: part.rows for name, part in data.evaluation.items() if part.span is None}
-        sets |= {"": data.train.rows} if data.train else {}
+        sets = {name: [part.rows] for name, part in data.evaluation.items() if part.span is None}
+        sets |= {"": [part.rows for part in data.train_parts]} if data.train else {}
         return data.lines + preview_lines(settings.data.preview, sets, self.scored_texts, Decoder(tokenizer))
 
     def _encode(self, settings: FlagsT, run: Run[FlagsT], tokenizer: Tokenizer | None, resources: T) -> RowData[T]:

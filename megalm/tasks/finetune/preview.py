@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megalm.data.rows.dataset import Arrays, Rows
+from megalm.data.rows.dataset import Arrays, Rows, Subset
+from megalm.data.rows.mixture import read_in_a_row
 from megalm.errors import UserError
 from megalm.tokenizer.load import Tokenizer
 
@@ -72,19 +73,25 @@ class Decoder:
 
 
 def preview_lines(
-    wanted: Sequence[str], sets: Mapping[str, Rows], texts_of: Callable[[Arrays], list[ScoredText]], decoder: Decoder
+    wanted: Sequence[str],
+    sets: Mapping[str, list[Rows]],
+    texts_of: Callable[[Arrays], list[ScoredText]],
+    decoder: Decoder,
 ) -> list[str]:
-    """The tables for --preview's [SET:]N. In `sets`, the training data has the empty name."""
+    """The tables for --preview's [SET:]N. In `sets`, the training data has the empty name.
+
+    The examples of a set's sources are numbered in a row.
+    """
     lines = []
     for word in wanted:
         name, _, number = word.rpartition(":")
         if name not in sets:
             forms = ", ".join(f"{known}:N" if known else "N" for known in sets)
             raise UserError(f"--preview {word} names no data. Use {forms or 'N, with --train-data'}.")
-        size = len(sets[name])
+        size = sum(map(len, sets[name]))
         if not (number.isascii() and number.isdigit() and len(number) < 20 and 1 <= int(number) <= size):
             raise UserError(f"--preview {word} names no example. Use a number from 1 to {size}.")
-        for text in texts_of(sets[name][int(number) - 1]):
+        for text in texts_of(read_in_a_row(list(map(Subset, sets[name])), [int(number) - 1])[0]):
             title = ", ".join(filter(None, [f"example {word}", text.title]))
             lines += ["", f"{title}: {len(text.tokens):,} tokens, {text.scored.sum():,} scored", *decoder.table(text)]
     return lines

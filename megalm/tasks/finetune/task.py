@@ -5,8 +5,9 @@ from functools import partial
 
 from megalm.data.example import Example
 from megalm.data.pretraining.corpus import EvalSet
-from megalm.data.rows.dataset import Arrays, Subset, in_epochs
-from megalm.tasks.finetune.data import F, R, RowData, data_position, resume_point
+from megalm.data.rows.dataset import Arrays, RowId, Subset
+from megalm.tasks.finetune.data import F, R, RowData
+from megalm.tasks.finetune.position import row_order
 from megalm.training.objective import Objective
 from megalm.training.run import Run
 from megalm.training.start import State
@@ -20,21 +21,27 @@ class Finetune(Task[F, RowData[R]]):
         super().__init__(run, state, objective)
         self.data = run.data
         self.keep_best = run.settings.training.keep_best
-        self.first_sample, self.data_changes = resume_point(run.data, run.settings, state)
+        trains = not run.settings.training.skip_train  # --skip-train may evaluate a checkpoint on any data.
+        self.order = row_order(run.data.train, run.settings, state) if run.data.train and trains else None
 
     def example(self, arrays: Arrays) -> Example:
         """Builds an example from `arrays`, the flat, read-only arrays that the task's encoder made of one row."""
         raise NotImplementedError
 
-    def rows(self, samples: Sequence[int]) -> list[Arrays]:
+    def example_of(self, row: RowId) -> Example:
+        """Override this in place of `example` if an example also depends on which row it is."""
+        return self.example(row.read())
+
+    def locate(self, samples: Sequence[int]) -> list[RowId]:
         """The training rows with these sample numbers. Each epoch has its own order."""
-        train = self.data.train
-        assert train
-        numbers = [sample - self.first_sample for sample in samples]
-        return train.read(in_epochs(numbers, len(train), self.settings.training.seed))
+        assert self.order
+        return self.order.locate(samples)
+
+    def rows(self, samples: Sequence[int]) -> list[Arrays]:
+        return [row.read() for row in self.locate(samples)]
 
     def examples(self, samples: Sequence[int]) -> list[Example]:
-        return [self.example(arrays) for arrays in self.rows(samples)]
+        return [self.example_of(row) for row in self.locate(samples)]
 
     def evaluation_sets(self, split: Split) -> Sequence[EvalSet]:
         parts = self.data.evaluation if split == "valid" else {}
@@ -50,14 +57,11 @@ class Finetune(Task[F, RowData[R]]):
         return [(name, arrays) for name, part in parts.items() for arrays in part.read(range(counts[name]))]
 
     def position(self, samples: int) -> State:
-        return data_position(self.data, self.settings, self.first_sample)
+        assert self.order
+        return self.order.stored(samples)
 
     def describe(self, samples: int) -> list[str]:
-        lines = [*self.data.lines, *(f"data changed: {change}" for change in self.data_changes)]
-        if self.data.train and not self.settings.training.skip_train:
-            used = samples - self.first_sample
-            lines.append(f"data: the run reads {used:,} examples, or {used / len(self.data.train):.2f} epochs")
-        return lines
+        return [*self.data.lines, *(self.order.describe(samples) if self.order else ())]
 
     def _read(self, part: Subset, indices: Sequence[int]) -> list[Example]:
-        return [self.example(arrays) for arrays in part.read(indices)]
+        return [self.example_of(row) for row in part.locate(indices)]

@@ -15,6 +15,7 @@ from megalm.data.rows.template import encode_prefix
 from megalm.errors import UserError
 from megalm.metrics.samples import printable
 from megalm.models.config import ModelConfig
+from megalm.tasks.finetune.config import FinetuneSettings
 from megalm.tasks.finetune.data import ExtraSets, RowRecipe
 from megalm.tasks.finetune.encoder import TextEncoder
 from megalm.tasks.finetune.preview import ScoredText, scored_at_end
@@ -37,36 +38,16 @@ class Text(NamedTuple):
     whole: Any  # The text or the ids before truncation, to tell whether two answers differ at all.
 
 
-class PairEncoder(TextEncoder):
-    dtypes: Mapping[str, str] = {"tokens": "<i4", "lengths": "<i4", "groups": "u1"}
+class PairReader(TextEncoder):
+    """What the encoders of `reward` and `dpo` share: finding a row's two answers. `pad` is --pad-token-id."""
+
     forms: Sequence[Sequence[str]] = (*PAIR_HEADERS, RANKED, UNRANKED)
 
-    def __init__(self, run: Run[RewardSettings], tokenizer: Tokenizer | None) -> None:
+    def __init__(self, run: Run[FinetuneSettings], tokenizer: Tokenizer | None, pad: int | None) -> None:
         super().__init__(run, tokenizer)
-        self.pad = run.settings.reward.pad_token_id
-        self.group_by = run.settings.reward.accuracy_by
-        self.key += [VERSION, self.pad, self.group_by]
+        self.pad = pad
 
-    def encode(self, fields: Fields) -> Encoded | Dropped:
-        if columns := self._token_columns(fields):
-            texts = [self._pretokenized(fields, name) for name in columns]
-            warnings = self.warnings_for_ids
-        else:
-            parser = self.parser(fields)
-            texts = [self._tokenized(answer) for answer in self._answers(parser)]
-            warnings = parser.warnings()
-        if len(texts) == 2 and np.array_equal(texts[0].tokens, texts[1].tokens):
-            is_cut = texts[0].whole != texts[1].whole and any(text.truncated for text in texts)
-            cut = f"the answers differ only after --seq-length {self.seq_length}"
-            return Dropped(cut if is_cut else "the answers are the same", warnings)
-        values = {column: _nested_field(fields, column) for column in self.group_by}
-        groups = [f"{column}={value}" for column, value in values.items() if value is not None]
-        tokens = [text.tokens for text in texts]
-        arrays = {"tokens": np.concatenate(tokens), "lengths": np.array(list(map(len, tokens)))}
-        arrays["groups"] = np.frombuffer(json.dumps(groups).encode(), np.uint8)
-        return Encoded(arrays, any(text.truncated for text in texts), warnings)
-
-    def _token_columns(self, fields: Fields) -> Sequence[str]:
+    def token_columns(self, fields: Fields) -> Sequence[str]:
         """The columns of the chosen and the rejected token ids, or none if the row is text."""
         if not is_missing(fields.get(RANKED[0])):
             return RANKED
@@ -77,13 +58,13 @@ class PairEncoder(TextEncoder):
             raise MalformedRow(f"'choice' must be 0 or 1, the number of the better answer, not {choice[:40]!r}")
         return UNRANKED if choice == "0" else UNRANKED[::-1]
 
-    def _answers(self, parser: RowParser) -> list[Chat | TextPair]:
+    def answers(self, parser: RowParser) -> list[Chat | TextPair]:
         answers = parser.pair()
         if self.pad is not None:
             raise UserError(f"--pad-token-id is for rows of token ids, such as {RANKED[0]!r}. Drop it.")
         return answers
 
-    def _pretokenized(self, fields: Fields, name: str) -> Text:
+    def token_ids(self, fields: Fields, name: str) -> np.ndarray:
         self.refuse_bos_flag()
         if self.pad is None:  # TL;DR's padding is within the model's vocabulary, so nothing else would notice.
             raise UserError(f"the column {name!r} is padded. Give --pad-token-id, which is 50277 in the TL;DR data.")
@@ -91,6 +72,41 @@ class PairEncoder(TextEncoder):
         tokens = self.check_ids(tokens[real_span(tokens, self.pad, self.eod)], name)
         if not len(tokens):
             raise MalformedRow(f"{name!r} has no tokens")
+        return tokens
+
+    def dropped_as_equal(self, is_cut: bool, warnings: Sequence[str]) -> Dropped:
+        cut = f"the answers differ only after --seq-length {self.seq_length}"
+        return Dropped(cut if is_cut else "the answers are the same", warnings)
+
+
+class PairEncoder(PairReader):
+    dtypes: Mapping[str, str] = {"tokens": "<i4", "lengths": "<i4", "groups": "u1"}
+
+    def __init__(self, run: Run[RewardSettings], tokenizer: Tokenizer | None) -> None:
+        super().__init__(run, tokenizer, run.settings.reward.pad_token_id)
+        self.group_by = run.settings.reward.accuracy_by
+        self.key += [VERSION, self.pad, self.group_by]
+
+    def encode(self, fields: Fields) -> Encoded | Dropped:
+        if columns := self.token_columns(fields):
+            texts = [self._pretokenized(fields, name) for name in columns]
+            warnings = self.warnings_for_ids
+        else:
+            parser = self.parser(fields)
+            texts = [self._tokenized(answer) for answer in self.answers(parser)]
+            warnings = parser.warnings()
+        if len(texts) == 2 and np.array_equal(texts[0].tokens, texts[1].tokens):
+            is_cut = texts[0].whole != texts[1].whole and any(text.truncated for text in texts)
+            return self.dropped_as_equal(is_cut, warnings)
+        values = {column: _nested_field(fields, column) for column in self.group_by}
+        groups = [f"{column}={value}" for column, value in values.items() if value is not None]
+        tokens = [text.tokens for text in texts]
+        arrays = {"tokens": np.concatenate(tokens), "lengths": np.array(list(map(len, tokens)))}
+        arrays["groups"] = np.frombuffer(json.dumps(groups).encode(), np.uint8)
+        return Encoded(arrays, any(text.truncated for text in texts), warnings)
+
+    def _pretokenized(self, fields: Fields, name: str) -> Text:
+        tokens = self.token_ids(fields, name)
         kept = np.append(tokens[:-1][: self.seq_length - 1], tokens[-1])
         return Text(kept, len(kept) < len(tokens), tokens.tobytes())
 
@@ -110,12 +126,12 @@ class PairEncoder(TextEncoder):
 class ReferenceEncoder(PairEncoder):
     forms = (*EXAMPLE_HEADERS, ("chosen",), (REFERENCE_TOKENS,), RANKED[:1])
 
-    def _token_columns(self, fields: Fields) -> Sequence[str]:
+    def token_columns(self, fields: Fields) -> Sequence[str]:
         names = (REFERENCE_TOKENS, *CHAT_COLUMNS, "completion", RANKED[0])
         first = next((name for name in names if not is_missing(fields.get(name))), None)
         return [first] if first in (REFERENCE_TOKENS, RANKED[0]) else []
 
-    def _answers(self, parser: RowParser) -> list[Chat | TextPair]:
+    def answers(self, parser: RowParser) -> list[Chat | TextPair]:
         if parser.first("chosen") and not parser.first("messages", "completion"):
             return (parser.pair() if parser.first("rejected") else parser.answers(["chosen"]))[:1]
         return [parser.example()]

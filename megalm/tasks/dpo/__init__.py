@@ -1,0 +1,1 @@
+"""`megalm dpo`: direct preference optimization."""
