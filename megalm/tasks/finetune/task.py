@@ -23,6 +23,7 @@ class Finetune(Task[F, RowData[R]]):
         self.keep_best = run.settings.training.keep_best
         trains = not run.settings.training.skip_train  # --skip-train may evaluate a checkpoint on any data.
         self.order = row_order(run.data.train, run.settings, state) if run.data.train and trains else None
+        self.first_sample = self.order.first if self.order else 0  # The epochs are counted from this sample.
 
     def example(self, arrays: Arrays) -> Example:
         """Builds an example from `arrays`, the flat, read-only arrays that the task's encoder made of one row."""
