@@ -31,6 +31,7 @@ RUN = {
     r"^megalm pretrain FLAGS --arch mixtral ": MODEL,
     r"^megalm pretrain FLAGS --dp ": f"{MODEL} --dp 2",
     r"^megalm pretrain --tp 2 --pp 2 --dp 2 ": "--dp 1 --global-batch-size 4",
+    r"^megalm pretrain --dp 4 --zero-group-size ": "--global-batch-size 4",
     r"^megalm pretrain --train-iters 5 ": "--global-batch-size 4",
     r"^torchrun .*prolong-64k.yaml": f"{PROLONG} --dp 2",
     r"^torchrun .*prolong-512k.yaml": f"{PROLONG} --cp 2",
