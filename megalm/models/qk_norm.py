@@ -19,9 +19,11 @@ def norm_across_heads(q: Tensor, k: Tensor, q_norm: Norm, k_norm: Norm, mesh: Me
     ]
     # The ranks hold equally many channels, and every head equally often, so the mean of their means is the mean.
     mean_squares = Collective.apply(torch.stack(local), mesh, _tp_mean, _tp_mean)
+    # Split first. If the stacked scales and views of them were both saved, inductor would overwrite one with the other.
+    scales = [(mean_square + q_norm.epsilon).rsqrt() for mean_square in mean_squares.unbind()]
     return [
         (heads * scale * (norm.weight.float() + norm.weight_offset).view(heads.shape[1:])).to(heads.dtype)
-        for (heads, norm), scale in zip(pairs, (mean_squares + q_norm.epsilon).rsqrt().unbind(), strict=True)
+        for (heads, norm), scale in zip(pairs, scales, strict=True)
     ]
 
 
