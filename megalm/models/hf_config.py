@@ -272,8 +272,8 @@ def _scaling(
         for key in ("short_mscale", "long_mscale"):  # Only the models' own code reads these.
             if key in rope:
                 raise unsupported(key, rope[key], 'one "attention_factor" for all lengths')
-        factors = {key: _factors(key, rope.get(key), pairs) for key in ("short_factor", "long_factor")}
-        return LongRope("longrope", factor, original, **more | factors)
+        more |= {key: _factors(key, rope.get(key), pairs) for key in ("short_factor", "long_factor")}
+        return LongRope("longrope", factor, original, **more)
     if kind == "yarn" and "attention_factor" not in more:
         if factor < 1:
             raise unsupported("factor", factor, "1 or more for yarn")
