@@ -23,6 +23,7 @@ NAMES = (
     "reward",
     "generate",
     "ppo",
+    "grpo",
     "plan",
 )
 

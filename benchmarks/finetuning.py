@@ -38,8 +38,10 @@ def megalm_steps(name: str, settings: type, folder: str, rows: Rows, flags: str 
         yield task.metrics(read_sums([output.outcome.sums], task, model.mesh)[0])["loss"]
 
 
-def trl_steps(kind: str, load: Any, folder: str, rows: Rows, options: dict[str, Any]) -> Iterator[float]:
-    """The own loop of TRL's `SFT` or `Reward` trainer, in a thread that waits after each step."""
+def trl_steps(
+    kind: str, load: Any, folder: str, rows: Rows, options: dict[str, Any], subclass: Any = None, metric: str = "loss"
+) -> Iterator[float]:
+    """The own loop of one of TRL's trainers, such as `SFT`, in a thread that waits after each step."""
     import datasets
     import tokenizers
     import torch.distributed as dist
@@ -55,7 +57,7 @@ def trl_steps(kind: str, load: Any, folder: str, rows: Rows, options: dict[str, 
 
     class Pause(transformers.TrainerCallback):
         def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-            losses.put(logs["loss"])
+            losses.put(logs[metric])
             turn.acquire()
 
     def train() -> None:
@@ -70,7 +72,7 @@ def trl_steps(kind: str, load: Any, folder: str, rows: Rows, options: dict[str, 
     common = dict(use_cpu=not on_gpu, bf16=on_gpu, gradient_checkpointing=False, learning_rate=LR, max_steps=10**6)
     quiet = dict(logging_steps=1, save_strategy="no", report_to="none", disable_tqdm=True)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": PAD}, "<end>"))
-    trainer = getattr(trl, f"{kind}Trainer")(
+    trainer = (subclass or getattr(trl, f"{kind}Trainer"))(
         load(folder),
         getattr(trl, f"{kind}Config")(output_dir=f"{folder}/trl", **common, **quiet, **options),
         train_dataset=datasets.Dataset.from_list(rows),

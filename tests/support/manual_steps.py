@@ -37,6 +37,7 @@ RUN = {
     r"^torchrun .*prolong-512k.yaml": f"{PROLONG} --cp 2",
     r"^megalm sft .*chats.jsonl": "",
     r"^megalm sft --config sft.yaml": f"{STEPS} --dp 2 --train-data tldr.jsonl --pad-token-id 1",
+    r"^megalm (sft|dpo|grpo) .*runs/stage": "--train-iters 2 --global-batch-size 4",
     r"^megalm (ppo|grpo) ": f"{STEPS} --max-new-tokens 4",
     r"^megalm (reward|rater|dpo) ": "",
     r"^megalm regress ": "",

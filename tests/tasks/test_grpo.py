@@ -84,6 +84,7 @@ def test_a_step_of_tied_groups_only_applies_momentum(alone):
     ("name", "layout"),
     [
         ("whole", "--dp 2 --generations-per-pass 3"),
+        pytest.param("whole", "--cp 3", marks=slow),
         pytest.param("tied", "--dp 2 --pp 2 --micro-batch-size 1", marks=slow),
         pytest.param("whole", "--dp 2 --cp 2 --generations-per-pass 3 --rollout-batch-size 3", marks=slow),
         *(

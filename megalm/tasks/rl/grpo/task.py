@@ -79,8 +79,8 @@ class GRPO(RLTask[GrpoSettings, RLModels]):
         }
         sampled = zip(rows, rollout.completions, rollout.log_probs, strict=True)
         held = {row: np.stack([tokens, padded[: len(tokens)]], 1) for row, tokens, padded in sampled}
-        # Sampling counts as a forward pass, which is a third of a training pass's FLOPs.
-        flops = (sum(part.flops for part in self._parts(prompts, lengths, size)) + scored.flops) / 3
+        # Sampling counts as a forward pass.
+        flops = (sum(part.flops for part in self._parts(prompts, lengths, size)) + scored.flops) * self.forward_share
         return Experience(prompts, held, lengths, stopped, advantages, metrics | scored.metrics(), flops)
 
     def learn(self, experience: Experience, step: int, lr: float, loss_scale: float) -> StepOutput:
@@ -109,7 +109,7 @@ class GRPO(RLTask[GrpoSettings, RLModels]):
             for batches in minibatches * flags.num_iterations
         ]
 
-        passes = flags.num_iterations + sum(map(bool, scorers.values())) / 3
+        passes = flags.num_iterations + sum(map(bool, scorers.values())) * self.forward_share
         flops = experience.flops + passes * sum(part.flops for part in parts)
         tokens = sum(len(prompt.tokens) for prompt in experience.prompts) + int(experience.lengths.sum())
         outcome = self._means(outcomes, int(counted.sum()), sum(part.tokens for part in by_minibatch[0]))

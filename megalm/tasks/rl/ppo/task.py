@@ -85,8 +85,8 @@ class PPO(RLTask[PpoSettings, PPOModels]):
         per_row |= {"completion_length": rollout.lengths, "stopped": rollout.stopped, "unscored": unscored}
         metrics = {name: float(np.mean(numbers)) for name, numbers in per_row.items()} | scored.metrics()
         metrics["token_entropy"] = metrics["entropy"] / metrics["completion_length"]
-        # Sampling counts as a second reference pass. A forward pass is a third of a training pass's FLOPs.
-        flops = (2 * reference.flops + values.flops + scored.flops) / 3
+        # Sampling counts as a second reference pass.
+        flops = (2 * reference.flops + values.flops + scored.flops) * self.forward_share
         return Experience(rollout, values.outputs, targets, metrics, flops)
 
     def learn(self, experience: Experience, step: int, lr: float, loss_scale: float) -> StepOutput:

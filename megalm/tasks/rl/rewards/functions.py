@@ -100,12 +100,17 @@ def checked_scores(name: str, result: Any, completions: Sequence[str]) -> list[f
         raise UserError(f"--reward-function {name} returned {found}. It must list {len(completions)} numbers.")
     scores = [_to_python(score) for score in result]
     for score, completion in zip(scores, completions, strict=True):
-        if not (score is None or (isinstance(score, numbers.Real) and abs(score) <= sys.float_info.max)):
+        if not (score is None or _is_finite(score)):
             raise UserError(
                 f"--reward-function {name} gave {reprlib.repr(score)} for the completion {completion[:200]!r}. "
                 "Each score must be a finite number, or None for no score."
             )
     return [math.nan if score is None else float(score) for score in scores]
+
+
+def _is_finite(score: Any) -> bool:
+    real = isinstance(score, numbers.Real)
+    return real and abs(score) <= sys.float_info.max  # Unlike math.isfinite, this takes integers of any size.
 
 
 async def _result_of(result: Awaitable[Any] | Any) -> Any:
