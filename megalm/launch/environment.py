@@ -18,8 +18,7 @@ LAUNCHERS = (
     # A batch script has SLURM_PROCID and SLURM_NTASKS too, but only srun's tasks have a step.
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ()),
 )
-# The number of nodes under torchrun, deepspeed, mpirun and srun. The last may have started any of the others.
-NODE_COUNTS = ("GROUP_WORLD_SIZE", "CROSS_SIZE", "OMPI_MCA_orte_num_nodes", "SLURM_STEP_NUM_NODES")
+NODE_COUNTS = ("GROUP_WORLD_SIZE", "CROSS_SIZE", "OMPI_MCA_orte_num_nodes")  # Under torchrun, deepspeed and mpirun.
 TORCHRUN_PREFIXES = ("TORCHELASTIC_", "ROLE_", "GROUP_RANK", "GROUP_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -48,7 +47,9 @@ def launcher_ranks() -> Ranks | None:
 
 def launcher_nodes() -> int | None:
     """The number of nodes, if the launcher gives it. Unlike `local_world`, it is the same for every rank."""
-    return next((nodes for nodes in map(_number, NODE_COUNTS) if nodes > 0), None)
+    # mpirun uses srun only to reach the other nodes, so Slurm's count is then too low, and absent on mpirun's own node.
+    names = NODE_COUNTS if "OMPI_COMM_WORLD_SIZE" in os.environ else (*NODE_COUNTS, "SLURM_STEP_NUM_NODES")
+    return next((nodes for nodes in map(_number, names) if nodes > 0), None)
 
 
 def rendezvous_address() -> tuple[str, int]:

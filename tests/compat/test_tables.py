@@ -191,6 +191,22 @@ def test_hybrid_strategies_shard_inside_a_node(monkeypatch, strategy, nodes, wor
     assert any("shards over all ranks" in note for note in notes) == (nodes == 3)
 
 
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        (dict(SLURM_PROCID="3", SLURM_STEP_NUM_TASKS="24", SLURM_STEP_NUM_NODES="3"), 8),
+        (dict(OMPI_MCA_orte_num_nodes="3", SLURM_STEP_NUM_NODES="2"), 8),
+        (dict(SLURM_STEP_NUM_NODES="2"), None),  # The step is that of mpirun's daemons, on the other two nodes.
+    ],
+)
+def test_a_nodes_ranks_come_from_the_launcher_that_started_them(monkeypatch, variables, expected):
+    mpirun = {} if "SLURM_PROCID" in variables else dict(OMPI_COMM_WORLD_RANK="11", OMPI_COMM_WORLD_SIZE="24")
+    for name, value in dict(FSDP_SHARDING_STRATEGY="5", **variables, **mpirun).items():
+        monkeypatch.setenv(name, value)
+    chosen, _ = resolved("prolong", f"{LEAST['prolong']} --fsdp auto_wrap")
+    assert chosen.layout.zero_group_size == expected
+
+
 def test_accelerates_configuration(monkeypatch):
     variables = dict(USE_DEEPSPEED="true", MIXED_PRECISION="bf16", DEEPSPEED_ZERO_STAGE="3", GRADIENT_CLIPPING="0.5")
     variables |= dict(DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE="none", DEEPSPEED_OFFLOAD_PARAM_DEVICE="cpu")
