@@ -9,6 +9,7 @@ from megalm.config.context_parallel import check_context_parallel, splits_heads
 from megalm.config.deepspeed import apply_deepspeed_config, shard_size_in
 from megalm.config.experts import check_balancing
 from megalm.config.flags import flag_name, flag_values, non_default, with_flags_set
+from megalm.config.hybrid_sharding import fitting_group_size
 from megalm.config.micro_batch import DEFAULT_TOKENS, gpu_tokens
 from megalm.config.settings import LayoutFlags, OptimizerFlags, RunFlags, Settings, SpeedFlags
 from megalm.errors import UserError
@@ -100,7 +101,8 @@ def _zero_group_size(layout: LayoutFlags, dp: int, stage: int) -> int | None:
     replicas = dp * layout.cp
     size, groups = layout.zero_group_size, layout.num_distributed_optimizer_instances
     if layout.deepspeed_config and (from_file := shard_size_in(layout.deepspeed_config)):
-        return math.gcd(from_file, replicas) if stage else None  # A file outlives the cluster that it was written for.
+        # A size that does not divide is not refused, since a file outlives the cluster that it was written for.
+        return fitting_group_size(from_file, replicas) if stage else None
     for name, value in (("--zero-group-size", size), ("--num-distributed-optimizer-instances", groups)):
         if not value or value == 1:
             continue

@@ -10,6 +10,7 @@ from typing import Any
 
 from megalm.config.context_parallel import splits_heads
 from megalm.config.flags import flag_values, with_flags_set
+from megalm.config.hybrid_sharding import fitting_group_size
 from megalm.config.validation import check_backend, resolve_settings
 from megalm.distributed.layout import Layout
 from megalm.errors import UserError
@@ -134,9 +135,9 @@ def _variants(shape: Candidate, quickest: bool = False) -> Iterator[Candidate]:
 def _zero_groups(shape: Candidate) -> list[int | None]:
     """The ZeRO group sizes to try: all of DP x CP, and then the ranks of 1, 2, 4 or more nodes."""
     flags, replicas = shape.problem.settings.layout, shape.replicas
-    # Validation refuses the candidates that a given value does not divide.
+    # Validation refuses the candidates that a flag's value does not divide, but fits a DeepSpeed file's.
     if flags.zero_group_size:
-        return [math.gcd(flags.zero_group_size, replicas)]
+        return [fitting_group_size(flags.zero_group_size, replicas)]
     if flags.num_distributed_optimizer_instances:
         return [replicas // math.gcd(flags.num_distributed_optimizer_instances, replicas)]
     node = max(1, shape.problem.machine.per_node // shape.layout.tp)

@@ -13,6 +13,7 @@ from megalm.config import deepspeed
 from megalm.config.context_parallel import context_parallel_notices, ring_size
 from megalm.config.experts import expert_notices
 from megalm.config.flags import with_flags_set
+from megalm.config.hybrid_sharding import hybrid_sharding_notices
 from megalm.config.model import differences, resolve_model
 from megalm.config.settings import Settings
 from megalm.config.validation import resolve_layout, resolve_settings
@@ -173,7 +174,7 @@ def _build_run(
     layout = settings.layout
     notes = [*notes, *context_parallel_notices(layout)]
     layers = layout.pipeline_layers or balanced_layers(config, length, layout.pp * (layout.pipeline_chunks or 1))
-    return Run(
+    run = Run(
         with_flags_set(settings, pipeline_layers=layers),
         config,
         length,
@@ -186,6 +187,7 @@ def _build_run(
         notices=(*start.notices, *notes),
         reference=reference_of(start, vocabulary.added if vocabulary else ()),
     )
+    return replace(run, notices=(*run.notices, *hybrid_sharding_notices(layout, run.layout)))
 
 
 def without_dropout(config: ModelConfig) -> ModelConfig:

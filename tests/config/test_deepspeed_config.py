@@ -204,7 +204,7 @@ def test_keys_for_speed_memory_and_logging_are_accepted_and_named_in_one_line(us
     assert all(key in line for key in named.split()) and "_comment" not in line
 
 
-@pytest.mark.parametrize(("size", "dp", "expected"), [(2, 8, 2), (8, 4, 4), (-1, 8, None)])
+@pytest.mark.parametrize(("size", "dp", "expected"), [(2, 8, 2), (8, 4, 4), (3, 8, 4), (6, 16, 8), (-1, 8, None)])
 def test_mics_is_hybrid_sharding(using, size, dp, expected):
     flags = using({"zero_optimization": {"stage": 3, "mics_shard_size": size}})
     assert settled(f"{flags} --dp {dp}").layout.zero_group_size == expected

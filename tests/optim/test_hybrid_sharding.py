@@ -111,6 +111,15 @@ def test_sixteen_bits_follow_fp32(tmp_path, precision, unit, scale):
         assert result.norms == pytest.approx(expected.norms, rel=8 * unit) and error < 8 * unit * CLIP, flags
 
 
+@slow
+def test_stage_2_reduces_to_owners_under_overlap_comm(tmp_path):
+    """As on a GPU. A group of two all-reduces instead. The small bucket makes the embedding bypass it."""
+    zero = {"stage": 2, "overlap_comm": True, "reduce_bucket_size": 4096}
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
+    flags = f"--dp 4 --deepspeed-config {tmp_path}/ds.json"
+    check(tmp_path, [flags, f"{flags} --offload-optimizer"])
+
+
 def step(model, micro_batches=1, loss_scale=1.0):
     batches = [pack(random_examples(1, seed=model.mesh.dp.rank), model.mesh)] * micro_batches
     return float(train_step(model, NextToken(32), batches, [100.0], 1, 1e-2, loss_scale).grad_norm)
@@ -238,3 +247,24 @@ def test_flags(flags, expected):
     else:
         with pytest.raises(UserError, match=expected):
             job_of(TINY + flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "zero", "notice"),
+    [
+        ("--dp 4", {"stage": 3, "mics_shard_size": 2}, None),
+        ("--dp 4", {"stage": 3, "mics_shard_size": 3}, "3 does not divide DP 4 x CP 1, so --zero-group-size is 4"),
+        ("--dp 4", {"stage": 0, "mics_shard_size": 2}, "does nothing at ZeRO stage 0"),
+        ("--dp 8 --num-experts 4 --ep 2 --zero-group-size 4", None, None),
+        ("--dp 4 --num-experts 4 --ep 4 --zero-group-size 2", None, None),  # No expert has a second rank.
+        ("--dp 8 --num-experts 4 --ep 4 --zero-group-size 4", None, "each of an expert's 2 ranks keeps all"),
+        ("--dp 6 --num-experts 4 --ep 2 --zero-group-size 3", None, "each of an expert's 3 ranks keeps all"),
+    ],
+)
+def test_sharding_that_differs_from_the_request_gets_a_notice(tmp_path, flags, zero, notice):
+    if zero:
+        (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
+        flags += f" --deepspeed-config {tmp_path}/ds.json"
+    run = job_of(f"{TINY} --global-batch-size 24 {flags}")
+    notices = [each for each in run.notices if "mics_shard_size" in each or "ZeRO groups" in each]
+    assert [notice in each for each in notices] == ([True] if notice else [])

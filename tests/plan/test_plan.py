@@ -84,6 +84,14 @@ def test_given_flags_stay(plan, fixed):
         assert given_values(record["flags"]).items() >= given.items() and job_for(record, 8).layout.world == 8
 
 
+def test_a_mics_size_that_does_not_divide_is_planned_as_it_would_run(plan, tmp_path):
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 3, "mics_shard_size": 3}}')
+    cluster = LLAMA_7B + "--gpus 8 --device H100 --tp 1 --pp 1 --cp 1 --top 1 --json "
+    (fitted,) = plan(f"{cluster} --deepspeed-config {tmp_path}/ds.json")
+    (given,) = plan(cluster + "--zero-stage 3 --zero-group-size 4")
+    assert job_for(fitted, 8).layout.shards == 4 and fitted["memory_bytes"] == given["memory_bytes"]
+
+
 def test_a_slow_network_makes_zero_3_shard_inside_a_node(plan):
     cluster = LLAMA_7B + "--gpus 32 --device H100 --tp 1 --pp 1 --cp 1 --zero-stage 3 --global-batch-size 512 --top 1 "
     cluster += "--micro-batch-size 1 "
