@@ -1,6 +1,7 @@
 """Samples completions from a model in its training layout."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,9 @@ from megalm.distributed.seeds import derive_seed
 from megalm.errors import UserError
 from megalm.inference.config import SamplingParams, longest_text, prompt_problem
 from megalm.inference.decoder import Decoder
+from megalm.inference.long_rope import run_in_two_parts
 from megalm.inference.scheduler import ENDED, Request, Scheduler, Watcher, capacity_for
+from megalm.models.transformer import Transformer
 from megalm.training.model import Model
 
 
@@ -56,13 +59,28 @@ def generate(
         module = model.decoding_module()  # Even a rank with no prompts must help to gather its weights.
         # This skips autograd's bookkeeping as inference mode does, whose tensors gloo's threads could not write to.
         with torch._C._AutoDispatchBelowADInplaceOrView():
-            if requests:
-                capacity = capacity_for(requests, sampling)
-                Scheduler(Decoder(model, module, sampling, capacity, sampled), requests, watcher).run()
+            run = partial(_run, model, module, sampling, sampled, watcher)
+            if model.config.short_factor_length:
+                run_in_two_parts(run, requests, model.config, module, sampled, sampling.stop_tokens)
+            else:
+                run(requests)
     if not len(prompts):
         return []
     tokens, log_probs = all_reduce(sampled, mesh.cp).wait().cpu().numpy()[:, 1:]
     return [_completion(*row, sampling) for row in zip(tokens, log_probs, budgets, strict=True)]
+
+
+def _run(
+    model: Model,
+    module: Transformer,
+    sampling: SamplingParams,
+    sampled: torch.Tensor,
+    watcher: Watcher | None,
+    requests: Sequence[Request],
+) -> None:
+    if requests:
+        decoder = Decoder(model, module, sampling, capacity_for(requests, sampling), sampled)
+        Scheduler(decoder, requests, watcher).run()
 
 
 def _seed(sampling: SamplingParams, sample_id: int, number: int) -> int:

@@ -24,6 +24,12 @@ class Request(NamedTuple):
     budget: int  # The most new tokens.
     seed: int
     output: int  # Its index in the table of sampled tokens, from 1.
+    begun: tuple[int, ...] = ()  # The completion's tokens that are in that table already. They count in the budget.
+
+    @property
+    def text(self) -> np.ndarray:
+        """The tokens that the next one follows."""
+        return np.concatenate([self.prompt, self.begun]) if self.begun else self.prompt
 
 
 class Pace(NamedTuple):
@@ -91,8 +97,9 @@ class Scheduler:
             return
         rows = idle[: len(self.waiting)]
         requests = [self.waiting.popleft() for _ in rows]
-        for row, (_, prompt, budget, seed, output) in zip(rows, requests, strict=True):
-            self.state[:, row] = (prompt[-1], len(prompt) - 1, 0, budget, seed, output)
+        for row, request in zip(rows, requests, strict=True):
+            text, length = request.text, len(request.begun)
+            self.state[:, row] = (text[-1], len(text) - 1, length, request.budget, request.seed, request.output)
         self._prefill(dict(zip(rows.tolist(), requests, strict=True)))
 
     def _prefill(self, requests: dict[int, Request]) -> None:
@@ -108,7 +115,7 @@ class Scheduler:
             rows = list(members)
             source = spare if group == self.held_group else rows.pop(0)
             if source != spare:
-                texts[source] = requests[source].prompt[:-1]
+                texts[source] = requests[source].text[:-1]
                 if self.waiting and self.waiting[0].group == group:
                     self.held_group = group
                     rows.append(spare)

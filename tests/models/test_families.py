@@ -95,6 +95,25 @@ def test_generation_follows_transformers(saved, family, layout):
         np.testing.assert_allclose(log_probs, their_log_probs(theirs, prompt, tokens, 1.0), atol=1e-4)
 
 
+@pytest.mark.parametrize("layout", ["", slow("--tp 2 --pp 2")])
+def test_each_completion_changes_to_longropes_long_factors_at_its_own_length(saved, layout):
+    folder, theirs = saved("phi3-long")
+    prompts, stops = random_prompts((2, 7, 12, 13, 20, 9, 10, 11)), tuple(range(0, 211, 23))
+    greedy = SamplingParams(8, greedy=True, stop_tokens=stops, batch_size=3)
+    drawn = SamplingParams(8, stop_tokens=stops, batch_size=3, num_samples=2)
+    best, samples = generated(f"--init-from {folder} --seq-length 12 {layout}", prompts, greedy, drawn)
+    assert [tokens.tolist() for tokens, _ in best] == [their_greedy(theirs, prompt, 8, stops) for prompt in prompts]
+    assert any(
+        len(prompt) < 12 < len(prompt) + len(tokens) - 1 for prompt, (tokens, _) in zip(prompts, best, strict=True)
+    )
+    for number, (tokens, log_probs) in enumerate(samples):
+        text = torch.from_numpy(np.concatenate([prompts[number // 2], tokens]))
+        assert len(tokens) == 8 or tokens[-1] in stops
+        for end, log_prob in enumerate(log_probs, len(text) - len(tokens)):
+            expected = theirs(text[None, :end]).logits[0, -1].log_softmax(0)[text[end]]
+            assert log_prob == pytest.approx(expected.item(), abs=1e-4)
+
+
 @pytest.mark.parametrize("family", RECENT_FAMILIES)
 def test_an_export_computes_the_same_in_transformers(saved, tmp_path, family):
     folder, source = saved(family)
