@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from megalm.errors import UserError
-from megalm.tokenizer.backends import SentencePieceTokenizer
+from megalm.tokenizer.backends import JsonTokenizer, SentencePieceTokenizer
 from megalm.tokenizer.files import (
     DEFAULT_TOKENS,
     GENERIC_CLASS,
@@ -24,6 +24,9 @@ from megalm.tokenizer.files import (
 )
 from megalm.tokenizer.load import tokenizer_in
 
+# Beside a model of these families, transformers 5 uses its generic class, whichever class the tokenizer's files name.
+GENERIC_CLASS_ARCHS = ("mistral", "mixtral", "olmo2", "olmo3", "phi3")
+
 
 def exported_files(files: Files, folder: Path, arch: str, trained_with_bos: bool) -> Files:
     """The `files` of the tokenizer in `folder`, by their paths in an export. Most tokenizers need no change."""
@@ -37,19 +40,25 @@ def exported_files(files: Files, folder: Path, arch: str, trained_with_bos: bool
             print(f"warning: the export has no {TOKENIZER_JSON}, which transformers 4 needs: {error}", file=sys.stderr)
     if TOKENIZER_JSON in files and TOKENIZER_CONFIG in files:
         files = _for_transformers_4(files)
-        if arch == "mistral":
-            files = _with_default_tokens(files, folder)
+        if arch in GENERIC_CLASS_ARCHS:
+            files = _for_generic_class(files, folder)
     return {name.replace(TEMPLATE_PREFIX, f"{TEMPLATE_FOLDER}/", 1): content for name, content in files.items()}
 
 
-def _with_default_tokens(files: Files, folder: Path) -> Files:
-    """Names the tokens that the class would supply. transformers 5 uses its generic class for any Mistral model."""
+def _for_generic_class(files: Files, folder: Path) -> Files:
+    """Writes out what the named class would supply: its default tokens, and its rule for a leading space."""
     stated = stated_settings(files)
     kind = str(stated.get("tokenizer_class")).removesuffix("Fast")
-    implied = [name for name in DEFAULT_TOKENS.get(kind, {}) if name not in stated]
-    if implied and (tokenizer := tokenizer_in(folder)):
-        return with_settings(files, {name: tokenizer.config[name] for name in implied if name in tokenizer.config})
-    return files
+    tokenizer = tokenizer_in(folder) if kind in DEFAULT_TOKENS else None
+    if not isinstance(tokenizer, JsonTokenizer):
+        return files
+    from megalm.tokenizer import convert
+
+    saved = convert.Tokenizer.from_str(json.dumps(json_in(files, TOKENIZER_JSON)))
+    if convert.text_rules(saved) != convert.text_rules(tokenizer.backend):
+        files = files | {TOKENIZER_JSON: tokenizer.backend.to_str().encode()}
+    implied = [name for name in DEFAULT_TOKENS[kind] if name not in stated]
+    return with_settings(files, {name: tokenizer.config[name] for name in implied if name in tokenizer.config})
 
 
 def _for_transformers_4(files: Files) -> Files:

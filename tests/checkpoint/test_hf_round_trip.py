@@ -17,7 +17,9 @@ from megalm.checkpoint.format import amend
 from megalm.checkpoint.load import open_model
 from megalm.cli.main import main
 from megalm.data.example import Example
+from megalm.models.families import families
 from megalm.tasks.sft.task import SFT
+from megalm.tokenizer.export import exported_files
 from megalm.tokenizer.load import tokenizer_in
 from megalm.tokenizer.resolve import with_bos
 from megalm.training.trainer import train
@@ -253,3 +255,27 @@ def test_a_qwen2_model_with_another_tokenizer_gets_a_warning(tmp_path, capsys):
     assert main(["export", "--load", str(tmp_path / "in"), "--to-hf", str(tmp_path / "out")]) == 0
     assert "applies Qwen2's rules" in capsys.readouterr().err
     assert open_model(str(tmp_path / "out")).config.arch == "qwen2"
+
+
+@pytest.mark.parametrize("kind", ["json prefix space", "model legacy"])
+@pytest.mark.parametrize("arch", sorted(families().keys() - {"qwen2"}))
+def test_a_tokenizer_keeps_its_ids_and_end_token_beside_any_family(tmp_path, arch, kind):
+    """Both kinds leave their end token to their class, and one its leading space too."""
+    write_tokenizer(tmp_path, kind)
+    ours, out = tokenizer_in(tmp_path), tmp_path / "out"
+    transformers.AutoConfig.for_model(families()[arch].model_type).save_pretrained(out)
+    for name, content in exported_files(ours.files(), tmp_path, arch, trained_with_bos=False).items():
+        (out / name).write_bytes(content)
+    theirs = transformers.AutoTokenizer.from_pretrained(out)
+    assert theirs(TEXTS, add_special_tokens=False).input_ids == ours.encode_batch(TEXTS)
+    assert theirs.eos_token_id == ours.eod
+
+
+@pytest.mark.slow
+def test_a_llama_with_experts_exports_its_tokenizer_as_a_mixtral_needs_it(tmp_path):
+    tiny_model(write_tokenizer(tmp_path / "in", "model"), tmp_path / "in", vocab_size=500)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "b"}])
+    places = f"--save {tmp_path}/run --export-to {tmp_path}/out --data-cache-path {tmp_path}/cache"
+    job = finetune_job(f"--init-from {tmp_path}/in --num-experts 2 --train-data {rows} {places} {STEP}")
+    run_ranks(1, train_and_record, {"model": (tmp_path, job)})
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").eos_token == "</s>"

@@ -24,7 +24,7 @@ from megalm.distributed.sharding import WEIGHT, TensorShard
 from megalm.errors import UserError
 from megalm.files import atomic_write, file_lock
 from megalm.models.config import ModelConfig
-from megalm.models.hf_config import to_hf, with_source_keys
+from megalm.models.hf_config import exported_arch, to_hf, with_source_keys
 from megalm.tokenizer.export import exported_files
 from megalm.tokenizer.files import Files, json_bytes, json_in, read_files, with_settings
 from megalm.tokenizer.load import Tokenizer, tokenizer_in
@@ -88,7 +88,8 @@ def _trained_bos(source: ModelSource) -> int | None:
 def _config_and_files(source: ModelSource) -> tuple[ModelConfig, Files]:
     folder = source.tokenizer_folder
     files = (source.files() if source.state else read_files(folder)) | model_files(source)
-    files = exported_files(files, folder, source.config.arch, trained_with_bos=_trained_bos(source) is not None)
+    arch = exported_arch(source.config)
+    files = exported_files(files, folder, arch, trained_with_bos=_trained_bos(source) is not None)
     return _as_classifier(source, files) if source.config.num_labels else (source.config, files)
 
 
