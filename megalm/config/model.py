@@ -1,5 +1,6 @@
 """The model's flags, and how they resolve to a ModelConfig."""
 
+import math
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -252,11 +253,25 @@ def _scaling(flags: ModelFlags, base: ModelConfig) -> RotaryScaling | None:
     if kind == "linear" and length:
         raise UserError("--rotary-original-length has no effect on linear scaling. Drop it, or use llama3 or yarn.")
     if old and old.kind == kind:
-        return replace(old, factor=factor or old.factor, original_length=length or old.original_length)
+        return replace(_with_factor(old, factor or old.factor), original_length=length or old.original_length)
     if factor is None:
         raise UserError(f"--rotary-scaling {kind} needs --rotary-scaling-factor, such as 8.")
     length = length or (old and old.original_length) or base.max_position_embeddings
     return RotaryScaling(kind, factor, None if kind == "linear" else length)
+
+
+def _with_factor(scaling: RotaryScaling, factor: float) -> RotaryScaling:
+    if factor == scaling.factor:
+        return scaling
+    if isinstance(scaling, LongRope):
+        raise UserError(
+            "--rotary-scaling-factor cannot extend LongRoPE, whose frequencies follow from the model's lists of "
+            "factors. Drop it, or add --rotary-scaling yarn."
+        )
+    # OLMo 3's config.json spells out YaRN's default attention factor, which must follow the new factor.
+    stated = scaling.attention_factor
+    is_default = stated and math.isclose(stated, 1 + 0.1 * math.log(scaling.factor), rel_tol=1e-6)
+    return replace(scaling, factor=factor, attention_factor=None if is_default else stated)
 
 
 def _check(config: ModelConfig, flags: ModelFlags, seq_length: int, described: bool) -> None:

@@ -174,6 +174,18 @@ def test_the_sequence_length_alone_picks_longropes_factors(tmp_path):
         job_of(flags + "--rotary-percent 0.5")
 
 
+def test_a_new_scaling_factor_reaches_all_that_follows_from_it(tmp_path):
+    def scaling(entries, factor):
+        return job_of(f"{described_by(entries, tmp_path)} --rotary-scaling-factor {factor}").config.rotary_scaling
+
+    olmo = PUBLISHED["Olmo-3-7B"]
+    assert scaling(olmo, 8) == from_hf(olmo).rotary_scaling
+    assert scaling(olmo, 16) == replace(scaling(olmo, 8), factor=16, attention_factor=None)
+    assert scaling(OLMO_3 | dict(rope_scaling=YARN | dict(attention_factor=1.5)), 16).attention_factor == 1.5
+    with pytest.raises(UserError, match="cannot extend LongRoPE"):
+        scaling(PHI, 64)
+
+
 def test_a_shrunk_check_keeps_every_kind_of_layer(tmp_path):
     def shrunk(name, flags=""):
         return model_spec(trial_of(f"{described_by(PUBLISHED[name], tmp_path)} --cpu {flags}").config)
