@@ -1,5 +1,5 @@
 # 124M parameters with a vocabulary of 50,000, on 10B tokens.
-# Add --data-path, --save and the layout from `megalm plan`.
+# Add --data-path, --save, --save-interval and the layout from `megalm plan`.
 arch: qwen3  # A Llama with QK-norm.
 num-layers: 12
 hidden-size: 768

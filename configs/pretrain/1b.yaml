@@ -1,5 +1,5 @@
 # 1.2B parameters with a vocabulary of 128,000, on 105B tokens.
-# Add --data-path, --save and the layout from `megalm plan`.
+# Add --data-path, --save, --save-interval and the layout from `megalm plan`.
 arch: qwen3  # A Llama with QK-norm.
 num-layers: 16
 hidden-size: 2048

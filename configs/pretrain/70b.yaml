@@ -1,5 +1,5 @@
 # 70B parameters with a vocabulary of 128,000, on 2T tokens.
-# Add --data-path, --save and the layout from `megalm plan`.
+# Add --data-path, --save, --save-interval and the layout from `megalm plan`.
 arch: qwen3  # A Llama with QK-norm.
 num-layers: 80
 hidden-size: 8192

@@ -1,5 +1,5 @@
 # 8B parameters with a vocabulary of 128,000, on 1T tokens.
-# Add --data-path, --save and the layout from `megalm plan`.
+# Add --data-path, --save, --save-interval and the layout from `megalm plan`.
 arch: qwen3  # A Llama with QK-norm.
 num-layers: 32
 hidden-size: 4096
