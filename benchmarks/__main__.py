@@ -20,6 +20,7 @@ NAMES = (
     "data",
     "zero",
     "sft",
+    "lora",
     "reward",
     "generate",
     "ppo",

@@ -1,5 +1,8 @@
 """Supervised fine-tuning on uneven lengths, beside TRL's SFTTrainer. Every token is scored on both sides."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from benchmarks.compare import Side
@@ -8,8 +11,18 @@ from benchmarks.workloads import LLAMA, Workload, saved, transformers_model
 from megalm.tasks.sft.config import SftSettings
 
 
-def run(workload: Workload = LLAMA, repeats: int = 3, shortest: int = 30, longest: int = 500) -> str:
-    """Every step reads one batch. Most of its texts are short and a few are long, as in real data."""
+def run(
+    workload: Workload = LLAMA,
+    repeats: int = 3,
+    shortest: int = 30,
+    longest: int = 500,
+    flags: str = "",
+    load: Callable[[str], Any] = transformers_model,
+) -> str:
+    """Every step reads one batch. Most of its texts are short and a few are long, as in real data.
+
+    `flags` are megalm's, and `load` gives TRL the same model.
+    """
     rng, lengths = np.random.default_rng(0), np.geomspace(shortest, longest, BATCH).round().astype(int)
     rows = [{"input_ids": rng.integers(1, workload.sizes["vocab_size"], n).tolist()} for n in rng.permutation(lengths)]
     settings = {
@@ -18,10 +31,8 @@ def run(workload: Workload = LLAMA, repeats: int = 3, shortest: int = 30, longes
         "TRL, one example at a time": in_micro_batches(1),
     }
     with saved(workload) as folder:
-        ours = Side("megalm", megalm_steps, ("sft", SftSettings, folder, rows))
-        peers = [
-            Side(name, trl_steps, ("SFT", transformers_model, folder, rows, how)) for name, how in settings.items()
-        ]
+        ours = Side("megalm", megalm_steps, ("sft", SftSettings, folder, rows, flags))
+        peers = [Side(name, trl_steps, ("SFT", load, folder, rows, how)) for name, how in settings.items()]
         results = raced([ours, *peers], repeats, "Examples")
     waste = 1 - lengths.mean() / longest
     return f"{BATCH} examples of {shortest} to {longest} tokens; padding them wastes {waste:.0%}.\n\n{results}"
