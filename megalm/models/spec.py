@@ -75,6 +75,10 @@ class ModelSpec:
     def trains(self, name: str) -> bool:
         return self.trainable and (self.lora is None or lora_trains(name))
 
+    def with_frozen(self, params: Iterable[ParamSpec]) -> list[ParamSpec]:
+        """The same parameters, with those that the model does not train marked as such."""
+        return [param if self.trains(param.name) else replace(param, trainable=False) for param in params]
+
     @cached_property
     def layer_kinds(self) -> Counter[LayerSpec]:
         """How often each distinct layer occurs."""
@@ -119,7 +123,7 @@ class ModelSpec:
 
         specs: Specs = {}
         for unit, params in units.items():
-            specs |= tp.shard((p if self.trains(p.name) else replace(p, trainable=False) for p in params), unit)
+            specs |= tp.shard(self.with_frozen(params), unit)
         if self.head.tied and ("embedding" in units) != ("head" in units):
             for param in self.embedding.table("embedding" if "embedding" in units else "head"):
                 specs[param.name] = replace(specs[param.name], tied=True, duplicate="head" in units)

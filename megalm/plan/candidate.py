@@ -36,10 +36,15 @@ class LayerSizes(NamedTuple):
     spec: LayerSpec
     attention: Activations
     ffn: Activations
-    parameters: int  # The number of parameters, including the gradient buckets' padding.
+    parameters: int  # The number of trained parameters, including the gradient buckets' padding.
     largest_parameter: int
     active: float  # How many parameters the rank multiplies each token of its micro-batch by, on average.
     experts: int  # How many of the parameters belong to routed experts.
+    frozen: int  # The further parameters that LoRA freezes.
+
+    @property
+    def weights(self) -> int:
+        return self.parameters + self.frozen
 
 
 @dataclass(frozen=True)
@@ -106,9 +111,17 @@ class Candidate:
         return _count_kinds(self.problem.spec, self.layers)
 
     def parameters(self, rank: int) -> int:
-        """The parameters of a pipeline rank, with their buckets' padding."""
-        ends = _end_parameters(self.problem.spec, self.layout.tp, rank == 0, rank == self.layout.pp - 1)
+        """The trained parameters of a pipeline rank, with their buckets' padding."""
+        ends, _ = _end_parameters(self.problem.spec, self.layout.tp, rank == 0, rank == self.layout.pp - 1)
         return self.layer_parameters(rank) + ends
+
+    def frozen_parameters(self, rank: int) -> int:
+        """The parameters of a pipeline rank that LoRA freezes."""
+        if not self.problem.config.lora:
+            return 0
+        _, ends = _end_parameters(self.problem.spec, self.layout.tp, rank == 0, rank == self.layout.pp - 1)
+        counts = map(sum, zip(*self.stage_layers[rank :: self.layout.pp], strict=True))
+        return sum(count * kind.frozen for count, kind in zip(counts, self.layer_kinds, strict=True)) + ends
 
     def layer_parameters(self, rank: int) -> int:
         """Those of a pipeline rank's parameters that are in its layers."""
@@ -161,23 +174,29 @@ class Candidate:
         return {name: value for name, value in values.items() if value is not None and name not in self.problem.given}
 
 
-def _bucketed_size(specs: Specs) -> int:
-    return sum(bucket.size for bucket in buckets_of(specs, Layout()))
+def _sizes(specs: Specs) -> tuple[int, int]:
+    """The trained parameters, with their buckets' padding, and the frozen ones."""
+    frozen = sum(spec.numel for spec in specs.values() if not (spec.param.trainable or spec.param.buffer))
+    return sum(bucket.size for bucket in buckets_of(specs, Layout())), frozen
 
 
 @lru_cache(maxsize=1024)
 def _layer_sizes(spec: ModelSpec, execution: Execution) -> list[LayerSizes]:
     sizes = []
     for layer in spec.layer_kinds:
-        specs = execution.tp.shard(EPRank(0, execution.ep).select(layer.parameters()), "layer")
+        params = spec.with_frozen(EPRank(0, execution.ep).select(layer.parameters()))
+        specs = execution.tp.shard(params, "layer")
         activations = (layer.attention.activations(execution), layer.ffn.activations(execution))
-        largest = max(each.numel for each in specs.values())
-        parameters = _bucketed_size(specs)
+        largest = max((each.numel for each in specs.values() if each.param.trainable), default=0)
+        parameters, frozen = _sizes(specs)
         experts = sum(each.numel for each in specs.values() if each.param.expert)
-        active = parameters * layer.flops(1, 0) / (6 * matrix_elements(layer.parameters()))
+        blocks = (layer.attention, layer.ffn)
+        used = sum(block.flops(1, 0) for block in blocks) / sum(6 * matrix_elements(b.parameters()) for b in blocks)
+        active = (parameters + frozen) * used
         if isinstance(layer.ffn, MoESpec):  # A rank routes 1 / TP of the tokens, and gets as many back.
-            active = parameters - experts + layer.ffn.router.top_k * layer.ffn.expert_elements / execution.tp.size
-        sizes.append(LayerSizes(layer, *activations, parameters, largest, active, experts))
+            routed = layer.ffn.router.top_k * layer.ffn.expert_elements / execution.tp.size
+            active = parameters + frozen - experts + routed
+        sizes.append(LayerSizes(layer, *activations, parameters, largest, active, 0 if frozen else experts, frozen))
     return sizes
 
 
@@ -188,6 +207,6 @@ def _count_kinds(spec: ModelSpec, counts: tuple[int, ...]) -> list[tuple[int, ..
 
 
 @lru_cache(maxsize=1024)
-def _end_parameters(spec: ModelSpec, tp: int, first: bool, last: bool) -> int:
-    """The parameters of a pipeline rank outside its layers."""
-    return _bucketed_size(spec.parameters(TPRank(0, tp), [Stage(range(0), first, last)]))
+def _end_parameters(spec: ModelSpec, tp: int, first: bool, last: bool) -> tuple[int, int]:
+    """The trained and the frozen parameters of a pipeline rank outside its layers."""
+    return _sizes(spec.parameters(TPRank(0, tp), [Stage(range(0), first, last)]))

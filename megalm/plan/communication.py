@@ -46,6 +46,8 @@ def postpones_wgrad(candidate: Candidate) -> bool:
     """Whether row-parallel wgrads wait for a later collective of the same backward pass."""
     speed, layout = candidate.problem.settings.speed, candidate.layout
     has_collective = layout.cp > 1 or (layout.sequence_parallel and speed.tp_comm_overlap)
+    if candidate.problem.config.lora:
+        return False
     return has_collective and not (candidate.deepspeed or speed.compile or candidate.schedule == "zero-bubble")
 
 
@@ -69,7 +71,9 @@ def layer_collectives(candidate: Candidate, layer: LayerSizes) -> Passes:
     for (column, row), cover in zip(blocks, postponed, strict=True):
         forward += _in_chunks(candidate, column, gather) + _in_chunks(candidate, row, reduce)
         dgrad += _in_chunks(candidate, row, gather, cover)
-        if candidate.schedule == "zero-bubble":
+        if layer.frozen:  # No wgrad hides the reduction, or needs the input again.
+            dgrad += _in_chunks(candidate, column, reduce)
+        elif candidate.schedule == "zero-bubble":
             dgrad += _in_chunks(candidate, column, reduce)
             wgrad += exposed(candidate, row.seconds if speed.tp_comm_overlap else 0.0, gather)
         else:

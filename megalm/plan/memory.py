@@ -4,6 +4,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from megalm.distributed.pipeline.schedules import BACKWARD, FORWARD, ORDERS, WEIGHTS
+from megalm.models.blocks import MLPSpec
+from megalm.models.lora import AdaptedLayerSpec
 from megalm.models.spec import model_spec
 from megalm.optim.optimizers import AdamW, Muon
 from megalm.plan import muon
@@ -11,6 +13,7 @@ from megalm.plan.candidate import Candidate, LayerSizes
 from megalm.plan.communication import postpones_wgrad
 
 LARGEST_BUCKET = 2e8  # The most elements that DeepSpeed reduces at once.
+CPU_TILE = 512  # The width of a tile of logits in the fp32 loss on a CPU.
 
 
 class Memory(NamedTuple):
@@ -54,7 +57,8 @@ def state_bytes(candidate: Candidate, rank: int) -> tuple[float, float, float]:
     settings, machine, zero = candidate.problem.settings, candidate.problem.machine, candidate.zero
     full = candidate.parameters(rank)
     shard = candidate.shard(rank)
-    weights = machine.itemsize * (shard if zero > 2 else full)
+    frozen = candidate.frozen_parameters(rank)
+    weights = machine.itemsize * (shard + frozen / candidate.layout.shards if zero > 2 else full + frozen)
     if machine.gpu and settings.layout.offload_parameters:
         weights = 0.0
     gradients = 4 * (shard if zero > 1 else full)
@@ -73,13 +77,16 @@ def _zero_buffers(candidate: Candidate, rank: int) -> ZeroBuffers:
     machine = candidate.problem.machine
     size = machine.itemsize
     full = candidate.parameters(rank)
-    layer = max(kind.parameters for kind in candidate.layer_kinds)
+    layer = max(kind.weights for kind in candidate.layer_kinds)
     table = candidate.vocab_rows * candidate.problem.config.hidden_size if rank in (0, candidate.layout.pp - 1) else 0
     bucket = min(layer, LARGEST_BUCKET)
     # The most elements that DeepSpeed reduces at once.
     largest = max(bucket, table, *(kind.largest_parameter for kind in candidate.layer_kinds))
+    if frozen := candidate.frozen_parameters(rank):
+        largest = min(bucket, full)
     if candidate.zero == 3:  # Prefetching runs further and further ahead, up to its limit.
-        return ZeroBuffers(always=4 * bucket, gathered=size * min(full, 3 * max(layer, table)), reducing=8 * largest)
+        gathered = size * min(full + frozen, 3 * max(layer, table))
+        return ZeroBuffers(always=4 * bucket, gathered=gathered, reducing=8 * largest)
     shard = full / candidate.layout.shards if candidate.zero else full
     reducing = size * bucket * (2 if machine.gpu else 1) + (4 * largest if size < 4 else 0)
     if candidate.zero == 2:
@@ -103,13 +110,17 @@ def layer_bytes(candidate: Candidate, layer: LayerSizes) -> LayerBytes:
     if layer.spec.hidden_dropout:
         copies += 2 / machine.itemsize if machine.gpu else 2
 
-    ffn = per_value * layer.ffn.saved
+    lora = _lora_values(candidate, layer)
+    copies += lora.hidden_copies
+    ffn = per_value * (layer.ffn.saved + lora.values)
     saved_ffn, recomputed_ffn = (ffn, 0.0) if speed.mlp_tiles == 1 else (0.0, ffn)
     saved = copies * hidden + per_value * layer.attention.saved + saved_ffn
     peak_in_ffn = (per_value * layer.ffn.temporary + recomputed_ffn) / speed.mlp_tiles
     peak_in_attention = per_value * layer.attention.temporary - saved_ffn
     temporary = hidden + max(peak_in_ffn, peak_in_attention) + (gathered if candidate.layout.sequence_parallel else 0)
     wgrad = 2 * hidden + 2 * gathered + per_value * (layer.attention.wgrad + layer.ffn.wgrad)
+    if layer.frozen:  # No wgrad is deferred.
+        wgrad = 0.0
     if candidate.recompute != "full":
         return LayerBytes(saved, temporary, wgrad)
     if postpones_wgrad(candidate):  # The layer after this one has left a wgrad, with its gradient, for later.
@@ -118,12 +129,35 @@ def layer_bytes(candidate: Candidate, layer: LayerSizes) -> LayerBytes:
     return LayerBytes(checkpointed, temporary + saved - checkpointed, wgrad)
 
 
+class LoRAValues(NamedTuple):
+    """What LoRA adds to a layer's saved activations, or, where negative, what it spares."""
+
+    hidden_copies: int = 0
+    values: float = 0.0  # For each token.
+
+
+def _lora_values(candidate: Candidate, layer: LayerSizes) -> LoRAValues:
+    """An adapter saves its A's output. A linear layer that has no adapter does not save its input."""
+    spec = layer.spec
+    if not isinstance(spec, AdaptedLayerSpec):
+        return LoRAValues()
+    low = spec.rank * len(spec.adapters)
+    if candidate.recompute == "selective":
+        return LoRAValues(0, low)
+    adapted = {module for modules in spec.adapters for module in modules}
+    copies = -adapted.isdisjoint(("attention.q", "attention.k", "attention.v"))
+    if not isinstance(spec.ffn, MLPSpec):
+        return LoRAValues(copies, low)
+    inner = 0 if "mlp.down" in adapted else spec.ffn.ffn_hidden_size / candidate.layout.tp
+    return LoRAValues(copies - adapted.isdisjoint(("mlp.gate", "mlp.up")), low - inner)
+
+
 def _activations(candidate: Candidate, rank: int, kinds: list[LayerBytes]) -> float:
     problem, pp = candidate.problem, candidate.layout.pp
     hidden, gathered = candidate.hidden_bytes, candidate.gathered_bytes
     size = problem.machine.itemsize
     angles = candidate.tokens * sum(rope.channels for rope in model_spec(problem.config).ropes) * 4
-    table = candidate.vocab_rows * problem.config.hidden_size
+    table = 0 if problem.config.lora else candidate.vocab_rows * problem.config.hidden_size  # As far as it is trained.
     buffers = _zero_buffers(candidate, rank)
 
     # Without main_grad a weight's gradient is a tensor of its own. The head's is made in fp32, with the loss.
@@ -164,6 +198,9 @@ def _logits(candidate: Candidate) -> float:
     copied_to_fp32 = machine.itemsize < 4 and (not machine.gpu or speed.kernels == "torch")
     default_rows = 4096 if machine.gpu else 512 if candidate.vocab_rows > 1 << 16 else 1024
     rows = min(candidate.tokens, speed.logit_block_size or default_rows)
+    lora = candidate.problem.config.lora
+    if lora and not lora.tokens and not machine.gpu and machine.itemsize == 4:  # Without a wgrad, one tile at a time.
+        return rows * min(CPU_TILE, candidate.vocab_rows) * 4
     return rows * candidate.vocab_rows * (machine.itemsize + 4 if copied_to_fp32 else machine.itemsize)
 
 

@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from megalm.models.blocks import LayerSpec
+from megalm.models.lora import AdaptedLayerSpec
 from megalm.optim.muon.owners import ROUND_ELEMENTS, iteration_flops
 from megalm.plan.candidate import Candidate
 
@@ -25,7 +26,7 @@ def hidden_share(candidate: Candidate, rank: int) -> float:
         return 0.0
     layers = candidate.layer_parameters(rank)
     if not (candidate.zero and candidate.spread_parameters(rank)):
-        return layers / candidate.parameters(rank)
+        return layers and layers / candidate.parameters(rank)
     return 1 - (candidate.parameters(rank) - layers) / candidate.layout.shards / candidate.shard(rank)
 
 
@@ -72,6 +73,7 @@ def _owned(candidate: Candidate, rank: int) -> tuple[_Work, _Work]:
 @lru_cache(maxsize=1024)
 def _layer_work(layer: LayerSpec) -> tuple[_Work, _Work]:
     """The sum over a layer's matrices, and the largest of them."""
-    shapes = [param.shape for param in layer.parameters() if len(param.shape) > 1]
-    matrices = [_Work(shape[0] * shape[1], iteration_flops(shape)) for shape in shapes]
+    trained = layer.adapter_parameters if isinstance(layer, AdaptedLayerSpec) else layer.parameters()
+    shapes = [param.shape for param in trained if len(param.shape) > 1]
+    matrices = [_Work(shape[0] * shape[1], iteration_flops(shape)) for shape in shapes] or [_Work(0, 0)]
     return _Work(*map(sum, zip(*matrices, strict=True))), max(matrices)

@@ -48,7 +48,7 @@ def find_model(settings: PretrainSettings) -> tuple[ModelConfig, int, list[str]]
     saving, start, notices = settings.saving, settings.start, []
     saved = next((source for folder in (saving.save, saving.load) if folder and (source := peek(Path(folder)))), None)
     name = start.model_config or start.init_from
-    source = saved or (open_model(name, weights=False) if name else None)
+    source = saved or (open_model(name, weights=False, lora_base=start.lora_base) if name else None)
     # The search chooses the layout later, so resolve the model on a single rank.
     neutral = with_flags_set(replace(settings, layout=LayoutFlags(), speed=SpeedFlags()), micro_batch_size=None)
     if source is None and settings.model.vocab_size is None:

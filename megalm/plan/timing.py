@@ -92,10 +92,14 @@ def _layer(candidate: Candidate, layer: LayerSizes) -> Passes:
     hidden_copies = 8 if layer.spec.pre_norms and layer.spec.post_norms else 6
     written = hidden_copies * candidate.hidden_bytes + tokens * size * (layer.attention.written + layer.ffn.written)
     activations = written / machine.bandwidth
-    weight_reads = size * layer.parameters / machine.bandwidth
+    weight_reads = size * layer.weights / machine.bandwidth
     forward = matmuls + attention + 2 * activations + weight_reads
     dgrad = matmuls + 2.5 * attention + 3 * activations + weight_reads
     wgrad = matmuls + (4 + 3 * size if candidate.deepspeed else 4) * layer.parameters / machine.bandwidth
+    if layer.frozen:  # Adapters pass over their inputs and outputs again, and their own wgrads are never deferred.
+        forward += activations
+        dgrad += 2 * activations + 2 * tokens * layer.parameters / machine.matmul
+        wgrad = 0.0
 
     collectives = layer_collectives(candidate, layer)
     forward += collectives.forward
@@ -104,7 +108,8 @@ def _layer(candidate: Candidate, layer: LayerSizes) -> Passes:
 
     dgrad += {"full": forward, "selective": activations, None: 0.0}[candidate.recompute]
     if speed.mlp_tiles > 1:
-        dgrad += matmuls * layer.spec.ffn.flops(1, 0) / layer.spec.flops(1, 0)
+        ffn = layer.spec.ffn.flops(1, 0)
+        dgrad += matmuls * ffn / (ffn + layer.spec.attention.flops(1, 0))
     if speed.offload_activations and machine.gpu:
         copy = candidate.hidden_bytes / HOST_LINK
         forward += exposed(candidate, forward, copy)
@@ -116,7 +121,7 @@ def _layer(candidate: Candidate, layer: LayerSizes) -> Passes:
         passes = Passes(max(forward, launch), max(dgrad, backward_passes * launch - wgrad), wgrad)
     else:
         passes = Passes(forward + machine.launch, dgrad + backward_passes * machine.launch, wgrad)
-    return _with_zero(candidate, passes, layer.parameters)
+    return _with_zero(candidate, passes, layer.weights, layer.parameters)
 
 
 def _embedding_and_head(candidate: Candidate) -> tuple[Passes, Passes]:
@@ -124,18 +129,19 @@ def _embedding_and_head(candidate: Candidate) -> tuple[Passes, Passes]:
     machine, rows = candidate.problem.machine, candidate.vocab_rows
     parameters = rows * candidate.problem.config.hidden_size
     base = sum(tp_collectives(candidate)) / 2 + machine.launch / 2 + 4 * candidate.hidden_bytes / machine.bandwidth
-    backward = base + (16 * parameters / machine.bandwidth if candidate.deepspeed else 0)
-    moved = (4 * candidate.tokens * rows + 2 * parameters) * machine.itemsize + 4 * parameters
-    loss = 6 * candidate.tokens * parameters / machine.matmul + moved / machine.bandwidth
-    embedding = _with_zero(candidate, Passes(base, backward, 0.0), parameters)
-    return embedding, _with_zero(candidate, Passes(base + loss, backward, 0.0), parameters)
+    trained = 0 if candidate.problem.config.lora else parameters
+    backward = base + (16 * trained / machine.bandwidth if candidate.deepspeed else 0)
+    moved = (4 * candidate.tokens * rows + 2 * parameters) * machine.itemsize + 4 * trained
+    loss = candidate.tokens * (4 * parameters + 2 * trained) / machine.matmul + moved / machine.bandwidth
+    embedding = _with_zero(candidate, Passes(base, backward, 0.0), parameters, trained)
+    return embedding, _with_zero(candidate, Passes(base + loss, backward, 0.0), parameters, trained)
 
 
 def _dp_collective(candidate: Candidate, collective: str, size: float) -> float:
     return candidate.problem.machine.seconds(collective, size, candidate.layout.shards, candidate.layout.tp)
 
 
-def _with_zero(candidate: Candidate, passes: Passes, parameters: int) -> Passes:
+def _with_zero(candidate: Candidate, passes: Passes, parameters: int, trained: int) -> Passes:
     """Adds ZeRO-2's reduction for every micro-batch, and ZeRO-3's all-gather of the weights for each pass."""
     if candidate.zero < 2:
         return passes
@@ -143,7 +149,7 @@ def _with_zero(candidate: Candidate, passes: Passes, parameters: int) -> Passes:
     fetch = _dp_collective(candidate, "all_gather", machine.itemsize * parameters) * (candidate.zero > 2)
     if candidate.problem.settings.layout.offload_parameters and machine.gpu:
         fetch += machine.itemsize * parameters / candidate.layout.shards / HOST_LINK
-    reduce = _dp_collective(candidate, gradient_reduction(candidate), 4 * parameters)
+    reduce = _dp_collective(candidate, gradient_reduction(candidate), 4 * trained)
     backward = passes.dgrad + passes.wgrad if overlaps_reduction(candidate) else 0.0
     hooks = 0.0 if machine.gpu else machine.launch * (candidate.zero - 1) * 4
     return Passes(
@@ -181,7 +187,7 @@ def _optimizer_step(candidate: Candidate, costs: list[Passes]) -> float:
     )
     if replicated := candidate.expert_parameters(0) - spread:  # Without EP, the TP ranks sum the experts' gradients.
         seconds += machine.seconds("all_reduce", 4 * replicated * own / parameters, layout.tp, 1)
-    if problem.config.tied:
+    if problem.config.tied and not problem.config.lora:
         tied = 4 * candidate.vocab_rows * problem.config.hidden_size * own / parameters
         seconds += machine.seconds("all_reduce", tied, min(2, layout.pp), layout.world // layout.pp)
     return seconds + 3 * machine.seconds("all_reduce", 0, layout.world, 1) if layout.world > 1 else seconds
