@@ -40,10 +40,12 @@ INFERENCE = {
     "chat": "--init-from sft --chat-template chatml --seq-length 512 --max-new-tokens 20",
     "score": "--init-from rater --input text.jsonl",
 }
-# Two of the tasks again, on a sparse model.
-SPARSE = {
-    "sft": "--num-experts 8 --moe-aux-loss-coeff 0.01 --optimizer muon",
-    "generate": "--init-from sparse-sft",
+# Some of the tasks again, as VARIANT-TASK: on a sparse model, and with LoRA.
+VARIANTS = {
+    "sparse-sft": "--num-experts 8 --moe-aux-loss-coeff 0.01 --optimizer muon",
+    "sparse-generate": "--init-from sparse-sft",
+    "lora-sft": "--lora-rank 8 --lora-dropout 0.1 --add-special-tokens <new>",
+    "lora-generate": "--init-from lora-sft",
 }
 
 
@@ -60,9 +62,9 @@ def write_inputs() -> None:
 
 
 def command_for(name: str) -> list[str]:
-    """The command of `TASK` or `sparse-TASK`. It writes its metrics, or its results, to `NAME.out`."""
-    task = name.removeprefix("sparse-")
-    more = SPARSE[task] if task != name else ""
+    """The command of `TASK` or `VARIANT-TASK`. It writes its metrics, or its results, to `NAME.out`."""
+    task = name.rpartition("-")[2]
+    more = VARIANTS.get(name, "")
     if task in INFERENCE:
         return shlex.split(f"{task} {INFERENCE[task]} {more} --output {name}.out")
     return shlex.split(f"{task} {TRAINING[task]} {more} {STEPS} --save {name} --metrics-file {name}.out")
@@ -76,7 +78,7 @@ def run_task(task: str) -> str:
     if status := run_command(command_for(task) + device):
         raise RuntimeError(f"exit status {status}")
     lines = [json.loads(line) for line in Path(f"{task}.out").read_text().splitlines()]
-    if task.removeprefix("sparse-") in INFERENCE:
+    if task.rpartition("-")[2] in INFERENCE:
         if len(lines) != ROWS:
             raise RuntimeError(f"{len(lines)} results for {ROWS} rows")
         return f"{len(lines)} rows"
@@ -100,7 +102,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         write_inputs()
         rows = []
-        for task in (*TRAINING, *INFERENCE, *(f"sparse-{task}" for task in SPARSE)):
+        for task in (*TRAINING, *INFERENCE, *VARIANTS):
             start = time.monotonic()
             try:
                 result = run_task(task)

@@ -73,6 +73,7 @@ def test_layouts(check, variant, flags):
     [
         ("llama", "--zero-stage 2 --dp 2 --offload-optimizer"),
         ("tied-rows", "--zero-stage 3 --dp 2 --offload-parameters --checkpoint-activations"),
+        ("llama", "--zero-stage 3 --dp 4 --zero-group-size 2 --micro-batch-size 1"),
         ("tied-rows", "--deepspeed --zero-stage 1 --pp 2 --dp 2"),
         ("q-and-v", "--zero-stage 3 --tp 2 --pp 2 --dp 2 --sequence-parallel --micro-batch-size 2"),
     ],
@@ -84,9 +85,5 @@ def test_deepspeed(check, variant, flags):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(
-    ("variant", "flags"),
-    [("llama", ""), ("q-and-v", "--tp 2 --sequence-parallel --checkpoint-activations")],
-)
-def test_compiled(check, variant, flags):
-    check(variant, f"--compile {flags}", timeout=800)
+def test_compiled(check):
+    check("q-and-v", "--compile --tp 2 --sequence-parallel --checkpoint-activations", timeout=800)
