@@ -100,6 +100,7 @@ def _forward(
             if call.void is not None:
                 part_lse.index_fill_(1, call.void, -torch.inf)
             _merge(out, lse, call.queries, part, part_lse.T)
+            del part  # Otherwise it would last through the next call.
     return out.to(q.dtype), lse.T
 
 
@@ -124,26 +125,22 @@ def _backward(
     steps = plan(segments, settings, ring, q.device)
     tokens, kv_heads, channels = k.shape
     dq = lse.new_zeros(q.shape)
-    arriving: Pending | None = None
+    arriving = Pending(lse.new_zeros(tokens, 2 * kv_heads, channels), ring)
     for step, (keys, values) in enumerate(_visitors(k, v, ring)):
-        dkv = lse.new_zeros(tokens, 2 * kv_heads, channels)
         for number, call in enumerate(steps[step]):
             rows = call.queries
             call_lse = lse[:, rows] if call.void is None else lse[:, rows].index_fill(1, call.void, VOID_LSE)
             inputs = grad[rows], q[rows], keys[call.keys], values[call.keys], out[rows], call_lse.contiguous()
             terms = backward_pass(inputs, call.segments, call.settings(settings, step, number))
             _add(dq, rows, terms[0])
-            _add(dkv[:, :kv_heads], call.keys, terms[1])
-            _add(dkv[:, kv_heads:], call.keys, terms[2])
+            arriving = Pending(arriving.wait(), ring)
+            _add(arriving.result[:, :kv_heads], call.keys, terms[1])
+            _add(arriving.result[:, kv_heads:], call.keys, terms[2])
             del inputs, terms  # Otherwise they would last through the next call.
-        if step == 0:
-            own = dkv
-        else:
-            arriving = ring_shift(dkv.add_(arriving.wait()) if arriving else dkv, ring)
-    assert arriving
+        arriving = ring_shift(arriving.wait(), ring)
     if wgrads:
         wgrads.flush()
-    dk, dv = own.add_(arriving.wait()).to(k.dtype).split(kv_heads, 1)
+    dk, dv = arriving.wait().to(k.dtype).split(kv_heads, 1)
     return dq.to(q.dtype), dk, dv
 
 
