@@ -30,14 +30,17 @@ def ring_size(layout: LayoutFlags, model: ModelConfig, seq_length: int) -> int:
         return cp
     if kind == "a2a+p2p" and layout.hierarchical_context_parallel_sizes:
         return layout.hierarchical_context_parallel_sizes[1]
-    is_long = seq_length >= LONG_TOKENS * cp
-    # Each strategy draws other dropout masks, so a run with dropout stays with Ulysses for as long as that works.
+    # Each strategy draws other dropout masks, so a run with dropout stays with Ulysses wherever that works.
     has_dropout = model.attention_dropout or model.hidden_dropout or model.embedding_dropout
+    is_long = seq_length >= LONG_TOKENS * cp
     if kind is None and cp in sizes and (has_dropout or not is_long):
         return 1
-    # Ulysses stays inside a node. With long sequences it also copies no KV head, which would take memory.
-    local = [size for size in sizes if tp * size <= NODE_RANKS and not (kind and size == cp)]
-    return cp // max((size for size in local if not is_long or model.num_query_groups % (tp * size) == 0), default=1)
+    # Ulysses stays inside a node. With long sequences it also copies no KV head, since the copies take memory.
+    local = [size for size in sizes if tp * size <= NODE_RANKS]
+    local = [size for size in local if not is_long or model.num_query_groups % (tp * size) == 0]
+    if kind is None and tp * cp <= NODE_RANKS:  # The ring's transfers are fast here, so all-to-alls would only add.
+        return 1 if cp in local else cp
+    return cp // max((size for size in local if size < cp), default=1)
 
 
 def flags_for(ulysses: int, ring: int) -> dict[str, tuple[object, ...]]:

@@ -1,5 +1,6 @@
 """How many tokens a micro-batch gets when --micro-batch-size is not given."""
 
+from megalm.config.context_parallel import ring_size
 from megalm.config.settings import Settings
 from megalm.distributed.sharding import TPRank
 from megalm.models.blocks import Execution
@@ -13,11 +14,11 @@ LAYER_FLOPS = 2**40
 MOST_ACTIVATION_BYTES = 6 << 30  # A micro-batch grows beyond DEFAULT_TOKENS only while a rank's activations fit this.
 
 
-def gpu_tokens(settings: Settings, model: ModelConfig) -> int:
+def gpu_tokens(settings: Settings, model: ModelConfig, seq_length: int) -> int:
     """Enough tokens that the GPU does not wait for the host. Narrow layers, TP and CP need more of them."""
     layout = settings.layout
     tp = TPRank(0, layout.tp, layout.sequence_parallel and layout.tp > 1)
-    execution = Execution(tp, layout.cp, ep=layout.ep)
+    execution = Execution(tp, layout.cp, ep=layout.ep, ring=ring_size(layout, model, seq_length))
     hidden = model.hidden_size / (tp.size if tp.sequence_parallel else 1)
     flops = values = 0.0
     for layer, count in model_spec(model).layer_kinds.items():

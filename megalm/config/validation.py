@@ -25,7 +25,7 @@ def resolve_settings(settings: S, model: ModelConfig, seq_length: int, world: in
     _check_muon(settings.optimizer)
     check_balancing(settings.balancing, model)
     layout = settings.layout
-    tokens = gpu_tokens(settings, model) if on_gpu else DEFAULT_TOKENS
+    tokens = gpu_tokens(settings, model, seq_length) if on_gpu else DEFAULT_TOKENS
     micro_batch_size = _micro_batch_size(settings.training, layout.dp or 1, layout.pp, seq_length, tokens)
     return with_flags_set(settings, micro_batch_size=micro_batch_size)
 

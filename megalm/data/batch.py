@@ -43,13 +43,13 @@ def pack(examples: Sequence[Example], mesh: Mesh) -> Batch:
     continues = np.concatenate([example.contexts > 0 for example in examples])
     segments = Segments.build(offsets, np.concatenate([example.prefixes for example in examples]), continues)
 
-    whole = {
-        name: np.concatenate([getattr(example, name) for example in examples])
+    own = local_tokens(starts[-1], mesh)
+    local = {
+        name: np.concatenate([getattr(example, name) for example in examples])[own].copy()
         for name in ("tokens", "targets", "weights", "positions")
     }
-    whole["places"] = np.arange(starts[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
-    own = local_tokens(starts[-1], mesh)
-    local = {name: array[own] for name, array in whole.items()}
+    indices = np.arange(*own.indices(starts[-1]))
+    local["places"] = indices - offsets[np.searchsorted(offsets, indices, "right") - 1]
     local["scored"] = np.flatnonzero(local["weights"])
     extras = _extras(real, starts, own) if real else ()
     return Batch(

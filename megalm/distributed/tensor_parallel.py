@@ -154,8 +154,8 @@ class _Linear(nn.Module):
 
     def _passes(self, build: BuildContext) -> Passes | OpaquePasses:
         mesh = build.mesh
-        # A row-parallel wgrad covers the next all-gather of sequence parallelism, or all-to-all of context parallelism.
-        has_collective = mesh.cp.size > 1 or bool(mesh.layout.sequence_parallel and build.overlap)
+        # A row-parallel wgrad covers the next all-gather of sequence parallelism, or all-to-all of Ulysses.
+        has_collective = mesh.ulysses.size > 1 or bool(mesh.layout.sequence_parallel and build.overlap)
         postpone_wgrad = has_collective and self.parallel_passes is RowPasses and not build.compiled
         main_grad = build.main_grad() if build.fused_wgrad else None
         if mesh.tp.size == 1:

@@ -46,10 +46,7 @@ class Attention(nn.Module):
         self.out = RowParallelLinear(build / "out", spec.output_bias)
         main_grad = (build / "out").main_grad()
         self.wgrad_store = main_grad.wgrad_store if main_grad else None
-        self.ring = None
-        if build.mesh.ring.size > 1:  # Where there are all-to-alls, they overlap the postponed wgrads.
-            wgrads = self.wgrad_store if build.mesh.ulysses.size == 1 else None
-            self.ring = partial(ring_attention, ring=build.mesh.ring, wgrads=wgrads)
+        self.ring = partial(ring_attention, ring=build.mesh.ring) if build.mesh.ring.size > 1 else None
 
     def forward(self, hidden: Tensor, context: AttentionContext) -> Tensor:
         q, k, v = self._split_heads(self.qkv(hidden, context.keys), context.angles)

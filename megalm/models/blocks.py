@@ -19,6 +19,7 @@ class Execution(NamedTuple):
     selective_recompute: bool = False
     fused_kernels: bool = True
     ep: int = 1
+    ring: int = 1
 
 
 class Activations(NamedTuple):
@@ -29,6 +30,8 @@ class Activations(NamedTuple):
     wgrad: float  # The values that are held until wgrad, when the zero-bubble schedule defers it.
     written: float  # The values that the forward pass writes to memory.
     all_to_alls: tuple[float, ...] = ()  # The values sent in each of the forward pass's all-to-alls between CP ranks.
+    passed_on: float = 0.0  # The values sent in each step of ring attention's forward pass.
+    accumulated: float = 0.0  # The gradients that ring attention's backward pass sums in fp32, beside `temporary`.
 
 
 def prefixed(prefix: str, params: Iterable[ParamSpec]) -> list[ParamSpec]:
@@ -156,14 +159,19 @@ class AttentionSpec(BlockSpec):
 
     def activations(self, execution: Execution) -> Activations:
         queries = execution.tp.width(self.heads) * self.head_size
-        keys = max(execution.tp.width(self.kv_heads), execution.cp) * self.head_size  # A CP rank needs a whole head.
+        ulysses = execution.cp // execution.ring
+        keys = max(execution.tp.width(self.kv_heads), ulysses) * self.head_size  # A Ulysses rank needs a whole head.
         qkv = queries + 2 * keys
         saved = qkv + queries
         if self.qk_norm:
             saved += qkv
-        if execution.cp > 1:
+        if ulysses > 1:
             saved += queries
-        return Activations(saved, 2 * qkv + queries, qkv + queries, qkv + queries, all_to_alls=(queries, qkv))
+        sizes = Activations(saved, 2 * qkv + queries, qkv + queries, qkv + queries, all_to_alls=(queries, qkv))
+        if execution.ring == 1:
+            return sizes
+        # Keys and values, and their gradients, each have a buffer that leaves and one that arrives.
+        return sizes._replace(temporary=qkv + queries + 4 * keys, passed_on=2 * keys, accumulated=queries + 4 * keys)
 
     def kernel_widths(self, tp: TPRank) -> dict[str, int]:
         return {"qk_norm_rotary" if self.fuses_qk_norm else "rotary": self.head_size} if self.rope else {}

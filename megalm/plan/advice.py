@@ -70,6 +70,9 @@ def table_of(plans: list[Plan], given: Mapping[str, Any]) -> str:
         groups = [str(plan.candidate.layout.shards) if plan.candidate.zero else "-" for plan in plans]
         for row, group in zip(rows, ["group", *groups], strict=True):
             row.insert(rows[0].index("ZeRO") + 1, group)
+    if any(plan.candidate.layout.ring > 1 for plan in plans):
+        for row, ring in zip(rows, ["ring", *(plan.candidate.layout.ring for plan in plans)], strict=True):
+            row.insert(rows[0].index("CP") + 1, str(ring))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         f"{parameter_count(problem.config):,} parameters, {problem.settings.training.global_batch_size} x "

@@ -1,10 +1,11 @@
 """One way to run a model, and the sizes that both its memory and its step time follow from."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+from megalm.config.context_parallel import flags_for, ring_size
 from megalm.distributed.layout import Layout
 from megalm.distributed.pipeline.stages import Stage, stages_of
 from megalm.distributed.sharding import VOCABULARY_MULTIPLE, EPRank, Specs, TPRank
@@ -100,9 +101,8 @@ class Candidate:
     def layer_kinds(self) -> list[LayerSizes]:
         problem = self.problem
         fused = problem.machine.gpu and problem.settings.speed.kernels != "torch"
-        execution = Execution(
-            TPRank(0, self.layout.tp), self.layout.cp, self.recompute == "selective", fused, self.layout.ep
-        )
+        layout, selective = self.layout, self.recompute == "selective"
+        execution = Execution(TPRank(0, layout.tp), layout.cp, selective, fused, layout.ep, layout.ring)
         return _layer_sizes(problem.spec, execution)
 
     @cached_property
@@ -160,6 +160,7 @@ class Candidate:
             "tp": layout.tp,
             "pp": layout.pp,
             "cp": layout.cp,
+            **self._cp_strategy(),
             "dp": layout.dp,
             "ep": layout.ep if self.problem.config.num_experts else None,
             "sequence_parallel": layout.sequence_parallel or None,
@@ -172,6 +173,14 @@ class Candidate:
             "recompute_granularity": "selective" if self.recompute == "selective" else None,
         }
         return {name: value for name, value in values.items() if value is not None and name not in self.problem.given}
+
+    def _cp_strategy(self) -> dict[str, Any]:
+        """The flags that select the strategy of context parallelism, unless the run would choose it anyway."""
+        problem, layout = self.problem, self.layout
+        flags = replace(problem.settings.layout, tp=layout.tp, cp=layout.cp)
+        if layout.ring == ring_size(flags, problem.config, problem.seq_length):
+            return {}
+        return {name: value for name, value in flags_for(layout.ulysses, layout.ring).items() if value}
 
 
 def _sizes(specs: Specs) -> tuple[int, int]:

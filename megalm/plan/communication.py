@@ -45,14 +45,14 @@ def tp_collectives(candidate: Candidate) -> tuple[float, float]:
 def postpones_wgrad(candidate: Candidate) -> bool:
     """Whether row-parallel wgrads wait for a later collective of the same backward pass."""
     speed, layout = candidate.problem.settings.speed, candidate.layout
-    has_collective = layout.cp > 1 or (layout.sequence_parallel and speed.tp_comm_overlap)
+    has_collective = layout.ulysses > 1 or (layout.sequence_parallel and speed.tp_comm_overlap)
     if candidate.problem.config.lora:
         return False
     return has_collective and not (candidate.deepspeed or speed.compile or candidate.schedule == "zero-bubble")
 
 
 def layer_collectives(candidate: Candidate, layer: LayerSizes) -> Passes:
-    """What one layer's TP, CP and EP collectives add to its passes."""
+    """What one layer's TP, Ulysses and EP collectives add to its passes."""
     layout, machine = candidate.layout, candidate.problem.machine
     routing = _routing(candidate, layer.spec.ffn) if isinstance(layer.spec.ffn, MoESpec) else 0.0
     if layout.tp == layout.cp == 1:
@@ -82,9 +82,29 @@ def layer_collectives(candidate: Candidate, layer: LayerSizes) -> Passes:
 
     exchanged = (*layer.attention.all_to_alls, *layer.ffn.all_to_alls)
     per_value = candidate.tokens * machine.itemsize
-    all_to_alls = sum(machine.seconds("all_to_all", per_value * width, layout.cp, layout.tp) for width in exchanged)
+    all_to_alls = sum(machine.seconds("all_to_all", per_value * each, layout.ulysses, layout.tp) for each in exchanged)
     cover = 0.0 if layout.sequence_parallel else sum(postponed)  # Under SP the all-gathers have used the wgrads up.
     return Passes(forward + all_to_alls, dgrad + exposed(candidate, cover, all_to_alls), wgrad)
+
+
+def ring_steps(candidate: Candidate, layer: LayerSizes, forward: float, backward: float) -> Passes:
+    """What a ring adds to attention's two passes, which take these seconds: transfers, merges and further launches."""
+    layout, machine = candidate.layout, candidate.problem.machine
+    if layout.ring == 1:
+        return Passes(0.0, 0.0, 0.0)
+    stride, others = layout.tp * layout.ulysses, layout.ring - 1
+    hop = 2 if layout.ring * stride <= machine.per_node else layout.ring  # The slowest link sets the pace.
+    sent = candidate.tokens * layer.attention.passed_on
+    keys, gradients = (machine.seconds("send", size * sent, hop, stride) for size in (machine.itemsize, 4))
+    merge = (8 + machine.itemsize) * candidate.tokens * layer.attention.accumulated / machine.bandwidth
+
+    def step(seconds: float, transfer: float) -> float:
+        share = seconds / layout.ring
+        return max(merge + exposed(candidate, share, transfer), machine.launch / 2 - share)
+
+    # The backward pass's first keys overlap nothing.
+    in_backward = keys + (others - 1) * step(backward, keys + gradients) + step(backward, gradients)
+    return Passes(others * step(forward, keys), in_backward, 0.0)
 
 
 def overlaps_reduction(candidate: Candidate) -> bool:

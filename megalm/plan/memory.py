@@ -116,7 +116,8 @@ def layer_bytes(candidate: Candidate, layer: LayerSizes) -> LayerBytes:
     saved_ffn, recomputed_ffn = (ffn, 0.0) if speed.mlp_tiles == 1 else (0.0, ffn)
     saved = copies * hidden + per_value * layer.attention.saved + saved_ffn
     peak_in_ffn = (per_value * layer.ffn.temporary + recomputed_ffn) / speed.mlp_tiles
-    peak_in_attention = per_value * layer.attention.temporary - saved_ffn
+    accumulated = 4 * candidate.tokens * layer.attention.accumulated
+    peak_in_attention = per_value * layer.attention.temporary + accumulated - saved_ffn
     temporary = hidden + max(peak_in_ffn, peak_in_attention) + (gathered if candidate.layout.sequence_parallel else 0)
     wgrad = 2 * hidden + 2 * gathered + per_value * (layer.attention.wgrad + layer.ffn.wgrad)
     if layer.frozen:  # No wgrad is deferred.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from megalm.config.context_parallel import splits_heads
+from megalm.config.context_parallel import check_context_parallel, ring_size, splits_heads, ulysses_sizes
 from megalm.config.flags import flag_values, with_flags_set
 from megalm.config.hybrid_sharding import fitting_group_size
 from megalm.config.validation import check_backend, resolve_settings
@@ -20,6 +20,7 @@ from megalm.plan.memory import Memory, peak_memory, state_bytes
 from megalm.plan.timing import least_step_time, step_time
 
 MOST_CHUNKS = 4
+LEAST_RING_TOKENS = 2048  # With fewer tokens of a sequence on each CP rank, a ring is tried only for a given --cp.
 MOST_TOKENS = 1 << 15  # The largest micro-batch of several rows that is tried: a larger one is no faster.
 
 
@@ -33,7 +34,8 @@ class Plan:
 def best_plans(problem: Problem, gpus: int, count: int) -> list[Plan]:
     """The fastest plan of each layout and schedule. Slower variants of those are added only if there are too few."""
     shapes = list(_shapes(problem, gpus))
-    plans = _fastest(shapes, count, lambda c: (replace(c.layout, sequence_parallel=False, zero_group=None), c.schedule))
+    variant: dict[str, Any] = {"sequence_parallel": False, "zero_group": None, "ring": 1}
+    plans = _fastest(shapes, count, lambda c: (replace(c.layout, **variant), c.schedule))
     if 0 < len(plans) < count:
         taken = [plan.candidate for plan in plans]
         others = [plan for plan in _fastest(shapes, count + len(plans), id) if plan.candidate not in taken]
@@ -162,13 +164,15 @@ def _shapes(problem: Problem, gpus: int) -> Iterator[Candidate]:
     def layers(stages: int) -> tuple[int, ...]:
         return values["pipeline_layers"] or balanced_layers(config, problem.seq_length, stages)
 
-    divisors = [n for n in range(1, min(gpus, max(config.num_attention_heads, config.num_layers)) + 1) if gpus % n == 0]
+    largest = max(config.num_attention_heads, config.num_layers, problem.seq_length // LEAST_RING_TOKENS)
+    divisors = [n for n in range(1, min(gpus, largest) + 1) if gpus % n == 0]
     for tp, cp, pp in itertools.product(*(options(axis, divisors) for axis in ("tp", "cp", "pp"))):
         dp, rest = divmod(gpus, tp * cp * pp)
         if rest or batch % dp or values["dp"] not in (None, dp):
             continue
-        if not (splits_heads(config, tp) and splits_heads(config, tp * cp)):
+        if not splits_heads(config, tp):
             continue
+        rings = _ring_sizes(problem, tp, cp)
         # NCCL's all-reduce is an all-gather and a reduce-scatter, so there sequence parallelism is free.
         splits = options("sequence_parallel", [False] if tp == 1 else [True] if machine.gpu else [False, True])
         most = min(batch // dp, max(1, MOST_TOKENS * cp // problem.seq_length))
@@ -182,6 +186,21 @@ def _shapes(problem: Problem, gpus: int) -> Iterator[Candidate]:
                     continue
                 if len(layers(pp * chunks)) != pp * chunks:
                     continue
-                for ep, split, size in itertools.product(eps, splits, sizes):
-                    layout = Layout(tp, cp, dp, pp, split and tp > 1, ep)
+                for ring, ep, split, size in itertools.product(rings, eps, splits, sizes):
+                    layout = Layout(tp, cp, dp, pp, split and tp > 1, ep, ring=ring)
                     yield Candidate(problem, layout, schedule, layers(pp * chunks), size, 0, None)
+
+
+def _ring_sizes(problem: Problem, tp: int, cp: int) -> list[int]:
+    """The strategies of context parallelism to try, as the sizes of their rings."""
+    flags = replace(problem.settings.layout, tp=tp, cp=cp)
+    if flags.cp_comm_type or flags.hierarchical_context_parallel_sizes:
+        try:
+            check_context_parallel(flags, problem.config)
+        except UserError:
+            return []
+        return [ring_size(flags, problem.config, problem.seq_length)]
+    rings = [cp // size for size in reversed(ulysses_sizes(problem.config, tp, cp))]
+    if "cp" in problem.given or problem.seq_length >= LEAST_RING_TOKENS * cp:
+        return rings
+    return [1] if 1 in rings else []

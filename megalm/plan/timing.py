@@ -15,6 +15,7 @@ from megalm.plan.communication import (
     overlaps_reduction,
     overlaps_reduction_across_groups,
     reduction_across_groups,
+    ring_steps,
     tp_collectives,
 )
 from megalm.plan.machine import COLLECTIVE_LAUNCH_SECONDS, HOST_LINK
@@ -101,10 +102,10 @@ def _layer(candidate: Candidate, layer: LayerSizes) -> Passes:
         dgrad += 2 * activations + 2 * tokens * layer.parameters / machine.matmul
         wgrad = 0.0
 
-    collectives = layer_collectives(candidate, layer)
-    forward += collectives.forward
-    dgrad += collectives.dgrad
-    wgrad += collectives.wgrad
+    for added in (layer_collectives(candidate, layer), ring_steps(candidate, layer, attention, 2.5 * attention)):
+        forward += added.forward
+        dgrad += added.dgrad
+        wgrad += added.wgrad
 
     dgrad += {"full": forward, "selective": activations, None: 0.0}[candidate.recompute]
     if speed.mlp_tiles > 1:

@@ -75,7 +75,7 @@ def on_a_ring(kernels=(), attend=attention):
     """A function like `attention`, whose work the ranks share."""
     size = torch.distributed.get_world_size()
     group = build_mesh(Layout(cp=size, ring=size), torch.device("cpu"), 1).ring
-    strategy = functools.partial(ring.ring_attention, ring=group, wgrads=None)
+    strategy = functools.partial(ring.ring_attention, ring=group)
     names = ",".join(kernel.name for kernel in kernels)
 
     def whole(q, k, v, segments, rate, seed, **options):
@@ -159,5 +159,5 @@ def record_passes():
 def test_transfers_overlap_attention_and_only_a_ranks_own_keys_are_saved():
     for forward, backward, saved in run_ranks(3, record_passes):
         assert forward == "send attend wait send attend wait attend"
-        assert backward == "send attend wait send attend send wait attend wait send wait"
+        assert backward == "send wait send attend send wait attend wait send attend wait"
         assert saved == [(10, 4, 8), (10, 2, 8), (10, 2, 8), (10, 4, 8), (4, 10)]

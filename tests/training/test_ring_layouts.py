@@ -44,7 +44,7 @@ def reference(tmp_path_factory):
                 ("3 heads", "--cp 8", 8),
                 ("9 heads", "--cp 4", 4),
                 ("9 heads", "--cp 8 --micro-batch-size 4", 8),
-                ("9 heads", "--cp 6", 2),
+                ("9 heads", "--cp 6 --cp-comm-type a2a+p2p", 2),
                 ("3 heads", "--cp 2 --tp 3 --sequence-parallel --recompute-granularity selective", 2),
                 ("9 heads", "--cp 2 --tp 3 --zero-stage 3", 2),
                 ("3 heads", "--cp 4 --pp 2 --zero-stage 3 --micro-batch-size 2 --checkpoint-activations", 4),

@@ -5,6 +5,7 @@ again in the backward pass, and their gradients follow one step behind.
 """
 
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -14,7 +15,6 @@ from torch import Tensor
 
 from megalm.distributed.collectives import Pending, ring_shift
 from megalm.distributed.context_parallel.stripes import Call, Stripe, calls_between
-from megalm.distributed.main_grad import WeightGradStore
 from megalm.distributed.mesh import Group, group_named, to_device
 from megalm_kernels.attention.batched import CUDNN, CUDNN_MULTIPLE
 from megalm_kernels.attention.dispatch import Settings, backward_pass, forward_pass
@@ -41,17 +41,12 @@ class DeviceCall(NamedTuple):
 _PLANS: WeakKeyDictionary[Segments, dict[tuple[Any, ...], list[list[DeviceCall]]]] = WeakKeyDictionary()
 
 
-def ring_attention(
-    q: Tensor, k: Tensor, v: Tensor, segments: Segments, settings: Settings, ring: Group, wgrads: WeightGradStore | None
-) -> Tensor:
-    """Attention of this rank's stripe on the whole sequence, which `segments` describes.
-
-    The backward pass's last transfer overlaps the postponed `wgrads`, and every other transfer overlaps attention.
-    """
+def ring_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, settings: Settings, ring: Group) -> Tensor:
+    """Attention of this rank's stripe on the whole sequence, which `segments` describes."""
     if torch.compiler.is_compiling():
         assert ring.handle
         return _opaque_forward(q, k, v, segments.host, ring.handle.group_name, *settings)[0]
-    return _RingAttention.apply(q, k, v, segments, settings, ring, wgrads)
+    return _RingAttention.apply(q, k, v, segments, settings, ring)
 
 
 def plan(segments: Segments, settings: Settings, ring: Group, device: torch.device) -> list[list[DeviceCall]]:
@@ -118,7 +113,7 @@ def _merge(out: Tensor, lse: Tensor, rows: slice | Tensor, part: Tensor, part_ls
 
 
 def _backward(
-    grad: Tensor, saved: tuple[Tensor, ...], segments: Segments, settings: Settings, ring: Group, wgrads: Any = None
+    grad: Tensor, saved: tuple[Tensor, ...], segments: Segments, settings: Settings, ring: Group
 ) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v, out, lse = saved
     grad = grad.contiguous()
@@ -126,7 +121,8 @@ def _backward(
     tokens, kv_heads, channels = k.shape
     dq = lse.new_zeros(q.shape)
     arriving = Pending(lse.new_zeros(tokens, 2 * kv_heads, channels), ring)
-    for step, (keys, values) in enumerate(_visitors(k, v, ring)):
+    # A rank's own keys come last, so that their gradients arrive from the other ranks during that step.
+    for step, (keys, values) in chain(islice(enumerate(_visitors(k, v, ring)), 1, None), [(0, (k, v))]):
         for number, call in enumerate(steps[step]):
             rows = call.queries
             call_lse = lse[:, rows] if call.void is None else lse[:, rows].index_fill(1, call.void, VOID_LSE)
@@ -137,9 +133,8 @@ def _backward(
             _add(arriving.result[:, :kv_heads], call.keys, terms[1])
             _add(arriving.result[:, kv_heads:], call.keys, terms[2])
             del inputs, terms  # Otherwise they would last through the next call.
-        arriving = ring_shift(arriving.wait(), ring)
-    if wgrads:
-        wgrads.flush()
+        if step:
+            arriving = ring_shift(arriving.wait(), ring)
     dk, dv = arriving.wait().to(k.dtype).split(kv_heads, 1)
     return dq.to(q.dtype), dk, dv
 
@@ -155,16 +150,16 @@ def _add(total: Tensor, rows: slice | Tensor, term: Tensor) -> None:
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, settings: Settings, ring: Group, wgrads: Any
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, settings: Settings, ring: Group
     ) -> Tensor:
-        ctx.arguments = segments, settings, ring, wgrads
+        ctx.arguments = segments, settings, ring
         out, lse = _forward(q, k, v, segments, settings, ring)
         ctx.save_for_backward(q, k, v, out, lse)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_backward(grad, ctx.saved_tensors, *ctx.arguments), None, None, None, None
+        return *_backward(grad, ctx.saved_tensors, *ctx.arguments), None, None, None
 
 
 # Under torch.compile each pass is one custom operator: the calls change with the mask, and must keep their overlap.
