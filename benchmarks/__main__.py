@@ -15,6 +15,7 @@ NAMES = (
     "masks",
     "saving",
     "long_context",
+    "cp_balance",
     "window",
     "preprocess",
     "data",

@@ -35,6 +35,8 @@ CASES = {
     "pp": Case("--pp 2 --micro-batch-size 1"),
     # CP ranks also reduce their gradients, once a step. That would swamp the all-to-alls here, and is DP's row.
     "cp": Case("--cp 2", ["all_to_all_single"], replace(WORKLOAD, batch=1, length=1024)),
+    # The release has no ring, and runs Ulysses for these flags.
+    "ring": Case("--cp 2 --cp-comm-type p2p", ["all_to_all_single"], replace(WORKLOAD, batch=1, length=1024)),
 }
 
 

@@ -18,7 +18,7 @@ TRAFFIC: dict[str, Callable[..., int]] = {
     "allreduce": lambda tensors, *_: tensors[0].nbytes,
     "all_gather_single": lambda whole, part, *_: part.nbytes,
     "reduce_scatter_single": lambda part, whole, *_: part.nbytes,
-    "all_to_all_single": lambda received, sent, *_: sent.nbytes // 2,
+    "all_to_all_single": lambda received, sent, sizes, *_: sent.nbytes // (1 if 0 in (sizes or ()) else 2),
     "send": lambda tensors, *_: tensors[0].nbytes,
     "recv": lambda tensors, *_: tensors[0].nbytes,
 }

@@ -82,11 +82,12 @@ def uneven_all_to_all(tensor: Tensor, group: Group, sent: list[int], received: l
     return Pending(out, group, work)
 
 
-def ring_shift(tensor: Tensor, group: Group) -> Pending:
+def ring_shift(tensor: Tensor, group: Group, out: Tensor | None = None) -> Pending:
     """Sends to the next rank and receives from the previous one. As one collective, that cannot deadlock on NCCL."""
     sent, received = [0] * group.size, [0] * group.size
     sent[(group.rank + 1) % group.size] = received[group.rank - 1] = len(tensor)
-    return uneven_all_to_all(tensor, group, sent, received)
+    out = torch.empty_like(tensor) if out is None else out
+    return Pending(out, group, dist.all_to_all_single(out, tensor, received, sent, group=group.handle, async_op=True))
 
 
 def broadcast(tensor: Tensor, group: Group, source: int) -> Pending:

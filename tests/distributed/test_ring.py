@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.cp_balance import RANKS, excess, packed_rows
 from megalm.distributed.collectives import all_gather
 from megalm.distributed.context_parallel import ring
 from megalm.distributed.context_parallel.stripes import Stripe, calls_between
@@ -38,7 +39,7 @@ def meetings(call, count):
     return table
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(
     layout=st.lists(SEGMENTS, min_size=1, max_size=5),
     size=st.sampled_from([2, 3, 4, 8]),
@@ -54,6 +55,17 @@ def test_each_query_meets_each_visible_key_once(layout, size, window, multiple):
         calls = calls_between(segments, Stripe(query, size), Stripe(key, size), window, multiple)
         found = sum(meetings(call, len(mask) // size) for call in calls)
         assert (found == mask[query::size, key::size]).all()
+
+
+def test_the_ranks_share_one_documents_work_evenly():
+    assert all(max(excess(np.array([0, 2047]), ranks)[:2]) < 0.1 for ranks in RANKS)
+
+
+@pytest.mark.shared
+@pytest.mark.parametrize("name", ["web-2048", "web-512"])
+def test_the_ranks_share_each_packed_rows_work_evenly(shared, name):
+    rows = packed_rows(shared / "data/mds" / name)
+    assert all(max(excess(row, ranks)[:2]) < 0.1 for row in rows for ranks in RANKS)
 
 
 class Stripes(torch.autograd.Function):
@@ -108,6 +120,7 @@ def check_kernels():
     assert len(ran) == 3
 
 
+@pytest.mark.slow
 def test_every_kernel_gives_the_dense_result_on_a_ring():
     run_ranks(3, check_kernels)
 

@@ -47,6 +47,7 @@ def warmed_and_used(job):
 @pytest.mark.parametrize(
     "flags",
     [
+        pytest.param("--cp 3", marks=pytest.mark.slow),
         f"--pp 3 --pipeline-schedule interleaved --global-batch-size 3 --micro-batch-size 1 {TIED}",
         pytest.param("--tp 2 --pp 2 --dp 2 --optimizer muon", marks=pytest.mark.slow),
         pytest.param("--tp 2 --dp 2 --ep 2 --num-experts 4 --optimizer muon", marks=pytest.mark.slow),

@@ -106,6 +106,7 @@ def test_one_process(oracle, family, balancing):
         ("qwen3_moe", "global", "--pp 2 --dp 4 --ep 2 --pipeline-schedule zero-bubble --micro-batch-size 1"),
         ("olmoe", "global", "--tp 4 --ep 4 --sequence-parallel"),  # Two ranks share each KV head of the QK-norm.
         ("olmoe", "sequence", "--cp 4 --ep 2 --mlp-tiles 3"),
+        ("olmoe", "sequence", "--tp 2 --cp 3 --ep 3 --sequence-parallel"),
         ("deepseek", "sequence", "--tp 2 --ep 4 --mlp-tiles 2 --checkpoint-activations"),
         ("deepseek", "global", "--tp 2 --ep 2 --sequence-parallel --recompute-granularity selective"),
         ("deepseek", "none", "--pp 2 --ep 2 --pipeline-schedule zero-bubble --checkpoint-activations"),

@@ -54,6 +54,18 @@ def test_a_sparse_model_is_spread_by_ep(plan):
     assert weights[0] - weights[1] == 2 * (weights[1] - weights[2]) == 2 * 8 * 2 * 3 * 4096 * 14336
 
 
+def test_a_long_sequence_is_split_over_more_ranks_than_it_has_heads(plan):
+    flags = (
+        LLAMA_7B + "--num-query-groups 8 --seq-length 1048576 --global-batch-size 1 "
+    flags += "--gpus 128 --device H100 --json "
+    )
+    best = job_for(plan(flags)[0], 128).layout
+    assert best.tp * best.cp > 32 and best.ring > 1 and best.tp * best.ulysses <= 8
+    records = plan(flags + "--tp 1 --cp 128 --zero-stage 3 --checkpoint-activations --top 50")
+    assert {job_for(record, 128).layout.ring for record in records} == {4, 8, 16, 32, 64, 128}
+    assert {job_for(record, 128).layout.ulysses for record in plan(flags + "--cp-comm-type p2p")} == {1}
+
+
 def test_every_plan_for_405b_is_valid_and_keeps_the_batch(plan):
     records = plan(LLAMA_405B + "--gpus 16384 --device H100 --json")
     assert len(records) == 5 and records == sorted(records, key=lambda record: record["step_time"])

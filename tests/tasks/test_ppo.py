@@ -24,7 +24,8 @@ from megalm.tasks.rl.ppo.config import PpoSettings
 from megalm.tasks.rl.ppo.task import PPO
 from megalm.training.trainer import train
 from support.finetuning import END, byte_tokenizer, write_rows
-from support.ppo import DATA, FLAGS, ROWS, RUN, ppo, ppo_job, write_world
+from support.models import tiny_model
+from support.ppo import CLASSIFIER, DATA, FLAGS, ROWS, RUN, ppo, ppo_job, write_world
 from support.ranks import RankFailure
 from support.training import on_ranks, stored, this_device
 
@@ -89,6 +90,15 @@ def assert_follows(lines, alone, tolerance):
 )
 def test_a_layout_follows_one_process(alone, layout):
     assert_follows(ppo(f"{WHOLE} {layout} --save run --metrics-file run.jsonl"), alone, 1e-5)
+
+
+@pytest.mark.slow
+def test_a_reward_model_whose_heads_cp_does_not_divide_gets_a_ring(alone):
+    sizes = dict(vocab_size=320, hidden_size=24, num_attention_heads=3, num_key_value_heads=1)
+    tiny_model("llama", "reward", CLASSIFIER, num_labels=1, **sizes)
+    shutil.rmtree("one")
+    alone = ppo(f"{WHOLE} --save one --metrics-file again.jsonl")
+    assert_follows(ppo(f"{WHOLE} --cp 2 --save run --metrics-file run.jsonl"), alone, 1e-5)
 
 
 class Doomed(PPO):

@@ -26,6 +26,7 @@ LAYOUTS = [
     "--tp 2 --pp 2 --sequence-parallel --micro-batch-size 2",
     "--cp 2 --dp 2 --micro-batch-size 1",
     "--tp 2 --cp 2 --micro-batch-size 8",
+    pytest.param("--cp 4 --cp-comm-type a2a+p2p --micro-batch-size 2", marks=pytest.mark.slow),
     "--dp 2 --zero-stage 3 --micro-batch-size 1",
 ]
 

@@ -12,12 +12,14 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.plan_probe import LiveTensors
 from megalm.data.batch import pack
+from megalm.distributed.context_parallel import ring
 from megalm.tasks.pretrain.data import outline
 from megalm.tasks.pretrain.task import NextToken
 from megalm.training.model import Model
 from megalm.training.start import find_start
 from megalm.training.step import train_step
 from megalm.training.trainer import mesh_for
+from megalm_kernels.attention.dispatch import Settings
 from support.fake import LLAMA_8B, row_of
 from support.ranks import run_ranks
 from support.training import job_of, settings_of
@@ -67,6 +69,7 @@ def two_steps(job, rank):
     [
         (0, ""),
         (511, "--pipeline-schedule zero-bubble"),
+        pytest.param(4, "--cp-comm-type p2p", marks=pytest.mark.slow),
         (130, "--pipeline-schedule interleaved --checkpoint-activations"),
     ],
 )
@@ -89,28 +92,33 @@ class FakeMemory(LiveTensors):
 def peak_of_a_step(job):
     become(0, job.layout.world)
     mesh = mesh_for(job, torch.device("cpu"))
+    batch = pack([row_of(job.seq_length, 200_000)], mesh)
+    if mesh.ring.size > 1:  # Working out the ring's calls reads the offsets, which fake tensors would not allow.
+        ring.plan(batch.segments, Settings(None, 1.0, 0.0, None, ""), mesh.ring, mesh.device)
     with FakeTensorMode(allow_non_fake_inputs=True), FakeMemory() as memory:
         model, updates = Model(job.config, job.settings, mesh), []
         model.backend.optimizer.register_step_post_hook(lambda *_: updates.append(True))
-        train_step(
-            model, NextToken(job.seq_length), [pack([row_of(job.seq_length, 200_000)], mesh)] * 2, [1e6], 1, 1e-4
-        )
+        train_step(model, NextToken(job.seq_length), [batch] * 2, [1e6], 1, 1e-4)
     assert updates
     return memory.peak
 
 
 @pytest.mark.slow
-def test_prolongs_512k_step_fits_an_80_gb_gpu(tmp_path):
-    """The recipe on eight ranks. The estimate counts attention as fused, and the rest as the torch kernels."""
+@pytest.mark.parametrize(
+    ("name", "length", "gpus", "strategy"),
+    [("prolong-512k", 2**19, 8, "Ulysses"), ("llama-8b-1m", 2**20, 32, "Ulysses 8 x ring attention 4")],
+)
+def test_a_long_recipes_step_fits_an_80_gb_gpu(tmp_path, name, length, gpus, strategy):
+    """The estimate counts attention as fused, and the rest as the torch kernels."""
     pytest.importorskip("deepspeed")
-    recipe = (Path(__file__).parents[2] / "configs/prolong-512k.yaml").read_text().splitlines()
+    recipe = (Path(__file__).parents[2] / f"configs/{name}.yaml").read_text().splitlines()
     (tmp_path / "run.yaml").write_text(
         "\n".join(line for line in recipe if not line.startswith(("init-", "save", "keep", "export")))
     )
     settings = settings_of(f"--config {tmp_path}/run.yaml {LLAMA_8B} --bf16")
-    job = outline(settings, find_start(settings), 8)
-    assert (job.seq_length, job.layout.cp, job.settings.layout.zero_stage) == (524_288, 8, 3)
+    job = outline(settings, find_start(settings), gpus)
+    assert (job.seq_length, job.layout.cp, job.layout.cp_strategy) == (length, gpus, strategy)
     (peak,) = run_ranks(1, peak_of_a_step, job, preload=("deepspeed",), timeout=280)
     print(f"estimated peak: {peak / 1e9:.1f} GB")
-    state, layer_inputs = 8.03e9 * 18 / 8, 32 * 65536 * 4096 * 2
+    state, layer_inputs = 8.03e9 * 18 / gpus, 32 * length / gpus * 4096 * 2
     assert state + layer_inputs < peak < 72e9

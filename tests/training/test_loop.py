@@ -63,7 +63,9 @@ def test_the_metrics_file(flags):
     assert all(lines[0][name] > 0 for name in ("grad_norm", "peak_memory_bytes", "tflops", "mfu", "comm_wait"))
 
 
-@pytest.mark.parametrize("layout", ["", "--dp 4 --pp 2", "--cp 2 --tp 2 --sequence-parallel"])
+@pytest.mark.parametrize(
+    "layout", ["", "--dp 4 --pp 2", "--cp 2 --tp 2 --sequence-parallel", pytest.param("--cp 3", marks=pytest.mark.slow)]
+)
 def test_validation_loss_is_the_mean_over_all_scored_tokens(flags, tmp_path, layout):
     oracle = tiny_model("gpt2", tmp_path / "hf")
     words = flags(

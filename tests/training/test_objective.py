@@ -54,7 +54,9 @@ def two_steps(run):
     return first["loss"][0], losses, norms, *shards
 
 
-@pytest.mark.parametrize("layout", ["", "--tp 2 --cp 2 --sequence-parallel --micro-batch-size 4", "--cp 2 --dp 2"])
+@pytest.mark.parametrize(
+    "layout", ["", "--tp 2 --cp 2 --sequence-parallel --micro-batch-size 4", "--cp 2 --dp 2", "--cp 3"]
+)
 def test_sequence_log_probs_follow_transformers(tmp_path, layout):
     oracle = tiny_model("llama", tmp_path)
     expected = their_loss(oracle, EXAMPLES[:1]).item()

@@ -31,6 +31,7 @@ def their_loss(model, groups):
     ("family", "changes", "layout"),
     [
         ("mistral", {"sliding_window": 7}, "--micro-batch-size 4"),
+        pytest.param("mistral", {"sliding_window": 7}, "--cp 3 --micro-batch-size 4", marks=pytest.mark.slow),
         pytest.param("gpt2", {}, "--cp 2 --dp 2 --recompute-granularity full", marks=pytest.mark.slow),
         pytest.param(
             "mistral",

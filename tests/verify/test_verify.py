@@ -50,6 +50,9 @@ def test_the_plain_model_is_transformers(family, rope, tmp_path):
             "--moe-router-enable-expert-bias --moe-router-score-function sigmoid",
             marks=pytest.mark.slow,
         ),
+        pytest.param(
+            "--arch llama --cp 3 --prefix-lm --reset-attention-mask --sliding-window 9 --bf16", marks=pytest.mark.slow
+        ),
         "--pp 2 --fp16 --initial-loss-scale 1e7",
         pytest.param("--arch llama --dp 2 --deepspeed --zero-stage 3", marks=pytest.mark.slow),
         pytest.param("--arch llama --dp 4 --zero-group-size 2", marks=pytest.mark.slow),
@@ -211,6 +214,11 @@ def test_shrinking_keeps_the_layout_and_what_is_awkward():
     assert (small.config.num_attention_heads, small.config.num_query_groups) == (128, 8)
     assert (small.config.ffn_hidden_size % 16, small.config.vocab_size % 1024, small.seq_length % 32) == (3, 256, 31)
     assert len(set(small.settings.layout.pipeline_layers)) > 1
+
+
+def test_shrinking_keeps_the_strategy_that_the_length_chose():
+    small = trial_of(LLAMA_405B + "--cp 32 --seq-length 1048576")
+    assert small.seq_length < 1000 and (small.layout.ulysses, small.layout.ring) == (8, 4)
 
 
 def test_a_shrunk_model_runs():

@@ -72,12 +72,13 @@ def _on_device(call: Call, device: torch.device) -> DeviceCall:
 
 def _visitors(k: Tensor, v: Tensor, ring: Group) -> Iterator[tuple[Tensor, Tensor]]:
     """Yields each step's keys and values, after starting to pass them on."""
-    held = torch.cat([k, v], 1)
+    held, spare = k.new_empty(2, len(k), 2 * k.shape[1], k.shape[2])
+    torch.cat([k, v], 1, out=held)
     for step in range(ring.size):
-        arriving = ring_shift(held, ring) if step < ring.size - 1 else None
+        arriving = ring_shift(held, ring, spare) if step < ring.size - 1 else None
         yield held[:, : k.shape[1]], held[:, k.shape[1] :]
         if arriving:
-            held = arriving.wait()
+            held, spare = arriving.wait(), held
 
 
 def _forward(
@@ -120,7 +121,8 @@ def _backward(
     steps = plan(segments, settings, ring, q.device)
     tokens, kv_heads, channels = k.shape
     dq = lse.new_zeros(q.shape)
-    arriving = Pending(lse.new_zeros(tokens, 2 * kv_heads, channels), ring)
+    dkv, spare = lse.new_zeros(2, tokens, 2 * kv_heads, channels)
+    arriving = Pending(dkv, ring)
     # A rank's own keys come last, so that their gradients arrive from the other ranks during that step.
     for step, (keys, values) in chain(islice(enumerate(_visitors(k, v, ring)), 1, None), [(0, (k, v))]):
         for number, call in enumerate(steps[step]):
@@ -129,13 +131,17 @@ def _backward(
             inputs = grad[rows], q[rows], keys[call.keys], values[call.keys], out[rows], call_lse.contiguous()
             terms = backward_pass(inputs, call.segments, call.settings(settings, step, number))
             _add(dq, rows, terms[0])
-            arriving = Pending(arriving.wait(), ring)
-            _add(arriving.result[:, :kv_heads], call.keys, terms[1])
-            _add(arriving.result[:, kv_heads:], call.keys, terms[2])
+            if number == 0:
+                arriving.wait()
+            _add(dkv[:, :kv_heads], call.keys, terms[1])
+            _add(dkv[:, kv_heads:], call.keys, terms[2])
             del inputs, terms  # Otherwise they would last through the next call.
+        if not steps[step]:
+            arriving.wait()
         if step:
-            arriving = ring_shift(arriving.wait(), ring)
-    dk, dv = arriving.wait().to(k.dtype).split(kv_heads, 1)
+            arriving = ring_shift(dkv, ring, spare)
+            dkv, spare = spare, dkv
+    dk, dv = dkv.to(k.dtype).split(kv_heads, 1)
     return dq.to(q.dtype), dk, dv
 
 
