@@ -45,15 +45,16 @@ def meetings(call, count):
     size=st.sampled_from([2, 3, 4, 8]),
     window=st.none() | st.integers(1, 60),
     multiple=st.sampled_from([0, 1]),
+    tokens=st.sampled_from([1, 4, 1000]),
 )
-def test_each_query_meets_each_visible_key_once(layout, size, window, multiple):
+def test_each_query_meets_each_visible_key_once(layout, size, window, multiple, tokens):
     layout[0] = layout[0][0], layout[0][1] or 0
     if padding := -sum(length for length, _ in layout) % size:
         layout.append((padding, 0))
     segments, mask = segments_of(layout), dense_mask(layout, window).numpy()
     for query, key in itertools.product(range(size), repeat=2):
         calls = calls_between(segments, Stripe(query, size), Stripe(key, size), window, multiple)
-        found = sum(meetings(call, len(mask) // size) for call in calls)
+        found = sum(meetings(part, len(mask) // size) for call in calls for part in call.split(tokens))
         assert (found == mask[query::size, key::size]).all()
 
 
@@ -102,6 +103,7 @@ MIXED = [(14, 0), (1, 0), (13, 8), (7, CONTINUES), (2, CONTINUES), (4, 4), (1, 0
 
 
 def check_kernels():
+    ring.CPU_CALL_TOKENS = 6
     for kernel in (None, FLASH_2, FLASH_3, FLASH_4, EFFICIENT):
         attend = on_a_ring([kernel, BLOCKED] if kernel else ())
         with gpu_attention.stand_ins():

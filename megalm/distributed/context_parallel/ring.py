@@ -21,6 +21,8 @@ from megalm_kernels.attention.dispatch import Settings, backward_pass, forward_p
 from megalm_kernels.autograd import direct
 from megalm_kernels.segments import Segments, segments_from
 
+# On a CPU, calls on about this many tokens keep a call's results and scratch small. A GPU needs large calls.
+CPU_CALL_TOKENS = 1024
 VOID_LSE = 1e30  # Under this log-sum-exp a query's probabilities are zero, and so it adds to no gradient.
 
 
@@ -57,6 +59,8 @@ def plan(segments: Segments, settings: Settings, ring: Group, device: torch.devi
     if key not in plans:
         stripes = [Stripe((ring.rank - step) % ring.size, ring.size) for step in range(ring.size)]
         steps = (calls_between(segments, stripes[0], keys, settings.window, multiple) for keys in stripes)
+        if device.type == "cpu":
+            steps = ([part for call in calls for part in call.split(CPU_CALL_TOKENS)] for calls in steps)
         plans[key] = [[_on_device(call, device) for call in calls] for calls in steps]
     return plans[key]
 
@@ -86,13 +90,12 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp as [heads, tokens]."""
     steps = plan(segments, settings, ring, q.device)
+    out = q.new_zeros(q.shape, dtype=torch.promote_types(q.dtype, torch.float32))
+    lse = out.new_full((q.shape[1], len(q)), -torch.inf).T  # Finite after step 0, in which each query sees itself.
     for step, (keys, values) in enumerate(_visitors(k, v, ring)):
         for number, call in enumerate(steps[step]):
             inputs = q[call.queries], keys[call.keys], values[call.keys]
             part, part_lse = forward_pass(*inputs, call.segments, call.settings(settings, step, number))
-            if step == number == 0:  # The causal call on a rank's own keys has every query, since each sees itself.
-                out, lse = part.to(part_lse.dtype), part_lse.T
-                continue
             if call.void is not None:
                 part_lse.index_fill_(1, call.void, -torch.inf)
             _merge(out, lse, call.queries, part, part_lse.T)

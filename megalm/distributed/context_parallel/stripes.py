@@ -42,6 +42,19 @@ class Call(NamedTuple):
     prefixes: np.ndarray | None = None
     void: np.ndarray | None = None  # Places whose query is from another segment than the key, and must be ignored.
 
+    def split(self, tokens: int) -> Iterator["Call"]:
+        """One call for each `tokens` queries, as nearly as whole segments allow. Only the causal call is split."""
+        if not (isinstance(self.queries, slice) and self.void is not None):
+            yield self
+            return
+        firsts = np.unique(self.offsets[:-1] // tokens, return_index=True)[1]
+        for first, end in pairwise([*firsts.tolist(), len(self.offsets) - 1]):
+            start, stop = self.offsets[[first, end]].tolist()
+            queries = slice(self.queries.start + start, self.queries.start + stop)
+            void = self.void[(start <= self.void) & (self.void < stop)] - start
+            if start < stop:
+                yield Call(queries, slice(start, stop), self.offsets[first : end + 1] - start, self.window, void=void)
+
 
 def calls_between(segments: Segments, queries: Stripe, keys: Stripe, window: int | None, multiple: int) -> list[Call]:
     """The calls in which each of `queries` meets each of the `keys` that it sees, once.
@@ -66,11 +79,11 @@ def _causal(segments: Segments, queries: Stripe, keys: Stripe, window: int | Non
     count = int(offsets[-1])
     reach = keys.reach(window, distance)
     if keys.first <= queries.first:
-        return Call(slice(None), slice(None), offsets, reach, void=void)
+        return Call(slice(0, count), slice(0, count), offsets, reach, void=void)
     # Key i is paired with query i + 1, so the last key has no query.
     if multiple and lengths[0] % multiple == 0 and (lengths == lengths[0]).all():
-        return Call(np.roll(np.arange(count), -1), slice(None), offsets, reach, void=void)
-    return Call(slice(1, count), slice(count - 1), np.minimum(offsets, count - 1), reach, void=void[:-1])
+        return Call(np.roll(np.arange(count), -1), slice(0, count), offsets, reach, void=void)
+    return Call(slice(1, count), slice(0, count - 1), np.minimum(offsets, count - 1), reach, void=void[:-1])
 
 
 def _ahead_in_prefixes(segments: Segments, queries: Stripe, keys: Stripe, window: int | None) -> Call:
