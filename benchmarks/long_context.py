@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from benchmarks.compare import Side, race, table
+from benchmarks.plan_probe import LiveTensors
 from benchmarks.workloads import Workload, llama_sizes, megalm_steps, saved, transformers_steps
 
 SMALL = Workload("small", "llama", llama_sizes(2, 64, 192, 8, 2, 2048), 1, document=2048, even=True)
@@ -41,6 +42,25 @@ def scaling() -> str:
     return table(header, rows)
 
 
+def _tensor_peaks(folder: str, cp: int, lengths: tuple[int, int]) -> Iterator[float]:
+    """Yields how many more bytes of tensors a rank holds at the peak of a step on the second length than on the first."""
+    peaks = []
+    for length in lengths:
+        with LiveTensors() as live:
+            next(megalm_steps(replace(SMALL, length=length), folder, f"{LONG} --cp {cp}"))
+        peaks.append(live.peak)
+    yield peaks[1] - peaks[0]
+
+
+def tensors(sizes: tuple[int, ...] = (1, 2, 4, 8)) -> str:
+    """The row's tensors alone, as a GPU's allocator would count them. The resident set also has malloc's gaps."""
+    with saved(SMALL) as folder:
+        sides = [Side("megalm", _tensor_peaks, (folder, cp, (2048, 128 << 10)), cp) for cp in sizes]
+        added = [race([side], 0)[0].first for side in sides]
+    rows = [[cp, f"{size / 2**20:,.1f}", f"{added[0] / size:.1f}"] for cp, size in zip(sizes, added, strict=True)]
+    return table(["CP", "MiB of tensors added by a row of 131,072", "Divided by"], rows)
+
+
 def _capped(work: Callable[..., Iterator[float]], *args: object) -> Iterator[float]:
     resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
     try:
@@ -69,7 +89,7 @@ def longest_row() -> str:
 
 
 def run() -> str:
-    return f"{scaling()}\n\n{longest_row()}"
+    return f"{scaling()}\n\n{tensors()}\n\n{longest_row()}"
 
 
 if __name__ == "__main__":

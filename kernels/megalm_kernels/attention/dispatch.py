@@ -77,8 +77,8 @@ def attention(
     settings = Settings(seed if dropout else None, scale, dropout, window, kernels)
     if strategy is not None:
         out = strategy(q, k, v, segments, settings)
-    elif torch.compiler.is_compiling() or type(q) is not Tensor or q.is_meta:
-        out, _ = forward_pass(q, k, v, segments, settings)  # A tensor subclass may be fake, with no offsets to read.
+    elif _needs_operator(q):
+        out, _ = forward_pass(q, k, v, segments, settings)
     else:
         kernel, options = _plan(q, segments, *settings)
         arguments = _aligned(q), _aligned(k), _aligned(v), segments, options
@@ -89,12 +89,34 @@ def attention(
 
 def forward_pass(q: Tensor, k: Tensor, v: Tensor, segments: Segments, settings: Settings) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp as [Hq, T]."""
-    return _forward(q, k, v, segments.host, segments.index, *settings)
+    if _needs_operator(q):
+        return _forward(q, k, v, segments.host, segments.index, *settings)
+    return _kernel_forward(q, k, v, segments, settings)
 
 
 def backward_pass(tensors: Sequence[Tensor], segments: Segments, settings: Settings) -> Sequence[Tensor]:
     """dq, dk and dv from (grad, q, k, v, out, lse). `out` and `lse` may include attention on further keys."""
-    return _backward(*tensors, segments.host, segments.index, *settings)
+    if _needs_operator(tensors[0]):
+        return _backward(*tensors, segments.host, segments.index, *settings)
+    return _kernel_backward(tensors, segments, settings)
+
+
+def _needs_operator(x: Tensor) -> bool:
+    """Tensor subclasses may be fake tensors, whose segment offsets cannot be read."""
+    return torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta
+
+
+def _kernel_forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments, settings: Settings) -> tuple[Tensor, Tensor]:
+    kernel, options = _plan(q, segments, *settings)
+    out, lse = _without_autocast(kernel.forward, *map(_aligned, (q, k, v)), segments, options)
+    return out, lse.T.contiguous()
+
+
+def _kernel_backward(tensors: Sequence[Tensor], segments: Segments, settings: Settings) -> Sequence[Tensor]:
+    grad, q, k, v, out, lse = tensors
+    kernel, options = _plan(q, segments, *settings)
+    inputs = *map(_aligned, (grad.contiguous(), q, k, v)), out, lse.T
+    return _without_autocast(kernel.backward, *inputs, segments, options)
 
 
 def _plan(
@@ -153,11 +175,7 @@ def _forward(
     window: int | None,
     kernels: str,
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the log-sum-exp as [Hq, T]."""
-    segments = segments_from(host, index)
-    kernel, options = _plan(q, segments, seed, scale, rate, window, kernels)
-    out, lse = _without_autocast(kernel.forward, *map(_aligned, (q, k, v)), segments, options)
-    return out, lse.T.contiguous()
+    return _kernel_forward(q, k, v, segments_from(host, index), Settings(seed, scale, rate, window, kernels))
 
 
 @torch.library.custom_op("megalm::attention_backward", mutates_args=())
@@ -176,10 +194,8 @@ def _backward(
     window: int | None,
     kernels: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    segments = segments_from(host, index)
-    kernel, options = _plan(q, segments, seed, scale, rate, window, kernels)
-    tensors = *map(_aligned, (grad.contiguous(), q, k, v)), out, lse.T
-    dq, dk, dv = _without_autocast(kernel.backward, *tensors, segments, options)
+    settings = Settings(seed, scale, rate, window, kernels)
+    dq, dk, dv = _kernel_backward((grad, q, k, v, out, lse), segments_from(host, index), settings)
     return dq, dk, dv
 
 
