@@ -43,7 +43,7 @@ def scaling() -> str:
 
 
 def _tensor_peaks(folder: str, cp: int, lengths: tuple[int, int]) -> Iterator[float]:
-    """Yields how many more bytes of tensors a rank holds at the peak of a step on the second length than on the first."""
+    """Yields how much higher the peak of a rank's tensors is in a step on the second length than on the first."""
     peaks = []
     for length in lengths:
         with LiveTensors() as live:

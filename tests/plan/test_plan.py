@@ -55,7 +55,7 @@ def test_a_sparse_model_is_spread_by_ep(plan):
 
 
 def test_a_long_sequence_is_split_over_more_ranks_than_it_has_heads(plan):
-    flags = LLAMA_7B + "--num-query-groups 8 --seq-length 1048576 --global-batch-size 1 "
+    flags = LLAMA_7B + "--num-attention-heads 32 --num-query-groups 8 --seq-length 1048576 --global-batch-size 1 "
     flags += "--gpus 128 --device H100 --json "
     best = job_for(plan(flags)[0], 128).layout
     assert best.tp * best.cp > 32 and best.ring > 1 and best.tp * best.ulysses <= 8

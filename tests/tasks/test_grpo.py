@@ -93,6 +93,7 @@ def test_a_step_of_tied_groups_only_applies_momentum(alone):
             for layout in (
                 "--tp 2 --pp 2 --dp 2 --sequence-parallel --micro-batch-size 2",
                 "--tp 2 --cp 2 --pp 2 --pipeline-schedule zero-bubble --generations-per-pass 1",
+                "--cp 3",
                 "--dp 8",
                 "--dp 2 --zero-stage 3 --checkpoint-activations",
                 "--dp 2 --pp 2 --zero-stage 2 --micro-batch-size 1",
