@@ -18,6 +18,7 @@ from megalm.distributed.mesh import build_mesh
 from megalm_kernels.attention import attention
 from megalm_kernels.attention.batched import CUDNN, EFFICIENT
 from megalm_kernels.attention.blocked import BLOCKED
+from megalm_kernels.attention.candidates import candidates
 from megalm_kernels.attention.varlen import FLASH_2, FLASH_3, FLASH_4
 from support import gpu_attention
 from support.attention import CONTINUES, assert_matches_oracle, dense_mask, inputs, segments_of
@@ -125,6 +126,20 @@ def check_kernels():
 @pytest.mark.slow
 def test_every_kernel_gives_the_dense_result_on_a_ring():
     run_ranks(3, check_kernels)
+
+
+def check_on_one_gpu():
+    for layout, window in ((MIXED, None), (MIXED, 11), ([(768, 0)], None), ([(500, 0), (268, 0)], 100)):
+        tensors = inputs(layout, size=64, dtype=torch.bfloat16, device="cuda:0")
+        kernels = candidates(tensors[0].device, torch.bfloat16, 64, False)
+        assert_matches_oracle(tensors, layout, segments_of(layout), window=window, attend=on_a_ring(kernels))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_gpus_own_kernels_give_the_dense_result_on_a_ring():
+    """The ranks share one GPU, and gloo carries their tensors."""
+    run_ranks(3, check_on_one_gpu)
 
 
 def check_compiled():
