@@ -1,6 +1,7 @@
 # Extends Llama-3-8B to 1,048,576 tokens on 32 H100s, with Ulysses inside each node and ring attention across four.
 # It follows ProLong's second stage, with twice the length and four times the RoPE base. These are not tuned values.
-# Add --data-path WEIGHT MDS_FOLDER ...; more GPUs, in multiples of 32, become DP ranks.
+# Add --data-path WEIGHT MDS_FOLDER ..., with rows of up to 1,048,576 tokens: each row is one sample.
+# More GPUs, in multiples of 32, become DP ranks.
 init-from: runs/prolong-512k
 init-optimizer: true
 rotary-base: 512000000

@@ -59,6 +59,13 @@ def test_each_query_meets_each_visible_key_once(layout, size, window, multiple, 
         assert (found == mask[query::size, key::size]).all()
 
 
+def test_a_short_prompts_many_squares_are_spread_over_calls():
+    layout = [(2, 0), (1200, CONTINUES)]
+    calls = calls_between(segments_of(layout), Stripe(0, 2), Stripe(1, 2), None, 0)
+    assert [len(call.offsets) - 1 for call in calls[1:]] == [256, 256, 88]
+    assert (sum(meetings(call, 601) for call in calls) == dense_mask(layout).numpy()[::2, 1::2]).all()
+
+
 def test_the_ranks_share_one_documents_work_evenly():
     assert all(max(excess(np.array([0, 2047]), ranks)[:2]) < 0.1 for ranks in RANKS)
 

@@ -13,6 +13,8 @@ import numpy as np
 
 from megalm_kernels import Segments
 
+MOST_SQUARES = 256  # In one call. FlashAttention's backward pass allocates 128 more queries for each segment.
+
 
 class Stripe(NamedTuple):
     """The tokens `first`, `first + step`, and so on."""
@@ -65,7 +67,7 @@ def calls_between(segments: Segments, queries: Stripe, keys: Stripe, window: int
     if segments.has_prefix:
         calls.append(_ahead_in_prefixes(segments, queries, keys, window))
     if segments.shared_prompts:
-        calls.append(_on_prompts(segments, queries, keys, window))
+        calls += _on_prompts(segments, queries, keys, window)
     return [call for call in calls if call.offsets[-1] and call.window != 0]
 
 
@@ -106,7 +108,7 @@ class _Squares(NamedTuple):
     causal: bool = False
 
 
-def _on_prompts(segments: Segments, queries: Stripe, keys: Stripe, window: int | None) -> Call:
+def _on_prompts(segments: Segments, queries: Stripe, keys: Stripe, window: int | None) -> Iterator[Call]:
     """The queries of each continuation on the keys of its shared prompt."""
     squares: list[_Squares] = []
     for prompt in segments.shared_prompts:
@@ -127,16 +129,18 @@ def _on_prompts(segments: Segments, queries: Stripe, keys: Stripe, window: int |
                 squares += _tiles(cut, nearest_first[:common])
                 squares.append(_Squares(cut[None, ::-1], nearest_first[None, common : common + len(cut)], True))
         squares += _tiles(np.concatenate(seeing_all), nearest_first)
-    none = np.zeros(0, np.int64)
+    if not squares:
+        return
     counts = [len(each.keys) for each in squares]
-    sizes = np.repeat([each.keys.shape[1] for each in squares], counts).astype(np.int64)
-    return Call(
-        np.concatenate([none, *(each.queries.ravel() for each in squares)]),
-        np.concatenate([none, *(each.keys.ravel() for each in squares)]),
-        np.cumsum([0, *sizes]),
-        None,
-        prefixes=np.where(np.repeat([each.causal for each in squares], counts), 0, sizes),
-    )
+    sizes = np.repeat([each.keys.shape[1] for each in squares], counts)
+    prefixes = np.where(np.repeat([each.causal for each in squares], counts), 0, sizes)
+    rows = np.concatenate([each.queries.ravel() for each in squares])
+    columns = np.concatenate([each.keys.ravel() for each in squares])
+    offsets = np.cumsum([0, *sizes])
+    for first in range(0, len(sizes), MOST_SQUARES):
+        edges = offsets[first : first + MOST_SQUARES + 1]
+        part = slice(edges[0], edges[-1])
+        yield Call(rows[part], columns[part], edges - edges[0], None, prefixes[first : first + MOST_SQUARES])
 
 
 def _tiles(queries: np.ndarray, keys: np.ndarray) -> Iterator[_Squares]:
