@@ -78,7 +78,7 @@ def write_stand_ins(folder):
         if path.suffix == ".zst":
             path.write_bytes(zstandard.compress(path.read_bytes()))
 
-    for name in ("long-64k", "long-512k", "short"):
+    for name in ("long-64k", "long-512k", "long-1m", "short"):
         first = len(name)  # Sources are known by their content, so no two may be the same.
         rows = [{"input_ids": ids, "indices": [[0, len(ids)]]} for ids in counting(12, first, longest=20, eod=True)]
         write_mds(folder / name, rows)
