@@ -94,6 +94,7 @@ def peak_of_a_step(job):
     mesh = mesh_for(job, torch.device("cpu"))
     batch = pack([row_of(job.seq_length, 200_000)], mesh)
     if mesh.ring.size > 1:  # Working out the ring's calls reads the offsets, which fake tensors would not allow.
+        ring.CPU_CALL_TOKENS = job.seq_length  # As on a GPU, no call is split.
         ring.plan(batch.segments, Settings(None, 1.0, 0.0, None, ""), mesh.ring, mesh.device)
     with FakeTensorMode(allow_non_fake_inputs=True), FakeMemory() as memory:
         model, updates = Model(job.config, job.settings, mesh), []
