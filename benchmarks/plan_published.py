@@ -112,7 +112,7 @@ def estimate(run: Run) -> Plan:
     settings = parse(PlanSettings, words, "plan", "")
     (config, length, _), (machine, gpus) = find_model(settings), find_machine(settings.plan, settings.training)
     problem = Problem(settings, frozenset(given_values(words)), config, length, machine)
-    (candidate,) = (each for each in every_candidate(problem, gpus) if not each.layout.hybrid)
+    (candidate,) = (each for each in every_candidate(problem, gpus) if not each.layout.hybrid and each.layout.ring == 1)
     return plan_of(candidate)
 
 
