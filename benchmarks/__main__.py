@@ -6,6 +6,7 @@ import time
 
 NAMES = (
     "steps",
+    "time_to_loss",
     "host",
     "start_up",
     "parallel",
