@@ -24,6 +24,7 @@ NAMES = (
     "sft",
     "lora",
     "reward",
+    "dpo",
     "generate",
     "ppo",
     "grpo",

@@ -23,7 +23,9 @@ BATCH, PAD = 8, 0
 Rows = list[dict[str, list[int]]]
 
 
-def megalm_steps(name: str, settings: type, folder: str, rows: Rows, flags: str = "") -> Iterator[float]:
+def megalm_steps(
+    name: str, settings: type, folder: str, rows: Rows, flags: str = "", metric: str = "loss"
+) -> Iterator[float]:
     recipe, data = importlib.import_module(f"megalm.tasks.{name}.data").RECIPE, Path(folder, "rows.jsonl")
     data.write_text("\n".join(map(json.dumps, rows)))
     paths = ["--init-from", folder, "--train-data", str(data), "--data-cache-path", folder]
@@ -35,7 +37,7 @@ def megalm_steps(name: str, settings: type, folder: str, rows: Rows, flags: str 
     task.setup(model, None)
     for step in itertools.count():
         output = task.train_step(range(step * BATCH, (step + 1) * BATCH), range(0), step + 1, LR, 1.0)
-        yield task.metrics(read_sums([output.outcome.sums], task, model.mesh)[0])["loss"]
+        yield task.metrics(read_sums([output.outcome.sums], task, model.mesh)[0])[metric]
 
 
 def trl_steps(
@@ -90,7 +92,7 @@ def in_micro_batches(size: int) -> dict[str, Any]:
     return dict(per_device_train_batch_size=size, gradient_accumulation_steps=BATCH // size)
 
 
-def raced(sides: Sequence[Side], repeats: int, unit: str) -> str:
+def raced(sides: Sequence[Side], repeats: int, unit: str, metric: str = "loss") -> str:
     """The first side is ours."""
     ours, *_ = race(sides, repeats, 1e-2 if this_device().type == "cuda" else 1e-4)
     lines = [
@@ -103,4 +105,4 @@ def raced(sides: Sequence[Side], repeats: int, unit: str) -> str:
         ]
         for side in sides
     ]
-    return table(["Trainer", "First loss", f"{unit}/s", "Peak MB", "megalm's speed"], lines)
+    return table(["Trainer", f"First {metric}", f"{unit}/s", "Peak MB", "megalm's speed"], lines)

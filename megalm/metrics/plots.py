@@ -25,8 +25,13 @@ CURVES: dict[str, tuple[str, dict[str, Any]]] = {
     "eval_loss": ("validation", {"marker": "o", "linestyle": "--", "markersize": 5}),
     "test_loss": ("test", {"marker": "*", "linestyle": "", "markersize": 11}),
 }
-# Extra panels: for PPO and GRPO, whose losses say little, and for sparse models.
-PANELS = {"score": "Score", "kl": "KL from the reference", "aux_loss": "Balance loss (1 is even)"}
+# Extra panels: for PPO and GRPO, whose losses say little, for DPO, and for sparse models.
+PANELS = {
+    "score": "Score",
+    "rewards/accuracies": "Pairs with a positive margin",
+    "kl": "KL from the reference",
+    "aux_loss": "Balance loss (1 is even)",
+}
 POSITIONS = ("eval_loss_by_position", "test_loss_by_position")
 
 

@@ -16,8 +16,8 @@ STEPS, BATCH, SEED = 4, 4, 5
 OPTIMIZER = dict(lr=3e-3, adam_eps=1e-3, weight_decay=0.1, beta=0.3)
 
 
-def base_model(folder):
-    tiny_model("llama", folder, vocab_size=320, eos_token_id=0, num_hidden_layers=4)
+def base_model(folder, family="llama"):
+    tiny_model(family, folder, vocab_size=320, eos_token_id=0, num_hidden_layers=4)
     byte_tokenizer(folder, (END, *special_tokens_of(CHATML), "<unk>"), pad_token=END, chat_template=CHATML)
 
 

@@ -1,6 +1,7 @@
 """`megalm dpo` against TRL and a plain loop, on every layout, and across a resume."""
 
 import copy
+import math
 import shutil
 
 import pytest
@@ -177,6 +178,30 @@ def test_lora_gives_one_process_s_result_and_resumes_on_another_layout(base, tmp
 
 
 @slow
+def test_a_sparse_model_gives_one_process_s_result_under_ep(tmp_path):
+    base_model(tmp_path / "base", "mixtral")
+    flags = flags_for(tmp_path / "base", tmp_path, ROWS) + EVERYTHING
+    expected = dpo(flags, tmp_path / "one"), trained_tensors(tmp_path / "one")
+    assert_same_run(dpo(f"{flags} --ep 2", tmp_path / "run"), tmp_path / "run", expected)
+
+
+@slow
+@pytest.mark.parametrize("flags", ["--bf16", "--fp16 --initial-loss-scale 64 --lora-rank 3"])
+def test_in_16_bits_the_policy_starts_equal_to_its_reference_and_learns(base, tmp_path, flags):
+    first, *_, last = dpo(f"{flags_for(base, tmp_path, ROWS[:BATCH])} {flags} --lr 1e-2", tmp_path / "run")
+    assert first["rewards/chosen"] == pytest.approx(0, abs=1e-4)
+    assert first["loss"] == pytest.approx(math.log(2), abs=1e-4)
+    assert last["rewards/margins"] > 0.1
+
+
+def test_submit_checks_the_flags_and_writes_the_job(base, tmp_path, capsys):
+    words = ["submit", "--dry-run", "dpo", *flags_for(base, tmp_path, ROWS).split(), "--save", f"{tmp_path}/run"]
+    assert main([*words, "--loss-weights", "1", "2"]) == 2
+    assert main([*words, "--loss-type", "ipo", "sft"]) == 0
+    assert "--loss-type ipo sft" in capsys.readouterr().out
+
+
+@slow
 def test_precomputed_results_outlive_the_reference_and_are_computed_again_if_damaged(base, tmp_path):
     start = shutil.copytree(base, tmp_path / "start")
     flags = flags_for(start, tmp_path, ROWS) + EVERYTHING + PRECOMPUTE
@@ -212,6 +237,7 @@ def test_the_reference_keeps_the_rows_of_added_tokens_after_a_resume(base, tmp_p
         ("--loss-type sigmoid sft --loss-weights 1", "one number for each"),
         (f"{PRECOMPUTE} --offload-frozen", "Drop --offload-frozen"),
         ("--hidden-dropout 0.1", "Drop --hidden-dropout"),
+        ("--lora-rank 2 --lora-dropout 0.1", "Drop --lora-dropout"),
         ("--pad-token-id 0", "rows of token ids"),
     ],
 )

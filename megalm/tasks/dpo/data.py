@@ -65,7 +65,7 @@ class DpoEncoder(PairReader):
             texts = [self.token_ids(fields, name) for name in columns]
             truncated = max(map(len, texts)) > self.seq_length
             kept = [text[: self.seq_length] for text in texts]
-            return Pair(kept, None, truncated, not np.array_equal(*texts), self.warnings_for_ids)
+            return Pair(kept, None, truncated, not np.array_equal(texts[0], texts[1]), self.warnings_for_ids)
         parser = self.parser(fields)
         answers = self.answers(parser)
         if isinstance(answers[0], TextPair):
