@@ -1,13 +1,15 @@
 """The command of any task: parses the flags of its folder's config.py, and hands them to cli/train.py."""
 
 from collections.abc import Sequence
+from dataclasses import field, make_dataclass
 from importlib import import_module
 from typing import Any
 
 from megalm.cli.parser import given_flags, parse
 from megalm.config import megatron
-from megalm.config.flags import build_settings, flag_values
+from megalm.config.flags import build_settings, flag_values, shortened
 from megalm.config.settings import Settings
+from megalm.errors import UserError
 from megalm.launch.start import fail_together
 from megalm.tasks.finetune.config import FinetuneSettings
 from megalm.tasks.pretrain.config import PretrainSettings
@@ -30,6 +32,21 @@ def _settings_from(package: str, given: dict[str, Any], words: Sequence[str]) ->
         return settings, False
     length = {} if settings.training.train_samples else {"train_iters": DEMO_STEPS}
     return build_settings(type(settings), DEMO_FLAGS | length | given), True
+
+
+def split_task(command: str, words: Sequence[str], tasks: Sequence[str]) -> tuple[str, Sequence[str]]:
+    """For `plan` and `verify`: the training command that the words start with, if any, and the other words."""
+    if not words or words[0].startswith("-"):
+        return "pretrain", words
+    if words[0] not in tasks:
+        raise UserError(f"`megalm {command}` does not cover {shortened(words[0])!r}. Use one of {', '.join(tasks)}.")
+    return words[0], words[1:]
+
+
+def with_group(settings: type, group: type) -> type:
+    """A command's settings with one more group of flags, for parsing."""
+    added = ("added", group, field(default_factory=group))
+    return make_dataclass(settings.__name__, [added], bases=(settings,), frozen=True)
 
 
 def train_command(name: str, package: str, words: Sequence[str]) -> int:

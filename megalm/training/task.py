@@ -127,13 +127,16 @@ class Task(Objective, Generic[S, D]):
     def reference_model(self) -> Model:
         """The model that the run started from, frozen and without dropout. See `RowRecipe.needs_reference`."""
         reference = required(self.run.reference)
+        has_adapters = bool(self.run.config.lora and self._open(reference.folder).config.lora)
+        return self.load_weights(self.empty_reference(has_adapters), reference.folder, reference.new_tokens)
+
+    def empty_reference(self, has_adapters: bool) -> Model:
+        """Under LoRA it shares the policy's frozen weights, and has adapters only if the run started from some."""
         config, mesh = without_dropout(self.run.config), self.model.mesh
-        if config.lora:  # The policy's own frozen weights, with only the adapters that the run started from, if any.
-            lora = config.lora if self._open(reference.folder).config.lora else replace(config.lora, targets=())
-            model = Model(replace(config, lora=lora), self.settings, mesh, frozen=True, shares=self.model)
-        else:
-            model = Model(config, frozen_settings(self.settings), mesh, frozen=True)
-        return self.load_weights(model, reference.folder, reference.new_tokens)
+        if config.lora:
+            lora = config.lora if has_adapters else replace(config.lora, targets=())
+            return Model(replace(config, lora=lora), self.settings, mesh, frozen=True, shares=self.model)
+        return Model(config, frozen_settings(self.settings), mesh, frozen=True)
 
     def load_weights(self, model: Model, folder: str, new_tokens: tuple[int, ...] = ()) -> Model:
         """Fills another model from a checkpoint or a Hugging Face folder, as --init-from fills the main one."""

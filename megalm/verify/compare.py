@@ -4,17 +4,15 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import replace
+from functools import partial
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from megalm.checkpoint.load import open_model
 from megalm.checkpoint.lora import completed
 from megalm.config.settings import Settings
-from megalm.data.example import Example
-from megalm.data.pretraining.masks import Row, make_example
 from megalm.distributed.collectives import all_reduce
 from megalm.distributed.host import host_all_reduce, on_rank_zero
 from megalm.distributed.mesh import Group
@@ -25,43 +23,40 @@ from megalm.models.config import ModelConfig
 from megalm.models.initialization import initialise
 from megalm.models.spec import global_shapes, model_spec, stored_shapes
 from megalm.optim.optimizers import EXP_AVG, MOMENTUM
-from megalm.tasks.pretrain.data import open_corpus
+from megalm.tasks.dpo.config import DpoSettings
 from megalm.training.loader import Loader
 from megalm.training.model import Model
-from megalm.training.objective import NextToken
 from megalm.training.run import Run
 from megalm.training.step import read_sums, train_step
+from megalm.training.task import Task
 from megalm.training.trainer import mesh_for
-from megalm.verify.experts import PickRecorder, Read, numbered
+from megalm.verify.experts import PickRecorder, numbered
 from megalm.verify.plain_balance import PlainBalance
+from megalm.verify.plain_dpo import PlainDpo
 from megalm.verify.reference import Check, Observed, Reference
-from megalm.verify.trial import Trial, VerifySettings
+from megalm.verify.tasks import task_of
+from megalm.verify.trial import Trial
 
 JITTER = 0.05
+REFERENCE_JITTER = 0.01
 MOST_LISTED = 6
-
-
-def reader(run: Run[VerifySettings, Trial]) -> Read:
-    if run.data.corpus_run is None:
-        return lambda indices: [_random(run, index) for index in indices]
-    corpus = open_corpus(run.data.corpus_run, None)
-    size = run.config.vocab_size  # A shrunk model may have a smaller vocabulary than the data.
-    return lambda indices: [replace(e, tokens=e.tokens % size, targets=e.targets % size) for e in corpus.train(indices)]
-
-
-def _random(run: Run[VerifySettings], index: int) -> Example:
-    """A random example of a few documents. Its share of scored tokens varies, and every fourth has none."""
-    key, length = (run.settings.training.seed, index), run.seq_length
-    generator = np.random.default_rng(key)
-    tokens = generator.integers(0, run.config.vocab_size, length + 1)
-    ends = np.unique(generator.integers(1, length + 1, 3))
-    scored = generator.random(length + 1) < (1.0, 0.3, 0.7, 0.0)[index % 4]
-    return make_example(Row(tokens, ends, scored), length, run.settings.masks, None, key)
 
 
 def load_start(model: Model, weights: str | None) -> None:
     _fill(model.weight_shards(), model.config, model.settings, weights)
     model.backend.after_load(0)
+
+
+def _load_reference(run: Run[Any, Trial], model: Model) -> None:
+    load_start(model, run.data.weights)
+    _set_apart(run, model.weight_shards())
+    model.backend.after_load(0)
+
+
+def _set_apart(run: Run, reference: Iterable[TensorShard]) -> None:
+    """Adds noise to a reference model. A few steps move the policy too little to show that it took its place."""
+    spec = model_spec(run.config)
+    _jitter((shard for shard in reference if spec.trains(shard.name)), REFERENCE_JITTER, "reference")
 
 
 def unsharded_start(run: Run, weights: str | None, device: torch.device, frozen: torch.dtype) -> dict[str, Tensor]:
@@ -124,28 +119,35 @@ def _part(whole: Tensor, shard: TensorShard) -> Tensor:
     return whole[tuple(slice(start, start + size) for start, size in spans)]
 
 
-def _jitter(shards: Iterable[TensorShard]) -> None:
+def _jitter(shards: Iterable[TensorShard], size: float = JITTER, key: str = "jitter") -> None:
     """Adds noise to biases and norm weights, whose zeros and ones would hide a doubled bias or a misplaced norm.
 
     So too to LoRA's B, whose zeros would hide its A.
     """
     for shard in shards:
         if len(shard.global_shape) == 1 or shard.name.endswith(LORA_B):
-            generator = torch.Generator().manual_seed(derive_seed("jitter", shard.name))
+            generator = torch.Generator().manual_seed(derive_seed(key, shard.name))
             noise = torch.randn(shard.global_shape, generator=generator)
-            shard.view.add_(_part(JITTER * noise, shard).to(shard.view.device))
+            shard.view.add_(_part(size * noise, shard).to(shard.view.device))
 
 
-def compare(device: torch.device, run: Run[VerifySettings, Trial]) -> None:
+def compare(device: torch.device, run: Run[Any, Trial]) -> None:
     """Compares the layout with one process. If they disagree, every rank raises the same error."""
-    settings, layout = run.settings, run.layout
-    model = Model(run.config, settings, mesh_for(run, device))
-    objective = NextToken(run.seq_length, z_loss_coeff=settings.next_token.z_loss_coeff)
-    host = model.mesh.host
+    with task_of(run, partial(_load_reference, run)) as task:
+        model = Model(run.config, run.settings, mesh_for(run, device))
+        load_start(model, run.data.weights)
+        task.setup(model, None)
+        with closing(task):
+            _compare_steps(run, task)
+
+
+def _compare_steps(run: Run[Any, Trial], task: Task) -> None:
+    settings, layout, model = run.settings, run.layout, task.model
+    host, device = model.mesh.host, model.mesh.device
     size = settings.training.global_batch_size
-    recorder = PickRecorder(model, run.seq_length) if run.config.num_experts else None
-    read = numbered(reader(run), size, run.seq_length) if recorder else reader(run)
-    load_start(model, run.data.weights)
+    longest = 2 * run.seq_length if run.task == "dpo" else run.seq_length
+    recorder = PickRecorder(model, longest) if run.config.num_experts else None
+    read = numbered(task.examples, size, longest) if recorder else task.examples
     weights, faults = assemble(model, WEIGHT)
     reference = None
     if host.rank == 0:
@@ -159,21 +161,26 @@ def compare(device: torch.device, run: Run[VerifySettings, Trial]) -> None:
         start = unsharded_start(run, run.data.weights, device, model.dtype)
         faults += [f"the initial value of {name} differs" for name in start if not start[name].equal(weights[name])]
         balance = PlainBalance(run.config, settings.balancing)
-        reference = Reference(run.config, settings.optimizer, model.dtype, start, balance, objective.z_loss_coeff)
+        if run.task == "dpo":
+            dpo = _plain_dpo(run, start, model.dtype)
+            reference = Reference(run.config, settings.optimizer, model.dtype, start, balance, dpo=dpo)
+        else:
+            z_loss_coeff = settings.next_token.z_loss_coeff
+            reference = Reference(run.config, settings.optimizer, model.dtype, start, balance, z_loss_coeff)
     _conclude(faults, "before the first step", host)
 
     scale = (settings.scaling.loss_scale or settings.scaling.initial_loss_scale) if settings.training.fp16 else 1.0
-    with closing(Loader(model, objective, read)) as loader:
-        for step in range(1, settings.verify.verify_steps + 1):
+    with closing(Loader(model, task, read)) as loader:
+        for step in range(1, run.data.steps + 1):
             samples = range((step - 1) * size, step * size)
-            load = loader.load(samples)
+            load = task.annotate(loader.load(samples))
             while True:  # A step that overflows must change nothing, so it is simply tried again.
-                outcome = train_step(model, objective, load.batches, load.totals, step, settings.optimizer.lr, scale)
+                outcome = train_step(model, task, load.batches, load.totals, step, settings.optimizer.lr, scale)
                 norm = float(outcome.grad_norm)
                 if not host_all_reduce([not math.isfinite(norm)], host)[0] or scale <= 1:
                     break
                 scale /= 2
-            loss = objective.metrics(read_sums([outcome.sums], objective, model.mesh)[0])["loss"]
+            loss = task.metrics(read_sums([outcome.sums], task, model.mesh)[0])["loss"]
             (weights, held), (moments, _) = assemble(model, WEIGHT), assemble(model, EXP_AVG, MOMENTUM)
             picks = recorder.gather(load.batches, read(samples)) if recorder else []
             faults = []
@@ -184,6 +191,17 @@ def compare(device: torch.device, run: Run[VerifySettings, Trial]) -> None:
             _conclude(faults + held, f"at step {step}", host)
     if reference:
         print(f"The layout agrees with one process, in all {len(weights)} parameters.", flush=True)
+
+
+def _plain_dpo(run: Run[DpoSettings, Trial], start: dict[str, Tensor], dtype: torch.dtype) -> PlainDpo:
+    """New adapters start with noise here, which a reference model lacks unless it is the policy before training."""
+    flags, asked = run.settings.dpo, run.settings.frozen.frozen_dtype
+    adapted = run.data.starts_with_adapters or flags.precompute_ref_log_probs
+    frozen = {name: weight.clone() for name, weight in start.items() if adapted or not name.endswith(LORA_B)}
+    if not flags.precompute_ref_log_probs:
+        _set_apart(run, (TensorShard(WEIGHT, name, w.shape, (0,) * w.dim(), w, True) for name, w in frozen.items()))
+    frozen_dtype = {None: dtype, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[asked]
+    return PlainDpo(flags, run.config, frozen, None if frozen_dtype == dtype else frozen_dtype)
 
 
 def _summary(step: int, loss: float, norm: float, checks: list[Check]) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +25,11 @@ class PlainDecoder:
         self.z_loss = torch.zeros(())  # Of the last example: the weighted sum of its squared log-sum-exps.
 
     def loss(self, example: Example, picks: Mapping[str, Tensor] = {}) -> Tensor:
-        """The weighted sum of the example's cross entropies. `picks` replace the sparse layers' own."""
+        """The weighted sum of the example's cross entropies."""
+        return (self.cross_entropies(example, picks) * torch.tensor(example.weights, device=self.device)).sum()
+
+    def cross_entropies(self, example: Example, picks: Mapping[str, Tensor] = {}) -> Tensor:
+        """The cross entropy at each position. `picks` replace the sparse layers' own."""
         config, weights = self.config, self.weights
         tokens, targets, positions, loss_weights = (
             torch.tensor(array, device=self.device)
@@ -33,9 +38,7 @@ class PlainDecoder:
         x = self._weight("embedding")[tokens]
         if config.scale_embeddings:
             x = x * x.new_tensor(math.sqrt(config.hidden_size))
-        full_mask = _mask(example).to(self.device)
-        reach = (config.sliding_window or len(x)) - 1
-        sliding_mask = full_mask.tril(reach).triu(-reach) if reach < len(x) - 1 else full_mask
+        full_mask, sliding_mask = (_mask(example, window).to(self.device) for window in (None, config.sliding_window))
         if not config.rotary_percent:
             x = x + weights["positions.weight"][positions]
         for number in range(config.num_layers):
@@ -54,7 +57,7 @@ class PlainDecoder:
         if softcap := config.final_logit_softcapping:
             logits = softcap * (logits / softcap).tanh()
         self.z_loss = (logits.logsumexp(1).square() * loss_weights).sum()
-        return (F.cross_entropy(logits, targets, reduction="none") * loss_weights).sum()
+        return F.cross_entropy(logits, targets, reduction="none")
 
     def _linear(self, x: Tensor, name: str) -> Tensor:
         output = F.linear(x, self._weight(name), self.weights.get(f"{name}.bias"))
@@ -154,12 +157,20 @@ class PlainDecoder:
         return self._linear(inner, f"{name}.down")
 
 
-def _mask(example: Example) -> Tensor:
+def _mask(example: Example, window: int | None) -> Tensor:
+    """A continuation sees its shared prompt, and its window counts as if it came right after that prompt."""
     mask = torch.zeros(len(example.tokens), len(example.tokens), dtype=torch.bool)
-    for start, end, prefix in zip(example.offsets, example.offsets[1:], example.prefixes, strict=False):
+    places = torch.arange(len(mask))
+    prompt = slice(0, 0)
+    for number, (start, end) in enumerate(pairwise(example.offsets)):
         mask[start:end, start:end] = torch.ones(end - start, end - start, dtype=torch.bool).tril()
-        mask[start : start + prefix, start : start + prefix] = True
-    return mask
+        mask[start : start + example.prefixes[number], start : start + example.prefixes[number]] = True
+        if example.continues is not None and example.continues[number]:
+            mask[start:end, prompt] = True
+            places[start:end] -= start - prompt.stop
+        else:
+            prompt = slice(start, end)
+    return mask & (places[:, None] < places + window) & (places[:, None] > places - window) if window else mask
 
 
 def _frequency(channels: int, base: float, scaling: RotaryScaling | None, pair: int) -> float:

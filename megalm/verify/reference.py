@@ -19,6 +19,7 @@ from megalm.optim.optimizers import Muon
 from megalm.verify.muon import muon_update
 from megalm.verify.plain import PlainDecoder
 from megalm.verify.plain_balance import Picks, PlainBalance
+from megalm.verify.plain_dpo import PlainDpo
 
 Tensors = Mapping[str, Tensor]
 ULP = torch.finfo(torch.float32).eps
@@ -68,10 +69,12 @@ class Reference:
         weights: Tensors,
         balance: PlainBalance,
         z_loss_coeff: float = 0.0,
+        dpo: PlainDpo | None = None,
     ) -> None:
         self.config, self.flags, self.dtype = config, flags, dtype
         self.balance = balance
         self.z_loss_coeff = z_loss_coeff
+        self.dpo = dpo  # Takes the place of the next-token loss.
         self.expert_biases = {name: weight for name, weight in weights.items() if name.endswith("expert_bias")}
         self.frozen = {name: weight for name, weight in weights.items() if config.lora and not lora_trains(name)}
         untrained = self.expert_biases.keys() | self.frozen.keys()
@@ -92,6 +95,8 @@ class Reference:
     def step(self, examples: Sequence[Example], scale: float, observed: Observed) -> list[Check]:
         """Check one step. Gradients are listed first, in backward order, so the first failure is nearest its cause."""
         exact_dtype, tolerance = PRECISIONS[self.dtype]
+        if self.dpo and self.dpo.frozen_dtype:
+            tolerance = max(tolerance, PRECISIONS[self.dpo.frozen_dtype][1])
         picks = observed.picks
         if picks:
             self.balance.start_step(picks)
@@ -143,8 +148,11 @@ class Reference:
         losses = []
         rankings = []
         for example, picked in zip(examples, picks or [{}] * len(examples), strict=True):
-            loss = model.loss(example, picked) / (total or 1)
-            trained = loss + self.z_loss_coeff * model.z_loss / (total or 1)
+            if self.dpo:
+                loss = trained = self.dpo(model, example, picked, examples, exact=dtype != self.dtype)
+            else:
+                loss = model.loss(example, picked) / (total or 1)
+                trained = loss + self.z_loss_coeff * model.z_loss / (total or 1)
             scaled = (trained + self.balance.loss(model.router_logits, picked) if picked else trained) * scale
             rankings.append(dict(model.rankings))
             for summed, part in zip(sums.values(), torch.autograd.grad(scaled, [*leaves.values()]), strict=True):

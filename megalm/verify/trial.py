@@ -1,11 +1,15 @@
 """The flags of `megalm verify`, and the small run that stands in for the real one. Needs no torch."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from megalm.config.context_parallel import flags_for
 from megalm.config.flags import flag, flag_name, flag_values, non_default, with_flags_set
+from megalm.config.settings import Settings
 from megalm.data.pretraining.sources import open_sources
+from megalm.data.rows.dataset import Arrays
 from megalm.distributed.sharding import VOCABULARY_MULTIPLE
 from megalm.errors import UserError
 from megalm.models.config import LongRope, ModelConfig
@@ -13,8 +17,8 @@ from megalm.models.spec import global_shapes, model_flops, parameter_count
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tasks.pretrain.data import outline
 from megalm.tokenizer.resolve import Vocabulary, resolve_tokenizer
-from megalm.training.run import Run, resolve_run, without_dropout
-from megalm.training.start import find_start
+from megalm.training.run import Run, SettingsT, resolve_run, without_dropout
+from megalm.training.start import Start, find_start
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class VerifySettings(PretrainSettings):
     verify: VerifyFlags = field(default_factory=VerifyFlags)
 
 
-VerifyRun = Run[VerifySettings, None]
+VerifyRun = Run[Any, None]
 
 # Up to these sizes, one process checks the unshrunk model in seconds.
 MOST_PARAMETERS = 10_000_000
@@ -147,25 +151,42 @@ def _small_batch(run: VerifyRun) -> VerifyRun:
 
 @dataclass(frozen=True)
 class Trial:
+    steps: int
     weights: str | None  # The folder to load. None means randomly initialised weights.
-    corpus_run: Run[PretrainSettings] | None  # The unshrunk run, whose corpus gives the samples. None: random tokens.
+    corpus_run: Run[PretrainSettings] | None = None  # The unshrunk pretraining run, if it has a corpus.
+    rows: Sequence[Arrays] = ()  # A fine-tuning task's encoded rows.
+    starts_with_adapters: bool = False  # Whether --init-from has LoRA adapters, which a reference model then keeps.
 
 
 def prepare_trial(settings: VerifySettings, world: int | None) -> Run[VerifySettings, Trial]:
     """Refuses what `megalm pretrain` would, except that it needs neither data nor a run's length."""
     start = find_start(settings)
     length = outline(settings, start, world).seq_length
-    notices = []
     has_data = bool(settings.data.data_path or settings.data.train_data_path)
     record = open_sources(settings.data).record if has_data else None
     _, vocabulary = resolve_tokenizer(settings.tokenizer, record, start.source, "ids")
-    if not (has_data or vocabulary.size or settings.model.vocab_size or start.architecture):
-        vocabulary = Vocabulary(STAND_IN_VOCABULARY)
-        notices.append(f"note: nothing gives the vocabulary's size, so it is {STAND_IN_VOCABULARY}.")
+    vocabulary, notices = (vocabulary, []) if has_data else stand_in_vocabulary(settings, start, vocabulary)
     real = resolve_run(with_flags_set(settings, seq_length=length), start, vocabulary, length, world)
     if real.config.num_labels:
         raise UserError("verify checks the next-token loss, but this model has a scalar head. Name a language model.")
+    if not has_data:
+        notices.append("note: there is no data, so the samples are random tokens, unevenly scored.")
+    run = small_trial(real, start, settings.verify, notices)
+    return run.with_data(replace(run.data, corpus_run=replace(real, seq_length=run.seq_length) if has_data else None))
 
+
+def stand_in_vocabulary(settings: Settings, start: Start, found: Vocabulary) -> tuple[Vocabulary, list[str]]:
+    if found.size or settings.model.vocab_size or start.architecture:
+        return found, []
+    note = f"note: nothing gives the vocabulary's size, so it is {STAND_IN_VOCABULARY}."
+    return Vocabulary(STAND_IN_VOCABULARY), [note]
+
+
+def small_trial(
+    real: Run[SettingsT, None], start: Start, flags: VerifyFlags, notices: list[str]
+) -> Run[SettingsT, Trial]:
+    """The run that stands in for the `real` one, with `notices` and a note on each difference."""
+    settings, notices = real.settings, list(notices)
     if real.layout.cp > 1:  # Shrinking the run and turning dropout off must not change the strategy.
         real = real.with_flags(**flags_for(real.layout.ulysses, real.layout.ring))
     config = without_dropout(real.config)
@@ -176,9 +197,7 @@ def prepare_trial(settings: VerifySettings, world: int | None) -> Run[VerifySett
         outputs.append("profile")
     if unused := [flag_name(name) for name in outputs if name != "load"]:
         notices.append(f"note: verify saves and reports nothing, in spite of {', '.join(unused)}.")
-    if not has_data:
-        notices.append("note: there is no data, so the samples are random tokens, unevenly scored.")
-    run, changes = shrunk(replace(real, config=config), settings.verify.shrink)
+    run, changes = shrunk(replace(real, config=config), flags.shrink)
     # An upcycled model's experts are all alike, which would hide a token that reaches the wrong one.
     unshrunk = replace(run.config, sliding_window=config.sliding_window) == config
     stored = replace(start.source.config, lora=config.lora) if start.source else None
@@ -189,5 +208,4 @@ def prepare_trial(settings: VerifySettings, world: int | None) -> Run[VerifySett
     if changes:
         random = ", with randomly initialised weights" if start.source and not weights else ""
         notices.append(f"note: shrunk on the same layout{random}: {', '.join(changes)}. --no-shrink checks it all.")
-    corpus_run = replace(real, seq_length=run.seq_length) if has_data else None
-    return replace(run, notices=(*real.notices, *notices)).with_data(Trial(weights, corpus_run))
+    return replace(run, notices=(*real.notices, *notices)).with_data(Trial(flags.verify_steps, weights))

@@ -84,6 +84,8 @@ def run_command(text):
 def ranks_for(command, words):
     """How many ranks the command would start. The tests' own start much sooner, and it takes them as a launcher's."""
     importlib.invalidate_caches()
+    if command == "verify" and words[0] in COMMANDS:
+        command, *words = words
     settings = grammar(command)[0] if command in COMMANDS else None
     if settings is None or command == "plan" or "--print-config" in words:
         return 0

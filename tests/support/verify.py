@@ -1,11 +1,15 @@
 """Runs `megalm verify` on real ranks, optionally with a fault planted in each."""
 
 import shlex
+from importlib import import_module
 
 from megalm.cli import verify
+from megalm.cli.main import COMMANDS
 from megalm.cli.parser import parse
+from megalm.cli.task import with_group
 from megalm.errors import UserError
-from megalm.verify.trial import VerifySettings, prepare_trial
+from megalm.verify.rows import prepare_row_trial
+from megalm.verify.trial import VerifyFlags, VerifySettings, prepare_trial
 from support.ranks import run_ranks
 
 SMALL = (
@@ -15,6 +19,11 @@ SMALL = (
 
 
 def trial_of(flags):
+    task, *words = shlex.split(flags)
+    if task in COMMANDS:
+        config, data = (import_module(f"{COMMANDS[task].module}.{name}") for name in ("config", "data"))
+        settings = parse(with_group(config.SETTINGS, VerifyFlags), words, "verify", "")
+        return prepare_row_trial(data.RECIPE, settings, settings.added, None)
     return prepare_trial(parse(VerifySettings, shlex.split(flags), "verify", ""), None)
 
 

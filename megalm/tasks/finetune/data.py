@@ -225,7 +225,7 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
         if self.needs_reference(settings):
             check_backend(frozen_settings(outline.settings))
             outline = replace(outline, reference=locate_reference(required(outline.reference), settings))
-        data = self._encode(settings, outline, tokenizer, self.resources(outline, start, tokenizer))
+        data = self.encode(settings, outline, tokenizer, self.resources(outline, start, tokenizer))
         parts = data.train_parts or list(data.evaluation.values())
         data.lines.extend(Decoder(tokenizer).first_example(self.scored_texts(parts[0].rows[0])))
         run = outline.with_data(data)
@@ -254,12 +254,12 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
         """What --preview prints. It writes only the cache, so it may be given with the flags of a live run."""
         start = find_start(settings)
         tokenizer, vocabulary = open_tokenizer(settings, start, self.has_prompts)
-        data = self._encode(settings, self.outline(settings, start, world, vocabulary), tokenizer, None)
+        data = self.encode(settings, self.outline(settings, start, world, vocabulary), tokenizer, None)
         sets = {name: [part.rows] for name, part in data.evaluation.items() if part.span is None}
         sets |= {"": [part.rows for part in data.train_parts]} if data.train else {}
         return data.lines + preview_lines(settings.data.preview, sets, self.scored_texts, Decoder(tokenizer))
 
-    def _encode(self, settings: FlagsT, run: Run[FlagsT], tokenizer: Tokenizer | None, resources: T) -> RowData[T]:
+    def encode(self, settings: FlagsT, run: Run[FlagsT], tokenizer: Tokenizer | None, resources: T) -> RowData[T]:
         files = hashlib.sha256(b"".join(tokenizer.files().values()) if tokenizer else b"").hexdigest()
         cache = open_cache(settings.data.data_cache_path)
         limit = run.config.vocab_size if tokenizer and tokenizer.vocab_size > run.config.vocab_size else None
