@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from megalm.cli.parser import parse
+from megalm.errors import UserError
 from megalm.tasks.rl.ppo.config import PpoSettings
 from megalm.tasks.rl.ppo.loss import adapt_kl_coef, compute_advantages
 from megalm.tasks.rl.ppo.task import PPO
@@ -106,3 +107,20 @@ def test_whole_updates_end_on_plain_torchs_weights(world, flags, constants):
     assert (np.sort(rows) == np.arange(ROWS)).all() and len(np.unique(rows, axis=0)) > 1 and later != minibatches
     theirs = plain.tensors(lambda parameter: parameter.data)
     torch.testing.assert_close([model["weight"] for model in state], theirs, atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+def test_the_value_warm_up_trains_the_value_model_as_usual_and_leaves_the_policy(world):
+    def after(count, flags=""):
+        updates, state = on_ranks(ppo_job(f"{FLAGS} --ppo-epochs 1 {flags}"), _updates, count)[0]
+        return updates[-1][2], *(model["weight"] for model in state)
+
+    _, start, _ = after(1, "--lr 0")
+    usual, _, value = after(1)
+    warm, policy, warmed_value = after(1, "--value-warmup-iters 1")
+    torch.testing.assert_close((policy, warmed_value), (start, value), atol=0, rtol=0)
+    assert warm == pytest.approx(usual | {"norm": warm["norm"]}, abs=1e-6) and 0 < warm["norm"] < usual["norm"]
+    _, policy, _ = after(2, "--value-warmup-iters 1")
+    assert not any(policy[name].equal(start[name]) for name in start)
+    with pytest.raises(UserError, match="below 3"):
+        ppo_job(f"{FLAGS} --value-warmup-iters 3")

@@ -25,6 +25,7 @@ ON_TOPIC = 0.3  # The probability that an answer's word is drawn from the topic'
 HELD_OUT = 128
 ANSWERS = 4000
 PAIRS = 8000
+REFERENCE_PAIRS = 256  # Enough to find a reward model's mean score, which takes a larger model long on all pairs.
 
 
 def true_score(prompt: str, completion: str) -> float:
@@ -40,10 +41,12 @@ def make_rows(seed: int) -> dict[str, list[dict[str, Any]]]:
     rng.shuffle(prompts)
     held_out, seen = prompts[:HELD_OUT], prompts[HELD_OUT:]
     answers = [{"prompt": prompt, "completion": _answer(prompt, rng)} for prompt in rng.choices(seen, k=ANSWERS)]
+    pairs = [_pair(prompt, rng) for prompt in rng.choices(seen, k=PAIRS)]
     return {
         "text": [{"text": row["prompt"] + row["completion"]} for row in answers],
         "answers": answers,
-        "pairs": [_pair(prompt, rng) for prompt in rng.choices(seen, k=PAIRS)],
+        "pairs": pairs,
+        "reference": pairs[:REFERENCE_PAIRS],
         "prompts": [{"prompt": prompt} for prompt in seen],
         "held-out": [{"prompt": prompt} for prompt in held_out],
     }
@@ -75,11 +78,12 @@ STAGES = {
     ),
     "reward": (
         "--train-iters 240 --global-batch-size 32 --lr 2e-3 --lr-warmup-iters 10 --log-interval 40",
-        "--train-iters 40 --global-batch-size 16 --lr 1e-4 --lr-warmup-iters 5 --log-interval 10",
+        "--train-iters 50 --global-batch-size 32 --lr 1e-4 --lr-warmup-iters 5 --log-interval 10",
     ),
     "ppo": (
         "--train-iters 40 --global-batch-size 64 --lr 5e-4 --eval-interval 10 --kl-coef 0.3 --missing-eos-penalty -5",
-        "--train-iters 12 --global-batch-size 32 --lr 2e-5 --eval-interval 6 --ppo-epochs 2 --missing-eos-penalty -5",
+        "--train-iters 22 --global-batch-size 32 --lr 3e-5 --value-warmup-iters 8 --ppo-epochs 2 "
+        "--missing-eos-penalty -5",
     ),
 }
 SAMPLING = "--max-new-tokens 8 --temperature 1"
@@ -125,17 +129,19 @@ def commands(folder: Path, flags: DemoFlags) -> list[list[str]]:
 
     def sample(name: str) -> list[str]:
         files = ["--input", at("held-out.jsonl"), "--output", at(f"{name}-samples.jsonl")]
-        return ["generate", "--init-from", at(name), *files, *SAMPLING.split(), *common]
+        several = ["--num-generations", "4", "--batch-size", "128"] if flags.init_from else []
+        return ["generate", "--init-from", at(name), *files, *SAMPLING.split(), *several, *common]
 
     tokenizer = at("tokenizer")
     from_sft = ["--init-from", at("sft")]
     training = ["train-tokenizer", "--input", at("text.jsonl"), "--vocab-size", str(VOCAB_SIZE), "--output", tokenizer]
     start = ["--init-from", flags.init_from] if flags.init_from else [*MODEL.split(), "--tokenizer-model", tokenizer]
+    reference = ["--reference-data", at("reference.jsonl")] if flags.init_from else []
     rewards = ["--reward-model", at("reward"), "--eval-data", at("held-out.jsonl"), "--samples-dir", at("samples")]
     return [
         *([] if flags.init_from else [training]),
         stage("sft", "answers", *start),
-        stage("reward", "pairs", *from_sft, "--eval-share", "0.02"),
+        stage("reward", "pairs", *from_sft, "--eval-share", "0.02", *reference),
         stage("ppo", "prompts", *from_sft, *rewards, *SAMPLING.split(), "--log-interval", "1"),
         ["plot", at("ppo-metrics.jsonl"), "--output", at("ppo.png")],
         sample("sft"),
@@ -144,6 +150,6 @@ def commands(folder: Path, flags: DemoFlags) -> list[list[str]]:
 
 
 def samples_of(folder: Path, stage: str) -> list[tuple[str, str]]:
-    """Each held-out prompt, and that stage's answer."""
+    """Each of that stage's answers to the held-out prompts, after its prompt."""
     with (folder / f"{stage}-samples.jsonl").open(encoding="utf-8") as file:
         return [(record["input"]["prompt"], record["completion"]) for record in map(json.loads, file)]

@@ -35,6 +35,7 @@ class PpoFlags:
     clip_range: float = flag(0.2, "the policy loss clips the probability ratio to 1 plus or minus this", above=0)
     value_clip_range: float = flag(0.2, "the value loss clips a value's change since the rollout to this", above=0)
     value_coef: float = flag(0.1, "the weight of the value loss in the total loss", above=0)
+    value_warmup_iters: int = flag(0, "train only the value model in the first N updates", least=0)
 
     def __post_init__(self) -> None:
         for name, value in {"gamma": self.gamma, "gae_lambda": self.gae_lambda}.items():
@@ -59,6 +60,8 @@ class PpoSettings(RLSettings):
         super().__post_init__()
         self.check_minibatches(self.ppo.minibatches)
         run = self.training
+        if run.train_iters and self.ppo.value_warmup_iters >= run.train_iters:
+            raise UserError(f"the policy would never train. Use a --value-warmup-iters below {run.train_iters}.")
         if self.scoring.kl_target and 5 * self.scoring.kl_horizon <= run.global_batch_size:
             raise UserError(f"this --kl-horizon can turn --kl-coef negative. Use {run.global_batch_size} or more.")
 

@@ -26,7 +26,7 @@ from megalm.training.objective import Metrics, Objective, Sums
 from megalm.training.reference import required
 from megalm.training.run import Run
 from megalm.training.start import State
-from megalm.training.step import Outcome, train_step
+from megalm.training.step import Outcome, forward_only, train_step
 from megalm.training.task import StepOutput
 
 
@@ -102,8 +102,13 @@ class PPO(RLTask[PpoSettings, PPOModels]):
         for rows in self._minibatches(len(rollout.prompts), step):
             for model, loss, example in zip((self.model, self.value), self.losses, examples, strict=True):
                 load = load_examples(model, loss, [example(row) for row in rows])
-                outcomes.append(train_step(model, loss, load.batches, load.totals, step, lr, loss_scale))
-                flops += load.flops
+                if model is self.model and step <= self.settings.ppo.value_warmup_iters:
+                    sums = forward_only(model, loss, load.batches)  # Only for the metrics.
+                    outcomes.append(Outcome(sums, sums.new_zeros((), dtype=torch.float32)))
+                    flops += load.flops / 3
+                else:
+                    outcomes.append(train_step(model, loss, load.batches, load.totals, step, lr, loss_scale))
+                    flops += load.flops
         totals = [torch.stack([outcome.sums for outcome in outcomes[first::2]]).sum(0) for first in (0, 1)]
         norm = torch.stack([outcome.grad_norm for outcome in outcomes]).view(-1, 2).norm(dim=1).mean()
         outcome = Outcome(torch.cat([*totals, outcomes[0].sums]), norm, outcomes[-2].router_sums)
@@ -130,12 +135,14 @@ class PPO(RLTask[PpoSettings, PPOModels]):
 
     def describe(self, samples: int) -> list[str]:
         flags, sampling = self.settings.ppo, self.sampling
+        count = flags.value_warmup_iters
+        warmup = f", which trains alone for the first {count} updates" if count else ""
         return [
             *super().describe(samples),
             self.describe_rewards(),
             f"update: up to {sampling.max_new_tokens} tokens at temperature {sampling.temperature:g}, then "
             f"{flags.ppo_epochs} x {flags.minibatches} optimizer steps, with a value model of "
-            f"{parameter_count(self.plans.value.config):,} parameters",
+            f"{parameter_count(self.plans.value.config):,} parameters{warmup}",
             *self.notices(),
         ]
 
