@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from megalm.models.config import ModelConfig
 
+PREFILL_TOKENS = 8192  # Roughly the most prompt tokens in one forward pass, which bounds activation memory.
+SPAN_MULTIPLE = 16  # With any other length, the GPU's SDPA kernel copies its mask at every call.
+
 
 @dataclass(frozen=True)
 class SamplingParams:
@@ -22,6 +25,11 @@ class SamplingParams:
         sizes = (self.max_new_tokens, self.temperature, self.top_k, self.top_p, self.batch_size, self.num_samples)
         if any(size is not None and not size > 0 for size in sizes) or (self.top_p or 0) > 1:
             raise ValueError(f"sizes and the temperature must be positive, and top_p at most 1: {self}")
+
+
+def rounded_span(span: int) -> int:
+    """The slots of a row of the KV cache that holds so many tokens."""
+    return span + -span % SPAN_MULTIPLE
 
 
 def longest_text(config: ModelConfig) -> int | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megalm.data.batch import to_device
 from megalm.distributed.collectives import broadcast, receive, send
-from megalm.inference.config import SamplingParams
+from megalm.inference.config import PREFILL_TOKENS, SamplingParams
 from megalm.inference.cuda_graphs import Graphed
 from megalm.inference.kv_cache import CacheFilled, KVCache, Prompts
 from megalm.inference.sampling import sample
@@ -18,8 +18,6 @@ from megalm.models.heads import LMHead
 from megalm.models.transformer import Transformer
 from megalm.training.model import Model
 from megalm_kernels import Segments
-
-PREFILL_TOKENS = 8192  # Roughly the most prompt tokens in one forward pass, which bounds activation memory.
 
 Column = TypeVar("Column", Tensor, np.ndarray)
 Pass = Callable[[Tensor], Tensor]

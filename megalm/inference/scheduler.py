@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megalm.inference.config import SamplingParams
+from megalm.inference.config import SamplingParams, rounded_span
 from megalm.inference.decoder import Decoder, Rows, Shape
 
-SPAN_MULTIPLE = 16  # With any other length, the GPU's SDPA kernel copies its mask at every call.
 ENDED = -1  # In the table of sampled tokens, this follows the last token of a completion that a watcher ended.
 
 # From a prompt, its completion so far, and how many of those tokens are new since the last call, to whether to end the
@@ -48,7 +47,7 @@ PACES = {"cpu": Pace(1, 1 / 8, None), "cuda": Pace(8, 1 / 4, 64)}
 def capacity_for(requests: Sequence[Request], sampling: SamplingParams) -> Shape:
     """The KV cache that these requests need. A completion's last token is never an input."""
     longest = max(len(request.prompt) + request.budget - 1 for request in requests)
-    return Shape(min(len(requests), sampling.batch_size or len(requests)), _rounded(longest))
+    return Shape(min(len(requests), sampling.batch_size or len(requests)), rounded_span(longest))
 
 
 class Scheduler:
@@ -130,7 +129,7 @@ class Scheduler:
         """The shape of the next `steps` steps. The batch shrinks only once no prompt is waiting."""
         needed = self.capacity.rows if self.waiting else int(np.count_nonzero(self.rows.budget))
         if self.pace.fewest_rows is None:
-            return Shape(needed, min(self.capacity.span, _rounded(int(self.rows.position.max()) + steps)))
+            return Shape(needed, min(self.capacity.span, rounded_span(int(self.rows.position.max()) + steps)))
         rows = max(self.pace.fewest_rows, 1 << (needed - 1).bit_length())
         return Shape(min(self.capacity.rows, rows), self.capacity.span)
 
@@ -142,7 +141,3 @@ class Scheduler:
             self.decoder.cache.move(source, target, int(self.rows.position[source]))
             self.state[:, target] = self.state[:, source]
             self.state[:, source] = 0
-
-
-def _rounded(span: int) -> int:
-    return span + -span % SPAN_MULTIPLE

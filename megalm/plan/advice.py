@@ -9,8 +9,8 @@ from megalm.errors import UserError
 from megalm.models.spec import parameter_count
 from megalm.plan.candidate import Problem
 from megalm.plan.machine import GIB
+from megalm.plan.phases import Step, utilisation
 from megalm.plan.search import Plan, first_refusal, smallest
-from megalm.plan.timing import utilisation
 from megalm.training.progress import run_end
 
 MAX_GPUS = 1 << 17
@@ -32,14 +32,20 @@ def words_of(values: Mapping[str, Any]) -> list[str]:
 def record_of(plan: Plan, given: Mapping[str, Any]) -> dict[str, Any]:
     run = plan.candidate.problem.settings.training
     steps = run_end(run)[1] / run.global_batch_size
+    step = Step(plan.candidate)
+    phases = [
+        {"name": name, "time": seconds, "peak_memory_bytes": round(memory), "kv_cache_bytes": round(kv_cache)}
+        for name, seconds, memory, kv_cache in step.costs()
+    ]
     return {
         "version": 1,
-        "flags": words_of({**given, **plan.candidate.choices()}),
+        "flags": words_of({**given, **step.choices()}),
         "peak_memory_bytes": round(plan.memory.total),
         "memory_bytes": {part: round(size) for part, size in zip(PARTS, plan.memory, strict=True)},
         "step_time": plan.step_time,
         "mfu": utilisation(plan.candidate, plan.step_time),
         "days": steps * plan.step_time / 86400 if steps else None,
+        **({"phases": phases} if phases else {}),
     }
 
 
@@ -73,21 +79,39 @@ def table_of(plans: list[Plan], given: Mapping[str, Any]) -> str:
     if any(plan.candidate.layout.ring > 1 for plan in plans):
         for row, ring in zip(rows, ["ring", *(plan.candidate.layout.ring for plan in plans)], strict=True):
             row.insert(rows[0].index("CP") + 1, str(ring))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         f"{parameter_count(problem.config):,} parameters, {problem.settings.training.global_batch_size} x "
-        f"{problem.seq_length} tokens a step, in {8 * machine.itemsize} bits on {world} x {machine.name}.",
+        f"{_step_tokens(problem)} tokens a step, in {8 * machine.itemsize} bits on {world} x {machine.name}.",
         f"These are estimates. Memory is the fullest rank's tensors; {machine.room / GIB:.1f} of its "
         f"{machine.memory / GIB:.1f} GiB are taken to be free for them.",
         "",
-        *("  ".join(map(str.rjust, row, widths)) for row in rows),
+        *_aligned(rows),
         "",
     ]
+    if phases := records[0].get("phases"):
+        costs = [["the first layout's phases", "s", unit, "KV cache"]]
+        for phase in phases:
+            sizes = (phase["peak_memory_bytes"], phase["kv_cache_bytes"])
+            costs.append([phase["name"], f"{phase['time']:.3g}", *(f"{n / scale:.1f}" if n else "-" for n in sizes)])
+        lines += [*_aligned(costs), ""]
+    if problem.task != "pretrain":
+        lines.append("Every text is taken to fill --seq-length, so shorter rows take less time and memory.")
     if not records[0]["days"]:
-        lines.append("Give --train-iters or --train-samples, which the run needs, to see the days.")
+        needed = ", which the run needs," if problem.task == "pretrain" else ""
+        lines.append(f"Give --train-iters or --train-samples{needed} to see the days.")
     if world > machine.per_node:
         lines.append("That takes several nodes: start it under srun or torchrun, or with `megalm submit`.")
-    return "\n".join([*lines, shlex.join(["megalm", "pretrain", *records[0]["flags"]])])
+    return "\n".join([*lines, shlex.join(["megalm", problem.task, *records[0]["flags"]])])
+
+
+def _step_tokens(problem: Problem) -> int:
+    """The tokens of one item of the global batch: a sequence, a pair, or a prompt with all its completions."""
+    return (problem.phases[0].problem if problem.phases else problem).example.tokens
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.rjust, row, widths)) for row in rows]
 
 
 def no_plan(problem: Problem, gpus: int) -> UserError:

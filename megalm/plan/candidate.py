@@ -3,28 +3,71 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from megalm.config.context_parallel import flags_for, ring_size
+from megalm.config.settings import Settings
 from megalm.distributed.layout import Layout
 from megalm.distributed.pipeline.stages import Stage, stages_of
 from megalm.distributed.sharding import VOCABULARY_MULTIPLE, EPRank, Specs, TPRank
-from megalm.models.blocks import Activations, Execution, LayerSpec, matrix_elements
+from megalm.models.blocks import Activations, AttentionSpec, Execution, LayerSpec, matrix_elements
 from megalm.models.config import ModelConfig
 from megalm.models.moe.spec import MoESpec
 from megalm.models.spec import ModelSpec, model_spec
 from megalm.optim.buckets import buckets_of
 from megalm.plan.machine import Machine
-from megalm.tasks.pretrain.config import PretrainSettings
+
+
+class ExampleShape(NamedTuple):
+    """The lengths in one example: a prompt that has no loss, and completions that share it and have one."""
+
+    prompt: int
+    completion: int
+    completions: int = 1
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt + self.completions * self.completion
+
+    def squares(self, attention: AttentionSpec) -> int:
+        """What `attention.squares` is for a plain text. A completion costs what it would add to its prompt."""
+        prompt = attention.squares([self.prompt])
+        return prompt + self.completions * (attention.squares([self.prompt + self.completion]) - prompt)
+
+
+class Phase(NamedTuple):
+    """One model's work in a step."""
+
+    model: Literal["policy", "reference", "reward", "value"]
+    kind: Literal["rollout", "forward", "training"]
+    problem: "Problem"  # That model, and the examples of one pass.
+    repeats: int = 1  # The optimizer steps of a training phase.
 
 
 @dataclass(frozen=True)
 class Problem:
-    settings: PretrainSettings  # The settings as the user gave them, not resolved.
+    settings: Settings  # The settings as the user gave them, not resolved.
     given: frozenset[str]  # The flags that the search must leave as they are.
     config: ModelConfig
     seq_length: int
     machine: Machine
+    task: str = "pretrain"
+    phases: tuple[Phase, ...] = ()  # Empty if a step is just one optimizer step of this model.
+    shared_prompt: ExampleShape | None = None  # The examples' shape, unless they are whole sequences with a loss.
+    examples: int | None = None  # The examples of one pass over all DP ranks, unless that is --global-batch-size.
+    logits_twice: bool = False  # Whether the head computes its logits again in the backward pass.
+
+    @cached_property
+    def example(self) -> ExampleShape:
+        return self.shared_prompt or ExampleShape(0, self.seq_length)
+
+    @property
+    def batch(self) -> int:
+        return self.examples or self.settings.training.global_batch_size
+
+    @cached_property
+    def prompts_alone(self) -> "Problem":
+        return replace(self, shared_prompt=ExampleShape(self.example.prompt, 0))
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -69,7 +112,7 @@ class Candidate:
 
     @property
     def micro_batches(self) -> int:
-        return self.problem.settings.training.global_batch_size // (self.micro_batch_size * self.layout.dp)
+        return -(-self.problem.batch // (self.micro_batch_size * self.layout.dp))
 
     @property
     def deepspeed(self) -> bool:
@@ -80,7 +123,16 @@ class Candidate:
     @property
     def tokens(self) -> float:
         """The tokens of a micro-batch on one CP rank."""
-        return self.micro_batch_size * self.problem.seq_length / self.layout.cp
+        return self.micro_batch_size * self.problem.example.tokens / self.layout.cp
+
+    @property
+    def scored(self) -> float:
+        """The tokens of a micro-batch that have logits, on the CP rank with the most. A scalar head has none."""
+        example = self.problem.example
+        if self.problem.config.num_labels:
+            return 0.0
+        # A ring deals the tokens out in turn. Ulysses gives each of its ranks a stretch, which may be all completion.
+        return min(self.tokens, self.micro_batch_size * example.completions * example.completion / self.layout.ring)
 
     @property
     def gathered_bytes(self) -> float:
@@ -110,6 +162,11 @@ class Candidate:
         """For each stage, how many layers it has of each of `layer_kinds`."""
         return _count_kinds(self.problem.spec, self.layers)
 
+    def layers_of(self, rank: int) -> list[tuple[int, LayerSizes]]:
+        """How many layers of each kind a pipeline rank has."""
+        counts = map(sum, zip(*self.stage_layers[rank :: self.layout.pp], strict=True))
+        return list(zip(counts, self.layer_kinds, strict=True))
+
     def parameters(self, rank: int) -> int:
         """The trained parameters of a pipeline rank, with their buckets' padding."""
         ends, _ = _end_parameters(self.problem.spec, self.layout.tp, rank == 0, rank == self.layout.pp - 1)
@@ -120,20 +177,21 @@ class Candidate:
         if not self.problem.config.lora:
             return 0
         _, ends = _end_parameters(self.problem.spec, self.layout.tp, rank == 0, rank == self.layout.pp - 1)
-        counts = map(sum, zip(*self.stage_layers[rank :: self.layout.pp], strict=True))
-        return sum(count * kind.frozen for count, kind in zip(counts, self.layer_kinds, strict=True)) + ends
+        return sum(count * kind.frozen for count, kind in self.layers_of(rank)) + ends
+
+    def weights(self, rank: int) -> int:
+        """All the parameters of a pipeline rank, trained or frozen."""
+        return self.parameters(rank) + self.frozen_parameters(rank)
 
     def layer_parameters(self, rank: int) -> int:
         """Those of a pipeline rank's parameters that are in its layers."""
-        counts = map(sum, zip(*self.stage_layers[rank :: self.layout.pp], strict=True))
-        return sum(count * kind.parameters for count, kind in zip(counts, self.layer_kinds, strict=True))
+        return sum(count * kind.parameters for count, kind in self.layers_of(rank))
 
     def expert_parameters(self, rank: int) -> int:
         """Those of a pipeline rank's parameters that belong to routed experts."""
         if not self.problem.config.num_experts:
             return 0
-        counts = map(sum, zip(*self.stage_layers[rank :: self.layout.pp], strict=True))
-        return sum(count * kind.experts for count, kind in zip(counts, self.layer_kinds, strict=True))
+        return sum(count * kind.experts for count, kind in self.layers_of(rank))
 
     def spread_parameters(self, rank: int) -> int:
         """The parameters that EP spreads, which are reduced and sharded over the EDP group."""

@@ -52,6 +52,25 @@ def peak_memory(candidate: Candidate) -> Memory:
     return max(ranks, key=sum)
 
 
+def training_bytes(candidate: Candidate, rank: int) -> float:
+    """The most that a pipeline rank holds beside its state during an optimizer step's passes and update."""
+    return _activations(candidate, rank, [layer_bytes(candidate, kind) for kind in candidate.layer_kinds])
+
+
+def forward_bytes(candidate: Candidate, rank: int) -> float:
+    """The same for forward passes without gradients, which hold one layer's activations at a time."""
+    working = max(forward_layer_bytes(candidate, kind) for kind in candidate.layer_kinds)
+    if rank == candidate.layout.pp - 1:
+        working = max(working, 2 * candidate.hidden_bytes + candidate.gathered_bytes + _logits(candidate))
+    return working + _zero_buffers(candidate, rank).gathered
+
+
+def forward_layer_bytes(candidate: Candidate, layer: LayerSizes) -> float:
+    """The layer's input, the residual, a norm's output, and the larger block's activations and output."""
+    widest = max(layer.attention.saved, layer.ffn.saved) * candidate.tokens * candidate.problem.machine.itemsize
+    return 3 * candidate.hidden_bytes + 2 * candidate.gathered_bytes + widest
+
+
 def state_bytes(candidate: Candidate, rank: int) -> tuple[float, float, float]:
     """The bytes of a pipeline rank's weights, gradients and optimizer state."""
     settings, machine, zero = candidate.problem.settings, candidate.problem.machine, candidate.zero
@@ -165,7 +184,7 @@ def _activations(candidate: Candidate, rank: int, kinds: list[LayerBytes]) -> fl
     gradient = head_gradient = embedding_gradient = 0.0
     if candidate.deepspeed:
         gradient = size * max(kind.largest_parameter for kind in candidate.layer_kinds)
-        head_gradient = table * (4 + size)
+        head_gradient = 0.0 if problem.config.num_labels else table * (4 + size)
         embedding_gradient = max(head_gradient, size * table + buffers.reducing)
     reducing = max(buffers.reducing - min(kind.saved for kind in kinds), 0)
 
@@ -198,7 +217,7 @@ def _logits(candidate: Candidate) -> float:
     machine, speed = candidate.problem.machine, candidate.problem.settings.speed
     copied_to_fp32 = machine.itemsize < 4 and (not machine.gpu or speed.kernels == "torch")
     default_rows = 4096 if machine.gpu else 512 if candidate.vocab_rows > 1 << 16 else 1024
-    rows = min(candidate.tokens, speed.logit_block_size or default_rows)
+    rows = min(candidate.scored, speed.logit_block_size or default_rows)
     lora = candidate.problem.config.lora
     if lora and not lora.tokens and not machine.gpu and machine.itemsize == 4:  # Without a wgrad, one tile at a time.
         return rows * min(CPU_TILE, candidate.vocab_rows) * 4

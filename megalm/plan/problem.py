@@ -12,7 +12,7 @@ from megalm.checkpoint.load import open_model
 from megalm.checkpoint.run_folder import peek
 from megalm.config.deepspeed import apply_deepspeed_config, read_entries
 from megalm.config.flags import flag_values, with_flags_set
-from megalm.config.settings import LayoutFlags, RunFlags, SpeedFlags
+from megalm.config.settings import LayoutFlags, RunFlags, Settings, SpeedFlags
 from megalm.data.pretraining.sources import open_sources
 from megalm.errors import UserError
 from megalm.launch.cpu import usable_cores
@@ -23,8 +23,9 @@ from megalm.models.config import ModelConfig
 from megalm.plan.config import PlanFlags
 from megalm.plan.machine import Machine, find_gpu, machine_of, with_bandwidths
 from megalm.tasks.pretrain.config import PretrainSettings
-from megalm.tasks.pretrain.data import outline
+from megalm.tasks.pretrain.data import RECIPE
 from megalm.tokenizer.resolve import resolve_tokenizer
+from megalm.training.run import Recipe, SettingsT
 from megalm.training.start import Start
 
 USUAL_VOCABULARY = 50257
@@ -32,7 +33,7 @@ MOST_RANKS = 8  # Measuring starts at most this many ranks, and scales their fig
 LOCAL = ("local", "cpu")
 
 
-def with_deepspeed_file(settings: PretrainSettings) -> tuple[PretrainSettings, set[str]]:
+def with_deepspeed_file(settings: SettingsT) -> tuple[SettingsT, set[str]]:
     """Applies --deepspeed-config. Also returns the flags that the file sets, which the search must leave alone."""
     path, dp = settings.layout.deepspeed_config, settings.layout.dp
     if path and dp is None and "gradient_accumulation_steps" in read_entries(path):
@@ -43,7 +44,7 @@ def with_deepspeed_file(settings: PretrainSettings) -> tuple[PretrainSettings, s
     return filled, {name for name, value in flag_values(filled).items() if value != before[name]}
 
 
-def find_model(settings: PretrainSettings) -> tuple[ModelConfig, int, list[str]]:
+def find_model(settings: SettingsT, recipe: Recipe[Any, Any] = RECIPE) -> tuple[ModelConfig, int, list[str]]:
     """The model, the sequence length, and what had to be assumed."""
     saving, start, notices = settings.saving, settings.start, []
     saved = next((source for folder in (saving.save, saving.load) if folder and (source := peek(Path(folder)))), None)
@@ -57,7 +58,7 @@ def find_model(settings: PretrainSettings) -> tuple[ModelConfig, int, list[str]]
             notices.append(f"note: nothing gives the vocabulary's size, so this assumes {USUAL_VOCABULARY}.")
         neutral = with_flags_set(neutral, vocab_size=size or USUAL_VOCABULARY)
     resume = str(saved.folder) if saved else None
-    run = outline(neutral, Start(saved, source.config if source else None, resume, "", None), None)
+    run = recipe.outline(neutral, Start(saved, source.config if source else None, resume, "", None), None)
     return run.config, run.seq_length, notices
 
 
@@ -85,9 +86,9 @@ def _precision(run: RunFlags, has_bf16: bool, gpu: bool) -> str:
     return "bfloat16" if run.uses_bf16(gpu, has_bf16) else "float16" if run.fp16 else "float32"
 
 
-def _vocabulary_size(settings: PretrainSettings) -> int | None:
+def _vocabulary_size(settings: Settings) -> int | None:
     record = None
-    if settings.data.data_path or settings.data.train_data_path:
+    if isinstance(settings, PretrainSettings) and (settings.data.data_path or settings.data.train_data_path):
         with suppress(UserError, OSError):  # The data may exist only on the cluster.
             record = open_sources(settings.data).record
     return resolve_tokenizer(settings.tokenizer, record, None, "ids")[1].size

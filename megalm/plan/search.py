@@ -16,8 +16,10 @@ from megalm.distributed.layout import Layout
 from megalm.errors import UserError
 from megalm.models.spec import balanced_layers
 from megalm.plan.candidate import Candidate, Problem
-from megalm.plan.memory import Memory, peak_memory, state_bytes
-from megalm.plan.timing import least_step_time, step_time
+from megalm.plan.memory import Memory, state_bytes
+from megalm.plan.phases import Step
+from megalm.plan.tasks import check_other_models
+from megalm.plan.timing import least_step_time
 
 MOST_CHUNKS = 4
 LEAST_RING_TOKENS = 2048  # With fewer tokens of a sequence on each CP rank, a ring is tried only for a given --cp.
@@ -49,7 +51,8 @@ def every_candidate(problem: Problem, gpus: int) -> Iterator[Candidate]:
 
 
 def plan_of(candidate: Candidate) -> Plan:
-    return Plan(candidate, peak_memory(candidate), step_time(candidate))
+    step = Step(candidate)
+    return Plan(candidate, step.memory(), step.seconds())
 
 
 def smallest(problem: Problem, gpus: int) -> tuple[Candidate, Memory] | None:
@@ -59,7 +62,7 @@ def smallest(problem: Problem, gpus: int) -> tuple[Candidate, Memory] | None:
     shapes = {shape.layout: shape for shape in reversed(list(_shapes(problem, gpus)))}
     for candidate in (variant for shape in shapes.values() for variant in _variants(shape)):
         if best is None or sum(state_bytes(candidate, 0)) < best[1].total:
-            memory = peak_memory(candidate)
+            memory = Step(candidate).memory()
             if (best is None or memory.total < best[1].total) and refusal(candidate) is None:
                 best = candidate, memory
     return best
@@ -71,6 +74,7 @@ def refusal(candidate: Candidate) -> UserError | None:
     try:
         settings = with_flags_set(problem.settings, **candidate.choices())
         settings = resolve_settings(settings, problem.config, problem.seq_length, candidate.layout.world)
+        check_other_models(problem, settings)
         if not problem.machine.gpu:  # A plan for GPUs elsewhere does not need DeepSpeed to be installed here.
             check_backend(settings)
     except UserError as error:
@@ -83,7 +87,7 @@ def first_refusal(problem: Problem, gpus: int) -> UserError | None:
     if shape := next(_shapes(problem, gpus), None):
         return refusal(next(_variants(shape)))
     try:
-        resolve_settings(problem.settings, problem.config, problem.seq_length, gpus)
+        check_other_models(problem, resolve_settings(problem.settings, problem.config, problem.seq_length, gpus))
     except UserError as error:
         return error
     return None
@@ -92,7 +96,7 @@ def first_refusal(problem: Problem, gpus: int) -> UserError | None:
 def _fastest(shapes: list[Candidate], count: int, kind: Callable[[Candidate], Hashable]) -> list[Plan]:
     """A best-first search for one plan of each kind. A queued time is a lower bound, refined when it is popped."""
     order = itertools.count()
-    queue = [(min(map(least_step_time, _variants(s, quickest=True))), next(order), "shape", s) for s in shapes]
+    queue = [(min(map(_least_seconds, _variants(s, quickest=True))), next(order), "shape", s) for s in shapes]
     heapq.heapify(queue)
     plans: dict[Hashable, Plan] = {}
     while queue and len(plans) < count:
@@ -103,12 +107,16 @@ def _fastest(shapes: list[Candidate], count: int, kind: Callable[[Candidate], Ha
             room = candidate.problem.machine.room
             for variant in _variants(candidate):
                 if sum(state_bytes(variant, 0)) <= room:
-                    heapq.heappush(queue, (least_step_time(variant), next(order), "bounded", variant))
+                    heapq.heappush(queue, (_least_seconds(variant), next(order), "bounded", variant))
         elif state == "timed":
-            plans[kind(candidate)] = Plan(candidate, peak_memory(candidate), seconds)
-        elif peak_memory(candidate).total <= candidate.problem.machine.room and refusal(candidate) is None:
-            heapq.heappush(queue, (step_time(candidate), next(order), "timed", candidate))
+            plans[kind(candidate)] = Plan(candidate, Step(candidate).memory(), seconds)
+        elif Step(candidate).memory().total <= candidate.problem.machine.room and refusal(candidate) is None:
+            heapq.heappush(queue, (Step(candidate).seconds(), next(order), "timed", candidate))
     return list(plans.values())
+
+
+def _least_seconds(candidate: Candidate) -> float:
+    return Step(candidate).least_seconds() if candidate.problem.phases else least_step_time(candidate)
 
 
 def _variants(shape: Candidate, quickest: bool = False) -> Iterator[Candidate]:
@@ -172,10 +180,12 @@ def _shapes(problem: Problem, gpus: int) -> Iterator[Candidate]:
             continue
         if not splits_heads(config, tp):
             continue
+        if not all(splits_heads(phase.problem.config, tp) for phase in problem.phases):
+            continue
         rings = _ring_sizes(problem, tp, cp)
         # NCCL's all-reduce is an all-gather and a reduce-scatter, so there sequence parallelism is free.
         splits = options("sequence_parallel", [False] if tp == 1 else [True] if machine.gpu else [False, True])
-        most = min(batch // dp, max(1, MOST_TOKENS * cp // problem.seq_length))
+        most = min(batch // dp, max(1, MOST_TOKENS * cp // problem.example.tokens))
         sizes = [n for n in options("micro_batch_size", range(1, most + 1)) if batch // dp % n == 0]
         shared = math.gcd(config.num_experts or 1, gpus // pp)
         eps = [ep for ep in options("ep", range(1, shared + 1)) if shared % ep == 0]

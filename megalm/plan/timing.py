@@ -4,7 +4,6 @@ from itertools import accumulate
 from operator import mul
 
 from megalm.distributed.pipeline.schedules import BACKWARD, FORWARD, WEIGHTS, compute_orders, finish_times
-from megalm.models.spec import model_flops
 from megalm.plan import muon
 from megalm.plan.candidate import Candidate, LayerSizes
 from megalm.plan.communication import (
@@ -52,11 +51,13 @@ def least_step_time(candidate: Candidate) -> float:
     return _with_optimizer_step(candidate, length, costs)
 
 
-def utilisation(candidate: Candidate, seconds: float) -> float:
-    """MFU, as the trainer reports it."""
-    problem, length = candidate.problem, candidate.problem.seq_length
-    flops = problem.settings.training.global_batch_size * model_flops(problem.config, [length], length)
-    return flops / (seconds * candidate.layout.world * problem.machine.peak)
+def forward_time(candidate: Candidate) -> float:
+    """The time of forward passes without gradients over a whole batch."""
+    pp = candidate.layout.pp
+    costs = [cost.forward for cost in _stage_costs(candidate, training=False)]
+    by_rank = [sum(costs[rank::pp]) for rank in range(pp)]
+    length = sum(by_rank) + (candidate.micro_batches - 1) * max(by_rank)
+    return max(candidate.micro_batches * sum(by_rank) / pp, length / candidate.problem.machine.crowding)
 
 
 def _with_optimizer_step(candidate: Candidate, length: float, costs: list[Passes]) -> float:
@@ -66,9 +67,9 @@ def _with_optimizer_step(candidate: Candidate, length: float, costs: list[Passes
     return max(busy, length / candidate.problem.machine.crowding) + _optimizer_step(candidate, costs)
 
 
-def _stage_costs(candidate: Candidate) -> list[Passes]:
+def _stage_costs(candidate: Candidate, training: bool = True) -> list[Passes]:
     problem, layout, machine = candidate.problem, candidate.layout, candidate.problem.machine
-    kinds = [_layer(candidate, kind) for kind in candidate.layer_kinds]
+    kinds = [layer_passes(candidate, kind) for kind in candidate.layer_kinds]
     transfer = machine.seconds("send", candidate.hidden_bytes, min(2, layout.pp), layout.world // layout.pp)
     if not machine.gpu and problem.machine.crowding == 1:
         transfer /= 2  # On a CPU the sender and the receiver share the work.
@@ -77,17 +78,17 @@ def _stage_costs(candidate: Candidate) -> list[Passes]:
         forward, dgrad, wgrad = (sum(map(mul, counts, seconds)) for seconds in zip(*kinds, strict=True))
         by_layers[counts] = Passes(forward + transfer, dgrad + transfer, wgrad)
     costs = [by_layers[counts] for counts in candidate.stage_layers]
-    for stage, end in zip((0, -1), _embedding_and_head(candidate), strict=True):
+    for stage, end in zip((0, -1), _embedding_and_head(candidate, training), strict=True):
         costs[stage] = Passes(*map(sum, zip(costs[stage], end, strict=True)))
     return costs
 
 
-def _layer(candidate: Candidate, layer: LayerSizes) -> Passes:
+def layer_passes(candidate: Candidate, layer: LayerSizes) -> Passes:
     problem, layout, tokens = candidate.problem, candidate.layout, candidate.tokens
     machine, speed = problem.machine, problem.settings.speed
     size = machine.itemsize
     matmuls = 2 * tokens * layer.active / machine.matmul
-    squares = candidate.micro_batch_size * layer.spec.attention.squares([problem.seq_length])
+    squares = candidate.micro_batch_size * problem.example.squares(layer.spec.attention)
     attention = layer.spec.flops(0, squares) / (3 * layout.tp * layout.cp * machine.attention)
     # Each activation is written once and read about once in each pass; the fp32 gradient is read and written.
     hidden_copies = 8 if layer.spec.pre_norms and layer.spec.post_norms else 6
@@ -125,17 +126,24 @@ def _layer(candidate: Candidate, layer: LayerSizes) -> Passes:
     return _with_zero(candidate, passes, layer.weights, layer.parameters)
 
 
-def _embedding_and_head(candidate: Candidate) -> tuple[Passes, Passes]:
-    """The times of the embedding and of the head. The head computes its gradients in the forward pass."""
+def _embedding_and_head(candidate: Candidate, training: bool) -> tuple[Passes, Passes]:
+    """The times of the embedding and of the head. The head's gradients come with its logits, or with their repeat."""
     machine, rows = candidate.problem.machine, candidate.vocab_rows
     parameters = rows * candidate.problem.config.hidden_size
     base = sum(tp_collectives(candidate)) / 2 + machine.launch / 2 + 4 * candidate.hidden_bytes / machine.bandwidth
     trained = 0 if candidate.problem.config.lora else parameters
     backward = base + (16 * trained / machine.bandwidth if candidate.deepspeed else 0)
-    moved = (4 * candidate.tokens * rows + 2 * parameters) * machine.itemsize + 4 * trained
-    loss = candidate.tokens * (4 * parameters + 2 * trained) / machine.matmul + moved / machine.bandwidth
     embedding = _with_zero(candidate, Passes(base, backward, 0.0), parameters, trained)
-    return embedding, _with_zero(candidate, Passes(base + loss, backward, 0.0), parameters, trained)
+    if candidate.problem.config.num_labels:
+        return embedding, Passes(base, base, 0.0)
+    matmul = 2 * candidate.scored * parameters / machine.matmul
+    moved = (2 * candidate.scored * rows + parameters) * machine.itemsize / machine.bandwidth
+    logits = matmul + moved
+    with_gradients = (3 if trained else 2) * matmul + 2 * moved + 4 * trained / machine.bandwidth
+    # A frozen head's one gradient can be kept from the forward pass.
+    if training and not (candidate.problem.logits_twice and trained):
+        return embedding, _with_zero(candidate, Passes(base + with_gradients, backward, 0.0), parameters, trained)
+    return embedding, _with_zero(candidate, Passes(base + logits, backward + with_gradients, 0.0), parameters, trained)
 
 
 def _dp_collective(candidate: Candidate, collective: str, size: float) -> float:

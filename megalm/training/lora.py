@@ -44,11 +44,16 @@ def on_base(config: ModelConfig, name: str, source: ModelSource, new_tokens: tup
 
 def trained_like(main: ModelConfig, other: ModelConfig, folder: str) -> ModelConfig:
     """Another trained model of a run, which starts from `folder`. It has adapters only if the main model has."""
+    config = adapted_like(main, other)
+    return with_checksum(on_base(config, folder, open_model(folder))) if config.lora and not other.lora else config
+
+
+def adapted_like(main: ModelConfig, other: ModelConfig) -> ModelConfig:
     if main.lora is None or other.lora:
         return other if main.lora else replace(other, lora=None)
     groups = (ours for ours in lora_modules(other).values() if set(ours) & set(main.lora.targets))
     lora = replace(main.lora, targets=tuple(module for ours in groups for module in ours), tokens=())
-    return with_checksum(on_base(replace(other, lora=lora), folder, open_model(folder)))
+    return replace(other, lora=lora)
 
 
 def check_training(settings: Settings, config: ModelConfig) -> list[str]:

@@ -7,11 +7,14 @@ import pytest
 
 from megalm.cli.main import COMMANDS, main, training_commands
 from megalm.cli.parser import parse
+from megalm.cli.task import with_group
 from megalm.compat.table import read
 from megalm.config import megatron
 from megalm.config.flags import flags_of
 from megalm.errors import UserError
 from megalm.launch.slurm import options as submit
+from megalm.plan.config import PlanFlags
+from megalm.verify.trial import VerifyFlags
 from support.compat import program
 from support.manual import PAGES, ROOT, Step, ours_in, prose_of, steps_of
 from support.manual_steps import RUN, appended_to, filled, why_not
@@ -114,6 +117,9 @@ def parse_errors(page):
             elif command == "submit":
                 for stage in submit.stages_of(words, training_commands()):
                     parse(grammar(stage.task)[0], stage.words, stage.task, "")
+            elif command in ("plan", "verify") and words[0] in COMMANDS:
+                group = PlanFlags if command == "plan" else VerifyFlags
+                parse(with_group(grammar(words[0])[0], group), words[1:], command, "")
             else:
                 parse(grammar(command)[0], words, command, "")
         except UserError as error:

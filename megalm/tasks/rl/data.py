@@ -13,6 +13,7 @@ from megalm.checkpoint.lora import base_folder, with_base
 from megalm.checkpoint.source import ModelSource
 from megalm.config.flags import with_flags_set
 from megalm.config.frozen import frozen_settings
+from megalm.config.settings import Settings
 from megalm.config.validation import check_backend, resolve_layout
 from megalm.data.rows.conversation import Conversation, Message
 from megalm.data.rows.dataset import Arrays
@@ -38,6 +39,10 @@ from megalm.training.start import Start
 VERSION = 2
 # A row's prompt is in the first of these columns that it has.
 COLUMNS = ("prompt", *CHAT_COLUMNS, "instruction", "chosen", "text")
+OTHER_TOKENIZER = (
+    "has another tokenizer or a smaller vocabulary than the policy. Train one from the policy's own starting point, or "
+    "call it from a --reward-function, which gets text."
+)
 
 SettingsT = TypeVar("SettingsT", bound=RLSettings)
 ModelsT = TypeVar("ModelsT", bound="RLModels")
@@ -180,45 +185,57 @@ def weighted_sum(names: Sequence[str], weights: Sequence[float]) -> str:
     )
 
 
-def _check_run(run: Run[RLSettings], tokenizer: Tokenizer | None) -> None:
-    settings = run.settings
-    if settings.rollout.max_new_tokens >= run.seq_length:
+def check_room(settings: RLSettings, seq_length: int) -> None:
+    if settings.rollout.max_new_tokens >= seq_length:
         raise UserError(
             f"--max-new-tokens {settings.rollout.max_new_tokens} leaves no room for a prompt in --seq-length "
-            f"{run.seq_length}. Use {run.seq_length // 2}, say."
+            f"{seq_length}. Use {seq_length // 2}, say."
         )
+
+
+def _check_run(run: Run[RLSettings], tokenizer: Tokenizer | None) -> None:
+    settings = run.settings
+    check_room(settings, run.seq_length)
     if not run.config.eos_token_ids and settings.scoring.unfinished_score is not None:
         raise UserError("the model has no end token to miss. Give --eod-token, or --missing-eos-penalty none.")
     if tokenizer is None and (settings.scoring.reward_function or settings.samples.samples_dir):
         raise UserError("--reward-function and --samples-dir need text, and so a tokenizer. Give --tokenizer-model.")
 
 
-def _check_reward(run: Run[RLSettings], reward: ModelSource, tokenizer: Tokenizer | None) -> list[str]:
-    """Checks that the reward model can read the policy's token ids. Returns warnings."""
-    config, name = reward.config, f"--reward-model {run.settings.scoring.reward_model}"
+def check_reward_model(settings: RLSettings, config: ModelConfig, policy: ModelConfig, seq_length: int) -> None:
+    """What the reward model's config alone can show."""
+    name = f"--reward-model {settings.scoring.reward_model}"
     if config.num_labels != 1:
         raise UserError(f"{name} does not give one score for a text. `megalm reward` trains a model that does.")
-    rm_tokenizer = tokenizer_in(reward.tokenizer_folder) if tokenizer else None
-    mismatch = tokenizer and rm_tokenizer and not tokenizer.vocabulary.items() <= rm_tokenizer.vocabulary.items()
-    if mismatch or config.vocab_size < run.config.vocab_size:
-        raise UserError(
-            f"{name} has another tokenizer or a smaller vocabulary than the policy. Train one from the policy's "
-            "own starting point, or call it from a --reward-function, which gets text."
-        )
-    if (limit := longest_text(config)) and limit < run.seq_length:
+    if config.vocab_size < policy.vocab_size:
+        raise UserError(f"{name} {OTHER_TOKENIZER}")
+    if (limit := longest_text(config)) and limit < seq_length:
         raise UserError(f"{name} reads at most {limit} tokens. Use --seq-length {limit}.")
+
+
+def _check_reward(run: Run[RLSettings], reward: ModelSource, tokenizer: Tokenizer | None) -> list[str]:
+    """Checks that the reward model can read the policy's token ids. Returns warnings."""
+    check_reward_model(run.settings, reward.config, run.config, run.seq_length)
+    name = f"--reward-model {run.settings.scoring.reward_model}"
+    rm_tokenizer = tokenizer_in(reward.tokenizer_folder) if tokenizer else None
+    if tokenizer and rm_tokenizer and not tokenizer.vocabulary.items() <= rm_tokenizer.vocabulary.items():
+        raise UserError(f"{name} {OTHER_TOKENIZER}")
     if rm_tokenizer and prompt_bos(None, reward, rm_tokenizer) != run.vocabulary.bos:
         return [f"warning: only one of the policy and {name} starts a text prompt with BOS. Both get the policy's."]
     return []
 
 
-def model_plan(run: Run[RLSettings], folder: str | Path, config: ModelConfig) -> ModelPlan:
-    """A model with a scalar head may have another shape than the policy, so its layout is checked and balanced anew."""
+def check_scorer_layout(resolved: Settings, config: ModelConfig) -> None:
+    ep = resolved.layout.ep if config.num_experts else 1  # A dense model beside a sparse policy has no use for EP.
     try:
-        ep = run.layout.ep if config.num_experts else 1  # A dense model beside a sparse policy has no use for EP.
-        resolve_layout(with_flags_set(run.settings, pipeline_layers=(), ep=ep), config, run.layout.world, trains=False)
+        resolve_layout(with_flags_set(resolved, pipeline_layers=(), ep=ep), config, None, trains=False)
     except UserError as error:
         raise UserError(f"for the reward model, {error}") from None
+
+
+def model_plan(run: Run[RLSettings], folder: str | Path, config: ModelConfig) -> ModelPlan:
+    """A model with a scalar head may have another shape than the policy, so its layout is checked and balanced anew."""
+    check_scorer_layout(run.settings, config)
     layers = balanced_layers(config, run.seq_length, len(run.settings.layout.pipeline_layers))
     return ModelPlan(str(folder), without_dropout(config).for_length(run.seq_length), layers)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from megalm.checkpoint.format import open_step
 from megalm.checkpoint.lora import base_folder, with_base
 from megalm.errors import UserError
+from megalm.models.config import ModelConfig
 from megalm.tasks.rl.data import ModelPlan, RLModels, RLRecipe, model_plan, resolve_models
 from megalm.tasks.rl.ppo.config import PpoSettings
 from megalm.tokenizer.load import Tokenizer
@@ -32,10 +33,14 @@ def value_plan(run: Run[PpoSettings], start: Start, reward: ModelPlan | None) ->
     else:
         new_head = replace(run.config, num_labels=1, score_std=INITIAL_VALUE_STD * run.config.hidden_size**-0.5)
         plan = model_plan(run, required(run.reference).folder, new_head)
-    heads = plan.config.num_query_groups
-    if heads < run.settings.layout.tp and heads != run.config.num_query_groups:
-        raise UserError(f"the value model has {heads} KV heads, unlike the policy. Use --tp {heads} or less.")
+    check_value_heads(plan.config, run.config, run.settings.layout.tp)
     return plan
+
+
+def check_value_heads(value: ModelConfig, policy: ModelConfig, tp: int) -> None:
+    heads = value.num_query_groups
+    if heads < tp and heads != policy.num_query_groups:
+        raise UserError(f"the value model has {heads} KV heads, unlike the policy. Use --tp {heads} or less.")
 
 
 class PpoRecipe(RLRecipe[PpoSettings, PPOModels]):
