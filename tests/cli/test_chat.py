@@ -15,6 +15,7 @@ import pytest
 from megalm.cli.main import main
 from megalm.metrics.samples import printable
 from megalm.tasks.chat.terminal import Terminal
+from support.finetuning import write_rows
 from support.generation import byte_model, their_greedy
 from support.models import tiny_model
 from support.ranks import run_ranks
@@ -104,6 +105,19 @@ def test_the_layout_changes_nothing(saved, ranks, layout):
 )
 def test_what_cannot_work_is_refused(saved, capsys, typed, flags, words):
     assert chat(saved[0], typed, flags)[0] == 2 and words in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_lora_checkpoint_answers_as_its_merged_export_does(saved, tmp_path):
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
+    rows = write_rows(tmp_path / "rows.jsonl", [{"messages": turns}] * 4)
+    flags = f"--init-from {saved[0]} --train-data {rows} --data-cache-path {tmp_path}/cache --lora-rank 2 --lr 0.3 "
+    flags += f"--global-batch-size 2 --train-iters 4 --cpu --save {tmp_path}/run"
+    assert main(["sft", *flags.split()]) == 0
+    assert main(["export", "--load", f"{tmp_path}/run", "--to-hf", f"{tmp_path}/merged"]) == 0
+    folders = (saved[0], tmp_path / "run", tmp_path / "merged")
+    base, adapted, merged = (chat(folder, b"Hi", "--max-new-tokens 40") for folder in folders)
+    assert base != adapted == merged and adapted[0] == 0
 
 
 def test_a_model_without_a_template_needs_one(saved, tmp_path, capsys):
