@@ -58,7 +58,8 @@ class LoRAConfig:
     @classmethod
     def from_json(cls, entries: dict[str, Any]) -> "LoRAConfig":
         base = entries["base"] and LoRABase(**entries["base"])
-        return cls(**entries | {"targets": tuple(entries["targets"]), "tokens": tuple(entries["tokens"]), "base": base})
+        stored = cls(**entries)
+        return replace(stored, targets=tuple(stored.targets), tokens=tuple(stored.tokens), base=base)
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ class Model:
             notices = main_grad_notices(mesh, self.dtype, settings.speed.recompute == "full")
             self.fused_wgrad = not notices
             self.notices += notices
-        self.backend = _build_backend(
+        self.backend: Backend = _build_backend(
             BackendConfig(
                 {name: spec for name, spec in self.specs.items() if not spec.param.buffer},
                 self._build,

@@ -118,7 +118,7 @@ def _on_prompts(segments: Segments, queries: Stripe, keys: Stripe, window: int |
         edges = segments.offsets[(segments.offsets >= prompt.end) & (segments.offsets <= prompt.stop)]
         seeing_all = []
         for start, end in pairwise(edges):
-            rows = np.arange(queries.before(start), queries.before(end))
+            rows = np.arange(*queries.before(np.array([start, end])))
             # Query i of the continuation sees `reach - i` of the prompt's keys.
             distance = queries.token(queries.before(start)) - start + prompt.end - keys.token(nearest_first[0])
             reach = keys.reach(window or segments.longest, int(distance)) or 0
@@ -147,7 +147,8 @@ def _tiles(queries: np.ndarray, keys: np.ndarray) -> Iterator[_Squares]:
     """Cuts the rectangle of all queries on all keys into squares, as Euclid's algorithm does."""
     while size := min(len(queries), len(keys)):
         covered = max(len(queries), len(keys)) // size * size
-        yield _Squares(*np.broadcast_arrays(queries[:covered].reshape(-1, size), keys[:covered].reshape(-1, size)))
+        rows, columns = np.broadcast_arrays(queries[:covered].reshape(-1, size), keys[:covered].reshape(-1, size))
+        yield _Squares(rows, columns)
         if len(queries) > size:
             queries = queries[covered:]
         else:

@@ -169,7 +169,7 @@ class DeepSpeedBackend(DeepSpeedWeights):
         self.finishing: list[str] = []  # The units whose last backward pass of this step is running.
         self.across_groups: dict[str, Pending] = {}  # The all-reduces over `replicas` that are under way, by tensor.
         # Stage 1 reduces only after the last pass, and offloaded gradients are complete only then.
-        if self.replicas.size > 1 and self.stage > 1 and not config.layout.offload_optimizer:
+        if self.replicas.size > 1 and self.stage in (2, 3) and not config.layout.offload_optimizer:
             self.partitions.after_each_reduction(self._start_reduction_across_groups)
         for master, group in zip(self.partitions.masters, self.partitions.group_numbers, strict=True):
             rule = self.optimizer.param_groups[group]["rule"]
