@@ -88,7 +88,7 @@ class Reference:
             {"params": [weight], "weight_decay": flags.weight_decay if weight.dim() > 1 or decay_all else 0.0}
             for name, weight in self.weights.items()
             if name not in self.hidden
-        ]
+        ] or [{"params": []}]  # Under LoRA, Muon may train everything.
         betas = (flags.adam_beta1, flags.adam_beta2)
         self.optimizer = torch.optim.AdamW(groups, flags.lr, betas, flags.adam_eps, foreach=False)
 
