@@ -57,6 +57,7 @@ class Task(Objective, Generic[S, D]):
         self.objective = objective or NextToken(run.seq_length)
         self.terms = self.objective.terms
         self.sums = self.objective.sums
+        self.forward_share = 1 / 2 if run.config.lora else 1 / 3  # Of a training pass's FLOPs. LoRA has no wgrad.
         # The models that are trained beside the main one, by their names in checkpoints.
         self.other_models: dict[str, Model] = {}
 

@@ -63,7 +63,7 @@ class DPO(Finetune[DpoSettings]):
             else batch
             for batch in load.batches
         ]
-        return replace(load, batches=batches, flops=load.flops * 4 / 3)  # A forward pass is a third of a training pass.
+        return replace(load, batches=batches, flops=load.flops * (1 + self.forward_share))
 
     def describe(self, samples: int) -> list[str]:
         flags = self.settings.dpo

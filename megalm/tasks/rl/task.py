@@ -50,7 +50,6 @@ class RLTask(Finetune[SettingsT, ModelsT]):
         flags = run.settings.rollout
         self.plans = run.data.resources
         self.kl_coef = run.settings.scoring.kl_coef
-        self.forward_share = 1 / 2 if run.config.lora else 1 / 3  # Of a training pass's FLOPs. LoRA has no wgrad.
         self.sampling = SamplingParams(
             flags.max_new_tokens,
             flags.temperature,

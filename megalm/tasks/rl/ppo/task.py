@@ -105,7 +105,7 @@ class PPO(RLTask[PpoSettings, PPOModels]):
                 if model is self.model and step <= self.settings.ppo.value_warmup_iters:
                     sums = forward_only(model, loss, load.batches)  # Only for the metrics.
                     outcomes.append(Outcome(sums, sums.new_zeros((), dtype=torch.float32)))
-                    flops += load.flops / 3
+                    flops += load.flops * self.forward_share
                 else:
                     outcomes.append(train_step(model, loss, load.batches, load.totals, step, lr, loss_scale))
                     flops += load.flops
