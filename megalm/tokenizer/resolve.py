@@ -28,6 +28,7 @@ class Vocabulary:
     files: dict[str, bytes] = field(default_factory=dict, repr=False)
     added: tuple[int, ...] = ()  # Ids that the starting model's tokenizer did not have.
     stops: tuple[int, ...] = ()  # Ids at which generation stops.
+    requested: tuple[int, ...] = ()  # Ids of the special tokens that the flags ask for, whether they are new or not.
 
 
 def resolve_tokenizer(

@@ -27,8 +27,11 @@ from megalm.models.spec import (
 S = TypeVar("S", bound=Settings)
 
 
-def on_base(config: ModelConfig, name: str, source: ModelSource, new_tokens: tuple[int, ...] = ()) -> ModelConfig:
-    """Records the base of a LoRA model that starts from `source`, and trains the rows of the tokens that it adds."""
+def on_base(config: ModelConfig, name: str, source: ModelSource, special: tuple[int, ...] = ()) -> ModelConfig:
+    """Records the base of a LoRA model that starts from `source`. It trains the rows of new and of `special` tokens.
+
+    A base model's reserved tokens have nearly equal rows, so no adapter can make it predict one rather than the others.
+    """
     if (lora := config.lora) is None:
         return config
     frozen = [tensor for tensor in global_shapes(config) if not lora_trains(tensor)]
@@ -37,7 +40,8 @@ def on_base(config: ModelConfig, name: str, source: ModelSource, new_tokens: tup
             f"{name} has no {some_of(absent)}, which LoRA would freeze at their initial values. Train all weights, "
             "with --lora-rank 0, or start from a model that has them."
         )
-    tokens = {*lora.tokens, *new_tokens, *range(source.config.vocab_size, config.vocab_size)}
+    with_rows = (token for token in special if token < config.vocab_size)
+    tokens = {*lora.tokens, *with_rows, *range(source.config.vocab_size, config.vocab_size)}
     base = source.config.lora.base if source.config.lora else source.as_base(name)
     return replace(config, lora=replace(lora, tokens=tuple(sorted(tokens)), base=base))
 

@@ -139,7 +139,7 @@ def resolve_run(
     trained = configure(_with_new_rows(config, vocabulary, start) if vocabulary else config)
     if start.source:
         name = settings.start.init_from or str(start.source.folder)
-        trained = on_base(trained, name, start.source, vocabulary.added if vocabulary else ())
+        trained = on_base(trained, name, start.source, (*vocabulary.added, *vocabulary.requested) if vocabulary else ())
     _check_start(settings, start, trained if start.resume else config, trained)
     _check_same_optimizer(settings, start)
     if settings.model.final_logit_softcapping and trained.num_labels:

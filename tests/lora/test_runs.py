@@ -15,7 +15,7 @@ from megalm.cli.main import main
 from megalm.errors import UserError
 from megalm.inference.config import SamplingParams
 from megalm.models.lora import lora_trains
-from support.finetuning import WORDS, finetune, finetune_job, write_rows
+from support.finetuning import END, WORDS, byte_tokenizer, finetune, finetune_job, write_rows
 from support.generation import generated, random_prompts, their_greedy
 from support.lora import whole_tensors
 from support.oracle import canonical
@@ -189,3 +189,27 @@ def test_the_printed_config_is_the_same_run(losses, capsys, tmp_path):
     lora = finetune_job(f"--config {tmp_path}/run.yaml").config.lora
     assert lora == finetune_job(flags).config.lora
     assert (lora.scale, lora.targets) == (1, ("attention.k", "mlp.down"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "tokens"), [("--chat-template chatml", (1, 2)), ("--add-special-tokens <|im_end|> ''", (2,))]
+)
+def test_a_reserved_token_that_the_flags_ask_for_can_be_learnt(tmp_path, monkeypatch, flags, tokens):
+    """The base's reserved tokens have equal rows. While those are frozen, none has a probability above 1/4."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "base").mkdir()
+    tiny_folder(tmp_path / "base")
+    byte_tokenizer(tmp_path / "base", (END, "<|im_start|>", "<|im_end|>", "<a>", "<b>"))
+    weights = load_file("base/model.safetensors")
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        weights[name][2:5] = weights[name][1]
+    save_file(weights, "base/model.safetensors", {"format": "pt"})
+    write_rows(tmp_path / "rows.jsonl", [dict(prompt=word, completion="<|im_end|>") for word in WORDS[:4]])
+    finetune(f"{DATA} --init-from base --lora-rank 2 {flags} --train-iters 1 --lr 0 --save start")
+    start = merged(with_base(open_model("start")))
+    assert whole_tensors(start)["head.weight"].equal(weights["lm_head.weight"])
+
+    finetune(f"{DATA} --init-from base --lora-rank 2 {flags} --train-iters 20 --lr 5e-2 --save run --export-to out")
+    assert open_model("run").config.lora.tokens == tokens
+    prompt = transformers.AutoTokenizer.from_pretrained("out")(WORDS[0], return_tensors="pt").input_ids
+    assert transformers.AutoModelForCausalLM.from_pretrained("out")(prompt).logits[0, -1].softmax(0)[2] > 0.5

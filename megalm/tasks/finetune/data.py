@@ -159,7 +159,10 @@ def open_tokenizer(settings: FinetuneSettings, start: Start, has_prompts: bool) 
     files = checkpoint_files(tokenizer, source, stops)
     added = (*vocabulary.added, *range(size, tokenizer.vocab_size))
     bos = prompt_bos(chat.prepend_bos, source, tokenizer) if has_prompts else None
-    return tokenizer, Vocabulary(tokenizer.vocab_size, tokenizer.eod, tokenizer.fingerprint, bos, files, added, stops)
+    requested = tuple(tokenizer.vocabulary[token] for token in wanted if token in tokenizer.vocabulary)
+    return tokenizer, Vocabulary(
+        tokenizer.vocab_size, tokenizer.eod, tokenizer.fingerprint, bos, files, added, stops, requested
+    )
 
 
 def with_stop_tokens(config: ModelConfig, vocabulary: Vocabulary) -> ModelConfig:
