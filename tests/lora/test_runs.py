@@ -20,6 +20,7 @@ from support.generation import generated, random_prompts, their_greedy
 from support.lora import whole_tensors
 from support.oracle import canonical
 from support.preferences import REWARD, run_score, their_scores, tiny_folder
+from support.ranks import RankFailure
 from support.verify import trial_of, verdict
 
 DATA = "--train-data rows.jsonl --data-cache-path cache --global-batch-size 4 --log-interval 1 "
@@ -213,3 +214,14 @@ def test_a_reserved_token_that_the_flags_ask_for_can_be_learnt(tmp_path, monkeyp
     assert open_model("run").config.lora.tokens == tokens
     prompt = transformers.AutoTokenizer.from_pretrained("out")(WORDS[0], return_tensors="pt").input_ids
     assert transformers.AutoModelForCausalLM.from_pretrained("out")(prompt).logits[0, -1].softmax(0)[2] > 0.5
+
+
+def test_no_export_replaces_the_base(losses, tmp_path, capsys):
+    base = shutil.copytree("merged", tmp_path / "base")
+    finetune(f"{DATA} --init-from {base} --lora-rank 2 --train-iters 1 --save {tmp_path}/first")
+    for more in ([], ["--adapter"]):
+        assert main(["export", "--load", f"{tmp_path}/first", "--to-hf", str(base), "--overwrite", *more]) == 2
+        assert "would replace the base model" in capsys.readouterr().err
+    with pytest.raises(RankFailure, match="would replace the base model"):
+        finetune(f"{RUN} --init-from {tmp_path}/first --save {tmp_path}/second --export-to {base} --overwrite")
+    assert not list(tmp_path.glob("second/step-*"))

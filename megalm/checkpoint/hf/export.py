@@ -16,7 +16,7 @@ from megalm.checkpoint.hf.load import ADAPTER_CONFIG, CONFIG, GENERATION, SOURCE
 from megalm.checkpoint.hf.names import Fused, check_exportable, their_tensors
 from megalm.checkpoint.hf.peft import ADAPTER_FILES, adapter_settings, adapter_tensors
 from megalm.checkpoint.hf.publish import MANIFEST, entries_of, exported_from
-from megalm.checkpoint.lora import merged, with_base
+from megalm.checkpoint.lora import base_folder, merged, with_base
 from megalm.checkpoint.run_folder import is_step
 from megalm.checkpoint.source import ModelSource, some_of
 from megalm.checkpoint.tensor_files import DTYPES, bytes_of, header, read_json_or_empty, write_file
@@ -44,7 +44,9 @@ def export(
 ) -> None:
     """Writes the folder `out` atomically, with any adapters merged. Errors call it by `flag`, which named it."""
     out = out.resolve()
-    source = merged(with_base(source))
+    source = with_base(source)
+    check_keeps_base(out, source.config, flag)
+    source = merged(source)
     dtype = dtype or source.dtype
     check_destination(out, source.folder, overwrite, flag=flag)
     check_exportable(source.config)
@@ -67,6 +69,7 @@ def export(
 def export_adapter(source: ModelSource, out: Path, dtype: str, overwrite: bool = False) -> None:
     """Writes the adapters of a LoRA model, and its tokenizer, as a folder of PEFT's."""
     out = out.resolve()
+    check_keeps_base(out, source.config, "--to-hf")
     check_destination(out, source.folder, overwrite)
     check_exportable(source.config)
     config, files = _config_and_files(source)
@@ -160,6 +163,12 @@ def check_destination(out: Path, source: Path, overwrite: bool, *, flag: str = "
         )
     if exported and not overwrite:
         raise UserError(f"{flag} {out} already holds an export. Add --overwrite to replace it.")
+
+
+def check_keeps_base(out: Path, config: ModelConfig, flag: str) -> None:
+    """Refuses to replace the base model of adapters, without which none of their checkpoints can be read."""
+    if (base := base_folder(config)) and Path(base).resolve().is_relative_to(out.resolve()):
+        raise UserError(f"{flag} {out} would replace the base model that these adapters need. Use another folder.")
 
 
 def _shards(sizes: dict[str, int], limit: int) -> dict[str, list[str]]:

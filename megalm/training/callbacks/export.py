@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from megalm.checkpoint.format import amend
-from megalm.checkpoint.hf.export import check_destination, export
+from megalm.checkpoint.hf.export import check_destination, check_keeps_base, export
 from megalm.checkpoint.hf.publish import check_links, exported_from, link
 from megalm.checkpoint.load import open_model
 from megalm.checkpoint.recovery import verify_checksums
@@ -50,6 +50,7 @@ class Export(Callback):
     def _check_folders(self) -> None:
         origin = self.run.origin["folder"] if self.run.origin else None
         if self.folder:
+            check_keeps_base(self.folder, self.run.config, "--export-to")
             for source in filter(None, (self.run.settings.saving.save, origin)):
                 check_destination(self.folder, Path(source), self._may_replace(self.folder), flag="--export-to")
         if self.links:
