@@ -54,6 +54,15 @@ def test_a_signature_that_fits_both_gets_its_commands_arguments():
     assert call(function, TEXTS, prefer_trl=True) == (["a", "bc"], {"answer": [1, 2], **EXTRAS})
 
 
+def test_grpo_calls_a_function_by_keyword_if_a_decorator_hides_its_signature():
+    def function(completions, prompts, answer, **_):
+        return [chat[0]["content"] for chat in completions], prompts, answer
+
+    found = call(lambda *args, **kwargs: function(*args, **kwargs), CHATS, prefer_trl=True)
+    assert found == (["a", "bc"], CHATS.prompts, [1, 2])
+    assert call(lambda *args, **_: args, TEXTS, prefer_trl=False) == (TEXTS.prompts, TEXTS.texts)
+
+
 def test_a_column_outranks_trls_argument_of_the_same_name():
     inputs = CHATS._replace(columns={"trainer_state": [5, 6]})
     found = call(lambda prompts, completions, trainer_state: (completions, trainer_state), inputs, False)

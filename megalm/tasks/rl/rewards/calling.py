@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 Parameter = inspect.Parameter
 LEADING = ("prompts", "completions")
+UNKNOWN = [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,9 @@ def call(function: Callable[..., Any], inputs: Inputs, prefer_trl: bool) -> Any:
     as_trl = prefer_trl and tuple(positional[:2]) in (LEADING, ())
     extras = {name: value for name, value in inputs.trl_extras.items() if as_trl or name in named}
     texts = completions(inputs.plain_texts if as_trl else inputs.texts, ChatText)
+    if as_trl and takes_any and not positional and parameters is not UNKNOWN:
+        # A decorator's `*args, **kwargs` hides the order of the function's own parameters.
+        return function(prompts=inputs.prompts, completions=texts, **{**extras, **inputs.columns})
     return function(inputs.prompts, texts, **accepted({**extras, **inputs.columns}))
 
 
@@ -93,7 +97,7 @@ def _parameters(function: Callable[..., Any]) -> list[Parameter]:
     try:
         return list(inspect.signature(function).parameters.values())
     except ValueError:  # Compiled functions may have no signature.
-        return [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
+        return UNKNOWN
 
 
 def _as_message(text: str) -> dict[str, str]:
