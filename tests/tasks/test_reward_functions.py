@@ -63,6 +63,16 @@ def test_grpo_calls_a_function_by_keyword_if_a_decorator_hides_its_signature():
     assert call(lambda *args, **_: args, TEXTS, prefer_trl=False) == (TEXTS.prompts, TEXTS.texts)
 
 
+def test_a_function_that_loops_over_a_texts_messages_is_told_how_to_get_them():
+    def loops(prompts, completions, **_):
+        return [sum(len(message["content"]) for message in chat) for chat in completions]
+
+    with pytest.raises(UserError, match="needs a parameter `completion_ids`"):
+        scores_of(loops, inputs=CHATS)
+    advised = scores_of(lambda prompts, completions, completion_ids: loops(prompts, completions), inputs=CHATS)
+    assert advised.tolist() == [[1], [2]]
+
+
 def test_a_column_outranks_trls_argument_of_the_same_name():
     inputs = CHATS._replace(columns={"trainer_state": [5, 6]})
     found = call(lambda prompts, completions, trainer_state: (completions, trainer_state), inputs, False)

@@ -23,6 +23,12 @@ from megalm.errors import UserError
 from megalm.tasks.rl.rewards.calling import Inputs, call
 from megalm.tasks.rl.rewards.deadline import Overdue, deadline
 
+TEXT_AS_MESSAGE = ("string indices must be integers", "'str' object has no attribute 'get'")
+TEXT_ADVICE = (
+    "If it reads a completion's messages, the prompts must be chats, and to loop over them it needs a parameter "
+    "`completion_ids`."
+)
+
 
 class RewardFunctions:
     """The functions of --reward-function, imported."""
@@ -148,7 +154,12 @@ def _as_user_error(name: str) -> Iterator[None]:
         yield
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         message = str(error).rstrip(".")
-        raise UserError(f"--reward-function {name} failed{_place(error)}: {type(error).__name__}: {message}.") from None
+        failure = f"--reward-function {name} failed{_place(error)}: {type(error).__name__}: {message}."
+        raise UserError(f"{failure} {TEXT_ADVICE}" if _took_text_for_message(error) else failure) from None
+
+
+def _took_text_for_message(error: BaseException) -> bool:
+    return isinstance(error, TypeError | AttributeError) and str(error).startswith(TEXT_AS_MESSAGE)
 
 
 def _place(error: BaseException) -> str:
