@@ -98,3 +98,10 @@ def test_the_preview_marks_each_answer(base, tmp_path, capsys):
     prompt, chosen, rejected = (len(tokenizer(text).input_ids) for text in PLAIN.values())
     assert f"example 1, chosen: {prompt + chosen + 1} tokens, {chosen + 1} scored" in output
     assert f"example 1, rejected: {prompt + rejected + 1} tokens, {rejected + 1} scored" in output
+
+
+def test_a_question_beside_bare_answers_is_offered_as_the_prompt(encode):
+    rows = [{"system": "Be brief.", "question": "What is one of them?", "chosen": "the that", "rejected": "the this"}]
+    assert "give --columns instruction=question" in encode(rows)[1]
+    ((prompt, *_),), log = encode(rows, " --columns instruction=question")
+    assert "Be brief." in prompt and "What is one of them?" in prompt and "warning" not in log

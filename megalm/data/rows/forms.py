@@ -166,6 +166,9 @@ class RowParser:
     def _remedy(self, column: str) -> str:
         if self._prompts_only and column in CHAT_COLUMNS:
             return f"To prompt with this chat, give --columns prompt={column}, or --prompt-key in `megalm generate`"
+        lacks_prompt = "chosen" in self._used and not (self._is_chat or self.first(*PROMPT_COLUMNS))
+        if lacks_prompt and column not in CHAT_SETTINGS:
+            return f"If it is the prompt, give --columns instruction={column}, or prompt={column} for plain text"
         if self._is_chat or "prompt" not in self._used or column not in (*INPUT_COLUMNS, *CHAT_SETTINGS):
             return "If the model needs it, move it into the prompt, the answer or the messages; if not, remove it"
         if self.renamed.get("prompt") == "instruction":
