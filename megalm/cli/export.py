@@ -70,7 +70,7 @@ def main(words: Sequence[str]) -> None:
     config = replace(source.config, lora=None)
     notices += source.notices
     if flags.adapter and (lora := source.config.lora) and lora.base:
-        notices += _adapter_notices(config, open_model(lora.base.folder))
+        notices += _adapter_notices(source, open_model(lora.base.folder))
     else:
         notices += _dropout_notices(config, dtype)
     if not source.files().keys() & VOCABULARY_FILES:
@@ -96,8 +96,11 @@ def _dropout_notices(config: ModelConfig, dtype: str) -> list[str]:
     ]
 
 
-def _adapter_notices(config: ModelConfig, base: ModelSource) -> list[str]:
+def _adapter_notices(source: ModelSource, base: ModelSource) -> list[str]:
     """PEFT builds the model from the base's config.json. Refuses adapters that were trained under other settings."""
+    from megalm.tokenizer.resolve import generation_stop_tokens
+
+    config = replace(source.config, lora=None)
     if base.state is None and is_multimodal(read_json(base.folder / CONFIG)):
         raise UserError("the base model is multimodal, and names its modules otherwise in PEFT. Drop --adapter.")
     head = ("vocab_size", "num_labels", "label_names", "score_bias")
@@ -107,7 +110,13 @@ def _adapter_notices(config: ModelConfig, base: ModelSource) -> list[str]:
             f"PEFT would use the base model's settings, which this run changed ({', '.join(changes)}). Drop --adapter "
             "to export the merged model."
         )
+    known_stops = generation_stop_tokens(base) or base.config.eos_token_ids
+    new_stops = (
+        [] if config.num_labels else [stop for stop in generation_stop_tokens(source) if stop not in known_stops]
+    )
     notices = {
+        f"PEFT generates with the base model's end tokens, which lack {new_stops}. Set the model's generation_config "
+        "to GenerationConfig.from_pretrained of this export.": new_stops,
         f"The base is a megalm checkpoint. Give PEFT its export: megalm export --load {base.folder}": base.state,
         f"Before PEFT loads them, resize the base model's embedding to {config.vocab_size} tokens, as "
         "AutoPeftModel does.": config.vocab_size != base.config.vocab_size,

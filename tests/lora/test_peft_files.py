@@ -135,3 +135,11 @@ def test_peft_gets_no_adapters_that_need_another_config(tmp_path, capsys):
     finetune(f"{RUN} --init-from adapter --rotary-base 500")
     assert main(["export", "--load", "run", "--to-hf", "out", "--adapter"]) == 2
     assert "rotary_base 10000.0 -> 500.0" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", ["", "--chat-template chatml"])
+def test_an_end_token_that_peft_would_not_stop_at_is_noticed(tmp_path, capsys, flags):
+    trained("llama", tmp_path, flags, eos_token_id=0)
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained("adapter").generation_config.eos_token_id
+    assert theirs == 0
+    assert ("PEFT generates with the base model's end tokens" in capsys.readouterr().err) == bool(flags)
