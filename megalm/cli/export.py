@@ -63,7 +63,8 @@ def main(words: Sequence[str]) -> None:
     if (flags.adapter or flags.lora_base) and not source.config.lora:
         given = "--adapter" if flags.adapter else "--lora-base"
         raise UserError(
-            f"{given} is for a model that was trained with LoRA, and {flags.load} has no adapters. Drop it."
+            f"{given} is for a model that was trained with LoRA, and {flags.load} has no adapters. Drop it, or "
+            "if they were merged into this model, give their run's checkpoints as --load."
         )
     source = with_base(source, flags.lora_base)
     dtype = flags.dtype or ("float32" if flags.adapter else source.dtype)

@@ -264,8 +264,9 @@ def _check_start(settings: Settings, start: Start, config: ModelConfig, trained:
     stored = replace(with_experts_of(start.source.config, config), lora=config.lora)
     resized = global_shapes(config) != global_shapes(stored)
     if resized or any(change.startswith(reshaped) for change in changes):
+        at_fault = [change for change in changes if not change.startswith("lora_")]
         raise UserError(
-            f"the flags change the shape of the model in --init-from ({', '.join(changes)}). Drop them, or use "
+            f"the flags change the shape of the model in --init-from ({', '.join(at_fault)}). Drop them, or use "
             "--model-config for randomly initialised weights."
         )
     if settings.start.init_optimizer and not start.resume:

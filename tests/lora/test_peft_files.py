@@ -121,7 +121,8 @@ def test_what_megalm_does_not_compute_is_refused_by_name(tmp_path, settings, mes
 
 
 @pytest.mark.parametrize(
-    ("targets", "message"), [(["q_proj", "lm_head"], "unused: .*lm_head"), (r".*\.1\..*q_proj", "missing: .*layers.0")]
+    ("targets", "message"),
+    [(["q_proj", "lm_head"], "unused: .*lm_head.*merge_and_unload"), (r".*\.1\..*q_proj", "missing: .*layers.0")],
 )
 def test_adapters_on_a_head_or_on_only_some_layers_are_refused(tmp_path, targets, message):
     peft_model("llama", tmp_path, target_modules=targets)

@@ -170,6 +170,7 @@ def test_a_changed_base_is_refused(moved, place):
             "--init-from base --lora-rank 2 --pp 2 --pipeline-layers 3 0 --zero-stage 2",
             "pipeline rank 1 has no adapter",
         ),
+        ("--init-from base --lora-rank 2 --num-layers 1", r"\(num_layers 3 -> 1\)"),
         ("--model-config base --lora-rank 2", "LoRA adapts a trained model"),
         ("--init-from run --lora-rank 4", "rank 3 and alpha 7 on q_proj k_proj .* --lora-rank cannot change"),
         ("--init-from run --lora-targets q_proj", "--lora-targets cannot change"),
@@ -225,3 +226,8 @@ def test_no_export_replaces_the_base(losses, tmp_path, capsys):
     with pytest.raises(RankFailure, match="would replace the base model"):
         finetune(f"{RUN} --init-from {tmp_path}/first --save {tmp_path}/second --export-to {base} --overwrite")
     assert not list(tmp_path.glob("second/step-*"))
+
+
+def test_a_merged_model_is_sent_to_its_run_for_the_adapters(losses, tmp_path, capsys):
+    assert main(["export", "--load", "merged", "--to-hf", str(tmp_path / "adapter"), "--adapter"]) == 2
+    assert "give their run's checkpoints as --load" in capsys.readouterr().err

@@ -39,6 +39,7 @@ COMPUTED = {
     "init_lora_weights": (True, False, "gaussian", "orthogonal", "eva"),
     "revision": (None, "main"),
 }
+MERGE_ADVICE = "Merge the adapter with PEFT's merge_and_unload, and start from that model."
 SCALAR_HEADS = ("score", "classifier", "pre_classifier")  # PEFT itself adds these to a classifier's `modules_to_save`.
 
 
@@ -134,7 +135,10 @@ def open_adapter(name: str, folder: Path, open_base: Callable[[str], ModelSource
         f"megalm computes adapters that are alike in all layers, and not on embeddings, heads or experts. The tensors "
         f"in {name} are not those"
     )
-    weights = match_tensors(stored, adapter_tensors(config, tokens), complaint)
+    try:
+        weights = match_tensors(stored, adapter_tensors(config, tokens), complaint)
+    except UserError as error:
+        raise UserError(f"{error} {MERGE_ADVICE}") from None
 
     digest = hashlib.sha256(json.dumps([base.identity, lora.scale, tokens]).encode())
     for key in sorted(stored):
@@ -165,8 +169,7 @@ def _check_settings(entries: Mapping[str, Any], path: Path) -> None:
         off = value is None or value is False or value in ([], {})
         if key not in UNDERSTOOD and (value not in COMPUTED[key] if key in COMPUTED else not off):
             raise UserError(
-                f'{path} has "{key}": {json.dumps(value):.100}, which megalm does not compute. Merge the adapter with '
-                "PEFT's merge_and_unload, and start from that model."
+                f'{path} has "{key}": {json.dumps(value):.100}, which megalm does not compute. {MERGE_ADVICE}'
             )
 
 
