@@ -43,7 +43,11 @@ MOST_LISTED = 6
 
 
 def load_start(model: Model, weights: str | None) -> None:
-    _fill(model.weight_shards(), model.config, model.settings, weights)
+    if weights:
+        _fill(model.weight_shards(), model.config, model.settings, weights)
+    else:
+        model.initialise()
+        _jitter(model.weight_shards())
     model.backend.after_load(0)
 
 

@@ -30,7 +30,11 @@ def world(tmp_path):
         other_flags=TokenizerFlags(tokenizer_model=str(tmp_path / "other")),
         record=Record(own.fingerprint, own.vocab_size, 7, True, keep_tokenizer(own.files(), tmp_path)),
         source=SimpleNamespace(
-            folder=tmp_path / "model", state=state, files=own.files, config=SimpleNamespace(vocab_size=own.vocab_size)
+            folder=tmp_path / "model",
+            tokenizer_folder=tmp_path / "model",
+            state=state,
+            files=own.files,
+            config=SimpleNamespace(vocab_size=own.vocab_size),
         ),
     )
 

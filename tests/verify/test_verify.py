@@ -117,12 +117,12 @@ def mean_of_means():
 
 def mask_dropped():
     build = Segments.build
-    Segments.build = lambda offsets, prefixes: build(np.array([0, offsets[-1]]))
+    Segments.build = lambda offsets, *_: build(np.array([0, offsets[-1]]))
 
 
 def bias_added_on_every_rank():
     forward = layers.RowParallelLinear.forward
-    layers.RowParallelLinear.forward = lambda self, inputs: forward(self, inputs) + self.bias.detach()
+    layers.RowParallelLinear.forward = lambda self, *inputs: forward(self, *inputs) + self.bias.detach()
 
 
 def everything_decays():
