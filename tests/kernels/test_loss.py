@@ -65,7 +65,7 @@ def test_losses_and_gradients(backend, dtype, size, block_rows, temperature):
 @DTYPES
 @pytest.mark.parametrize(
     ("size", "temperature", "softcap", "z_loss_coeff"),
-    [(37, 1.0, 2, 0.0), (37, 1.0, None, 0.3), (1100, 0.7, 3.0, 0.05), (37, 1.0, 1e4, 0.0)],
+    [(37, 1.0, 2, 0.0), (37, 1.0, None, 0.3), (1100, 0.7, 3.0, 0.05), (37, 1.0, 50, 0.0), (37, 1.0, 1e4, 0.0)],
 )
 def test_the_soft_cap_and_the_z_loss(backend, dtype, size, temperature, softcap, z_loss_coeff):
     hidden, weight, targets, scales = problem(backend, 5, size, dtype)

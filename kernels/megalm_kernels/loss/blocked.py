@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megalm_kernels.loss.stabilizers import NO_STABILIZERS, Stabilizers
-from megalm_kernels.loss.tiled import Reweigh, tiled_loss
+from megalm_kernels.loss.tiled import LARGEST_CAP, Reweigh, tiled_loss
 from megalm_kernels.matmul import add_product, matmul
 from megalm_kernels.vocab import VocabShard
 
@@ -104,7 +104,8 @@ def blocked_loss(
         factors = None if scales is None else scales.float() / temperature
         arguments = (hidden, weight, vocab.columns(targets), vocab, factors, grad_weight, block_rows, temperature)
         stabilizers = Stabilizers(softcap, z_loss_coeff, log_sum_exps)
-        if block is loss_block and hidden.is_cpu and hidden.dtype == torch.float32 and grad_rows is None:
+        cpu_fp32 = block is loss_block and hidden.is_cpu and hidden.dtype == torch.float32
+        if cpu_fp32 and grad_rows is None and (softcap or 0) <= LARGEST_CAP:
             return tiled_loss(*arguments, reweigh, stabilizers)
         return _untiled_loss(block, grad_rows, *arguments, reweigh, stabilizers)
 
