@@ -22,7 +22,7 @@ CHUNK = 16 * BLOCK  # The bytes that one rank verifies at a time.
 
 
 class ComputedRows(NamedTuple):
-    """A matrix that no file holds. `rows(start, stop)` computes a part of it."""
+    """A tensor that no file holds. `rows(start, stop)` computes a part of it."""
 
     shape: Shape
     rows: Callable[[int, int], "Tensor"]
@@ -48,14 +48,14 @@ class StoredTensor:
 
     @classmethod
     def computed(cls, shape: Shape, rows: Callable[[int, int], "Tensor"]) -> "StoredTensor":
-        return cls(shape, [StoredShard(ComputedRows(shape, rows), (0, 0), shape)])
+        return cls(shape, [StoredShard(ComputedRows(shape, rows), (0,) * len(shape), shape)])
 
     def rows(self, start: int, stop: int) -> "Tensor":
-        """Some rows of a matrix, in fp32."""
+        """Some rows of a matrix, or elements of a vector, in fp32."""
         import torch
 
-        band = torch.empty(stop - start, self.shape[1], dtype=torch.float32, device="cpu")
-        self.read_into(TensorShard(WEIGHT, "", self.shape, (start, 0), band, False))
+        band = torch.empty((stop - start, *self.shape[1:]), dtype=torch.float32, device="cpu")
+        self.read_into(TensorShard(WEIGHT, "", self.shape, (start, 0)[: band.ndim], band, False))
         return band
 
     def mean_row(self, rows: int) -> "Tensor":

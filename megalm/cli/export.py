@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from megalm.checkpoint.hf.load import CONFIG
+from megalm.checkpoint.run_folder import check_not_superseded, saves_in
 from megalm.checkpoint.source import ModelSource
 from megalm.checkpoint.tensor_files import read_json
 from megalm.cli.parser import parse
@@ -27,8 +28,10 @@ SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?")
 class ExportFlags:
     """Export."""
 
-    load: str = flag(
-        help="model to export: a checkpoint, a run's folder (newest intact step), or a Hugging Face folder or hub name"
+    load: tuple[str, ...] = flag(
+        help="model to export: a checkpoint, a run's folder (newest intact step), or a Hugging Face folder or hub "
+        "name; several are averaged",
+        checkpoint=True,
     )
     to_hf: str = flag(help="folder to write the Hugging Face model to")
     dtype: Literal["float32", "bfloat16", "float16"] | None = flag(
@@ -36,10 +39,15 @@ class ExportFlags:
     )
     max_shard_size: str = flag("5GB", "maximum size of each safetensors file, such as 500MB or 2GiB")
     overwrite: bool = flag(False, "replace an earlier export in the --to-hf folder")
+    average_last: int | None = flag(None, "average the newest N checkpoints of the run in --load", least=2)
     adapter: bool = flag(False, "write only a LoRA model's adapters, in PEFT's format and by default in float32")
-    lora_base: str | None = flag(None, LORA_BASE_HELP, path=True)
+    lora_base: str | None = flag(None, LORA_BASE_HELP, path=True, checkpoint=True)
 
     def __post_init__(self) -> None:
+        if self.average_last and len(self.load) > 1:
+            raise UserError("--average-last takes its checkpoints from one run's folder. Give one --load, or drop it.")
+        if self.adapter and (self.average_last or len(self.load) > 1):
+            raise UserError("the mean of adapters is not the mean of their models. Drop --adapter to average.")
         if self.adapter and "max_shard_size" in non_default(self):
             raise UserError("PEFT's adapters are one file, so --max-shard-size has no effect on --adapter. Drop it.")
 
@@ -47,29 +55,20 @@ class ExportFlags:
 def main(words: Sequence[str]) -> None:
     flags = parse(ExportFlags, words, "export", ABOUT)
     shard_bytes = _parse_size(flags.max_shard_size)
-    load, out = Path(flags.load).expanduser(), Path(flags.to_hf).expanduser()
+    names, out = _models(flags), Path(flags.to_hf).expanduser()
+    from megalm.checkpoint.average import averaged
     from megalm.checkpoint.hf.export import check_destination, export, export_adapter
     from megalm.checkpoint.load import open_model
-    from megalm.checkpoint.lora import with_base
-    from megalm.checkpoint.recovery import newest_intact
-    from megalm.checkpoint.run_folder import check_not_superseded
-    from megalm.distributed.mesh import Group
+    from megalm.checkpoint.lora import merged
     from megalm.tokenizer.export import export_warnings
 
-    check_destination(out, load, flags.overwrite)
-    source, notices = newest_intact(load, Group(), repair=False) if flags.load and load.is_dir() else (None, [])
-    source = source or open_model(flags.load, lora_base=flags.lora_base)
-    check_not_superseded(load, source)
-    if (flags.adapter or flags.lora_base) and not source.config.lora:
-        given = "--adapter" if flags.adapter else "--lora-base"
-        raise UserError(
-            f"{given} is for a model that was trained with LoRA, and {flags.load} has no adapters. Drop it, or "
-            "if they were merged into this model, give their run's checkpoints as --load."
-        )
-    source = with_base(source, flags.lora_base)
+    for name in names:
+        check_destination(out, Path(name).expanduser(), flags.overwrite)
+    notices: list[str] = []
+    sources = [_open(name, flags, notices) for name in names]
+    source = averaged(list(map(merged, sources))) if len(sources) > 1 else sources[0]
     dtype = flags.dtype or ("float32" if flags.adapter else source.dtype)
     config = replace(source.config, lora=None)
-    notices += source.notices
     if flags.adapter and (lora := source.config.lora) and lora.base:
         notices += _adapter_notices(source, open_model(lora.base.folder))
     else:
@@ -84,8 +83,41 @@ def main(words: Sequence[str]) -> None:
         export_adapter(source, out, dtype, flags.overwrite)
     else:
         export(source, out, dtype, shard_bytes, flags.overwrite)
-    what = "the adapters of " if flags.adapter else ""
-    print(f"Exported {what}{flags.load if source.state is None else source.folder} to {out} in {dtype}.")
+    what = "the adapters of " if flags.adapter else "the mean of " if len(sources) > 1 else ""
+    origins = (str(each.folder) if each.state else name for name, each in zip(names, sources, strict=True))
+    print(f"Exported {what}{', '.join(origins)} to {out} in {dtype}.")
+
+
+def _models(flags: ExportFlags) -> Sequence[str]:
+    if not flags.average_last:
+        return flags.load
+    folder = Path(flags.load[0]).expanduser()
+    saves = saves_in(folder) if folder.is_dir() else []
+    if len(saves) < flags.average_last:
+        raise UserError(f"--average-last {flags.average_last} needs that many checkpoints, and {folder} has {len(saves)}.")
+    return [str(path) for _, path in reversed(saves[: flags.average_last])]
+
+
+def _open(name: str, flags: ExportFlags, notices: list[str]) -> ModelSource:
+    """Opens a model with its checksums verified, and adds to `notices`."""
+    from megalm.checkpoint.load import open_model
+    from megalm.checkpoint.lora import with_base
+    from megalm.checkpoint.recovery import newest_intact
+    from megalm.distributed.mesh import Group
+
+    path = Path(name).expanduser()
+    source, damage = newest_intact(path, Group(), repair=False) if name and path.is_dir() else (None, [])
+    source = source or open_model(name, lora_base=flags.lora_base)
+    check_not_superseded(path, source)
+    if (flags.adapter or flags.lora_base) and not source.config.lora:
+        given = "--adapter" if flags.adapter else "--lora-base"
+        raise UserError(
+            f"{given} is for a model that was trained with LoRA, and {name} has no adapters. Drop it, or if they were "
+            "merged into this model, give their run's checkpoints as --load."
+        )
+    source = with_base(source, flags.lora_base)
+    notices += damage + source.notices
+    return source
 
 
 def _dropout_notices(config: ModelConfig, dtype: str) -> list[str]:

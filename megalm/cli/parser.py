@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 
 from megalm.config import megatron
 from megalm.config.deepspeed import read_entries
-from megalm.config.flags import Flag, build_settings, flag_name, flag_values, flags_by_name, flags_of
+from megalm.config.flags import Flag, build_settings, flag_name, flags_by_name, flags_of, with_padded_step
 from megalm.config.refusals import Refusals, read_settings_file, spellings_of
 from megalm.config.settings import Settings
 from megalm.errors import UserError
@@ -21,6 +21,7 @@ T = TypeVar("T")
 Advice = Mapping[str, str]  # For flags that other trainers have, what to use here.
 NO_ADVICE: Advice = {}
 NEGATIVE_NUMBER = re.compile(r"^-\.?\d[\d_.]*([eE][-+]?\d+)?$")
+KEPT_FROM_CHECKPOINT = ("split", "eval_share")  # A resume or a branch keeps these, unless they are given or unset.
 NUMBER_FIRST = re.compile(r"[\d_.]+\s")
 
 
@@ -46,7 +47,13 @@ def given_flags(
     refusals = Refusals(replaced)
     parser = _parser(settings, command, about, [flag for name, flag in names.items() if name not in ours])
     typed = _read_words(parser, words, names, refusals)
-    values = _read_file(Path(typed.pop("config")), names, refusals) if "config" in typed else {}
+    unset = _unset_names(typed.pop("unset", ()), names, refusals)
+    for name in unset:
+        if name in typed:
+            refusals.add(f"{flag_name(name)} is both given and in --unset. Drop one of them.")
+    config = typed.pop("config", None)
+    values = {} if config is None else _read_config(config, typed | dict.fromkeys(unset), names, refusals)
+    values = {name: value for name, value in values.items() if name not in unset}
     displaced = {rival for name, text in typed.items() if text for rival in names[name].rivals}
     values = {name: value for name, value in values.items() if name not in displaced}
     for name, text in typed.items():
@@ -54,6 +61,8 @@ def given_flags(
             values[name] = text if as_text else names[name].read(text)
     theirs = {name: values.pop(name) for name in list(values) if name not in ours}
     values, idle = megatron.translate(theirs, values, refusals) if trains and not as_text else (values, [])
+    if trains and not as_text:  # An unset flag counts as given, so that a resumed run does not inherit it.
+        values |= {name: None for name in unset if name in KEPT_FROM_CHECKPOINT}
     if refusals and values.get("deepspeed_config"):
         with refusals.collecting():
             read_entries(values["deepspeed_config"])
@@ -63,12 +72,52 @@ def given_flags(
     return values
 
 
-def as_yaml(settings: object) -> str:
-    """The settings in the form that --config takes."""
-    import yaml
+def run_settings(folder: Path, names: Mapping[str, Flag]) -> dict[str, Any]:
+    """The flags in a run's config.yaml or else in its newest checkpoint. A checkpoint's folder gives its own."""
+    from megalm.checkpoint.run_folder import peek
+    from megalm.training.stored_config import CONFIG_FILE, checkpoint_settings, is_run_config
 
-    values = {flag_name(name)[2:]: value for name, value in flag_values(settings).items() if value not in (None, ())}
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    refusals = Refusals({"*": "unknown"}, prefix=f"cannot take the settings of {folder}: ")
+    if is_run_config(folder / CONFIG_FILE):
+        values = _read_file(folder / CONFIG_FILE, names, refusals)
+    elif source := peek(folder):
+        values = {}
+        for name, value in checkpoint_settings(source).items():
+            if value in (None, ()):
+                continue
+            if name not in names:
+                refusals.add_unknown(flag_name(name)[2:], {})
+                continue
+            with refusals.collecting():
+                values[name] = names[name].read(value)
+    else:
+        raise UserError(f"{folder} holds no megalm run. Name a run's --save folder, or one of its checkpoints.")
+    if refusals.flags_by_advice:
+        raise UserError(
+            f"{folder} is a run of another command: this one has no {refusals.flags_by_advice['unknown'][0]}. To start "
+            f"from that run's weights, give --init-from {folder}."
+        )
+    refusals.raise_any()
+    return {name: value for name, value in values.items() if value != names[name].default}
+
+
+def _read_config(name: str, typed: Mapping[str, Any], names: Mapping[str, Flag], refusals: Refusals) -> dict[str, Any]:
+    """The flags that --config gives: a YAML file's, or those that a run passes on to this command."""
+    path = Path(with_padded_step(name)).expanduser()
+    if not path.is_dir():
+        return _read_file(path, names, refusals)
+    if "save" not in names:
+        raise UserError(f"--config {name} is a folder. Only training commands take a run's settings: name a YAML file.")
+    from megalm.cli.branch import inherited_flags
+
+    return inherited_flags(path, run_settings(path, names), typed, names)
+
+
+def _unset_names(words: Sequence[str], names: Mapping[str, Flag], refusals: Refusals) -> list[str]:
+    for word in words:
+        if word.replace("-", "_") not in names:
+            refusals.add_unknown(word, spellings_of(names), "--unset")
+    return [flag.name for word in words if (flag := names.get(word.replace("-", "_")))]
 
 
 def _read_words(parser: Parser, words: Sequence[str], names: Mapping[str, Flag], refusals: Refusals) -> dict[str, Any]:
@@ -76,7 +125,7 @@ def _read_words(parser: Parser, words: Sequence[str], names: Mapping[str, Flag],
     # Megatron's flags are not listed in the help, and have no --no- form.
     listed = {name: flag for name, flag in names.items() if flag.group}
     negated = [f"no_{name}" for name, flag in listed.items() if flag.kind is bool]
-    known = spellings_of([*names, *negated, "config", "help", "local_rank"])
+    known = spellings_of([*names, *negated, "config", "unset", "help", "local_rank"])
     kept = []
     skipping = False
     for word in words:
@@ -111,13 +160,17 @@ def _parser(settings: type, command: str, about: str, unlisted: Iterable[Flag]) 
         argument_default=argparse.SUPPRESS,
     )
     parser._negative_number_matcher = NEGATIVE_NUMBER  # argparse's own pattern takes -1e-4 for a flag.
-    parser.add_argument("--config", metavar="FILE", help="YAML with the flags' names as keys; flags override it")
+    config_help = "YAML with the flags' names as keys or, for training, a run's folder; flags override it"
+    parser.add_argument("--config", metavar="FILE", help=config_help)
+    unset_help = "return these keys of --config to their defaults"
+    parser.add_argument("--unset", metavar="KEY", nargs="+", action="extend", help=unset_help)
     parser.add_argument("--local-rank", help=argparse.SUPPRESS)
     groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(flag.group for flag in flags)}
     for flag in flags:
         shown = "" if flag.default in (MISSING, None, ()) or flag.default is False else f" (default: {flag.default})"
         options: dict[str, Any] = {"help": (flag.help + shown).replace("%", "%%"), "nargs": "+" if flag.many else None}
         if flag.positional:
+            options |= {} if flag.default is MISSING else {"nargs": "*"}
             groups[flag.group].add_argument(flag.name, metavar=flag.name.upper(), **options)
             continue
         spellings = [flag_name(name.lstrip("-")) for name in (flag.name, *flag.aliases)]

@@ -5,7 +5,7 @@ from dataclasses import field, make_dataclass
 from importlib import import_module
 from typing import Any
 
-from megalm.cli.parser import given_flags, parse
+from megalm.cli.parser import KEPT_FROM_CHECKPOINT, given_flags, parse
 from megalm.config import megatron
 from megalm.config.flags import build_settings, flag_values, shortened
 from megalm.config.settings import Settings
@@ -27,10 +27,14 @@ def training_settings(name: str, package: str, words: Sequence[str]) -> tuple[Se
 
 
 def _settings_from(package: str, given: dict[str, Any], words: Sequence[str]) -> tuple[Settings, bool]:
+    if given.get("save") or given.get("load"):
+        from megalm.cli.branch import with_kept_flags
+
+        given = with_kept_flags(given, KEPT_FROM_CHECKPOINT)
     settings: Settings = build_settings(import_module(f"{package}.config").SETTINGS, given)
     if not (isinstance(settings, PretrainSettings) and is_demo(settings, words)):
         return settings, False
-    length = {} if settings.training.train_samples else {"train_iters": DEMO_STEPS}
+    length = {} if settings.training.train_samples or settings.budget.train_tokens else {"train_iters": DEMO_STEPS}
     return build_settings(type(settings), DEMO_FLAGS | length | given), True
 
 
@@ -53,6 +57,7 @@ def train_command(name: str, package: str, words: Sequence[str]) -> int:
     given = fail_together(training_flags, name, package, words)
     settings, demo = fail_together(_settings_from, package, given, words)
     from megalm.cli import train  # Imported after parsing, so that --help is quick.
+    from megalm.cli.branch import resume_warnings
 
     recipe, world = import_module(f"{package}.data").RECIPE, train.launcher_world()
     if settings.training.print_config:
@@ -62,11 +67,12 @@ def train_command(name: str, package: str, words: Sequence[str]) -> int:
     if demo and isinstance(settings, PretrainSettings):
         with with_demo_data(settings) as settings:
             run = fail_together(recipe.prepare, settings, world)
-            return train.start(run.with_notices(DEMO_NOTICE), recipe.task, demo=True)
+            warnings = resume_warnings(run, {*given, *DEMO_FLAGS, "data_path", "eod_token"})
+            return train.start(run.with_notices(DEMO_NOTICE, *warnings), recipe.task, demo=True)
     run = fail_together(recipe.prepare, settings, world)
     if isinstance(settings, FinetuneSettings) and "lr" not in given:
         run = run.with_notices(*recipe.default_lr_warnings(run))
-    return train.start(run, recipe.task)
+    return train.start(run.with_notices(*resume_warnings(run, given)), recipe.task)
 
 
 def inference_command(name: str, package: str, words: Sequence[str]) -> int:

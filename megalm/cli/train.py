@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any
 from megalm.checkpoint.hf.publish import check_publishing, exported_from, upload, warning_for
 from megalm.checkpoint.run_folder import peek
 from megalm.checkpoint.tensor_files import read_json_or_empty
-from megalm.cli.parser import as_yaml
 from megalm.config.experts import expert_flag_values
-from megalm.config.flags import flag_values, with_flags_set
+from megalm.config.flags import as_yaml, flag_values
 from megalm.config.lora import lora_flag_values
 from megalm.config.model import implied_flags
 from megalm.config.validation import check_backend
@@ -60,11 +59,12 @@ def print_config(recipe: Recipe[SettingsT, DataT], settings: SettingsT) -> int:
         "dp": layout.dp == 1,
         "pipeline_chunks": layout.pipeline_chunks == 1,
         "pipeline_layers": layout.pipeline_layers == balanced,
+        "train_samples": bool(flag_values(run.settings).get("train_tokens")),
         "zero_stage": layout.zero_stage == 0 and run.layout.dp * layout.cp == 1,
     }
     unset = {name: None for name, applies in implied.items() if applies}
     if _is_first_rank():
-        print(as_yaml(with_flags_set(run.settings, **model, **unset, print_config=None)), end="")
+        print(as_yaml(flag_values(run.settings) | model | unset | {"print_config": None}), end="")
     return 0
 
 

@@ -3,17 +3,20 @@
 import dataclasses
 import math
 import os
+import re
 import types
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, dataclass
+from itertools import groupby
 from typing import Any, Literal, TypeVar
 
 from megalm.errors import UserError
-from megalm.limits import LIMITS, WHOLE_NUMBER
+from megalm.limits import LIMITS, LONGEST_RANGE, WHOLE_NUMBER
 
 T = TypeVar("T")
+RANGE_FLAGS = ("iterations_to_skip",)  # Their values may be FIRST-LAST, for those numbers and all between them.
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -52,13 +55,25 @@ class Flag:
     positional: bool = False
     rivals: tuple[str, ...] = ()  # Flags that this one, given on the command line, removes from a --config file.
     path: bool = False  # Whether to expand a leading `~`.
+    checkpoint: bool = False  # Whether the value may be a checkpoint, so that step-200 finds step-00000200.
+    code: bool = False  # Whether the value may name Python code that the run imports.
 
     def read(self, entry: Any, shown_as: str | None = None) -> Any:
         """Converts and validates this flag's text. An error calls the flag `shown_as`, or else by its own name."""
         name = shown_as or flag_name(self.name)
         if not self.many:
             return self._read_one(entry, name)
-        return tuple(self._read_one(word, name) for word in (entry if isinstance(entry, list | tuple) else [entry]))
+        words = entry if isinstance(entry, list | tuple) else [entry]
+        if self.name in RANGE_FLAGS:
+            return tuple(number for word in " ".join(map(str, words)).split() for number in self._read_range(word, name))
+        return tuple(self._read_one(word, name) for word in words)
+
+    def _read_range(self, word: str, name: str) -> range:
+        ends = re.fullmatch(r"([0-9_]+)-([0-9_]+)", word)
+        first, last = (self._read_one(end, name) for end in (ends.groups() if ends else (word, word)))
+        if not 0 <= last - first < LONGEST_RANGE:
+            raise UserError(f"{name} cannot be {word}. A range is FIRST-LAST, with up to {LONGEST_RANGE:,} numbers.")
+        return range(first, last + 1)
 
     def _read_one(self, entry: Any, name: str) -> Any:
         text = str(entry)
@@ -74,7 +89,8 @@ class Flag:
                 raise UserError(f"{name} takes true or false, not {shortened(text)!r}.")
             return BOOLEANS[text.lower()]
         if self.kind is str:
-            return os.path.expanduser(text) if self.path else text  # Shells leave `~` in YAML and `--x=~`.
+            text = os.path.expanduser(text) if self.path else text  # Shells leave `~` in YAML and `--x=~`.
+            return with_padded_step(text) if self.checkpoint else text
         number = parse_number(text, self.kind)
         if number is None:
             raise UserError(f"{name} takes a {'whole ' if self.kind is int else ''}number, not {shortened(text)!r}.")
@@ -88,6 +104,40 @@ class Flag:
         if number > limit:
             raise UserError(f"{name} {shortened(text)} is beyond megalm's limit. Use at most {limit:,}.")
         return number
+
+
+def with_padded_step(path: str) -> str:
+    """The folder that holds step 200, if `path` ends in step-200 and does not exist under that name."""
+    padded = re.sub(r"(?<![^/])step-([0-9]{1,8})/*$", lambda step: f"step-{step[1]:0>8}", path)
+    exists = (os.path.exists(os.path.expanduser(name)) for name in (path, padded))
+    return padded if padded != path and list(exists) == [False, True] else path
+
+
+def as_ranges(numbers: Sequence[int]) -> list[int | str]:
+    """The numbers as a flag with `ranges` takes them, with three or more in a row as FIRST-LAST."""
+    words: list[int | str] = []
+    for _, pairs in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        run = [number for _, number in pairs]
+        words += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
+    return words
+
+
+def shown_value(name: str, value: object) -> str:
+    """A flag's value as a message gives it."""
+    if isinstance(value, list | tuple):
+        return " ".join(map(str, as_ranges(value) if name in RANGE_FLAGS else value)) or "unset"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "unset" if value is None else str(value)
+
+
+def as_yaml(values: Mapping[str, Any]) -> str:
+    """Flags' values in the form that --config takes."""
+    import yaml
+
+    shown = {name: as_ranges(value) if name in RANGE_FLAGS else value for name, value in values.items()}
+    entries = {flag_name(name)[2:]: value for name, value in shown.items() if value not in (None, (), [])}
+    return yaml.safe_dump(entries, sort_keys=False, allow_unicode=True)
 
 
 def parse_number(text: str, kind: type) -> float | None:

@@ -23,7 +23,10 @@ class ReportFlags:
 
     log_interval: int = flag(10, "steps between logs of the training metrics", least=1)
     tensorboard_dir: str | None = flag(None, "folder for TensorBoard events", path=True)
-    metrics_file: str | None = flag(None, "JSONL file that gets the metrics of each log and evaluation", path=True)
+    log_layer_norms: bool = flag(False, "also log each layer's gradient, weight and update norms, at each logged step")
+    metrics_file: str | None = flag(
+        None, "JSONL file for the metrics of each log and evaluation (default: metrics.jsonl in --save)", path=True
+    )
     wandb_project: str | None = flag(None, "log to this Weights & Biases project; WANDB_* variables apply")
     wandb_exp_name: str | None = flag(None, "the run's name in Weights & Biases")
     wandb_entity: str | None = flag(None, "the Weights & Biases team or user that owns the project")
@@ -85,11 +88,11 @@ class StartFlags:
     """Start from."""
 
     init_from: str | None = flag(
-        None, "take architecture and weights from this Hugging Face folder, hub name or checkpoint", path=True
+        None, "take architecture and weights from this Hugging Face folder, hub name or checkpoint", path=True, checkpoint=True
     )
     init_optimizer: bool = flag(False, "also load the optimizer state of --init-from; the run starts at step 0")
-    model_config: str | None = flag(None, "like --init-from, but randomly initialise the weights", path=True)
-    lora_base: str | None = flag(None, LORA_BASE_HELP, path=True)
+    model_config: str | None = flag(None, "like --init-from, but randomly initialise the weights", path=True, checkpoint=True)
+    lora_base: str | None = flag(None, LORA_BASE_HELP, path=True, checkpoint=True)
 
 
 @dataclass(frozen=True)
@@ -105,8 +108,8 @@ class RunFlags:
     rampup_batch_size: tuple[int, ...] = flag(
         (), "START INCREMENT SAMPLES: grow the global batch from START, by INCREMENT, over SAMPLES", least=1
     )
-    train_iters: int | None = flag(None, "optimizer steps to train for", least=1, rivals=("train_samples",))
-    train_samples: int | None = flag(None, "samples to train on", least=1, rivals=("train_iters",))
+    train_iters: int | None = flag(None, "optimizer steps to train for", least=1, rivals=("train_samples", "train_tokens"))
+    train_samples: int | None = flag(None, "samples to train on", least=1, rivals=("train_iters", "train_tokens"))
     eval_interval: int = flag(1000, "steps between evaluations; there is also one at the end", least=1)
     eval_iters: int | None = flag(100, "global batches in an evaluation, capped at one epoch; 0 turns it off", least=0)
     seed: int = flag(1234, "random seed for weight initialisation, sample order and dropout", least=0)
@@ -115,7 +118,9 @@ class RunFlags:
     fp32: bool = flag(False, "compute in fp32 (the default on a CPU)", rivals=("bf16", "fp16"))
     cpu: bool = flag(False, "use the CPU even if there are GPUs")
     skip_train: bool = flag(False, "evaluate the model without training it")
-    iterations_to_skip: tuple[int, ...] = flag((), "skip the batches of these steps, counted from 1", least=1)
+    iterations_to_skip: tuple[int, ...] = flag(
+        (), "skip the batches of these steps, counted from 1, such as 17 120-125", least=1
+    )
     overwrite: bool = flag(False, "replace another run's metrics or exported model")
     print_config: bool = flag(False, "print the resolved settings as YAML, and exit")
 
@@ -191,6 +196,10 @@ class OptimizerFlags:
     adam_beta2: float = flag(0.999, "Adam's decay rate for the second moment", least=0, below=1)
     adam_eps: float = flag(1e-8, "the epsilon that Adam adds to its denominator", above=0)
     clip_grad: float = flag(1.0, "clip the global gradient norm to this value; 0 turns clipping off", least=0)
+    skip_grad_norm_ratio: float | None = flag(
+        None, "skip an update whose gradient norm is more than X times the median of the recent ones", above=1
+    )
+    skip_grad_norm_window: int = flag(100, "the recent gradient norms that --skip-grad-norm-ratio looks at", least=3)
     muon: MuonFlags = field(default_factory=MuonFlags)
 
 
@@ -201,6 +210,13 @@ class NextTokenFlags:
     z_loss_coeff: float = flag(
         0.0, "weight of the z-loss, each token's squared log-sum-exp of the logits; 1e-4 is usual", least=0
     )
+
+
+@dataclass(frozen=True)
+class SourceReportFlags:
+    """Reports."""
+
+    log_loss_by_source: bool = flag(False, "also log the training loss of each source of the blend, over each interval")
 
 
 @dataclass(frozen=True)
@@ -317,7 +333,7 @@ class SavingFlags:
     """Saving."""
 
     save: str | None = flag(None, "folder for checkpoints; a run resumes from its own there", path=True)
-    load: str | None = flag(None, "resume from this run's folder, or from one step's checkpoint", path=True)
+    load: str | None = flag(None, "resume from this run's folder, or from one step's checkpoint", path=True, checkpoint=True)
     save_interval: int | None = flag(None, "steps between checkpoints; one is also saved at the end", least=1)
     keep_last: int | None = flag(None, "delete all but the newest N checkpoints", least=1)
     keep_every: int | None = flag(None, "never delete a checkpoint whose step is a multiple of N", least=1)

@@ -26,7 +26,7 @@ def resolve_settings(settings: S, model: ModelConfig, seq_length: int, world: in
     check_balancing(settings.balancing, model)
     layout = settings.layout
     tokens = gpu_tokens(settings, model, seq_length) if on_gpu else DEFAULT_TOKENS
-    micro_batch_size = _micro_batch_size(settings.training, layout.dp or 1, layout.pp, seq_length, tokens)
+    micro_batch_size = resolve_micro_batch_size(settings.training, layout.dp or 1, layout.pp, seq_length, tokens)
     return with_flags_set(settings, micro_batch_size=micro_batch_size)
 
 
@@ -180,7 +180,7 @@ def _chunks(layout: LayoutFlags, model: ModelConfig) -> int:
     return chunks
 
 
-def _micro_batch_size(run: RunFlags, dp: int, pp: int, seq_length: int, tokens: int) -> int:
+def resolve_micro_batch_size(run: RunFlags, dp: int, pp: int, seq_length: int, tokens: int) -> int:
     sizes = [("--global-batch-size", run.global_batch_size)]
     if run.rampup_batch_size:
         if len(run.rampup_batch_size) != 3:
@@ -214,6 +214,8 @@ def _check_training(settings: Settings) -> None:
         raise UserError(f"{flag_name(scaling[0])} has no effect without --fp16. Drop it, or add --fp16.")
     if settings.scaling.loss_scale and len(scaling) > 1:
         raise UserError(f"--loss-scale is constant, so {flag_name(scaling[1])} has no effect. Drop one of them.")
+    if "skip_grad_norm_window" in non_default(settings.optimizer) and not settings.optimizer.skip_grad_norm_ratio:
+        raise UserError("--skip-grad-norm-window needs --skip-grad-norm-ratio, such as 5.")
     if run.train_iters and run.train_samples:
         raise UserError("--train-iters and --train-samples both set the run's length. Give one.")
     first = (run.rampup_batch_size or (run.global_batch_size,))[0]

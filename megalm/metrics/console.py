@@ -1,4 +1,4 @@
-"""Prints training progress: a progress bar on a terminal, plain lines anywhere else."""
+"""Prints training progress: a line for each logged step and, on a terminal, a progress bar below those."""
 
 import re
 import sys
@@ -10,10 +10,12 @@ from megalm.metrics.jsonl import Record, kind_of
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 BAR = "{percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {remaining} left"
+IN_BAR = ("loss", "grad_norm", "lr", "tokens_per_s")
 
 # The metrics on a training step's line, in order. Any that a record lacks are left out.
 FIELDS: dict[str, Callable[[Any], str]] = {
     "loss": "loss {:.4f}".format,
+    "loss_mean": "mean {:.4f}".format,
     "z_loss": "z-loss {:.2f}".format,
     "aux_loss": "aux loss {:.3f}".format,
     "expert_load_max": "fullest expert {:.2f}x".format,
@@ -24,6 +26,7 @@ FIELDS: dict[str, Callable[[Any], str]] = {
     "frac_reward_zero_std": "tied groups {:.0%}".format,
     "kl": "KL {:.3f}".format,
     "grad_norm": "grad norm {:.3f}".format,
+    "grad_norm_max": lambda pair: "max {:.3f} at step {}".format(*pair),
     "lr": "lr {:.2e}".format,
     "batch_size": "batch {:,}".format,
     "tokens_per_s": "{:,.0f} tokens/s".format,
@@ -34,6 +37,7 @@ FIELDS: dict[str, Callable[[Any], str]] = {
     "pipeline_wait": "pipeline wait {:.0%}".format,
     "loss_scale": "loss scale {:g}".format,
     "skipped": "skipped {:d}".format,
+    "skipped_spikes": "skipped spikes {:d}".format,
     "peak_memory_bytes": lambda size: f"peak {size / 2**30:.2f} GiB",
 }
 
@@ -67,11 +71,12 @@ class Console:
         self.bar.update(step - self.bar.n)
 
     def step(self, record: Record) -> None:
+        if record.get("grad_norm_max") is not None:
+            record = record | {"grad_norm_max": (record["grad_norm_max"], record["grad_norm_max_step"])}
         shown = {name: render(record[name]) for name, render in FIELDS.items() if record.get(name) is not None}
         self.tick(record["step"])
         if self.bar is not None:
-            self.bar.set_postfix_str(", ".join(shown[name] for name in ("loss", "tokens_per_s") if name in shown))
-            return
+            self.bar.set_postfix_str(", ".join(shown[name] for name in IN_BAR if name in shown), refresh=False)
         left = (self.last_step - record["step"]) * (record.get("step_time") or 0)
         position = f"step {record['step']:>{len(str(self.last_step))}}/{self.last_step}"
         self.say(" | ".join([position, *shown.values(), *([f"{duration(left)} left"] if left else [])]))

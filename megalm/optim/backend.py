@@ -1,9 +1,10 @@
 """The back end: whatever owns a model's weights, gradients and optimizer state. This one holds frozen weights."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from megalm.config.settings import LayoutFlags, OptimizerFlags
 from megalm.distributed.main_grad import ParameterProvider, WgradWork
 from megalm.distributed.mesh import Group, Mesh, ZeroGroups
 from megalm.distributed.sharding import WEIGHT, ShardSpec, Specs, TensorShard, shards_of
-from megalm.optim.grad_sync import Fragment
+from megalm.optim.grad_sync import Fragment, GradSync
+from megalm.optim.optimizers import GradScale
+from megalm.optim.spikes import SpikeGuard
 from megalm_kernels import Kernels
 
 
@@ -60,6 +63,12 @@ class Backend(ParameterProvider):
         super().__init__(parameters)
         self.config = config
         self.mesh = config.mesh
+        flags = config.optimizer
+        self.spike_guard = None
+        if flags.skip_grad_norm_ratio and not config.frozen:
+            self.spike_guard = SpikeGuard(flags.skip_grad_norm_ratio, flags.skip_grad_norm_window, self.mesh.device)
+        # Called with the reduced gradients before each update, and with the scale that they still have.
+        self.on_gradients: Callable[[Iterable[TensorShard], float], None] | None = None
 
     def forward(self, *inputs: Any) -> Any:
         return self.run(self.module, inputs)
@@ -78,9 +87,19 @@ class Backend(ParameterProvider):
     def step(self, lr: float, loss_scale: float) -> Tensor:
         """Reduces, clips, applies and clears the gradients. Returns their norm, which is the same on every rank.
 
-        If the norm is not finite, the weights and the optimizer state stay as they were.
+        If the norm is not finite, or the spike guard rejects it, the weights and the optimizer state stay as they were.
         """
         raise RuntimeError("a frozen model has no optimizer")
+
+    def _finalize(self, sync: GradSync, loss_scale: float) -> tuple[Tensor, GradScale]:
+        norm, scale = sync.finalize(loss_scale, self.config.optimizer.clip_grad)
+        if self.on_gradients:
+            rank = self.mesh.tp.rank
+            shards = (shards_of("gradient", *fragment[:3], rank, fragment.owned) for fragment in sync.gradients)
+            self.on_gradients(chain.from_iterable(shards), loss_scale)
+        if self.spike_guard:
+            scale = scale._replace(found_inf=scale.found_inf + self.spike_guard.check(norm))
+        return norm, scale
 
     @contextmanager
     def gathered(self) -> Iterator[None]:

@@ -85,10 +85,11 @@ def _continues(run: Tensor, view: Tensor) -> bool:
 class GradSync:
     def __init__(self, gradients: Iterable[Fragment], mesh: Mesh) -> None:
         self.mesh = mesh
+        self.gradients = list(gradients)
         counted = []
         partial: dict[int, list[Tensor]] = {}
         tied = []
-        for spec, start, flat, owned in gradients:
+        for spec, start, flat, owned in self.gradients:
             if spec.tied:
                 tied.append(flat)
             for part, _, view in rectangles(spec, start, flat):

@@ -44,7 +44,7 @@ class GradScale(NamedTuple):
     """What the update must still do to the gradients. Both are scalars on the device, so the host never waits."""
 
     divisor: Tensor  # Dividing the gradients by this undoes the loss scale and clips them.
-    found_inf: Tensor  # 1 if the gradient norm is not finite. The update then changes nothing.
+    found_inf: Tensor  # 1 if the gradient norm is not finite, or is a spike. The update then changes nothing.
 
 
 @dataclass(frozen=True)

@@ -202,7 +202,7 @@ class NativeBackend(Backend):
         assert not self.unreduced, "a stage had no last backward pass"
         self._reduce_across_groups()
         self._wait()
-        norm, scale = self.grad_sync.finalize(loss_scale, self.config.optimizer.clip_grad)
+        norm, scale = self._finalize(self.grad_sync, loss_scale)
         self.steps += 1 - scale.found_inf
         if self.muon:
             self.muon.step(self.muon_gradients, lr, scale)

@@ -84,10 +84,10 @@ class Balancer:
         loss = loss._replace(counts_load=exact and len(batches) == 1)
         return self.routings(batches, counting=True, loss=loss)
 
-    def end_step(self, grad_norm: Tensor) -> Tensor:
-        """Updates the load and the expert bias unless the step was skipped or empty. Returns the batch's sums."""
+    def end_step(self, taken: Tensor) -> Tensor:
+        """Updates the load and the expert bias if the update was `taken` and not empty. Returns the batch's sums."""
         sums = self._reduced_sums()
-        picks, taken = RouterSums.of(sums).picks, grad_norm.isfinite()
+        picks = RouterSums.of(sums).picks
         self.load.copy_(torch.where(taken & picks.any(), _shares(picks), self.load))
         if self.router.expert_bias and self.updates_bias:
             direction = (picks.mean(1, keepdim=True) - picks).sign()

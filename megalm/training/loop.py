@@ -8,6 +8,7 @@ from megalm.errors import ResumableError, UserError
 from megalm.training.monitor import Monitor
 from megalm.training.objective import Metrics
 from megalm.training.progress import Progress, batch_size
+from megalm.training.start import State
 from megalm.training.task import Split, Task
 
 METRIC_PREFIXES = {"valid": "eval", "test": "test"}
@@ -18,6 +19,17 @@ class Callback:
 
     def on_train_start(self, trainer: "Trainer") -> None:
         """The model has its weights. This is called even if no step is left to take."""
+
+    def on_step_start(self, trainer: "Trainer") -> None:
+        """`trainer.progress` already counts the step. This is not called for a step in --iterations-to-skip."""
+
+    def step_metrics(self, trainer: "Trainer") -> Metrics:
+        """More metrics for a logged step."""
+        return {}
+
+    def evaluation_metrics(self, trainer: "Trainer") -> Metrics:
+        """More metrics for an evaluation on the validation split, without `eval_` in their names."""
+        return {}
 
     def on_log(self, trainer: "Trainer", metrics: Metrics) -> None:
         """A step's metrics, every --log-interval steps and at the last step."""
@@ -50,8 +62,14 @@ class Trainer:
     """The training loop. Every rank has a trainer, and all ranks call its methods together."""
 
     def __init__(
-        self, task: Task, progress: Progress, checkpointer: Checkpointer | None, callbacks: Sequence[Callback]
+        self,
+        task: Task,
+        progress: Progress,
+        checkpointer: Checkpointer | None,
+        callbacks: Sequence[Callback],
+        state: State | None = None,
     ) -> None:
+        """`state` is that of the checkpoint that the run resumes from."""
         self.task = task
         self.run = task.run
         self.mesh = task.model.mesh
@@ -60,7 +78,7 @@ class Trainer:
         self.callbacks = callbacks
         self.first_step = progress.step  # The number of steps that earlier starts of the run took.
         self.schedule = self.run.schedule(progress.step, progress.samples)
-        self.monitor = Monitor(task, progress)
+        self.monitor = Monitor(task, progress, state.get("monitor") if state else None, self.say)
         self.stop_reason: str | None = None  # Why the run leaves before its last step.
         self.save_requested = False  # A callback sets this to have the current step saved.
         self._evaluations: dict[Split, Metrics] = {}  # The current step's evaluations, by split.
@@ -108,6 +126,8 @@ class Trainer:
         if split not in self._evaluations:
             with self.paused():
                 results = self.task.evaluate(split, self.progress.step)
+                for callback in self.callbacks if split == "valid" else ():
+                    results |= callback.evaluation_metrics(self)
                 self._evaluations[split] = {f"{METRIC_PREFIXES[split]}_{name}": results[name] for name in results}
                 for callback in self.callbacks if results else ():
                     callback.on_evaluate(self, {"step": self.progress.step, **self._evaluations[split]})
@@ -138,6 +158,8 @@ class Trainer:
 
         lr = self.schedule.lr.at(progress.scheduled_steps, progress.scheduled_samples)
         loss_scale = progress.scale.value if progress.scale else 1.0
+        for callback in self.callbacks:
+            callback.on_step_start(self)
         stopwatch.running = self.logged
         try:
             with stopwatch.timing("step"):
@@ -158,6 +180,8 @@ class Trainer:
             progress.scheduled_samples += len(samples)
         if self.logged:
             metrics = self.monitor.interval_metrics()
+            for callback in self.callbacks:
+                metrics |= callback.step_metrics(self)
             for callback in self.callbacks:
                 callback.on_log(self, metrics)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from megalm.models.heads import LMHead
 
 Sums = Mapping[str, np.ndarray]
 Metrics = dict[str, Any]
+SOURCE = "source"  # The entry of `Batch.extras` that says which source each token is from.
 
 
 class Loss(NamedTuple):
@@ -40,12 +42,21 @@ class Objective:
         """What is logged for a step or an evaluation. It must include `loss`."""
         raise NotImplementedError
 
+    def interval_means(self, sums: Sums) -> dict[str, tuple[float, float]]:
+        """A step's weighted sum and weight, for each metric that is logged as a mean over the whole log interval."""
+        return {}
+
 
 class NextToken(Objective):
     """Cross entropy, as a weighted mean over the scored tokens. A z-loss is trained on too, but logged apart."""
 
-    def __init__(self, seq_length: int, bands: int | None = None, z_loss_coeff: float = 0.0) -> None:
-        """With `bands`, evaluations also give the loss in so many ranges of context length."""
+    def __init__(
+        self, seq_length: int, bands: int | None = None, z_loss_coeff: float = 0.0, sources: Sequence[str] = ()
+    ) -> None:
+        """With `bands`, evaluations also give the loss in so many ranges of context length.
+
+        With `sources`, training examples must come from `with_source`, and the loss is also logged for each.
+        """
         self.seq_length = seq_length
         self.by_position = bands is not None
         self.band_width = math.ceil(seq_length / (bands or 1))
@@ -53,6 +64,9 @@ class NextToken(Objective):
         self.z_loss_coeff = z_loss_coeff
         if z_loss_coeff:
             self.sums["z_loss"] = 1
+        self.sources = sources
+        if sources:
+            self.sums["by_source"] = 2 * len(sources)
 
     def weights(self, example: Example) -> Sequence[float]:
         return [float(example.weights.sum(dtype=np.float64))]
@@ -62,17 +76,25 @@ class NextToken(Objective):
         weights = batch.weights[batch.scored].double()
         if self.z_loss_coeff:
             value, losses, squares = head.with_z_loss(*arguments, self.z_loss_coeff)
-            z_loss = {"z_loss": (squares * weights).sum()}
+            more = {"z_loss": (squares * weights).sum()}
         else:
             value, losses = head(*arguments)
-            z_loss = {}
+            more = {}
         terms = torch.stack([losses * weights, weights])
         if self.by_position:
             bands = batch.places[batch.scored] // self.band_width
             sums = terms.new_zeros((2, self.sums["loss"])).index_add_(1, bands, terms)
         else:
             sums = terms.sum(1)
-        return Loss(value, {"loss": sums[0], "weight": sums[1], **z_loss})
+        if self.sources:
+            more["by_source"] = terms.new_zeros((2, len(self.sources)))
+            if SOURCE in batch.extras:
+                more["by_source"].index_add_(1, batch.extras[SOURCE][batch.scored], terms)
+        return Loss(value, {"loss": sums[0], "weight": sums[1], **more})
+
+    def interval_means(self, sums: Sums) -> dict[str, tuple[float, float]]:
+        pairs = sums["by_source"].reshape(2, -1).T.tolist() if self.sources else []
+        return {f"loss/{name}": (total, weight) for name, (total, weight) in zip(self.sources, pairs, strict=True)}
 
     def metrics(self, sums: Sums, evaluating: bool = False) -> Metrics:
         loss = float(sums["loss"].sum() / (sums["weight"].sum() or 1))
@@ -87,6 +109,11 @@ class NextToken(Objective):
                 for band in np.flatnonzero(sums["weight"]).tolist()
             ]
         return metrics
+
+
+def with_source(example: Example, number: int) -> Example:
+    """The example, marked as coming from this one of `NextToken`'s sources."""
+    return replace(example, extras={**example.extras, SOURCE: np.full(len(example.tokens), number)})
 
 
 def sequence_log_probs(head: LMHead, hidden: Tensor, batch: Batch, temperature: float = 1.0) -> Tensor:

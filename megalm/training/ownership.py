@@ -1,6 +1,7 @@
 """Keeps a run's --save folder and its records (metrics, TensorBoard events, samples) from other runs. No torch."""
 
 import json
+import os
 from dataclasses import replace
 from enum import Enum, auto
 from pathlib import Path
@@ -22,6 +23,7 @@ from megalm.training.run import DataT, Run, SettingsT
 from megalm.training.start import Start, State
 
 START_NOTE = "run.json"
+METRICS_FILE = "metrics.jsonl"
 RECORD_FLAGS = ("metrics_file", "tensorboard_dir", "samples_dir")
 # The first release's checkpoints do not name their task. Each of these flags belonged to one task only.
 TASK_BY_FLAG = dict(data_path="pretrain", loss_on="sft", accuracy_by="reward", label_field="rater", ppo_epochs="ppo")
@@ -40,8 +42,7 @@ def check_task(settings: Settings, start: Start, task: str) -> None:
     save, state = settings.saving.save, start.state
     if state is None or start.resume != save or settings.training.skip_train:
         return
-    inferred = next((name for flag, name in TASK_BY_FLAG.items() if flag in state["settings"]), task)
-    if (stored := state.get("task") or inferred) != task:
+    if (stored := task_of(Path(save or ""), state) or task) != task:
         raise UserError(
             f"--save {save} holds a run of `megalm {stored}`, which `megalm {task}` cannot continue. To start from "
             f"its weights, give --init-from {save} and a new --save."
@@ -53,6 +54,7 @@ def claim_outputs(run: Run[SettingsT, DataT], start: Start, task: str) -> Run[Se
     check_task(run.settings, start, task)
     notes = lora.check_training(run.settings, run.config)
     run = replace(run, task=task, config=with_checksum(run.config), notices=(*run.notices, *notes))
+    run = _with_default_metrics_file(run, start.state)
     check_outputs(run.settings.reports, flag_values(run.settings).get("samples_dir"))
     # A finished run writes no records, so its command can be repeated after a later run has continued them.
     uses = {} if has_ended(run) else record_uses(run, start.state)
@@ -61,6 +63,36 @@ def claim_outputs(run: Run[SettingsT, DataT], start: Start, task: str) -> Run[Se
             note = f"note: {flag_name(flag)} belongs to the training run, so --skip-train does not write there."
             run = run.with_flags(**{flag: None}).with_notices(f"{note} To keep these results, name another.")
     return run
+
+
+def _with_default_metrics_file(run: Run[SettingsT, DataT], state: State | None) -> Run[SettingsT, DataT]:
+    """A run that saves keeps its metrics in its folder. That default never stops a run, nor replaces another file."""
+    settings = run.settings
+    if settings.reports.metrics_file or not settings.saving.save or settings.training.skip_train:
+        return run
+    path = os.path.join(settings.saving.save, METRICS_FILE)
+    trial = run.with_flags(metrics_file=path, overwrite=False, tensorboard_dir=None, samples_dir=None)
+    try:
+        check_outputs(trial.settings.reports)
+        record_uses(trial, state)
+    except UserError:
+        return run.with_notices(f"note: this run cannot keep its metrics in {path}. Give --metrics-file to keep them.")
+    return run.with_flags(metrics_file=path)
+
+
+def metrics_file_of(folder: Path) -> Path:
+    """The metrics file that a run's folder holds, or else the one that the run last wrote."""
+    noted, *_ = read_json_or_empty(folder / START_NOTE).get("reports", [None])
+    own = folder / METRICS_FILE
+    # The noted path is stale if the folder has been moved or copied.
+    return own if not noted or (own.exists() and Path(noted).name == METRICS_FILE) else Path(noted)
+
+
+def task_of(folder: Path, state: State | None) -> str | None:
+    """The training command of a run's folder, or of the checkpoint with this state."""
+    if state is None:
+        return read_json_or_empty(folder / START_NOTE).get("task")
+    return state.get("task") or next((name for flag, name in TASK_BY_FLAG.items() if flag in state["settings"]), None)
 
 
 def mark_of(run: Run, state: State | None) -> Mark:

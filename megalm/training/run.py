@@ -1,6 +1,6 @@
 """A run: everything that is resolved before the ranks start. It reads only metadata, and needs no torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, NamedTuple, cast
@@ -12,7 +12,7 @@ from megalm.checkpoint.upcycle import upcycling_notices, with_experts_of
 from megalm.config import deepspeed
 from megalm.config.context_parallel import context_parallel_notices, ring_size
 from megalm.config.experts import expert_notices
-from megalm.config.flags import with_flags_set
+from megalm.config.flags import non_default, with_flags_set
 from megalm.config.hybrid_sharding import hybrid_sharding_notices
 from megalm.config.model import differences, resolve_model
 from megalm.config.settings import Settings
@@ -36,6 +36,25 @@ SettingsT = TypeVar("SettingsT", bound=Settings, default=Settings)
 DataT = TypeVar("DataT", default=object)
 
 
+# Flags whose resolved values follow from the layout, the hardware, the data or other flags, unless they are given.
+AUTOMATIC = (
+    *("dp", "pipeline_chunks", "pipeline_layers", "zero_stage", "deepspeed"),
+    *("micro_batch_size", "bf16", "train_iters", "metrics_file"),
+)
+
+
+class CallbackSpec(NamedTuple):
+    name: str  # `module:Class`, which only the ranks import.
+    arguments: tuple[object, ...]
+
+
+class ShownExcerpt(NamedTuple):
+    source: str
+    place: str  # Which document, row or example of the source it is.
+    tokens: Sequence[int]
+    text: str
+
+
 class Schedule(NamedTuple):
     last_step: int
     last_sample: int
@@ -57,6 +76,8 @@ class Run(Generic[S, D]):
     task: str = ""  # The training command, such as `sft`. Checkpoints and records name it.
     gpu_micro_batch_size: int | None = None  # The micro-batch size if the run turns out to train on GPUs.
     reference: Reference | None = None  # The language model that the run first started from.
+    automatic: tuple[str, ...] = ()  # The flags in AUTOMATIC that the command left for megalm to choose.
+    callbacks: tuple[CallbackSpec, ...] = ()  # Callbacks from packages above the trainer.
     interactive: bool = False  # Whether rank 0 reads standard input, and at a terminal handles Ctrl-C.
 
     @property
@@ -117,8 +138,13 @@ class Recipe(Generic[SettingsT, DataT]):
         """The whole run, ready to start."""
         raise NotImplementedError
 
-    def check_data(self, settings: SettingsT, world: int) -> None:
-        """Checks of the data that are cheap enough for `megalm submit` to make on a login node."""
+    def check_data(self, settings: SettingsT, world: int) -> list[str]:
+        """Checks of the data that are cheap enough for `megalm submit` to make on a login node. Returns warnings."""
+        return []
+
+    def excerpts(self, settings: SettingsT, start: Start, samples: range) -> Iterator[list[ShownExcerpt]]:
+        """For `megalm data inspect`: where each of these training samples comes from, and its text."""
+        raise NotImplementedError
 
 
 def resolve_run(
@@ -152,6 +178,8 @@ def resolve_run(
     notices += expert_notices(settings.model.experts, settings.balancing, trained)
     notices += upcycling_notices(start.source.config, trained) if start.source else []
     run = _build_run(resolved, start, trained, vocabulary, seq_length, notices)
+    given = non_default(settings)
+    run = replace(run, automatic=tuple(name for name in AUTOMATIC if name not in given))
     return run.with_micro_batch_for(seq_length, settings)
 
 

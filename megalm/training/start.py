@@ -8,7 +8,7 @@ from typing import Any
 
 from megalm.checkpoint.load import open_model
 from megalm.checkpoint.lora import with_base
-from megalm.checkpoint.run_folder import is_step, peek
+from megalm.checkpoint.run_folder import STEP, is_step, peek, saves_in
 from megalm.checkpoint.source import ModelSource
 from megalm.config.settings import Settings
 from megalm.errors import UserError
@@ -77,6 +77,9 @@ def _find_source(settings: Settings) -> Start:
         return Start(None, architecture, None, uuid.uuid4().hex, None)
     resume = name if name == load and not in_place else None
     source = peek(Path(name)) if resume else open_model(name, lora_base=start.lora_base)
+    if source is None and STEP.fullmatch(Path(name).name) and (saves := saves_in(Path(name).parent)):
+        steps = ", ".join(str(step) for step, _ in saves[:20][::-1])
+        raise UserError(f"there is no checkpoint {load}. The latest steps that the run has kept are {steps}.")
     if source is None:
         raise UserError(
             f"--load {load} holds no megalm checkpoint. Check the path; for Hugging Face weights use --init-from; "

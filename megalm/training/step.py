@@ -140,7 +140,10 @@ def train_step(
         routings = balancer.start_step(batches, step, loss_scale, without_head)
     sums = _run(model, model.settings.layout.pipeline_schedule, objective, batches, scales, step, routings)
     grad_norm = model.backend.step(lr, loss_scale)
-    return Outcome(sums, grad_norm, balancer.end_step(grad_norm) if balancer else None)
+    if balancer is None:
+        return Outcome(sums, grad_norm)
+    guard, finite = model.backend.spike_guard, grad_norm.isfinite()
+    return Outcome(sums, grad_norm, balancer.end_step(finite & ~guard.skipping if guard else finite))
 
 
 def forward_only(model: Model, objective: Objective, batches: Sequence[Batch]) -> Tensor:

@@ -89,6 +89,9 @@ class Task(Objective, Generic[S, D]):
     def metrics(self, sums: Sums, evaluating: bool = False) -> Metrics:
         return self.objective.metrics(sums, evaluating)
 
+    def interval_means(self, sums: Sums) -> dict[str, tuple[float, float]]:
+        return self.objective.interval_means(sums)
+
     # Training
 
     def setup(self, model: Model, checkpoint: ModelSource | None) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
 from pathlib import Path
+from pkgutil import resolve_name
 
 import torch
 
@@ -18,6 +19,7 @@ from megalm.training.callbacks.checkpoint import Checkpoint, changed_settings, f
 from megalm.training.callbacks.evaluate import Evaluate, KeepBest
 from megalm.training.callbacks.export import Export
 from megalm.training.callbacks.garbage import CollectGarbage
+from megalm.training.callbacks.layer_norms import LogLayerNorms
 from megalm.training.callbacks.log import Log
 from megalm.training.callbacks.profile import Profile
 from megalm.training.callbacks.stop import GRACE, Stop
@@ -27,6 +29,7 @@ from megalm.training.model import Model, warm_start
 from megalm.training.ownership import write_start_note
 from megalm.training.progress import progress_from
 from megalm.training.run import Run
+from megalm.training.stored_config import write_config
 from megalm.training.task import Task
 
 
@@ -61,6 +64,7 @@ def train(device: torch.device, run: Run, task_class: type[Task], callbacks: Seq
             if mesh.world.rank == 0:
                 write_start_note(run, checkpointer.folder)
         source, notices = find_source(run, checkpointer, mesh.host)
+        added = [resolve_name(name)(*arguments) for name, arguments in run.callbacks]
         state = source.state if source and run.resume else None
         progress = progress_from(state["progress"] if state else None, run.settings)
         task = task_class(run, state)
@@ -74,11 +78,14 @@ def train(device: torch.device, run: Run, task_class: type[Task], callbacks: Seq
             trained = (model, *task.other_models.values())
             checkpointer.prepare(shard for each in trained for shard in each.stored_shards())
 
+        if checkpointer and mesh.world.rank == 0:
+            notices += write_config(run, checkpointer.folder)
         log = Log(task, progress, state, notices) if mesh.world.rank == 0 else Callback()
-        ordered = [log, CollectGarbage(), Profile(), Evaluate(), keep_best, *callbacks, Checkpoint()]
+        layer_norms = [LogLayerNorms()] if run.settings.reports.log_layer_norms else []
+        ordered = [log, CollectGarbage(), Profile(), *layer_norms, Evaluate(), keep_best, *added, *callbacks, Checkpoint()]
         for callback in ordered:
             stack.enter_context(closing(callback))
-        Trainer(task, progress, checkpointer, [*ordered, stop, export]).fit()
+        Trainer(task, progress, checkpointer, [*ordered, stop, export], state).fit()
 
 
 def train_unless_intact(device: torch.device, run: Run, task_class: type[Task]) -> None:

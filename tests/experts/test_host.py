@@ -42,7 +42,7 @@ def test_without_ep_the_triton_path_reads_nothing_from_the_device(monkeypatch, b
     hidden = torch.empty(len(batch.tokens), 40, device="meta", requires_grad=True)
 
     block(hidden, balancer.start_step([batch], 1, 1.0, None)[0]).sum().backward()
-    balancer.end_step(torch.empty((), device="meta"))
+    balancer.end_step(torch.empty((), dtype=torch.bool, device="meta"))
     assert hidden.grad.is_meta and block.experts.up.grad.is_meta and launched
     assert block(hidden, None).shape == hidden.shape  # Decoding, which a CUDA graph must be able to capture.
 

@@ -16,7 +16,7 @@ from megalm.data.example import Example
 from megalm.data.pretraining.blend import SETTINGS, Cursor, Position, carry_over, differences, percent, restore
 from megalm.data.pretraining.masks import Row, make_example
 from megalm.data.pretraining.mds import Mds
-from megalm.data.pretraining.samples import RowSamples, Samples, samples_of
+from megalm.data.pretraining.samples import Excerpt, RowSamples, Samples, samples_of
 from megalm.data.pretraining.sources import Sources, WeightedSource
 from megalm.data.pretraining.statistics import check_boundaries, describe_size
 from megalm.data.shuffle import Key
@@ -76,6 +76,21 @@ class Corpus:
             for index, row in zip(numbers, samples.read(list(numbers.values())), strict=True):
                 examples[index] = self._example(samples, row, ("train", index))
         return [examples[int(index)] for index in indices]
+
+    def source_names(self) -> list[str]:
+        return short_names([samples.source.name for samples in self._samples["train"].values()])
+
+    def source_numbers(self, indices: Sequence[int]) -> list[int]:
+        """For each training sample, its source's place in `source_names`."""
+        numbers = {identity: number for number, identity in enumerate(self._samples["train"])}
+        return [numbers[self._position.locate(int(index))[0]] for index in indices]
+
+    def excerpts(self, index: int) -> tuple[str, list[Excerpt]]:
+        """A training sample's source, and the documents that it is cut from."""
+        identity, number = self._position.locate(index)
+        samples = self._samples["train"][identity]
+        kept = (excerpt._replace(tokens=excerpt.tokens[: self._seq_length + 1]) for excerpt in samples.excerpts(number))
+        return samples.source.name, list(kept)
 
     def evaluation(self, split: Literal["valid", "test"]) -> list[EvalSet]:
         listed = list(self._samples[split].values())
@@ -146,12 +161,23 @@ class Corpus:
             self._position = stored.renamed({cursor.identity: cursor.name for cursor in self._position.cursors})
         elif allowed:
             self._position, notes = carry_over(stored, self._position, consumed)
-            self.changes += notes
+            self.changes += notes + self._no_longer_held_out(stored)
         else:
             raise UserError(
                 f"the data is not the checkpoint's: {'; '.join(self.changes)}. Go back to its settings, "
                 "or add --allow-data-change to go on from where each source stopped."
             )
+
+    def _no_longer_held_out(self, stored: Position) -> list[str]:
+        lines = []
+        for cursor in (*stored.cursors, *stored.retired):
+            _, _, stop, _ = json.loads(cursor.order)
+            samples = self._samples["train"].get(cursor.identity)
+            if samples and samples.numbers.stop > stop:
+                unit = "rows" if isinstance(samples, RowSamples) else "documents"
+                count = samples.numbers.stop - stop
+                lines.append(f"{count:,} {unit} of {samples.source.name} that were held out are now trained on")
+        return lines
 
     def _evaluate(self, split: str, samples: Samples, indices: Sequence[int]) -> list[Example]:
         numbers = [int(index) % samples.size for index in indices]

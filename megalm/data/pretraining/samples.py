@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby, islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,16 @@ BLOCK = 16  # Documents for each entry of an epoch's index.
 SHUFFLE_WINDOW = 1 << 30
 
 
+class Excerpt(NamedTuple):
+    """The tokens that one document or row gives to a sample."""
+
+    place: str  # Which document or row it is, in words.
+    tokens: np.ndarray
+
+
+Pieces = list[tuple[int, slice]]  # A sample, as the part that it takes from each numbered document.
+
+
 class PackedSamples:
     """As in Megatron's GPTDataset: shuffle the documents, concatenate them, cut samples, and shuffle the samples."""
 
@@ -34,13 +45,25 @@ class PackedSamples:
         self._epoch_index = lru_cache(2)(self._load_epoch_index)
 
     def read(self, indices: Sequence[int]) -> list[Row]:
-        rows = []
+        samples = self._pieces(indices)
+        tokens = iter(self.source.read([piece for pieces in samples for piece in pieces]))
+        return [Row(np.concatenate(list(islice(tokens, len(pieces))), dtype=np.int64)) for pieces in samples]
+
+    def excerpts(self, index: int) -> list[Excerpt]:
+        (pieces,) = self._pieces([index])
+        return [
+            Excerpt(f"{self.source.place_of(number)}, from its token {part.start}", tokens)
+            for (number, part), tokens in zip(pieces, self.source.read(pieces), strict=True)
+        ]
+
+    def _pieces(self, indices: Sequence[int]) -> list[Pieces]:
+        found = []
         for (epoch, window), group in groupby(indices, lambda i: (i // self.size, i % self.size // self._window)):
             first = window * self._window
             shuffle = self._shuffle(min(self._window, self.size - first), (*self.key, "samples", epoch, window))
             samples = first + shuffle[np.array([index % self.size - first for index in group])]
-            rows += self._cut(epoch, samples * self.seq_length)
-        return rows
+            found += self._cut(epoch, samples * self.seq_length)
+        return found
 
     def _documents(self, epoch: int, slots: np.ndarray) -> np.ndarray:
         return self.numbers.start + self._shuffle(len(self.numbers), (*self.key, "documents", epoch))[slots]
@@ -64,7 +87,7 @@ class PackedSamples:
         key = (self.source.cache_key, self.numbers.start, self.numbers.stop, *self.key, epoch)
         return self.source.cache.array("epoch", key, "<i8", build)
 
-    def _cut(self, epoch: int, starts: np.ndarray) -> list[Row]:
+    def _cut(self, epoch: int, starts: np.ndarray) -> list[Pieces]:
         """The seq_length + 1 tokens from each of `starts`, which are offsets into the concatenated documents."""
         block_offsets = np.asarray(self._epoch_index(epoch))
         count = len(self.numbers)
@@ -80,7 +103,7 @@ class PackedSamples:
             raise UserError(f"{self.source.name} has changed since it was indexed. Copy or preprocess it again.")
 
         numbers, begins, sizes = (array.ravel().tolist() for array in (documents, ends - lengths, lengths))
-        samples = [
+        return [
             [
                 (numbers[slot], slice(max(start - begins[slot], 0), start + self.seq_length + 1 - begins[slot]))
                 for slot in range(first, last + 1)
@@ -88,8 +111,6 @@ class PackedSamples:
             ]
             for start, (first, last) in zip(starts.tolist(), ends.ravel().searchsorted(edges, "right"), strict=True)
         ]
-        tokens = iter(self.source.read([piece for pieces in samples for piece in pieces]))
-        return [Row(np.concatenate(list(islice(tokens, len(pieces))), dtype=np.int64)) for pieces in samples]
 
 
 class RowSamples:
@@ -103,11 +124,18 @@ class RowSamples:
         self._shuffle = lru_cache(2)(Shuffle)
 
     def read(self, indices: Sequence[int]) -> list[Row]:
-        rows = []
+        return self.source.read(self._rows(indices))
+
+    def excerpts(self, index: int) -> list[Excerpt]:
+        (number,) = self._rows([index])
+        return [Excerpt(f"row {number}", self.source[number].tokens)]
+
+    def _rows(self, indices: Sequence[int]) -> list[int]:
+        numbers = []
         for epoch, group in groupby(indices, lambda index: index // self.size):
             order = self._shuffle(self.size, (*self.key, "rows", epoch))[np.array([i % self.size for i in group])]
-            rows += self.source.read([self.numbers[number] for number in order.tolist()])
-        return rows
+            numbers += [self.numbers[number] for number in order.tolist()]
+        return numbers
 
 
 Samples = PackedSamples | RowSamples

@@ -50,6 +50,11 @@ class Documents:
         with unchanged(file for pair in pairs for file in (pair.bin, pair.idx)):
             return [self.files[index].read(number, part) for index, number, part in located]
 
+    def place_of(self, number: int) -> str:
+        """A document's number, counted from 0 in its own file."""
+        index, in_file = self._locate(number)
+        return f"document {in_file}" + (f" of {self.files[index].bin.path}" if len(self.files) > 1 else "")
+
     @cached_property
     def lengths(self) -> np.ndarray | StoredArray:
         large = self.count >= MIN_CACHED_DOCUMENTS

@@ -219,8 +219,7 @@ class DeepSpeedBackend(DeepSpeedWeights):
             all_reduce_each(unsent, self.replicas, mesh.device)
             while self.across_groups:
                 self.across_groups.popitem()[1].wait()
-        clip = self.config.optimizer.clip_grad
-        self.norm, self.optimizer.scale = GradSync(gradients, mesh).finalize(self.loss_scale, clip)
+        self.norm, self.optimizer.scale = self._finalize(GradSync(gradients, mesh), self.loss_scale)
         self.optimizer.steps += 1 - self.optimizer.scale.found_inf
         if self.muon:
             self.muon.step([part.flat for part in self._hidden(gradients)], self.optimizer.lr, self.optimizer.scale)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from megalm.config.data import DataFlags, MaskFlags
 from megalm.config.flags import flag
-from megalm.config.settings import NextTokenFlags, Settings
+from megalm.config.settings import NextTokenFlags, Settings, SourceReportFlags
 
 
 @dataclass(frozen=True)
@@ -15,10 +15,21 @@ class PretrainReportFlags:
 
 
 @dataclass(frozen=True)
+class TokenBudgetFlags:
+    """Run."""
+
+    train_tokens: int | None = flag(
+        None, "tokens to train on, such as 2e10, in whole batches", least=1, rivals=("train_iters", "train_samples")
+    )
+
+
+@dataclass(frozen=True)
 class PretrainSettings(Settings):
+    budget: TokenBudgetFlags = field(default_factory=TokenBudgetFlags)
     data: DataFlags = field(default_factory=DataFlags)
     masks: MaskFlags = field(default_factory=MaskFlags)
     next_token: NextTokenFlags = field(default_factory=NextTokenFlags)
+    source_reports: SourceReportFlags = field(default_factory=SourceReportFlags)
     evaluation: PretrainReportFlags = field(default_factory=PretrainReportFlags)
 
 

@@ -11,6 +11,7 @@ from megalm.errors import UserError
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tokenizer.resolve import Vocabulary, resolve_tokenizer
 from megalm.training.ownership import claim_outputs
+from megalm.training.progress import batch_size
 from megalm.training.run import Recipe, Run, resolve_run
 from megalm.training.start import Start, State, find_start
 
@@ -30,9 +31,28 @@ def outline(
         raise UserError("that checkpoint is of a fine-tuning run. Give it as --init-from, with a new --save folder.")
     default = min(base.max_position_embeddings, DEFAULT_SEQ_LENGTH) if base else DEFAULT_SEQ_LENGTH
     seq_length = settings.data.seq_length or start.seq_length or settings.model.max_position_embeddings or default
-    run = resolve_run(with_flags_set(settings, seq_length=seq_length), start, vocabulary, seq_length, world)
+    sized = with_token_budget(with_flags_set(settings, seq_length=seq_length), start.state)
+    run = resolve_run(sized, start, vocabulary, seq_length, world)
     run.schedule(start.step, start.samples)
     return run
+
+
+def with_token_budget(settings: PretrainSettings, state: State | None) -> PretrainSettings:
+    """Turns --train-tokens into --train-samples. A run that changes --seq-length divides only the tokens left."""
+    tokens, flags, length = settings.budget.train_tokens, settings.training, settings.data.seq_length
+    if not (tokens and length):
+        return settings
+    if flags.train_iters or flags.train_samples:
+        other = "--train-iters" if flags.train_iters else "--train-samples"
+        raise UserError(f"--train-tokens and {other} both set the run's length. Give one.")
+    if tokens < (batch := batch_size(flags, 0) * length):
+        raise UserError(f"--train-tokens {tokens} is less than one batch. Use {batch} or more.")
+    if state is None:
+        return with_flags_set(settings, train_samples=tokens // length)
+    stored, progress = state["settings"], state["progress"]
+    if (stored.get("train_tokens"), stored["seq_length"]) == (tokens, length):
+        return with_flags_set(settings, train_samples=stored["train_samples"])
+    return with_flags_set(settings, train_samples=progress["samples"] + max(0, tokens - progress["tokens"]) // length)
 
 
 def prepare(settings: PretrainSettings, world: int | None) -> Run[PretrainSettings, Fingerprints]:
@@ -46,7 +66,7 @@ def prepare(settings: PretrainSettings, world: int | None) -> Run[PretrainSettin
     run = outline(settings, start, world, vocabulary)
     flags = run.settings.training
     if not (flags.train_iters or flags.train_samples or flags.skip_train):
-        raise UserError("the run has no length. Give --train-iters, such as 1000, or --train-samples.")
+        raise UserError("the run has no length. Give --train-iters, such as 1000, --train-samples or --train-tokens.")
     checked = claim_outputs(run, start, RECIPE.name).with_data(sources.fingerprints)
     notices = _check_splits(checked.settings, open_corpus(checked, start.state))
     return replace(checked, notices=(*checked.notices, *notices))

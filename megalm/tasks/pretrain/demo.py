@@ -14,6 +14,7 @@ DEMO_FLAGS = {
 }
 DEMO_STEPS = 60
 DEMO_DATA = "python-library"
+FOLDER_PREFIX = "megalm-demo-data-"
 DEMO_NOTICE = "No model or data was given: training the demo model on the bytes of Python's own library."
 
 
@@ -21,6 +22,8 @@ def is_demo(settings: PretrainSettings, words: Sequence[str]) -> bool:
     data, load = settings.data, settings.saving.load
     paths = data.data_path + data.train_data_path + data.valid_data_path + data.test_data_path
     named = non_default(settings.model) + non_default(settings.start) + non_default(settings.tokenizer)
+    if _names_demo_data(data.data_path) and Path(data.data_path[0]).parent.name.startswith(FOLDER_PREFIX):
+        return True  # These are a demo run's own settings, and its data was temporary.
     if paths or named or any(word.partition("=")[0] == "--config" for word in words):
         return False
     from megalm.checkpoint.run_folder import peek
@@ -28,13 +31,17 @@ def is_demo(settings: PretrainSettings, words: Sequence[str]) -> bool:
     # --load resumes the demo only if its checkpoint was trained on the demo's data.
     source = peek(Path(load)) if load else None
     trained_on = source.state["settings"].get("data_path", []) if source and source.state else [DEMO_DATA]
-    return [Path(path).name for path in trained_on] == [DEMO_DATA]
+    return _names_demo_data(trained_on)
+
+
+def _names_demo_data(paths: Sequence[str]) -> bool:
+    return [Path(path).name for path in paths] == [DEMO_DATA]
 
 
 @contextmanager
 def with_demo_data(settings: PretrainSettings) -> Iterator[PretrainSettings]:
     from megalm.data.builtin_corpus import END_OF_DOCUMENT, write_bytes
 
-    with tempfile.TemporaryDirectory(prefix="megalm-demo-") as folder:
+    with tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX) as folder:
         prefix = write_bytes(Path(folder, DEMO_DATA))
         yield with_flags_set(settings, data_path=(str(prefix),), eod_token=str(END_OF_DOCUMENT))

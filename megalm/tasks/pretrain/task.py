@@ -6,7 +6,7 @@ from megalm.data.example import Example
 from megalm.data.pretraining.corpus import EvalSet
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tasks.pretrain.data import open_corpus
-from megalm.training.objective import Metrics, NextToken, Sums
+from megalm.training.objective import Metrics, NextToken, Sums, with_source
 from megalm.training.run import Run
 from megalm.training.start import State
 from megalm.training.task import Split, Task
@@ -16,13 +16,18 @@ class Pretrain(Task[PretrainSettings]):
     batch_unit = "samples of"
 
     def __init__(self, run: Run[PretrainSettings], state: State | None) -> None:
-        bands = run.settings.evaluation.loss_by_position
-        super().__init__(run, state, NextToken(run.seq_length, bands, run.settings.next_token.z_loss_coeff))
+        settings = run.settings
         self.corpus = open_corpus(run, state)
+        sources = self.corpus.source_names() if settings.source_reports.log_loss_by_source else []
+        bands = settings.evaluation.loss_by_position
+        super().__init__(run, state, NextToken(run.seq_length, bands, settings.next_token.z_loss_coeff, sources))
         self.packed = run.settings.masks.prefix_lm or run.settings.masks.reset_attention_mask
 
     def examples(self, samples: Sequence[int]) -> list[Example]:
-        return self.corpus.train(samples)
+        examples = self.corpus.train(samples)
+        if self.settings.source_reports.log_loss_by_source:
+            return list(map(with_source, examples, self.corpus.source_numbers(samples)))
+        return examples
 
     def evaluation_sets(self, split: Split) -> Sequence[EvalSet]:
         return self.corpus.evaluation(split)

@@ -16,7 +16,7 @@ class ScoreConfig:
     """Scoring."""
 
     init_from: str = flag(help="a reward model or rater: a Hugging Face folder or hub name, or a checkpoint")
-    lora_base: str | None = flag(None, LORA_BASE_HELP, path=True)
+    lora_base: str | None = flag(None, LORA_BASE_HELP, path=True, checkpoint=True)
     input: tuple[str, ...] = flag(help=INPUT_HELP)
     output: str = flag(help="the JSON Lines file to write: each row, with its scores and its length")
     text_field: str | None = flag(None, "the column of documents (default: messages, prompt and completion, or text)")

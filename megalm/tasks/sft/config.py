@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from megalm.config.flags import flag, flag_name, non_default
-from megalm.config.settings import NextTokenFlags
+from megalm.config.settings import NextTokenFlags, SourceReportFlags
 from megalm.errors import UserError
 from megalm.tasks.finetune.config import FinetuneSettings, SampleFlags, check_evaluated
 
@@ -26,9 +26,12 @@ class SftFlags:
 class SftSettings(FinetuneSettings):
     sft: SftFlags = field(default_factory=SftFlags)
     next_token: NextTokenFlags = field(default_factory=NextTokenFlags)
+    source_reports: SourceReportFlags = field(default_factory=SourceReportFlags)
     samples: SampleFlags = field(default_factory=SampleFlags)
 
     def __post_init__(self) -> None:
+        if self.source_reports.log_loss_by_source and not any(weight for weight, _ in self.data.weighted_sources()):
+            raise UserError("--log-loss-by-source needs a blend. Give a weight before each path of --train-data.")
         if self.sft.eval_new_tokens:
             check_evaluated(self, ["eval_new_tokens"])
         elif unused := non_default(self.samples) + (["prompt_column"] if self.sft.prompt_column else []):

@@ -1,8 +1,11 @@
 """Supervised fine-tuning: next-token prediction on the scored part of each example."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from megalm.data.example import Example
+from megalm.data.pretraining.corpus import short_names
 from megalm.data.rows.dataset import Arrays
 from megalm.errors import UserError
 from megalm.inference.completions import completion_text, evaluate_generation
@@ -12,7 +15,7 @@ from megalm.tasks.finetune.data import RowData
 from megalm.tasks.finetune.task import Finetune
 from megalm.tasks.sft.config import SftSettings
 from megalm.tokenizer.load import Tokenizer
-from megalm.training.objective import Metrics, NextToken
+from megalm.training.objective import Metrics, NextToken, with_source
 from megalm.training.run import Run
 from megalm.training.start import State
 from megalm.training.task import Split
@@ -22,7 +25,10 @@ BATCH_SIZE = 32  # Prompts that each DP rank generates answers for at once.
 
 class SFT(Finetune[SftSettings, Tokenizer | None]):
     def __init__(self, run: Run[SftSettings, RowData[Tokenizer | None]], state: State | None) -> None:
-        super().__init__(run, state, NextToken(run.seq_length, z_loss_coeff=run.settings.next_token.z_loss_coeff))
+        settings = run.settings
+        by_source = settings.source_reports.log_loss_by_source
+        sources = short_names([path for _, path in settings.data.weighted_sources()]) if by_source else []
+        super().__init__(run, state, NextToken(run.seq_length, None, settings.next_token.z_loss_coeff, sources))
         rows = self.rows_to_complete() if run.settings.sft.eval_new_tokens else []
         texts = (np.split(arrays["tokens"], arrays["asked"]) for _, arrays in rows)
         self.exchanges = [(prompt, answer) for prompt, answer in texts if len(prompt) and len(answer)]
@@ -34,6 +40,12 @@ class SFT(Finetune[SftSettings, Tokenizer | None]):
         weights = arrays["scored"][1:].astype(np.float32)
         offsets = np.array([0, len(weights)])
         return Example(tokens[:-1], tokens[1:], weights, np.arange(len(weights)), offsets, np.zeros(1, np.int64))
+
+    def examples(self, samples: Sequence[int]) -> list[Example]:
+        if not self.settings.source_reports.log_loss_by_source:
+            return super().examples(samples)
+        files = [part.rows.path for part in self.data.train_parts]
+        return [with_source(self.example_of(row), files.index(row.rows.path)) for row in self.locate(samples)]
 
     def evaluate(self, split: Split, step: int) -> Metrics:
         """With --eval-new-tokens, also generates each row's last answer and compares it with the row's own."""

@@ -10,7 +10,7 @@ from megalm.checkpoint.run_folder import saves_in
 from megalm.checkpoint.save import Checkpointer
 from megalm.checkpoint.source import ModelSource
 from megalm.config.data import MaskFlags
-from megalm.config.flags import flag_name, flag_values
+from megalm.config.flags import flag_name, flag_values, shown_value
 from megalm.config.settings import NextTokenFlags
 from megalm.distributed.host import on_rank_zero
 from megalm.distributed.mesh import Group
@@ -68,6 +68,8 @@ def _save(trainer: Trainer, checkpointer: Checkpointer) -> None:
             "dtype": str(task.model.dtype).removeprefix("torch."),
             "vocabulary": {name: vars(run.vocabulary)[name] for name in ("size", "eod", "fingerprint", "bos")},
             "settings": flag_values(run.settings),
+            "automatic": run.automatic,
+            "monitor": trainer.monitor.stored(),
         }
         state |= {optimizer_step_key(name): model.backend.optimizer_step() for name, model in task.other_models.items()}
         others = {name: (model.stored_shards(), model.config) for name, model in task.other_models.items()}
@@ -112,13 +114,6 @@ def changed_settings(run: Run, state: State) -> list[str]:
         "overwrite"
     }
     now = {name: value for name, value in flag_values(settings).items() if name in watched}
-    pairs = {name: (_shown(state["settings"].get(name, value)), _shown(value)) for name, value in now.items()}
+    stored = now | state["settings"]
+    pairs = {name: (shown_value(name, stored[name]), shown_value(name, now[name])) for name in now}
     return [f"{flag_name(name)} {old} -> {new}" for name, (old, new) in pairs.items() if old != new]
-
-
-def _shown(value: object) -> str:
-    if isinstance(value, list | tuple):
-        return " ".join(map(str, value)) or "unset"
-    if isinstance(value, bool):
-        return str(value).lower()
-    return "unset" if value is None else str(value)
