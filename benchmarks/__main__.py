@@ -28,6 +28,8 @@ NAMES = (
     "generate",
     "ppo",
     "grpo",
+    "evaluate",
+    "diagnostics",
     "plan",
 )
 

@@ -8,10 +8,9 @@ from pathlib import Path
 from benchmarks.plan_probe import probe, run_of
 from megalm.cli.parser import parse
 from megalm.cli.plan import given_values
-from megalm.config.flags import with_flags_set
+from megalm.config.flags import with_flags_set, words_of
 from megalm.launch.devices import Devices
 from megalm.launch.start import launch
-from megalm.plan.advice import words_of
 from megalm.plan.candidate import Problem
 from megalm.plan.config import PlanSettings
 from megalm.plan.problem import find_machine, find_model

@@ -22,7 +22,8 @@ OPENING = """# Flags
 
 - Hyphens and underscores are the same, every switch has a `--no-` form, and the last repeat wins.
 - Abbreviations and unknown flags are errors.
-- `--config FILE` reads YAML with the flags' names as keys. Flags override it.
+- `--config FILE` reads YAML with the flags' names as keys, or for training [a run's settings](branching.md). Flags
+  override it, and `--unset KEY ...` returns its keys to their defaults.
 """
 NOTED_DEFAULT = re.compile(r"\s*\(default: ([^()]*)\)$")
 PLACEHOLDERS = {int: "N", float: "X", str: "TEXT"}

@@ -19,6 +19,7 @@ from megalm.cli.demo.rlhf import make_rows
 from megalm.cli.main import main as run_command
 
 ROWS = 200
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 STEPS = "--train-iters 4 --global-batch-size 8 --lr 1e-4"
 PREPARATION = (
     "train-tokenizer --input text.jsonl --vocab-size 400 --output tokenizer",
@@ -32,18 +33,21 @@ TRAINING = {
     "reward": "--init-from sft --train-data pairs.jsonl",
     "rater": "--init-from pretrain --train-data judged.jsonl --label-field quality",
     "dpo": "--init-from sft --train-data pairs.jsonl --loss-type sigmoid sft",
+    "custom": f"--task {shlex.quote(str(EXAMPLES))}/simpo.py:SimPO --init-from sft --train-data pairs.jsonl",
     "ppo": "--init-from sft --reward-model reward --train-data prompts.jsonl --max-new-tokens 8",
     "grpo": "--init-from sft --reward-model reward --train-data prompts.jsonl --max-new-tokens 8 --kl-coef 0.04",
 }
 INFERENCE = {
     "generate": "--init-from sft --input prompts.jsonl --max-new-tokens 8",
+    "eval": "--init-from sft --eval-choices quiz.jsonl",
     "chat": "--init-from sft --chat-template chatml --seq-length 512 --max-new-tokens 20",
     "score": "--init-from rater --input text.jsonl",
 }
-# Some of the tasks again, as VARIANT-TASK: on a sparse model, and with LoRA.
+# Some of the tasks again, as VARIANT-TASK: on a sparse model, with the diagnostics, and with LoRA.
 VARIANTS = {
     "sparse-sft": "--num-experts 8 --moe-aux-loss-coeff 0.01 --optimizer muon",
     "sparse-generate": "--init-from sparse-sft",
+    "diagnosed-pretrain": "--log-layer-norms --log-loss-by-source --skip-grad-norm-ratio 5 --skip-grad-norm-window 3",
     "lora-sft": "--lora-rank 8 --lora-dropout 0.1 --add-special-tokens <new>",
     "lora-generate": "--init-from lora-sft",
 }
@@ -54,6 +58,7 @@ def write_inputs() -> None:
     files = {name: rows[:ROWS] for name, rows in make_rows(seed=0).items()}
     judgment = [[0.5, 0.9], [0.1, 0.5]]
     files["judged"] = [{"texts": [row["rejected"], row["chosen"]], "quality": judgment} for row in files["pairs"]]
+    files["quiz"] = [row | {"choices": [row["rejected"], row["chosen"]], "answer": 1} for row in files["pairs"]]
     for name, rows in files.items():
         write_rows(Path(f"{name}.jsonl"), rows)
     for command in PREPARATION:

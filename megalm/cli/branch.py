@@ -19,7 +19,15 @@ from megalm.training.run import Run
 from megalm.training.stored_config import Values, checkpoint_settings
 
 # The flags that say where one run writes. Another run must not write there too.
-OUTPUT_PATHS = ("metrics_file", "tensorboard_dir", "samples_dir", "export_to", "export_links", "profile_dir", "stop_file")
+OUTPUT_PATHS = (
+    "metrics_file",
+    "tensorboard_dir",
+    "samples_dir",
+    "export_to",
+    "export_links",
+    "profile_dir",
+    "stop_file",
+)
 OUTPUT_NAMES = ("wandb_exp_name", "push_to_hub", "hub_public")
 DATA_FLAGS = ("data_path", "train_data_path", "split", "train_data", "eval_share", "seed", "seq_length")
 # Flags that apply to one start of a run, and are not missed in the next.
@@ -62,13 +70,13 @@ def inherited_flags(folder: Path, stored: Values, typed: Mapping[str, Any], name
     return values | {"save": save}
 
 
-def with_kept_flags(given: Values, kept: Collection[str]) -> Values:
+def with_kept_split(given: Values) -> Values:
     """Adds the split of the checkpoint that the command resumes from, so that its validation data stays held out."""
     folders = (Path(given[name]) for name in ("save", "load") if given.get(name))
     source = next(filter(None, map(peek, folders)), None)
     stored = source.state["settings"] if source and source.state else {}
     divides = {"split": given.get("data_path"), "eval_share": given.get("train_data")}
-    return {name: stored[name] for name in kept if divides[name] and stored.get(name) is not None} | given
+    return {name: stored[name] for name in divides if divides[name] and stored.get(name) is not None} | given
 
 
 def resume_warnings(run: Run, given: Collection[str]) -> list[str]:

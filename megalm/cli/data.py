@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from megalm.config.data import DataFlags, MaskFlags, check_data
-from megalm.config.flags import flag
+from megalm.config.flags import flag, flag_name, flag_values, non_default
 from megalm.config.settings import TokenizerFlags
 from megalm.data.example import Example
 from megalm.data.preprocess import merge, pipeline
@@ -110,7 +110,9 @@ class InspectFlags:
 
     masks: MaskFlags
     tokenizer: TokenizerFlags
-    path: tuple[str, ...] = flag(help="data sets, as for --data-path; each is reported apart", positional=True)
+    path: tuple[str, ...] = flag((), "data sets, as for --data-path; each is reported apart", positional=True)
+    load: str | None = flag(None, "in place of PATH: a run's folder, whose --step to show", path=True, checkpoint=True)
+    step: int | None = flag(None, "with --load, show every sample of this step, counted from 1", least=1)
     sample: int = flag(0, "number of the sample to show, in shuffled order", least=0)
     seq_length: int | None = flag(None, f"tokens in the shown sample (default: up to {SHOWN_LENGTH})", least=1)
     seed: int = flag(1234, "seed of the sample order and of the prefix length")
@@ -118,7 +120,11 @@ class InspectFlags:
 
 
 def inspect(flags: InspectFlags) -> None:
-    """Counts and checks tokenized data, and shows a sample as training would see it."""
+    """Counts and checks tokenized data, and shows a sample as training would see it, or all those of a run's step."""
+    if flags.load or flags.step:
+        return _inspect_step(flags)
+    if not flags.path:
+        raise UserError("PATH is required, or else --load RUN with --step N.")
     check_data(DataFlags(), flags.masks)
     for path in flags.path:
         data = DataFlags(train_data_path=(path,), data_cache_path=flags.data_cache_path)
@@ -139,6 +145,18 @@ def inspect(flags: InspectFlags) -> None:
         scored = np.count_nonzero(example.weights)
         print(f"  sample {flags.sample}: {len(example.tokens):,} positions, {scored:,} scored{hint}")
         print(*(f"    {line}" for line in _sample(example, tokenizer)), sep="\n")
+
+
+def _inspect_step(flags: InspectFlags) -> None:
+    if not (flags.load and flags.step):
+        raise UserError("--load and --step go together: a run's folder, and the step to show.")
+    overrides = {name: flag_values(flags)[name] for name in non_default(flags) if name not in ("load", "step")}
+    if unused := [name for name in overrides if name != "data_cache_path" and name not in vars(flags.tokenizer)]:
+        shown = "PATH" if unused[0] == "path" else flag_name(unused[0])
+        raise UserError(f"with --load, the run's settings decide the samples. Drop {shown}.")
+    from megalm.cli.inspect_step import inspect_step
+
+    inspect_step(flags.load, flags.step, overrides)
 
 
 def _counts(source: DataSource, census: Census, flags: InspectFlags) -> Iterator[str]:

@@ -57,7 +57,7 @@ def main(words: Sequence[str]) -> None:
     shard_bytes = _parse_size(flags.max_shard_size)
     names, out = _models(flags), Path(flags.to_hf).expanduser()
     from megalm.checkpoint.average import averaged
-    from megalm.checkpoint.hf.export import check_destination, export, export_adapter
+    from megalm.checkpoint.hf.export import check_destination, check_keeps_base, export, export_adapter
     from megalm.checkpoint.load import open_model
     from megalm.checkpoint.lora import merged
     from megalm.tokenizer.export import export_warnings
@@ -66,6 +66,8 @@ def main(words: Sequence[str]) -> None:
         check_destination(out, Path(name).expanduser(), flags.overwrite)
     notices: list[str] = []
     sources = [_open(name, flags, notices) for name in names]
+    for each in sources:
+        check_keeps_base(out, each.config, "--to-hf")
     source = averaged(list(map(merged, sources))) if len(sources) > 1 else sources[0]
     dtype = flags.dtype or ("float32" if flags.adapter else source.dtype)
     config = replace(source.config, lora=None)
@@ -94,7 +96,9 @@ def _models(flags: ExportFlags) -> Sequence[str]:
     folder = Path(flags.load[0]).expanduser()
     saves = saves_in(folder) if folder.is_dir() else []
     if len(saves) < flags.average_last:
-        raise UserError(f"--average-last {flags.average_last} needs that many checkpoints, and {folder} has {len(saves)}.")
+        raise UserError(
+            f"--average-last {flags.average_last} needs that many checkpoints, and {folder} has {len(saves)}."
+        )
     return [str(path) for _, path in reversed(saves[: flags.average_last])]
 
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pkgutil import resolve_name
 from typing import Literal, NamedTuple, NoReturn
 
+from megalm import __version__
 from megalm.errors import UserError
 
 
@@ -32,6 +33,8 @@ COMMANDS = {
     "dpo": Command("megalm.tasks.dpo", "train a policy on preferences, with no reward model", "training"),
     "ppo": Command("megalm.tasks.rl.ppo", "train a policy against a reward, with a value model", "training"),
     "grpo": Command("megalm.tasks.rl.grpo", "train a policy against a reward, on groups of completions", "training"),
+    "custom": Command("megalm.tasks.custom", "train on a task of your own, from a Python file", "training"),
+    "eval": Command("megalm.tasks.evaluate", "score a model on benchmarks", "inference"),
     "generate": Command("megalm.tasks.generate", "sample text from a model", "inference"),
     "chat": Command("megalm.tasks.chat", "talk to a model in the terminal", "inference"),
     "score": Command("megalm.tasks.score", "run a reward model or rater over a corpus", "inference"),
@@ -41,12 +44,12 @@ COMMANDS = {
     "requeue": Command("megalm.cli.requeue", "in an sbatch file: run a command, and requeue it at time-out", "raw"),
     "preprocess": Command("megalm.cli.data:preprocess", "tokenize text into .bin/.idx"),
     "train-tokenizer": Command("megalm.cli.data:train_tokenizer", "train a tokenizer on text"),
-    "data inspect": Command("megalm.cli.data:inspect", "count a data set and show a sample"),
+    "data inspect": Command("megalm.cli.data:inspect", "count a data set and show a sample, or a run's step"),
     "data merge": Command("megalm.cli.data:merge_datasets", "join .bin/.idx data sets"),
     "data select": Command("megalm.cli.data:select_documents", "sample documents by a score"),
     "export": Command("megalm.cli.export", "write a checkpoint as a Hugging Face folder", "raw"),
     "schedule": Command("megalm.cli.schedule:main", "draw a pipeline schedule and its bubble"),
-    "plot": Command("megalm.cli.plot:main", "plot a metrics file"),
+    "plot": Command("megalm.cli.plot:main", "plot runs' metrics"),
     "demo": Command("megalm.cli.demo.pretrain:main", "train a tokenizer and a small Llama on Python's own text"),
     "demo-rlhf": Command("megalm.cli.demo.rlhf:main", "run SFT, reward training and PPO on a small model"),
 }
@@ -104,8 +107,11 @@ def dispatch(words: list[str]) -> int:
     for name in COMMANDS:
         if words[: len(name.split())] == name.split():
             return _run_command(name, words[len(name.split()) :])
+    if words == ["--version"]:
+        print(f"megalm {__version__}")
+        return 0
     if not words or words[-1] in ("-h", "--help"):
-        print("usage: megalm COMMAND [FLAGS]\n")
+        print("usage: megalm COMMAND [FLAGS], or megalm --version\n")
         print("\n".join(f"  {name:18}{command.summary}" for name, command in COMMANDS.items()))
         return 0
     close = [name for name in COMMANDS if name.startswith(words[0])] or difflib.get_close_matches(words[0], COMMANDS)

@@ -8,6 +8,7 @@ from dataclasses import MISSING
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from megalm import __version__
 from megalm.config import megatron
 from megalm.config.deepspeed import read_entries
 from megalm.config.flags import Flag, build_settings, flag_name, flags_by_name, flags_of, with_padded_step
@@ -21,7 +22,6 @@ T = TypeVar("T")
 Advice = Mapping[str, str]  # For flags that other trainers have, what to use here.
 NO_ADVICE: Advice = {}
 NEGATIVE_NUMBER = re.compile(r"^-\.?\d[\d_.]*([eE][-+]?\d+)?$")
-KEPT_FROM_CHECKPOINT = ("split", "eval_share")  # A resume or a branch keeps these, unless they are given or unset.
 NUMBER_FIRST = re.compile(r"[\d_.]+\s")
 
 
@@ -35,10 +35,17 @@ def parse(settings: type[T], words: Sequence[str], command: str, about: str, rep
 
 
 def given_flags(
-    settings: type, words: Sequence[str], command: str, about: str, replaced: Advice = NO_ADVICE, as_text: bool = False
+    settings: type,
+    words: Sequence[str],
+    command: str,
+    about: str,
+    replaced: Advice = NO_ADVICE,
+    as_text: bool = False,
+    with_unset: bool = False,
 ) -> dict[str, Any]:
     """The flags that the words and their --config file give. With `as_text`, the words' values stay as typed.
 
+    With `with_unset`, the flags in --unset are among them, at their defaults.
     A training command also takes Megatron's flags, and names those that have no effect in one line.
     """
     ours = flags_by_name(settings)
@@ -61,8 +68,8 @@ def given_flags(
             values[name] = text if as_text else names[name].read(text)
     theirs = {name: values.pop(name) for name in list(values) if name not in ours}
     values, idle = megatron.translate(theirs, values, refusals) if trains and not as_text else (values, [])
-    if trains and not as_text:  # An unset flag counts as given, so that a resumed run does not inherit it.
-        values |= {name: None for name in unset if name in KEPT_FROM_CHECKPOINT}
+    if with_unset:
+        values = {name: ours[name].default for name in unset if name in ours} | values
     if refusals and values.get("deepspeed_config"):
         with refusals.collecting():
             read_entries(values["deepspeed_config"])
@@ -125,7 +132,7 @@ def _read_words(parser: Parser, words: Sequence[str], names: Mapping[str, Flag],
     # Megatron's flags are not listed in the help, and have no --no- form.
     listed = {name: flag for name, flag in names.items() if flag.group}
     negated = [f"no_{name}" for name, flag in listed.items() if flag.kind is bool]
-    known = spellings_of([*names, *negated, "config", "unset", "help", "local_rank"])
+    known = spellings_of([*names, *negated, "config", "unset", "version", "help", "local_rank"])
     kept = []
     skipping = False
     for word in words:
@@ -164,6 +171,7 @@ def _parser(settings: type, command: str, about: str, unlisted: Iterable[Flag]) 
     parser.add_argument("--config", metavar="FILE", help=config_help)
     unset_help = "return these keys of --config to their defaults"
     parser.add_argument("--unset", metavar="KEY", nargs="+", action="extend", help=unset_help)
+    parser.add_argument("--version", action="version", version=f"megalm {__version__}", help=argparse.SUPPRESS)
     parser.add_argument("--local-rank", help=argparse.SUPPRESS)
     groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(flag.group for flag in flags)}
     for flag in flags:

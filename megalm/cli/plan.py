@@ -9,7 +9,7 @@ from typing import Any
 from megalm.cli.main import COMMANDS
 from megalm.cli.parser import given_flags
 from megalm.cli.task import split_task, with_group
-from megalm.config.flags import build_settings, flags_of
+from megalm.config.flags import build_settings, flags_of, with_flags_set
 from megalm.config.megatron import REPLACED
 from megalm.errors import UserError
 from megalm.plan.config import PlanFlags, PlanSettings
@@ -17,7 +17,7 @@ from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tasks.pretrain.demo import DEMO_FLAGS, is_demo
 
 ABOUT = (
-    "Estimates the memory and step time of every layout, and prints the fastest that fit and the command to run. "
+    "Estimates the memory and step time of every layout, and prints the best that fit and the command to run. "
     "It takes pretrain's flags; `megalm plan sft`, `dpo`, `ppo` and `grpo` take those commands' flags. The flags that "
     "you give stay fixed. It reads no weights and needs no data."
 )
@@ -35,6 +35,7 @@ def main(words: Sequence[str]) -> int:
     from megalm.plan.problem import find_machine, find_model, with_deepspeed_file
     from megalm.plan.search import best_plans
     from megalm.plan.tasks import with_task
+    from megalm.tasks.pretrain.data import with_token_budget
 
     given = _flags_of(kind, given)
     if settings.training.print_config:
@@ -47,6 +48,8 @@ def main(words: Sequence[str]) -> int:
     config, seq_length, notices = find_model(settings, import_module(f"{COMMANDS[task].module}.data").RECIPE)
     if task not in ("pretrain", "sft") and not (settings.start.init_from or settings.saving.load):
         notices.append(f"note: to run, `megalm {task}` also needs --init-from.")
+    if isinstance(settings, PretrainSettings) and settings.budget.train_tokens:
+        settings = with_token_budget(with_flags_set(settings, seq_length=seq_length), None)
     machine, gpus = find_machine(flags, settings.training)
     problem = with_task(Problem(settings, frozenset({*given, *from_file}), config, seq_length, machine), task)
     plans = best_plans(problem, gpus, flags.top)

@@ -5,7 +5,7 @@ from dataclasses import field, make_dataclass
 from importlib import import_module
 from typing import Any
 
-from megalm.cli.parser import KEPT_FROM_CHECKPOINT, given_flags, parse
+from megalm.cli.parser import given_flags, parse
 from megalm.config import megatron
 from megalm.config.flags import build_settings, flag_values, shortened
 from megalm.config.settings import Settings
@@ -18,7 +18,7 @@ from megalm.tasks.pretrain.demo import DEMO_FLAGS, DEMO_NOTICE, DEMO_STEPS, is_d
 
 def training_flags(name: str, package: str, words: Sequence[str], as_text: bool = False) -> dict[str, Any]:
     config = import_module(f"{package}.config")
-    return given_flags(config.SETTINGS, words, name, config.ABOUT, megatron.REPLACED, as_text)
+    return given_flags(config.SETTINGS, words, name, config.ABOUT, megatron.REPLACED, as_text, with_unset=not as_text)
 
 
 def training_settings(name: str, package: str, words: Sequence[str]) -> tuple[Settings, bool]:
@@ -28,9 +28,9 @@ def training_settings(name: str, package: str, words: Sequence[str]) -> tuple[Se
 
 def _settings_from(package: str, given: dict[str, Any], words: Sequence[str]) -> tuple[Settings, bool]:
     if given.get("save") or given.get("load"):
-        from megalm.cli.branch import with_kept_flags
+        from megalm.cli.branch import with_kept_split
 
-        given = with_kept_flags(given, KEPT_FROM_CHECKPOINT)
+        given = with_kept_split(given)
     settings: Settings = build_settings(import_module(f"{package}.config").SETTINGS, given)
     if not (isinstance(settings, PretrainSettings) and is_demo(settings, words)):
         return settings, False

@@ -24,8 +24,10 @@ from megalm.launch.memory import check_host_memory, memory_advice
 from megalm.launch.start import fail_together, launch
 from megalm.models.spec import balanced_layers, model_spec, parameter_count, trained_parameter_count
 from megalm.optim.optimizers import state_elements
+from megalm.plugins.caller import metrics_file_for_caller
+from megalm.plugins.load import check_exists
 from megalm.training.finished import finished_message, is_finished, result_is_intact
-from megalm.training.run import DataT, Recipe, Run, SettingsT
+from megalm.training.run import CallbackSpec, DataT, Recipe, Run, SettingsT
 from megalm.training.start import find_start
 
 if TYPE_CHECKING:
@@ -81,6 +83,8 @@ def start(run: Run, task: str, demo: bool = False) -> int:
     run, devices = fail_together(_choose_devices, run, demo)
     if devices.kind == "cuda":
         run = run.with_flags(micro_batch_size=run.gpu_micro_batch_size)
+    run = fail_together(with_additions, run)
+    run = run.with_flags(metrics_file=metrics_file_for_caller(run.settings.reports.metrics_file))
     finished = is_finished(run)
     shared = launcher_world() is not None  # A launcher's ranks verify the last checkpoint together.
     if finished and not shared and result_is_intact(run):
@@ -91,6 +95,21 @@ def start(run: Run, task: str, demo: bool = False) -> int:
             return status
     _push_if_finished(run)
     return 0
+
+
+def with_additions(run: Run[SettingsT, DataT]) -> Run[SettingsT, DataT]:
+    """Adds the benchmarks and the user's callbacks, and checks that the user's code can be found."""
+    if function := flag_values(run.settings).get("loss_function"):
+        check_exists("--loss-function", function)
+    for name in run.settings.training.callbacks:
+        check_exists("--callbacks", name)
+    if run.settings.training.callbacks:
+        run = replace(run, callbacks=(CallbackSpec("megalm.tasks.custom.callbacks:UserCallbacks", ()),))
+    if run.settings.benchmarks.given:
+        from megalm.tasks.evaluate.data import with_benchmarks
+
+        run = with_benchmarks(run)
+    return run
 
 
 def launch_run(run: Run, entry: str, demo: bool = False, flags: Mapping[str, Any] = {}) -> int:

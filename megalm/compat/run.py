@@ -15,10 +15,10 @@ from typing import NoReturn
 from megalm.checkpoint.hf.publish import linked_files
 from megalm.checkpoint.lock import RESTART_COUNTS, Lease
 from megalm.cli import main as cli
-from megalm.cli.parser import as_yaml, parse
-from megalm.compat.table import Call, Program, Values, read, words_of
+from megalm.cli.parser import parse
+from megalm.compat.table import Call, Program, Values, read
 from megalm.config.deepspeed import apply_deepspeed_config
-from megalm.config.flags import flag_name, with_flags_set
+from megalm.config.flags import as_yaml, flag_name, flag_values, words_of
 from megalm.config.settings import Settings
 from megalm.distributed.environ import temporary_environ
 from megalm.errors import UserError
@@ -180,7 +180,7 @@ def _translate_and_run(program: Program, words: Sequence[str]) -> int:
     # The model would have to be downloaded, or is an earlier stage's that has yet to run.
     settings = fail_together(settings_of, call, values)
     if first:
-        print(as_yaml(with_flags_set(settings, print_config=None)), end="")
+        print(as_yaml(flag_values(settings) | {"print_config": None}), end="")
     return 0
 
 

@@ -11,9 +11,9 @@ from megalm.cli.parser import parse
 from megalm.compat import trainer
 from megalm.compat.run import NEVER, run, start_afresh
 from megalm.compat.splits import Splits, split_in, splits_of
-from megalm.compat.table import Call, Option, Program, Values, words_of
+from megalm.compat.table import Call, Option, Program, Values
 from megalm.config.data import DataFlags, ReadFlags
-from megalm.config.flags import build_settings
+from megalm.config.flags import build_settings, words_of
 from megalm.config.settings import TokenizerFlags
 from megalm.data.cache import load_or_build, open_cache
 from megalm.data.preprocess.config import PreprocessConfig

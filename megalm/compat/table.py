@@ -7,7 +7,7 @@ from typing import Any
 
 from megalm.cli.main import COMMANDS
 from megalm.config import megatron
-from megalm.config.flags import BOOLEANS, Flag, flag_name, flags_by_name
+from megalm.config.flags import BOOLEANS, Flag, flags_by_name
 from megalm.config.refusals import Refusals, spellings_of
 from megalm.errors import UserError
 
@@ -105,17 +105,6 @@ def read(program: Program, words: Sequence[str]) -> Call:
     call.native, call.idle = megatron.translate(megatron_values, call.native, refusals)
     refusals.raise_any()
     return call
-
-
-def words_of(values: Values) -> list[str]:
-    """The values as the arguments of a megalm command."""
-    words: list[str] = []
-    for name, value in values.items():
-        if isinstance(value, bool):
-            words.append(flag_name(name if value else f"no_{name}"))
-        else:
-            words += [flag_name(name), *map(str, value)] if isinstance(value, tuple) else [f"{flag_name(name)}={value}"]
-    return words
 
 
 def _snake(name: str) -> str:

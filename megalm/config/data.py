@@ -24,9 +24,16 @@ class DataFlags:
         "or a folder or glob of prefixes; without weights, they are blended by token count",
     )
     train_data_path: tuple[str, ...] = flag((), "like --data-path, but used only for training, with no --split")
-    valid_data_path: tuple[str, ...] = flag((), "validation data, in the form of --data-path; needs --train-data-path")
-    test_data_path: tuple[str, ...] = flag((), "test data, in the form of --data-path; needs --train-data-path")
+    valid_data_path: tuple[str, ...] = flag(
+        (), "validation data, in the form of --data-path; beside --split, it is reported apart"
+    )
+    test_data_path: tuple[str, ...] = flag(
+        (), "test data, in the form of --data-path; beside --split, it is reported apart"
+    )
     split: str | None = flag(None, f"train, validation and test shares of --data-path (default: {DEFAULT_SPLIT})")
+    eval_iters_per_source: int | None = flag(
+        None, "global batches of each source in an evaluation (default: an equal part of --eval-iters)", least=1
+    )
     seq_length: int | None = flag(None, "sequence length: the tokens in a sample", least=1)
     data_cache_path: str | None = flag(None, "folder for indices and unpacked shards (default: ~/.cache/megalm/data)")
     allow_data_change: bool = flag(False, "resume even if the data, blend, split, seed or sequence length changed")
@@ -55,18 +62,18 @@ class MaskFlags:
 def check_data(data: DataFlags, masks: MaskFlags) -> None:
     """Rejects data and mask flags that conflict or would have no effect. Opens no files."""
     separate = [f"{split}_data_path" for split in SPLITS if getattr(data, f"{split}_data_path")]
-    if data.data_path and separate:
-        raise UserError(
-            f"--data-path is divided by --split, so it cannot go with {flag_name(separate[0])}. "
-            "Use --data-path alone, or --train-data-path in its place."
-        )
-    if separate and not data.train_data_path:
-        raise UserError(f"{flag_name(separate[0])} needs --train-data-path.")
-    if separate and data.split is not None:
+    if data.data_path and data.train_data_path:
+        raise UserError("--data-path is divided by --split, so it cannot go with --train-data-path. Give one of them.")
+    if separate and not (data.data_path or data.train_data_path):
+        raise UserError(f"{flag_name(separate[0])} needs --train-data-path or --data-path.")
+    if data.train_data_path and data.split is not None:
         raise UserError("--split divides only --data-path. Leave it out, or use --data-path for --train-data-path.")
     for name in ("data_path", *separate):
         weighted_paths(getattr(data, name), flag_name(name))
-    split_shares(data)
+    for name, share in zip(SPLITS, split_shares(data), strict=True):
+        paths = weighted_paths(getattr(data, f"{name}_data_path"), "")
+        if data.data_path and share and any(weight is not None for weight, _ in paths):
+            raise UserError(f"beside --split, --{name}-data-path is reported apart and not blended. Drop its weights.")
     for name in ("loss_on_targets_only", "reweight_loss_based_on_position_frequency"):
         if getattr(masks, name) and not masks.prefix_lm:
             raise UserError(f"{flag_name(name)} is for a prefix. Add --prefix-lm, or leave it out.")

@@ -65,7 +65,9 @@ class Flag:
             return self._read_one(entry, name)
         words = entry if isinstance(entry, list | tuple) else [entry]
         if self.name in RANGE_FLAGS:
-            return tuple(number for word in " ".join(map(str, words)).split() for number in self._read_range(word, name))
+            return tuple(
+                number for word in " ".join(map(str, words)).split() for number in self._read_range(word, name)
+            )
         return tuple(self._read_one(word, name) for word in words)
 
     def _read_range(self, word: str, name: str) -> range:
@@ -129,6 +131,19 @@ def shown_value(name: str, value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return "unset" if value is None else str(value)
+
+
+def words_of(values: Mapping[str, Any]) -> list[str]:
+    """The command line that gives these flags' values."""
+    words = []
+    for name, value in values.items():
+        if isinstance(value, bool):
+            words.append(flag_name(name if value else f"no_{name}"))
+        elif isinstance(value, tuple):
+            words += [flag_name(name), *map(str, value)] if value else []
+        else:
+            words += [f"{flag_name(name)}={value}"] if str(value).startswith("-") else [flag_name(name), str(value)]
+    return words
 
 
 def as_yaml(values: Mapping[str, Any]) -> str:

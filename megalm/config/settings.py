@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from megalm.config.benchmarks import BenchmarkFlags
 from megalm.config.experts import BalanceFlags
 from megalm.config.flags import flag
 from megalm.config.lora import LORA_BASE_HELP
@@ -88,10 +89,15 @@ class StartFlags:
     """Start from."""
 
     init_from: str | None = flag(
-        None, "take architecture and weights from this Hugging Face folder, hub name or checkpoint", path=True, checkpoint=True
+        None,
+        "take architecture and weights from this Hugging Face folder, hub name or checkpoint",
+        path=True,
+        checkpoint=True,
     )
     init_optimizer: bool = flag(False, "also load the optimizer state of --init-from; the run starts at step 0")
-    model_config: str | None = flag(None, "like --init-from, but randomly initialise the weights", path=True, checkpoint=True)
+    model_config: str | None = flag(
+        None, "like --init-from, but randomly initialise the weights", path=True, checkpoint=True
+    )
     lora_base: str | None = flag(None, LORA_BASE_HELP, path=True, checkpoint=True)
 
 
@@ -108,7 +114,9 @@ class RunFlags:
     rampup_batch_size: tuple[int, ...] = flag(
         (), "START INCREMENT SAMPLES: grow the global batch from START, by INCREMENT, over SAMPLES", least=1
     )
-    train_iters: int | None = flag(None, "optimizer steps to train for", least=1, rivals=("train_samples", "train_tokens"))
+    train_iters: int | None = flag(
+        None, "optimizer steps to train for", least=1, rivals=("train_samples", "train_tokens")
+    )
     train_samples: int | None = flag(None, "samples to train on", least=1, rivals=("train_iters", "train_tokens"))
     eval_interval: int = flag(1000, "steps between evaluations; there is also one at the end", least=1)
     eval_iters: int | None = flag(100, "global batches in an evaluation, capped at one epoch; 0 turns it off", least=0)
@@ -122,6 +130,7 @@ class RunFlags:
         (), "skip the batches of these steps, counted from 1, such as 17 120-125", least=1
     )
     overwrite: bool = flag(False, "replace another run's metrics or exported model")
+    callbacks: tuple[str, ...] = flag((), "FILE.py:NAME or MODULE:NAME ...: subclasses of megalm.Callback", code=True)
     print_config: bool = flag(False, "print the resolved settings as YAML, and exit")
 
     def uses_bf16(self, on_gpu: bool, gpu_has_bf16: bool) -> bool:
@@ -210,6 +219,13 @@ class NextTokenFlags:
     z_loss_coeff: float = flag(
         0.0, "weight of the z-loss, each token's squared log-sum-exp of the logits; 1e-4 is usual", least=0
     )
+    loss_function: str | None = flag(
+        None, "FILE.py:NAME or MODULE:NAME: train on f(log_probs, targets), a loss for each token", code=True
+    )
+
+    def __post_init__(self) -> None:
+        if self.loss_function and self.z_loss_coeff:
+            raise UserError("--loss-function replaces the cross entropy and its z-loss. Drop --z-loss-coeff.")
 
 
 @dataclass(frozen=True)
@@ -333,7 +349,9 @@ class SavingFlags:
     """Saving."""
 
     save: str | None = flag(None, "folder for checkpoints; a run resumes from its own there", path=True)
-    load: str | None = flag(None, "resume from this run's folder, or from one step's checkpoint", path=True, checkpoint=True)
+    load: str | None = flag(
+        None, "resume from this run's folder, or from one step's checkpoint", path=True, checkpoint=True
+    )
     save_interval: int | None = flag(None, "steps between checkpoints; one is also saved at the end", least=1)
     keep_last: int | None = flag(None, "delete all but the newest N checkpoints", least=1)
     keep_every: int | None = flag(None, "never delete a checkpoint whose step is a multiple of N", least=1)
@@ -356,3 +374,4 @@ class Settings:
     saving: SavingFlags = field(default_factory=SavingFlags)
     export: ExportFlags = field(default_factory=ExportFlags)
     reports: ReportFlags = field(default_factory=ReportFlags)
+    benchmarks: BenchmarkFlags = field(default_factory=BenchmarkFlags)

@@ -25,15 +25,19 @@ class Batch:
     segments: Segments
     # The task's own arrays, as in Example. A batch of padding alone has none.
     extras: Mapping[str, Tensor] = field(default_factory=dict)
-    lengths: Sequence[int] = ()  # Each example's tokens, on all CP ranks together. Any further tokens are padding.
+    examples: Sequence[Example] = ()  # Whole, and on the host.
+
+    @property
+    def lengths(self) -> list[int]:
+        """Each example's tokens, on all CP ranks together. Any further tokens are padding."""
+        return [len(example.tokens) for example in self.examples]
 
 
 def pack(examples: Sequence[Example], mesh: Mesh) -> Batch:
     """Pads to a multiple of TP x CP. With no examples the batch is all padding, so the rank still joins collectives."""
     real = examples
     multiple = mesh.tp.size * mesh.cp.size
-    lengths = [len(example.tokens) for example in examples]
-    length = sum(lengths)
+    length = sum(len(example.tokens) for example in examples)
     if length % multiple or not length:
         zeros = np.zeros(multiple - length % multiple, np.int64)
         padding = Example(zeros, zeros, zeros.astype(np.float32), zeros, np.array([0, len(zeros)]), zeros[:1])
@@ -56,7 +60,7 @@ def pack(examples: Sequence[Example], mesh: Mesh) -> Batch:
         **{name: to_device(array, mesh.device) for name, array in local.items()},
         segments=segments.to(mesh.device),
         extras={name: to_device(array, mesh.device) for name, array in extras},
-        lengths=lengths,
+        examples=real,
     )
 
 

@@ -45,16 +45,20 @@ def gather_rows(mesh: Mesh, results: Mapping[int, np.ndarray], count: int) -> li
     return [joined[start:stop] for start, stop in pairwise(offsets)]
 
 
-def forward_rows(model: Model, micro_batches: Sequence[Sequence[Example]], temperature: float = 1) -> list[np.ndarray]:
+def forward_rows(
+    model: Model, micro_batches: Sequence[Sequence[Example]], temperature: float = 1, greedy: bool = False
+) -> list[np.ndarray]:
     """Each example's fp32 outputs on the last pipeline stage, and zeros on the others. All ranks call this together.
 
     A language model gives the log-probability of each target that has a loss weight. A scalar head gives
     [positions, labels] at the example's `ends` marks, with no offset subtracted. A DP rank may have no examples.
+    With `greedy`, a language model gives two columns, the second of which is 1 for the likeliest token.
     """
     mesh, labels = model.mesh, model.config.num_labels
     examples = [example for group in micro_batches for example in group]
     offsets = np.cumsum([0, *(len(example.marks["ends"] if labels else example.tokens) for example in examples)])
-    outputs = torch.zeros((offsets[-1], labels) if labels else (offsets[-1],), dtype=torch.float32, device=mesh.device)
+    columns = (labels,) if labels else (2,) if greedy else ()
+    outputs = torch.zeros((offsets[-1], *columns), dtype=torch.float32, device=mesh.device)
     # Each output's index in `outputs` is packed with its example, so it follows the tokens when CP splits them.
     indices: Iterator[Any] = ({"output_index": np.arange(start, stop)} for start, stop in pairwise(offsets))
     field = "labels" if labels else "extras"
@@ -66,6 +70,8 @@ def forward_rows(model: Model, micro_batches: Sequence[Sequence[Example]], tempe
     def read_head(head: LMHead | ScalarHead, hidden: Tensor, batch: Batch) -> Tensor:
         if isinstance(head, ScalarHead):
             values = head.at_ends(hidden, batch.extras)
+        elif greedy:
+            values = head.log_probs_and_greedy(hidden, batch.scored, batch.targets)
         else:
             values = head.log_probs(hidden, batch.scored, batch.targets, temperature)
         if batch.extras:  # A micro-batch of padding alone has no outputs.

@@ -16,6 +16,7 @@ IN_BAR = ("loss", "grad_norm", "lr", "tokens_per_s")
 FIELDS: dict[str, Callable[[Any], str]] = {
     "loss": "loss {:.4f}".format,
     "loss_mean": "mean {:.4f}".format,
+    "custom_loss": "custom loss {:.4f}".format,
     "z_loss": "z-loss {:.2f}".format,
     "aux_loss": "aux loss {:.3f}".format,
     "expert_load_max": "fullest expert {:.2f}x".format,

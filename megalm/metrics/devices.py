@@ -18,6 +18,7 @@ class Gpu:
     source: str
     match: str | None = None
     bf16: bool = True
+    fitted: bool = False
 
     def peak_flops(self, fp32: bool) -> float:
         return 1e12 * (self.tflops32 if fp32 else self.tflops)

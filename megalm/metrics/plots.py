@@ -109,7 +109,7 @@ class LayerPanel(NamedTuple):
 def points(records: Sequence[Record], field: str) -> Points:
     """The field's values. An interval's maximum stands at the step that had it."""
     found = (record for record in records if isinstance(record.get(field), int | float))
-    return [(record.get(f"{field}_step", record["step"]), record[field]) for record in found]
+    return [(record.get(f"{field}_step") or record["step"], record[field]) for record in found]
 
 
 def panels_of(runs: Runs) -> list[CurvePanel | LayerPanel]:

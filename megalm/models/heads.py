@@ -21,6 +21,7 @@ from megalm_kernels.matmul import thin_linear
 # From the log-probabilities of a slice of the scored tokens, and that slice, to each token's scaled loss.
 TokenLoss = Callable[[Tensor, slice], Tensor]
 LossKernel = Callable[..., tuple[Tensor, Tensor]]
+EVALUATION_BLOCK_ROWS = 256
 
 
 def _loss_and_gradients(
@@ -161,8 +162,27 @@ class LMHead(nn.Module):
         # The surrogate has the loss's gradient, but not its value.
         return loss(-entropies, slice(None)).sum() + (surrogate - surrogate.detach()), -entropies
 
+    def log_probs_and_greedy(self, hidden: Tensor, scored: Tensor, targets: Tensor) -> Tensor:
+        """For evaluation, as fp32 [scored, 2]: each target's log-probability, and 1 if it is the likeliest token."""
+        hidden = copy_to_tp_region(hidden, self.mesh).index_select(0, scored)
+        targets = targets.index_select(0, scored)
+        # This rank's log-sum-exp, target logit, largest logit, and the id of that.
+        stats = hidden.new_zeros((len(hidden), 4), dtype=torch.float32)
+        stats[:, ::2] = -torch.inf
+        columns = self.vocab.columns(targets)
+        for start in range(0, len(hidden) if self.vocab.size else 0, EVALUATION_BLOCK_ROWS):
+            rows = slice(start, start + EVALUATION_BLOCK_ROWS)
+            logits = self.logits(hidden[rows])[:, : self.vocab.size].float()
+            largest, column = logits.max(1)
+            target = logits.gather(1, columns[rows, None].clamp(min=0))[:, 0] * (columns[rows] >= 0)
+            lse = logits.sub_(largest[:, None]).exp_().sum(1).log_() + largest
+            stats[rows] = torch.stack([lse, target, largest, (column + self.vocab.start).float()], 1)
+        lse, target, largest, ids = (self.vocab.gather(stats) if self.vocab.gather else stats[None]).unbind(2)
+        likeliest = ids.gather(0, largest.argmax(0, keepdim=True))[0]
+        return torch.stack([target.sum(0) - lse.logsumexp(0), (likeliest == targets).float()], 1)
+
     def logits(self, hidden: Tensor) -> Tensor:
-        """This TP rank's logits, padding columns included, for the few rows of one decoding step."""
+        """This TP rank's logits, padding columns included, for a few rows and without gradients."""
         with nullcontext(self.weight) if self.token_rows is None else self.token_rows.written_into(self.table) as table:
             logits = thin_linear(hidden, table)
         return logits.float().div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits

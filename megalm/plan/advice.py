@@ -2,31 +2,22 @@
 
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from megalm.config.flags import flag_name
+from megalm.config.flags import words_of
 from megalm.errors import UserError
 from megalm.models.spec import parameter_count
 from megalm.plan.candidate import Problem
 from megalm.plan.machine import GIB
 from megalm.plan.phases import Step, utilisation
 from megalm.plan.search import Plan, first_refusal, smallest
+from megalm.plan.tasks import with_task
 from megalm.training.progress import run_end
 
+RATE_UNCERTAINTY = 0.25  # The two fitted devices' shares of their peaks lie about this far from their mean.
 MAX_GPUS = 1 << 17
 PARTS = ("weights", "gradients", "optimizer", "activations")
-
-
-def words_of(values: Mapping[str, Any]) -> list[str]:
-    words = []
-    for name, value in values.items():
-        if isinstance(value, bool):
-            words.append(flag_name(name if value else f"no_{name}"))
-        elif isinstance(value, tuple):
-            words += [flag_name(name), *map(str, value)] if value else []
-        else:
-            words += [f"{flag_name(name)}={value}"] if str(value).startswith("-") else [flag_name(name), str(value)]
-    return words
 
 
 def record_of(plan: Plan, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,17 +34,49 @@ def record_of(plan: Plan, given: Mapping[str, Any]) -> dict[str, Any]:
         "peak_memory_bytes": round(plan.memory.total),
         "memory_bytes": {part: round(size) for part, size in zip(PARTS, plan.memory, strict=True)},
         "step_time": plan.step_time,
+        "tokens_per_s_per_gpu": _tokens_per_second(plan, plan.step_time),
+        "rate_assumed": plan.candidate.problem.machine.assumed,
+        **({"step_time_range": _step_time_range(plan)} if plan.candidate.problem.machine.assumed else {}),
         "mfu": utilisation(plan.candidate, plan.step_time),
         "days": steps * plan.step_time / 86400 if steps else None,
         **({"phases": phases} if phases else {}),
     }
 
 
+def _tokens_per_second(plan: Plan, seconds: float) -> float:
+    """For each GPU."""
+    problem = plan.candidate.problem
+    return problem.settings.training.global_batch_size * _step_tokens(problem) / seconds / plan.candidate.layout.world
+
+
+def _step_time_range(plan: Plan) -> list[float]:
+    problem = plan.candidate.problem
+    machines = (problem.machine.with_matmuls(1 + sign * RATE_UNCERTAINTY) for sign in (1, -1))
+    alone = replace(problem, phases=(), shared_prompt=None)
+    problems = (with_task(replace(alone, machine=machine), problem.task) for machine in machines)
+    return [Step(replace(plan.candidate, problem=each)).seconds() for each in problems]
+
+
+def _rate_lines(plan: Plan, record: Mapping[str, Any]) -> list[str]:
+    machine = plan.candidate.problem.machine
+    if not machine.assumed:
+        return []
+    fast, slow = record["step_time_range"]
+    days = [record["days"] * seconds / plan.step_time for seconds in (fast, slow)] if record["days"] else None
+    return [
+        f"The {machine.name}'s matmul rate is assumed, at {machine.matmul / machine.peak:.0%} of its peak. If that is "
+        f"off by {RATE_UNCERTAINTY:.0%}, the first layout gives {_tokens_per_second(plan, slow):,.0f} to "
+        f"{_tokens_per_second(plan, fast):,.0f} tokens/s for each GPU"
+        + (f", and takes {days[0]:.3g} to {days[1]:.3g} days." if days else ".")
+    ]
+
+
 def table_of(plans: list[Plan], given: Mapping[str, Any]) -> str:
     problem, world = plans[0].candidate.problem, plans[0].candidate.layout.world
     machine, records = problem.machine, [record_of(plan, given) for plan in plans]
     unit, scale = ("GiB", GIB) if plans[0].memory.total >= GIB else ("MiB", 1 << 20)
-    rows = [["TP", "PP", "CP", "DP", "ZeRO", "micro", "recompute", "schedule", *PARTS, unit, "step s", "MFU", "days"]]
+    speed = ["step s", f"tokens/s/{'GPU' if machine.gpu else 'rank'}", "MFU", "days"]
+    rows = [["TP", "PP", "CP", "DP", "ZeRO", "micro", "recompute", "schedule", *PARTS, unit, *speed]]
     for plan, record in zip(plans, records, strict=True):
         candidate, layout = plan.candidate, plan.candidate.layout
         schedule = f"{candidate.schedule} x{candidate.chunks}" if candidate.chunks > 1 else candidate.schedule
@@ -65,6 +88,7 @@ def table_of(plans: list[Plan], given: Mapping[str, Any]) -> str:
                 schedule if layout.pp > 1 else "-",
                 *(f"{size / scale:.1f}" for size in (*plan.memory, plan.memory.total)),
                 f"{plan.step_time:.3g}",
+                f"{record['tokens_per_s_per_gpu']:,.0f}",
                 f"{record['mfu']:.0%}",
                 f"{record['days']:.3g}" if record["days"] else "-",
             ]
@@ -94,6 +118,9 @@ def table_of(plans: list[Plan], given: Mapping[str, Any]) -> str:
             sizes = (phase["peak_memory_bytes"], phase["kv_cache_bytes"])
             costs.append([phase["name"], f"{phase['time']:.3g}", *(f"{n / scale:.1f}" if n else "-" for n in sizes)])
         lines += [*_aligned(costs), ""]
+    lines += _rate_lines(plans[0], records[0])
+    if any(plan.step_time < plans[0].step_time for plan in plans):
+        lines.append("A faster layout is listed lower, because it leaves little memory to spare.")
     if problem.task != "pretrain":
         lines.append("Every text is taken to fill --seq-length, so shorter rows take less time and memory.")
     if not records[0]["days"]:

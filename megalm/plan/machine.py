@@ -37,6 +37,10 @@ class Machine:
     network: float = math.inf  # Bytes a second from one rank to other nodes.
     per_node: int = 1 << 20
     crowding: float = 1.0  # CPU oversubscription: ranks per core, and at least 1.
+    assumed: bool = False  # Whether `matmul` and `attention` are neither measured nor fitted to published runs.
+
+    def with_matmuls(self, factor: float) -> "Machine":
+        return replace(self, matmul=self.matmul * factor, attention=self.attention * factor)
 
     @property
     def room(self) -> float:
@@ -79,6 +83,7 @@ def machine_of(gpu: Gpu, itemsize: int, per_node: int) -> Machine:
         links=_links(gpu.link_gbs),
         network=_achieved(gpu.network_gbs),
         per_node=per_node,
+        assumed=not gpu.fitted,
     )
 
 

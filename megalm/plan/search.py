@@ -22,6 +22,8 @@ from megalm.plan.tasks import check_other_models
 from megalm.plan.timing import least_step_time
 
 MOST_CHUNKS = 4
+# Above this share of the memory, a plan counts as slower than it is: by FULL_PENALTY once the memory is full.
+ROOMY_SHARE, FULL_PENALTY = 0.85, 0.08
 LEAST_RING_TOKENS = 2048  # With fewer tokens of a sequence on each CP rank, a ring is tried only for a given --cp.
 MOST_TOKENS = 1 << 15  # The largest micro-batch of several rows that is tried: a larger one is no faster.
 
@@ -32,9 +34,15 @@ class Plan:
     memory: Memory
     step_time: float
 
+    @property
+    def cost(self) -> float:
+        """The step time, with a penalty for memory so full that an error in its estimate would end the run."""
+        share = self.memory.total / self.candidate.problem.machine.room
+        return self.step_time * (1 + FULL_PENALTY * max(0.0, share - ROOMY_SHARE) / (1 - ROOMY_SHARE))
+
 
 def best_plans(problem: Problem, gpus: int, count: int) -> list[Plan]:
-    """The fastest plan of each layout and schedule. Slower variants of those are added only if there are too few."""
+    """The best plan of each layout and schedule. Slower variants of those are added only if there are too few."""
     shapes = list(_shapes(problem, gpus))
     variant: dict[str, Any] = {"sequence_parallel": False, "zero_group": None, "ring": 1}
     plans = _fastest(shapes, count, lambda c: (replace(c.layout, **variant), c.schedule))
@@ -42,7 +50,7 @@ def best_plans(problem: Problem, gpus: int, count: int) -> list[Plan]:
         taken = [plan.candidate for plan in plans]
         others = [plan for plan in _fastest(shapes, count + len(plans), id) if plan.candidate not in taken]
         plans += others[: count - len(plans)]
-    return sorted(plans, key=lambda plan: plan.step_time)
+    return sorted(plans, key=lambda plan: plan.cost)
 
 
 def every_candidate(problem: Problem, gpus: int) -> Iterator[Candidate]:
@@ -94,13 +102,14 @@ def first_refusal(problem: Problem, gpus: int) -> UserError | None:
 
 
 def _fastest(shapes: list[Candidate], count: int, kind: Callable[[Candidate], Hashable]) -> list[Plan]:
-    """A best-first search for one plan of each kind. A queued time is a lower bound, refined when it is popped."""
+    """A best-first search for one plan of each kind. A queued cost is a lower bound, refined when it is popped."""
     order = itertools.count()
     queue = [(min(map(_least_seconds, _variants(s, quickest=True))), next(order), "shape", s) for s in shapes]
     heapq.heapify(queue)
     plans: dict[Hashable, Plan] = {}
+    timed: dict[int, Plan] = {}
     while queue and len(plans) < count:
-        seconds, _, state, candidate = heapq.heappop(queue)
+        _, _, state, candidate = heapq.heappop(queue)
         if state != "shape" and kind(candidate) in plans:
             continue
         if state == "shape":
@@ -109,9 +118,10 @@ def _fastest(shapes: list[Candidate], count: int, kind: Callable[[Candidate], Ha
                 if sum(state_bytes(variant, 0)) <= room:
                     heapq.heappush(queue, (_least_seconds(variant), next(order), "bounded", variant))
         elif state == "timed":
-            plans[kind(candidate)] = Plan(candidate, Step(candidate).memory(), seconds)
+            plans[kind(candidate)] = timed[id(candidate)]
         elif Step(candidate).memory().total <= candidate.problem.machine.room and refusal(candidate) is None:
-            heapq.heappush(queue, (Step(candidate).seconds(), next(order), "timed", candidate))
+            timed[id(candidate)] = plan_of(candidate)
+            heapq.heappush(queue, (timed[id(candidate)].cost, next(order), "timed", candidate))
     return list(plans.values())
 
 

@@ -1,6 +1,7 @@
 """Opens the tokenizer that flags or a folder name."""
 
 import json
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -71,6 +72,15 @@ def tokenizer_in(folder: Path) -> Tokenizer | None:
         configured = (folder / TOKENIZER_CONFIG).is_file() or (folder / "config.json").is_file()
         return _from_merges(folder / "vocab.json", folder / "merges.txt", folder if configured else None)
     return None
+
+
+def tokenizer_from(files: Files) -> Tokenizer | None:
+    """The tokenizer that a checkpoint with these files has."""
+    with tempfile.TemporaryDirectory(prefix="megalm-tokenizer-") as folder:
+        for name, content in files.items():
+            Path(folder, name).parent.mkdir(exist_ok=True)
+            Path(folder, name).write_bytes(content)
+        return tokenizer_in(Path(folder))
 
 
 def _from_flags(flags: TokenizerFlags, sentencepiece_models: list[bytes]) -> Tokenizer:

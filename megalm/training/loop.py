@@ -17,17 +17,19 @@ METRIC_PREFIXES = {"valid": "eval", "test": "test"}
 class Callback:
     """Hooks between steps. Every rank has its own instance, and the trainer calls each hook on all ranks, in order."""
 
+    evaluation_metric_names: Sequence[str] = ()  # Those of `evaluation_metrics` that --keep-best may choose.
+
     def on_train_start(self, trainer: "Trainer") -> None:
         """The model has its weights. This is called even if no step is left to take."""
 
     def on_step_start(self, trainer: "Trainer") -> None:
         """`trainer.progress` already counts the step. This is not called for a step in --iterations-to-skip."""
 
-    def step_metrics(self, trainer: "Trainer") -> Metrics:
+    def step_metrics(self, trainer: "Trainer", so_far: Metrics) -> Metrics:
         """More metrics for a logged step."""
         return {}
 
-    def evaluation_metrics(self, trainer: "Trainer") -> Metrics:
+    def evaluation_metrics(self, trainer: "Trainer", so_far: Metrics) -> Metrics:
         """More metrics for an evaluation on the validation split, without `eval_` in their names."""
         return {}
 
@@ -127,7 +129,7 @@ class Trainer:
             with self.paused():
                 results = self.task.evaluate(split, self.progress.step)
                 for callback in self.callbacks if split == "valid" else ():
-                    results |= callback.evaluation_metrics(self)
+                    results |= callback.evaluation_metrics(self, results)
                 self._evaluations[split] = {f"{METRIC_PREFIXES[split]}_{name}": results[name] for name in results}
                 for callback in self.callbacks if results else ():
                     callback.on_evaluate(self, {"step": self.progress.step, **self._evaluations[split]})
@@ -181,7 +183,7 @@ class Trainer:
         if self.logged:
             metrics = self.monitor.interval_metrics()
             for callback in self.callbacks:
-                metrics |= callback.step_metrics(self)
+                metrics |= callback.step_metrics(self, metrics)
             for callback in self.callbacks:
                 callback.on_log(self, metrics)
 

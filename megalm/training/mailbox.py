@@ -10,6 +10,7 @@ from megalm.files import atomic_write
 VARIABLE, VERSION = "MEGALM_MAILBOX", 1  # The environment variable names the folder that holds the files.
 WARNING = "warning"  # This file appears when Slurm warns of the job's time limit.
 SIGTERM, STOP_FILE, JOB_WARNING = "SIGTERM", "the stop file", "the job's warning"
+CALLBACK = "a callback"
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """A loss over packed micro-batches, as a weighted sum over the global batch, and the metrics that go with it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +14,13 @@ from megalm.data.batch import Batch
 from megalm.data.example import Example
 from megalm.distributed.collectives import all_reduce
 from megalm.distributed.context_parallel import local_tokens
+from megalm.errors import UserError
 from megalm.models.heads import LMHead
+from megalm.plugins.load import as_user_error, load
 
 Sums = Mapping[str, np.ndarray]
 Metrics = dict[str, Any]
+RESERVED_METRICS = ("step", "loss", "lr", "grad_norm", "samples", "tokens", "batch_size", "run", "task", "version")
 SOURCE = "source"  # The entry of `Batch.extras` that says which source each token is from.
 
 
@@ -47,15 +51,39 @@ class Objective:
         return {}
 
 
+class UserTokenLoss:
+    """--loss-function, as the `TokenLoss` of an LM head once its first two arguments are bound."""
+
+    FLAG = "--loss-function"
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.function = load(self.FLAG, name)
+
+    def __call__(self, targets: Tensor, scales: Tensor, log_probs: Tensor, rows: slice) -> Tensor:
+        with as_user_error(self.FLAG, self.name):
+            losses = self.function(log_probs, targets[rows])
+        is_valid = isinstance(losses, Tensor) and losses.shape == log_probs.shape
+        if not is_valid or (log_probs.requires_grad and torch.is_grad_enabled() and not losses.requires_grad):
+            raise UserError(f"{self.FLAG} {self.name} must compute a loss for each token from log_probs, with no mean.")
+        return losses * scales[rows]
+
+
 class NextToken(Objective):
     """Cross entropy, as a weighted mean over the scored tokens. A z-loss is trained on too, but logged apart."""
 
     def __init__(
-        self, seq_length: int, bands: int | None = None, z_loss_coeff: float = 0.0, sources: Sequence[str] = ()
+        self,
+        seq_length: int,
+        bands: int | None = None,
+        z_loss_coeff: float = 0.0,
+        sources: Sequence[str] = (),
+        loss_function: str | None = None,
     ) -> None:
         """With `bands`, evaluations also give the loss in so many ranges of context length.
 
         With `sources`, training examples must come from `with_source`, and the loss is also logged for each.
+        `loss_function` names a user's function, which is trained on in place of the cross entropy, and logged apart.
         """
         self.seq_length = seq_length
         self.by_position = bands is not None
@@ -64,6 +92,9 @@ class NextToken(Objective):
         self.z_loss_coeff = z_loss_coeff
         if z_loss_coeff:
             self.sums["z_loss"] = 1
+        self.user_loss = UserTokenLoss(loss_function) if loss_function else None
+        if loss_function:
+            self.sums["custom_loss"] = 1
         self.sources = sources
         if sources:
             self.sums["by_source"] = 2 * len(sources)
@@ -77,6 +108,11 @@ class NextToken(Objective):
         if self.z_loss_coeff:
             value, losses, squares = head.with_z_loss(*arguments, self.z_loss_coeff)
             more = {"z_loss": (squares * weights).sum()}
+        elif self.user_loss:
+            token_loss = partial(self.user_loss, batch.targets[batch.scored], weights.float() * scales[0])
+            value, log_probs = head.token_loss(hidden, batch.scored, batch.targets, token_loss)
+            losses = -log_probs
+            more = {"custom_loss": value / (scales[0] or 1)}
         else:
             value, losses = head(*arguments)
             more = {}
@@ -101,6 +137,8 @@ class NextToken(Objective):
         metrics: Metrics = {"loss": loss}
         if self.z_loss_coeff and not evaluating:
             metrics["z_loss"] = float(sums["z_loss"][0] / (sums["weight"].sum() or 1))
+        if self.user_loss:
+            metrics["custom_loss"] = float(sums["custom_loss"][0] / (sums["weight"].sum() or 1))
         if evaluating:
             metrics["perplexity"] = math.exp(min(loss, 700))
         if evaluating and self.by_position:
@@ -109,6 +147,13 @@ class NextToken(Objective):
                 for band in np.flatnonzero(sums["weight"]).tolist()
             ]
         return metrics
+
+
+def check_metric_names(owner: str, names: Iterable[str], taken: Collection[str] = ()) -> None:
+    """Refuses a user's metric that would be mistaken for one of megalm's."""
+    for name in names:
+        if name in (*taken, *RESERVED_METRICS) or name.startswith(("eval_", "test_")):
+            raise UserError(f"{owner} gives the metric {name!r}, but megalm uses that name. Choose another.")
 
 
 def with_source(example: Example, number: int) -> Example:

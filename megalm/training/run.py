@@ -44,7 +44,9 @@ AUTOMATIC = (
 
 
 class CallbackSpec(NamedTuple):
-    name: str  # `module:Class`, which only the ranks import.
+    """The ranks import `module:Class`, and call it with the run, the mesh and the arguments."""
+
+    name: str
     arguments: tuple[object, ...]
 
 

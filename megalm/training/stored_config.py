@@ -32,7 +32,8 @@ def write_config(run: Run, folder: Path) -> list[str]:
     chosen |= {name: getattr(run.config, name, None) for name in flag_values(run.settings.model) if given[name] is None}
     if values.get("data_path") and values["split"] is None:
         chosen["split"] = DEFAULT_SPLIT
-    comments = as_yaml({name: value for name, value in chosen.items() if isinstance(value, int | float | str | tuple)})
+    plain = {name: value for name, value in chosen.items() if value and isinstance(value, int | float | str | tuple)}
+    comments = as_yaml({name: plain[name] for name in plain if run.config.num_experts or not name.startswith("moe_")})
     lines = [
         f"{HEADER}{VERSION}. `megalm {run.task} --config FOLDER` takes these settings.",
         as_yaml(given),

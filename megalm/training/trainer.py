@@ -64,11 +64,12 @@ def train(device: torch.device, run: Run, task_class: type[Task], callbacks: Seq
             if mesh.world.rank == 0:
                 write_start_note(run, checkpointer.folder)
         source, notices = find_source(run, checkpointer, mesh.host)
-        added = [resolve_name(name)(*arguments) for name, arguments in run.callbacks]
+        added = [resolve_name(name)(run, mesh, *arguments) for name, arguments in run.callbacks]
         state = source.state if source and run.resume else None
         progress = progress_from(state["progress"] if state else None, run.settings)
         task = task_class(run, state)
-        keep_best = KeepBest(task, progress, checkpointer, mesh.host)
+        more_metrics = [name for callback in added for name in callback.evaluation_metric_names]
+        keep_best = KeepBest(task, progress, checkpointer, mesh.host, more_metrics)
 
         model = Model(run.config, run.settings, mesh)
         notices += keep_best.notices + _load_start(model, run, source)
@@ -82,7 +83,17 @@ def train(device: torch.device, run: Run, task_class: type[Task], callbacks: Seq
             notices += write_config(run, checkpointer.folder)
         log = Log(task, progress, state, notices) if mesh.world.rank == 0 else Callback()
         layer_norms = [LogLayerNorms()] if run.settings.reports.log_layer_norms else []
-        ordered = [log, CollectGarbage(), Profile(), *layer_norms, Evaluate(), keep_best, *added, *callbacks, Checkpoint()]
+        ordered = [
+            log,
+            CollectGarbage(),
+            Profile(),
+            *layer_norms,
+            Evaluate(),
+            keep_best,
+            *added,
+            *callbacks,
+            Checkpoint(),
+        ]
         for callback in ordered:
             stack.enter_context(closing(callback))
         Trainer(task, progress, checkpointer, [*ordered, stop, export], state).fit()

@@ -187,14 +187,21 @@ def small_trial(
 ) -> Run[SettingsT, Trial]:
     """The run that stands in for the `real` one, with `notices` and a note on each difference."""
     settings, notices = real.settings, list(notices)
+    if flag_values(settings).get("loss_function"):
+        raise UserError("verify's reference computes only the cross entropy. Drop --loss-function.")
+    if settings.optimizer.skip_grad_norm_ratio:
+        notices.append("note: --skip-grad-norm-ratio is turned off, since the reference takes every step.")
+        real = real.with_flags(skip_grad_norm_ratio=None)
     if real.layout.cp > 1:  # Shrinking the run and turning dropout off must not change the strategy.
         real = real.with_flags(**flags_for(real.layout.ulysses, real.layout.ring))
     config = without_dropout(real.config)
     if config != real.config:
         notices.append("note: dropout is turned off, since the reference draws no masks.")
     outputs = [name for group in (settings.saving, settings.reports, settings.export) for name in non_default(group)]
-    if settings.speed.profile:
-        outputs.append("profile")
+    outputs += non_default(settings.benchmarks)
+    outputs += [name for name in ("profile", "callbacks", "log_loss_by_source") if flag_values(settings).get(name)]
+    if "log_loss_by_source" in outputs:
+        real = real.with_flags(log_loss_by_source=False)
     if unused := [flag_name(name) for name in outputs if name != "load"]:
         notices.append(f"note: verify saves and reports nothing, in spite of {', '.join(unused)}.")
     run, changes = shrunk(replace(real, config=config), flags.shrink)

@@ -11,8 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megalm.cli.main import main
-from megalm.cli.parser import as_yaml
-from megalm.config.flags import flag_values
+from megalm.config.flags import as_yaml, flag_values
 from megalm.errors import UserError
 from megalm.tasks.pretrain.data import prepare
 from support.training import settings_of
@@ -52,7 +51,7 @@ def test_flags_override_the_file(tmp_path, encoding):
 )
 def test_any_text_survives_printing(tmp_path_factory, text):
     first, file = settings_of(shlex.quote(f"--save={text}")), tmp_path_factory.getbasetemp() / "printed.yaml"
-    file.write_text(as_yaml(first), encoding="utf-8")
+    file.write_text(as_yaml(flag_values(first)), encoding="utf-8")
     assert settings_of(f"--config {file}") == first
 
 

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megalm.cli.main import main
-from megalm.cli.parser import as_yaml, parse
+from megalm.cli.parser import parse
 from megalm.config.deepspeed import notices, tuning_in
-from megalm.config.flags import flag_values
+from megalm.config.flags import as_yaml, flag_values
 from megalm.config.model import resolve_model
 from megalm.config.settings import Settings
 from megalm.config.validation import resolve_settings
@@ -118,7 +118,7 @@ def test_the_file_wins_auto_leaves_the_flag_and_both_are_reported(using, tmp_pat
     overruled, set_here, idle = notices(asked(flags), 2)
     assert overruled.endswith("overrules --zero-stage 1, --bf16, --loss-scale 12, --clip-grad 3.")
     assert "--global-batch-size 64" in set_here and "--clip-grad 1" in set_here and idle.endswith("steps_per_print.")
-    (tmp_path / "printed.yaml").write_text(as_yaml(after))
+    (tmp_path / "printed.yaml").write_text(as_yaml(flag_values(after)))
     assert settled(f"--config {tmp_path}/printed.yaml") == after
 
 

@@ -22,7 +22,7 @@ from tools.flag_reference import PAGE, grammar, reference
 
 FLAG = re.compile(r"(?<![\w-])--([a-z][\w.-]*\w|[a-z])(?![\w*-])")
 LINK = re.compile(r"(?<!\\)\[[^\]]*\]\(([^)\s]+)\)")
-CHECKOUT_PATH = re.compile(r"`((?:megalm|kernels|tests|tools|configs|benchmarks|docs)/[\w./-]*)`")
+CHECKOUT_PATH = re.compile(r"`((?:megalm|kernels|tests|tools|configs|benchmarks|docs|examples)/[\w./-]*)`")
 OUTPUTS = ("text", "json", "yaml")
 THEIRS = {
     "torchrun": "nnodes nproc-per-node rdzv-backend rdzv-endpoint",
@@ -50,7 +50,15 @@ def names_of(settings):
 @pytest.fixture(scope="module")
 def known_flags():
     settings = filter(None, (grammar(command)[0] for command in COMMANDS))
-    ours = {"config", "help", plain(submit.THEN), *submit.OURS, *(name for each in settings for name in names_of(each))}
+    ours = {
+        "config",
+        "unset",
+        "version",
+        "help",
+        plain(submit.THEN),
+        *submit.OURS,
+        *(name for each in settings for name in names_of(each)),
+    }
     programs = [file.stem for file in (ROOT / "megalm/compat").glob("*.py") if "\nPROGRAM = " in file.read_text()]
     stood_in_for = {plain(option) for name in programs for option in program(name).options}
     stood_in_for |= set(map(plain, [*megatron.FLAGS, *megatron.REPLACED]))
@@ -70,7 +78,7 @@ def test_the_reference_has_every_flag_in_the_help(command, capsys):
     listed = re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE)
     own, *shared = sections_for(command)
     assert listed or command == "requeue"
-    for flag in set(listed) - {"--config"}:
+    for flag in set(listed) - {"--config", "--unset"}:
         assert any(re.search(rf"^(\| `|  ){flag}[ `]", part, re.MULTILINE) for part in (own, *shared)), flag
 
 

@@ -17,6 +17,7 @@ from megalm.launch.slurm.options import Stage, minutes_of, stages_of
 from megalm.launch.slurm.requeue import requeue_obstacle
 from megalm.launch.slurm.sbatch import per_seed, script
 from megalm.training.mailbox import JOB_WARNING, SIGTERM, STOP_FILE, Stop
+from support.corpora import write_pair
 
 
 @pytest.fixture
@@ -58,10 +59,36 @@ def test_options_are_sorted_wherever_they_stand():
 
 def test_the_file_has_a_task_for_each_gpu_and_a_warning(dry_run):
     status, out, err = dry_run("--nodes 2 --gpus-per-node a100:4 -t 2:00:00 -c 6 --tp 2 --save run --warn-minutes 10")
-    assert (status, err) == (0, "") and training_words(out) == ["pretrain", "--tp", "2", "--save", "run"]
+    assert status == 0 and "has no --save-interval" in err
+    assert training_words(out) == ["pretrain", "--tp", "2", "--save", "run"]
     expected = "nodes=2 ntasks-per-node=4 gpus-per-node=a100:4 time=2:00:00 signal=B:USR1@600 requeue open-mode=append"
     assert {f"#SBATCH --{option}" for option in expected.split()} <= set(out.splitlines())
     assert "srun --kill-on-bad-exit --cpus-per-task=6" in out
+
+
+def test_set_up_lines_run_before_the_command(dry_run):
+    status, out, _ = dry_run("--setup 'name=$UNSET_NAME-x' --setup 'export SLURM_ARRAY_TASK_ID=1' --seeds 5 6 --tp 2")
+    assert status == 0 and training_words(out, task=0)[-2:] == ["--seed", "6"]
+    with pytest.raises(subprocess.CalledProcessError):
+        training_words(dry_run("--setup false --tp 2")[1])
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "warnings"),
+    [
+        ("--gpus-per-node 8", "--zero-stage 1 --tp 2 --sequence-parallel", []),
+        ("--gpus-per-node 8", "--zero-stage 0", ["and one H100 has", "name it in --device"]),
+        ("--gres gpu:a100_40gb:8", "--zero-stage 1 --tp 2 --sequence-parallel", ["one A100-40GB has"]),
+        ("--gpus-per-node 8 --device B200", "--zero-stage 0", []),
+        ("--ntasks-per-node 8", "--train-iters 41", ["reads data 4.1 times"]),
+    ],
+)
+def test_warnings_of_memory_and_of_repeated_data(dry_run, options, flags, warnings):
+    write_pair("data", [[1] * 1024] * 80 + [[1]])
+    model = "--arch llama --num-layers 32 --hidden-size 4096 --vocab-size 32000 --seq-length 1024 --global-batch-size 8"
+    run = "--data-path data --split 1 --train-iters 40 --save run --save-interval 10"
+    status, _, err = dry_run(f"{options} {model} {run} {flags}")
+    assert status == 0 and err.count("warning") == bool(warnings) and all(warning in err for warning in warnings), err
 
 
 def test_each_seed_has_its_own_outputs_and_feeds_its_own_next_stage(dry_run, tmp_path):

@@ -3,6 +3,7 @@ import re
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -14,7 +15,7 @@ from megalm.distributed.pipeline.simulator import simulate
 from megalm.metrics.devices import recognise
 from megalm.plan.candidate import Problem
 from megalm.plan.config import PlanSettings
-from megalm.plan.machine import BANDWIDTH_EFFICIENCY
+from megalm.plan.machine import BANDWIDTH_EFFICIENCY, FRAGMENTATION, GPU_RESERVE
 from megalm.plan.memory import _fullest_passes
 from megalm.plan.problem import find_machine, find_model
 from megalm.plan.search import best_plans, every_candidate, plan_of
@@ -169,8 +170,8 @@ def test_the_search_finds_what_trying_everything_does(nodes):
     machine, _ = find_machine(settings.plan, settings.training)
     problem = Problem(settings, frozenset(given_values(words)), *find_model(settings)[:2], machine)
     everything = list(map(plan_of, every_candidate(problem, 4)))
-    fitting = [plan.step_time for plan in everything if plan.memory.total <= machine.room]
-    assert 0 < len(fitting) < len(everything) and best_plans(problem, 4, 1)[0].step_time == min(fitting)
+    fitting = [plan.cost for plan in everything if plan.memory.total <= machine.room]
+    assert 0 < len(fitting) < len(everything) and best_plans(problem, 4, 1)[0].cost == min(fitting)
     assert all(least_step_time(plan.candidate) <= plan.step_time * (1 + 1e-9) for plan in everything)
 
 
@@ -181,6 +182,29 @@ def test_three_rounds_hold_as_much_as_the_whole_schedule(name, chunks, count):
         max(sum(counts) for _, counts in _fullest_passes(name, 4, min(count, 12), chunks, rank)) for rank in range(4)
     ]
     assert held == simulate(schedule(name, 4, count, chunks)).peaks
+
+
+def test_an_assumed_rate_is_named_and_has_a_range(plan):
+    flags = LLAMA_7B + "--global-batch-size 64 --train-tokens 1e12 --gpus 8 --device "
+    (fitted, *_), (assumed, *_) = plan(flags + "A100 --json"), plan(flags + "H100 --json")
+    assert not fitted["rate_assumed"] and "assumed" not in plan(flags + "A100")
+    fast, slow = assumed["step_time_range"]
+    assert assumed["step_time"] / 1.25 < fast < assumed["step_time"] < slow < assumed["step_time"] / 0.75
+    assert assumed["tokens_per_s_per_gpu"] == pytest.approx(64 * 4096 / 8 / assumed["step_time"])
+    assert assumed["days"] == pytest.approx(1e12 / 8 / assumed["tokens_per_s_per_gpu"] / 86400, rel=1e-5)
+    table = plan(flags + "H100")
+    assert "rate is assumed" in table and f" {assumed['tokens_per_s_per_gpu']:,.0f} " in table
+
+
+def test_a_layout_with_room_outranks_one_that_is_barely_faster():
+    words = f"{LLAMA_7B} --global-batch-size 64 --gpus 8 --device H100".split()
+    settings = parse(PlanSettings, words, "plan", "")
+    machine, _ = find_machine(settings.plan, settings.training)
+    problem = Problem(settings, frozenset(given_values(words)), *find_model(settings)[:2], machine)
+    (fastest,) = best_plans(replace(problem, machine=replace(machine, memory=1e12)), 8, 1)
+    just_enough = replace(machine, memory=GPU_RESERVE + fastest.memory.total / (1 - FRAGMENTATION) + 1e6)
+    (best,) = best_plans(replace(problem, machine=just_enough), 8, 1)
+    assert best.memory.total < 0.95 * fastest.memory.total and 1 <= best.step_time / fastest.step_time < 1.08
 
 
 def test_driver_names():

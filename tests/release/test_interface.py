@@ -1,5 +1,6 @@
 """Programs written against a release keep working: its flags, their defaults, and megalm_kernels' exports."""
 
+import json
 import subprocess
 import sys
 
@@ -99,3 +100,17 @@ def test_calls_of_megalm_kernels_still_bind(release):
         assert new[: len(positional)] == positional, name
         assert all(parameter in new for parameter in old), name
         assert all("default" in added or added["kind"].startswith("VAR_") for added in new if added not in old), name
+
+
+def test_a_released_runs_folder_gives_its_settings(release, work):
+    folders = sorted({index.parents[1] for index in work.glob("*/step-*/index.json")})
+    assert folders
+    for folder in folders:
+        stored = json.loads(max(folder.glob("step-*/index.json")).read_text())["state"]["settings"]
+        task = folder.name if f"megalm {folder.name}" in TRAINING else "pretrain"
+        code = ["--reward-function", stored["reward_function"]] if stored.get("reward_function") else []
+        printed = yaml.safe_load(
+            output_of(" ".join(["megalm", task, "--config", folder.name, *code, "--print-config"]))
+        )
+        for name in ("lr", "adam_eps", "global_batch_size", "seq_length", "seed", "split", "tp", "pp", "fp16"):
+            assert printed.get(name.replace("_", "-")) == stored.get(name), (folder.name, name)

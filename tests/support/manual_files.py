@@ -52,7 +52,8 @@ def write_stand_ins(folder):
         byte_tokenizer(folder / name, (END, "<|pad|>"), chat_template=TEMPLATE)
     for name in LANGUAGE_MODELS:
         shutil.copytree(folder / "language-model", folder / name)
-    shutil.copytree(ROOT / "configs", folder / "configs")
+    for name in ("configs", "examples"):
+        shutil.copytree(ROOT / name, folder / name)
 
     chat = [{"role": "user", "content": text(3)}, {"role": "assistant", "content": text(3)}]
     files = {
@@ -61,6 +62,7 @@ def write_stand_ins(folder):
         **{f"raw/web/{number}.jsonl.zst": documents(4) for number in range(64)},
         "corpus/0.jsonl.zst": documents(100),
         "chats.jsonl": [{"messages": chat}] * 32,
+        "quiz.jsonl": [{"prompt": text(3), "choices": [" the", " of and"], "answer": 1}] * 4,
         "prompts.jsonl": [{"prompt": text(3)} for _ in range(50)],
         "questions.jsonl": [{"prompt": f"{number} + 1 =", "answer": number + 1} for number in range(50)],
         "pairs.jsonl": [dict(prompt=text(3), chosen=text(3), rejected=text(4), topic="sums") for _ in range(80)],
@@ -78,7 +80,7 @@ def write_stand_ins(folder):
         if path.suffix == ".zst":
             path.write_bytes(zstandard.compress(path.read_bytes()))
 
-    for name in ("long-64k", "long-512k", "long-1m", "short"):
+    for name in ("long-64k", "long-512k", "long-1m", "short", "web", "math"):
         first = len(name)  # Sources are known by their content, so no two may be the same.
         rows = [{"input_ids": ids, "indices": [[0, len(ids)]]} for ids in counting(12, first, longest=20, eod=True)]
         write_mds(folder / name, rows)

@@ -17,6 +17,12 @@ RUN = {
     r"--print-config": "",
     r"^megalm submit (?!.*runs/try)": "--dry-run",
     r"^megalm preprocess ": "--workers 1",
+    r"^megalm eval .*--eval-choices": "",
+    r"^megalm custom ": "",
+    r"^megalm pretrain .*runs/tutorial": "--train-iters 20 --lr-warmup-iters 1 --lr-wsd-decay-iters 5 --eval-iters 1",
+    r"^megalm pretrain --config runs/a ": "--load runs/a/step-1",
+    r"^megalm pretrain --config runs/base --load": "--load runs/base/step-1 --train-iters 3 --lr-wsd-decay-iters 2",
+    r"^megalm pretrain --config runs/base": "",
     r"^megalm score ": "--dp 2",
     r"^megalm data select ": "--token-budget 2000",
     r"^megalm generate .*--dp": "--max-new-tokens 4 --dp 2",
@@ -44,6 +50,7 @@ RUN = {
 }
 
 NOT_RUN = {
+    r"^megalm eval .*--eval-tasks": "it downloads data sets; tests/tasks/test_eval_harness.py runs local tasks",
     r"^make ": "it installs packages; tests/tools and tests/cli run what the targets do",
     r"^(source|pip) ": "it sets up the environment that the tests already run in",
     r"^(\S+/)?(pytest|ruff) ": "it checks the repository, as this does",

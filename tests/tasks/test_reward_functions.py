@@ -13,8 +13,9 @@ import pytest
 import torch
 
 from megalm.errors import UserError
+from megalm.plugins.load import load
 from megalm.tasks.rl.rewards.calling import Inputs, call
-from megalm.tasks.rl.rewards.functions import RewardFunctions, checked_scores, load_function
+from megalm.tasks.rl.rewards.functions import RewardFunctions, checked_scores
 
 CHAT = [{"role": "user", "content": "q"}]
 EXTRAS = {"completion_ids": [[1, 2], [3]], "trainer_state": "state"}
@@ -156,4 +157,4 @@ def test_a_file_that_another_module_hides_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "json.py").write_text("def dumps(): pass")
     with pytest.raises(UserError, match="Rename the file"):
-        load_function(f"{tmp_path}/json.py:dumps")
+        load("--reward-function", f"{tmp_path}/json.py:dumps")

@@ -33,6 +33,7 @@ class EvalSet:
     weight: float  # The weights of a split's sets sum to 1.
     size: int
     examples: Callable[[Sequence[int]], list[Example]]  # Indices from `size` on wrap around.
+    pooled: bool = True  # False for a set that is only reported by itself. Its weight is 0.
 
 
 class Corpus:
@@ -96,15 +97,20 @@ class Corpus:
         listed = list(self._samples[split].values())
         kept = [index for index, samples in enumerate(listed) if samples.size]
         names = short_names([samples.source.name for samples in listed])
-        shares = _shares([self._parts[split][index] for index in kept], [listed[index] for index in kept])
-        return [
-            EvalSet(names[index], float(share), listed[index].size, partial(self._evaluate, split, listed[index]))
-            for index, share in zip(kept, shares, strict=True)
-        ]
+        pooled = [index for index in kept if self._parts[split][index].pooled] or kept
+        shares = _shares([self._parts[split][index] for index in pooled], [listed[index] for index in pooled])
+        weights = dict(zip(pooled, map(float, shares), strict=True))
+        readers = {index: partial(self._evaluate, split, listed[index]) for index in kept}
+        return [EvalSet(names[n], weights.get(n, 0.0), listed[n].size, readers[n], n in weights) for n in kept]
 
     def position(self, consumed: int) -> dict[str, Any]:
         """The data position to store in a checkpoint after `consumed` samples."""
         return self._position.stored(consumed)
+
+    def epochs(self, total_samples: int) -> list[tuple[str, float]]:
+        """Each source's name, and how many times a run of `total_samples` reads it."""
+        cursors = self._position.after(max(total_samples, self._position.start))
+        return [(cursor.name, cursor.taken / cursor.size) for cursor in cursors]
 
     def describe(self, total_samples: int) -> list[str]:
         """Log lines: each source's size, share and epochs in a run of `total_samples`, and then any warnings."""

@@ -108,6 +108,7 @@ class WeightedSource:
     source: DataSource
     numbers: range
     weight: Fraction | None
+    pooled: bool = True  # False for a held-out set beside --split's own, which has no part in the split's mean loss.
 
 
 @dataclass(frozen=True)
@@ -142,8 +143,10 @@ def open_sources(data: DataFlags) -> Sources:
     for index, split in enumerate(SPLITS):
         low, high = sum(shares[:index]), sum(shares[: index + 1])
         shared = [(source, range(round(low * source.count), round(high * source.count)), w) for w, source in divided]
-        whole = [(source, range(source.count), weight) for weight, source in opened(f"{split}_data_path")]
-        parts[split] = [WeightedSource(*fields) for fields in shared + whole]
+        added = opened(f"{split}_data_path")
+        is_divided = any(numbers for _, numbers, _ in shared)
+        parts[split] = [WeightedSource(*fields) for fields in shared if is_divided or not added]
+        parts[split] += [WeightedSource(source, range(source.count), w, not is_divided) for w, source in added]
     records = ((part.source.name, part.source.record) for split in SPLITS for part in parts[split])
     return Sources(parts, common_record(records))
 

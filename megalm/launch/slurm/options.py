@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from megalm.errors import UserError
 
 THEN = "--then"
-OURS = ("seeds", "warn-minutes", "dry-run")
+OURS = ("seeds", "warn-minutes", "dry-run", "setup", "device")
 
 # sbatch's options and submit's own, without and with a value. sbatch also has --profile, but that is left to the task.
 SWITCHES = re.compile(
@@ -15,7 +15,8 @@ SWITCHES = re.compile(
     "|requeue|spread-job|use-min-nodes|wait"
 )
 VALUED = re.compile(
-    "seeds|warn-minutes|account|acctg-freq|array|batch|bbf?|begin|chdir|clusters|cluster-constraint|comment|constraint"
+    "seeds|warn-minutes|setup|device|"
+    "account|acctg-freq|array|batch|bbf?|begin|chdir|clusters|cluster-constraint|comment|constraint"
     "|container|core-spec|cores-per-socket|cpu-freq|cpus-per-(gpu|task)|deadline|delay-boot|dependency|distribution"
     "|error|exclude|export|export-file|extra|extra-node-info|gpu-(bind|freq)|gpus|gpus-per-(node|socket|task)|gres"
     "|gres-flags|hint|job-name|kill-on-invalid-dep|licenses|mail-(type|user)|mcs-label|mem|mem-bind|mem-per-(cpu|gpu)"
@@ -69,6 +70,8 @@ def _stage(words: list[str], tasks: Sequence[str]) -> Stage:
             value = words.pop(0)
         while name == "seeds" and words and re.fullmatch(r"[\d,]+", words[0]):
             value = f"{value},{words.pop(0)}"
+        if name == "setup" and name in options:
+            value = f"{options[name]}\n{value}"
         if VALUED.fullmatch(name) or SWITCHES.fullmatch(name):
             options[name] = value
         else:

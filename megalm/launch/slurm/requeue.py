@@ -12,7 +12,7 @@ from pathlib import Path
 from megalm.errors import UserError
 from megalm.launch.environment import STOP_SIGNALS
 from megalm.metrics.streams import survive_lost_output
-from megalm.training.mailbox import SIGTERM, STOP_FILE, VARIABLE, WARNING, Stop, collect
+from megalm.training.mailbox import CALLBACK, SIGTERM, STOP_FILE, VARIABLE, WARNING, Stop, collect
 
 UNFINISHED = 75  # The exit status of an unfinished run. 0 would start the jobs that depend on this one.
 # torchrun kills its workers so many seconds after SIGTERM. Its default of 30 is too short to save a large model.
@@ -55,7 +55,7 @@ def requeue_obstacle(stop: Stop, terminated: bool, job: Mapping[str, str]) -> st
     obstacles = {
         "Slurm is already ending or requeueing the job": job.get("JobState") != "RUNNING",
         "it has no --save to go on from": not stop.saved,
-        "it was stopped on purpose": stop.reason == STOP_FILE
+        "it was stopped on purpose": stop.reason in (STOP_FILE, CALLBACK)
         or ((terminated or stop.reason == SIGTERM) and not pre_empted),
     }
     return next((obstacle for obstacle, applies in obstacles.items() if applies), None)

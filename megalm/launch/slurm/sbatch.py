@@ -14,6 +14,7 @@ from megalm.errors import UserError
 from megalm.files import atomic_write
 from megalm.launch.slurm.options import OURS, Options, Stage, count, minutes_of
 from megalm.launch.slurm.requeue import GRACE_SECONDS, TORCHRUN_GRACE
+from megalm.models.families import VARIABLE as FAMILIES
 
 SEED = "{seed}"
 FOLDER_FLAGS = ("export-links", "save", "export-to", "tensorboard-dir", "profile-dir", "samples-dir")
@@ -81,7 +82,9 @@ def script(stage: Stage, tasks_per_node: int, seeds: Sequence[int], saves: bool)
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH --{name}{value}" for name, value in values.items()),
-        "set -eu",
+        # `module` and `conda activate` read variables that may be unset.
+        *(["set -e", setup, "set -u"] if (setup := stage.options.get("setup")) else ["set -eu"]),
+        *([f"export {FAMILIES}={shlex.quote(os.environ[FAMILIES])}"] if FAMILIES in os.environ else []),
         f"export {TORCHRUN_GRACE}=${{{TORCHRUN_GRACE}:-{GRACE_SECONDS}}}",
         f"cd {shlex.quote(str(Path.cwd()))}",
         *([f"seeds=({' '.join(map(str, seeds))})", "seed=${seeds[SLURM_ARRAY_TASK_ID]}"] if seeds else []),

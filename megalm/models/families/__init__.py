@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import os
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from megalm.errors import UserError
 from megalm.models.blocks import LayerSpec
 from megalm.models.config import ModelConfig
 
+VARIABLE = "MEGALM_FAMILIES"  # It lists users' files, each of which defines a `megalm.Family`.
 # For each field of ModelConfig: its key in config.json, and transformers' default for that key.
 ConfigKeys = dict[str, tuple[str, Any]]
 
@@ -81,7 +83,7 @@ class Families(dict[str, Family]):
     def __missing__(self, arch: str) -> Family:
         raise UserError(
             f"the model's family is {arch!r}, and this megalm has only {', '.join(self)}. Use the megalm that "
-            f"trained it, or copy {arch}.py from there to megalm/models/families/."
+            f"trained it, or name that family's file in {VARIABLE}."
         )
 
 
@@ -89,7 +91,12 @@ class Families(dict[str, Family]):
 def families() -> Families:
     """Every model family, by its --arch name."""
     names = sorted(module.name for module in pkgutil.iter_modules(__path__))
-    return Families({name: importlib.import_module(f"{__name__}.{name}").FAMILY for name in names})
+    found = Families({name: importlib.import_module(f"{__name__}.{name}").FAMILY for name in names})
+    if files := os.environ.get(VARIABLE):
+        from megalm.models.user_families import add_user_families
+
+        add_user_families(found, files.split(os.pathsep))
+    return found
 
 
 def unsupported(key: str, value: Any, supported: str) -> UserError:

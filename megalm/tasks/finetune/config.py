@@ -123,7 +123,8 @@ def check_finetune(settings: FinetuneSettings) -> None:
     if run.epochs and (run.train_iters or run.train_samples):
         other = "--train-iters" if run.train_iters else "--train-samples"
         raise UserError(f"--epochs and {other} both set the run's length. Give one.")
-    check_evaluated(settings, [name for name in ("keep_best", "skip_train") if name in non_default(run)])
+    need_data = ["skip_train"] if settings.benchmarks.given else ["keep_best", "skip_train"]
+    check_evaluated(settings, [name for name in need_data if name in non_default(run)])
     if run.keep_best and not settings.saving.save:
         raise UserError("--keep-best needs --save, the folder to keep it in.")
 

@@ -3,9 +3,10 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import accumulate
 from pathlib import Path
 from typing import Generic, cast
 
@@ -32,7 +33,7 @@ from megalm.tokenizer.load import Tokenizer
 from megalm.tokenizer.resolve import Vocabulary, checkpoint_files, generation_stop_tokens, prompt_bos, resolve_tokenizer
 from megalm.training.ownership import claim_outputs
 from megalm.training.reference import locate_reference, required
-from megalm.training.run import Recipe, Run, resolve_run
+from megalm.training.run import Recipe, Run, ShownExcerpt, resolve_run
 from megalm.training.start import Start, find_start
 
 NAMED = re.compile(r"([\w.+-]+)=(.+)", re.DOTALL)
@@ -261,6 +262,21 @@ class RowRecipe(Recipe[FlagsT, RowData[ResourcesT]]):
         sets = {name: [part.rows] for name, part in data.evaluation.items() if part.span is None}
         sets |= {"": [part.rows for part in data.train_parts]} if data.train else {}
         return data.lines + preview_lines(settings.data.preview, sets, self.scored_texts, Decoder(tokenizer))
+
+    def excerpts(self, settings: FlagsT, start: Start, samples: range) -> Iterator[list[ShownExcerpt]]:
+        tokenizer, vocabulary = open_tokenizer(settings, start, self.has_prompts)
+        data = self.encode(settings, self.outline(settings, start, None, vocabulary), tokenizer, None)
+        assert data.train
+        names = [path for weight, path in settings.data.weighted_sources() if weight]
+        names = names or [" ".join(settings.data.train_data)]
+        files = [part.rows.path for part in data.train_parts]
+        firsts = list(accumulate((len(part.rows) for part in data.train_parts), initial=1))
+        decoder = Decoder(tokenizer)
+        for row in row_order(data.train, settings, start.state).locate(samples):
+            source = files.index(row.rows.path)
+            place = f"example {firsts[source] + row.number}"  # Its number for --preview.
+            texts = {f"{place}, {title}".rstrip(", "): ids.tolist() for title, ids, _ in self.scored_texts(row.read())}
+            yield [ShownExcerpt(names[source], title, ids, decoder.text(ids)) for title, ids in texts.items()]
 
     def encode(self, settings: FlagsT, run: Run[FlagsT], tokenizer: Tokenizer | None, resources: T) -> RowData[T]:
         files = hashlib.sha256(b"".join(tokenizer.files().values()) if tokenizer else b"").hexdigest()

@@ -89,7 +89,9 @@ class PlacementFlags:
 class GenerateSettings:
     """Model."""
 
-    init_from: str = flag(help="the language model: a checkpoint, or a Hugging Face folder or hub name")
+    init_from: str = flag(
+        help="the language model: a checkpoint, or a Hugging Face folder or hub name", checkpoint=True
+    )
     lora_base: str | None = flag(None, LORA_BASE_HELP, path=True, checkpoint=True)
     prompts: PromptFlags = field(default_factory=PromptFlags)
     sampling: BatchSamplingFlags = field(default_factory=BatchSamplingFlags)

@@ -22,7 +22,7 @@ from megalm.data.rows.template import ChatTemplate, encode_prefix
 from megalm.errors import UserError
 from megalm.inference.config import SamplingParams, longest_text, prompt_problem
 from megalm.tasks.finetune.config import template_arguments
-from megalm.tasks.generate.config import GenerateSettings, PromptFlags, SamplingFlags
+from megalm.tasks.generate.config import GenerateSettings, SamplingFlags
 from megalm.tokenizer.load import Tokenizer
 from megalm.tokenizer.resolve import generation_stop_tokens, prompt_bos, resolve_tokenizer, with_bos
 from megalm.training.run import Run, resolve_inference_run
@@ -50,7 +50,7 @@ class Request:
 
 def prepare(flags: GenerateSettings, world: int | None) -> Run[Settings, Request]:
     inputs = list_inputs(flags.prompts.input, flags.reading) if flags.prompts.input else []
-    output = _checked_output(flags.prompts, inputs)
+    output = checked_output(flags.prompts.output, flags.prompts.overwrite, inputs)
     run, source, tokenizer = open_language_model(flags, flags.tokenizer, flags.prompts.chat_template, world)
     reader = _PromptReader(flags, run, tokenizer, prompt_bos(flags.prompts.prepend_bos, source, tokenizer))
     prompts = reader.prompts(inputs)
@@ -62,14 +62,18 @@ def prepare(flags: GenerateSettings, world: int | None) -> Run[Settings, Request
 
 
 def open_language_model(
-    flags: object, tokenizer_flags: TokenizerFlags, chat_template: str | None, world: int | None
+    flags: object,
+    tokenizer_flags: TokenizerFlags,
+    chat_template: str | None,
+    world: int | None,
+    seq_length: int | None = None,
 ) -> tuple[Run[Settings, None], ModelSource, Tokenizer]:
     """Resolves --init-from, its layout and its tokenizer. `flags` are the command's settings."""
     settings = build_settings(Settings, flag_values(flags) | {"zero_stage": 0})  # Every DP rank holds whole weights.
     start = find_start(settings)
     if start.source is None or start.source.config.num_labels:
         raise UserError(f"{settings.start.init_from} gives scores, not text. Use `megalm score`, or a language model.")
-    run = resolve_inference_run(settings, start, None, SEQ_LENGTH, world)
+    run = resolve_inference_run(settings, start, None, seq_length or SEQ_LENGTH, world)
     tokenizer, _ = resolve_tokenizer(tokenizer_flags, None, start.source, "inference", chat_template)
     assert tokenizer
     return run, start.source, tokenizer
@@ -100,10 +104,10 @@ def check_text(flag: str, *texts: str) -> None:
         raise UserError(f"{flag} has bytes that are not valid UTF-8. Check the terminal's encoding.")
 
 
-def _checked_output(flags: PromptFlags, inputs: list[Input]) -> Path | None:
-    if flags.output is None:
+def checked_output(name: str | None, overwrite: bool, inputs: list[Input]) -> Path | None:
+    if name is None:
         return None
-    path = Path(flags.output).expanduser()
+    path = Path(name).expanduser()
     nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
     if not (path.is_file() if nearest == path else nearest.is_dir()):
         raise UserError(f"cannot write --output {path}, because of what {nearest} is. Name a file in a folder.")
@@ -111,7 +115,7 @@ def _checked_output(flags: PromptFlags, inputs: list[Input]) -> Path | None:
         raise UserError(f"cannot write --output {path}: no permission. Name a file in another folder.")
     if path.exists() and any(not source.on_hub and path.samefile(source.name) for source in inputs):
         raise UserError(f"--output {path} is also an input. Name another file.")
-    if path.exists() and not flags.overwrite:
+    if path.exists() and not overwrite:
         raise UserError(f"--output {path} exists. Name another file, or add --overwrite.")
     return path
 

@@ -1,5 +1,6 @@
 """From pretraining's flags to a run, before any rank starts. Needs no torch."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from megalm.config.data import check_data, split_shares
@@ -8,14 +9,16 @@ from megalm.config.validation import check_backend
 from megalm.data.pretraining.corpus import Corpus
 from megalm.data.pretraining.sources import Fingerprints, open_sources
 from megalm.errors import UserError
+from megalm.tasks.finetune.preview import Decoder
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tokenizer.resolve import Vocabulary, resolve_tokenizer
 from megalm.training.ownership import claim_outputs
 from megalm.training.progress import batch_size
-from megalm.training.run import Recipe, Run, resolve_run
+from megalm.training.run import Recipe, Run, ShownExcerpt, resolve_run
 from megalm.training.start import Start, State, find_start
 
 DEFAULT_SEQ_LENGTH = 1024
+MANY_EPOCHS = 4
 
 
 def outline(
@@ -77,10 +80,28 @@ class PretrainRecipe(Recipe[PretrainSettings, Fingerprints]):
     outline = staticmethod(outline)
     prepare = staticmethod(prepare)
 
-    def check_data(self, settings: PretrainSettings, world: int) -> None:
+    def check_data(self, settings: PretrainSettings, world: int) -> list[str]:
         data = settings.data
-        if data.data_path or data.train_data_path or non_default(settings.model) or non_default(settings.start):
-            prepare(settings, world)
+        if not (data.data_path or data.train_data_path or non_default(settings.model) or non_default(settings.start)):
+            return []
+        run, start = prepare(settings, world), find_start(settings)
+        if settings.training.skip_train:
+            return []
+        epochs = open_corpus(run, start.state).epochs(run.schedule(start.step, start.samples).last_sample)
+        return [
+            f"warning: the run reads {name} {count:.3g} times. Repeats beyond {MANY_EPOCHS} teach a model little."
+            for name, count in epochs
+            if count > MANY_EPOCHS
+        ]
+
+    def excerpts(self, settings: PretrainSettings, start: Start, samples: range) -> Iterator[list[ShownExcerpt]]:
+        sources = open_sources(settings.data)
+        tokenizer, vocabulary = resolve_tokenizer(settings.tokenizer, sources.record, start.source, "text")
+        corpus = open_corpus(outline(settings, start, None, vocabulary), start.state)
+        decode = Decoder(tokenizer).text
+        for sample in samples:
+            source, excerpts = corpus.excerpts(sample)
+            yield [ShownExcerpt(source, place, ids.tolist(), decode(ids.tolist())) for place, ids in excerpts]
 
 
 RECIPE = PretrainRecipe()
@@ -122,8 +143,9 @@ def _check_splits(settings: PretrainSettings, corpus: Corpus) -> list[str]:
     _, valid_share, test_share = split_shares(data)
     cure = "Give it a larger share in --split" if data.data_path else "Give more in --valid-data-path"
     if not settings.training.eval_iters:
-        if settings.evaluation.loss_by_position:
-            raise UserError("--loss-by-position is part of evaluation, which --eval-iters 0 turns off. Drop one.")
+        if settings.evaluation.loss_by_position or data.eval_iters_per_source:
+            name = "--eval-iters-per-source" if data.eval_iters_per_source else "--loss-by-position"
+            raise UserError(f"{name} is part of evaluation, which --eval-iters 0 turns off. Drop one.")
         return []
     asked = data.valid_data_path or (data.split is not None and valid_share) or settings.evaluation.loss_by_position
     if not valid and (asked or (settings.training.skip_train and not test)):

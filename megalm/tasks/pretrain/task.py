@@ -1,5 +1,6 @@
 """Pretraining: next-token prediction, causal or prefix-LM, on a blend of tokenized sources."""
 
+import math
 from collections.abc import Sequence
 
 from megalm.data.example import Example
@@ -20,7 +21,8 @@ class Pretrain(Task[PretrainSettings]):
         self.corpus = open_corpus(run, state)
         sources = self.corpus.source_names() if settings.source_reports.log_loss_by_source else []
         bands = settings.evaluation.loss_by_position
-        super().__init__(run, state, NextToken(run.seq_length, bands, settings.next_token.z_loss_coeff, sources))
+        flags = settings.next_token
+        super().__init__(run, state, NextToken(run.seq_length, bands, flags.z_loss_coeff, sources, flags.loss_function))
         self.packed = run.settings.masks.prefix_lm or run.settings.masks.reset_attention_mask
 
     def examples(self, samples: Sequence[int]) -> list[Example]:
@@ -31,6 +33,13 @@ class Pretrain(Task[PretrainSettings]):
 
     def evaluation_sets(self, split: Split) -> Sequence[EvalSet]:
         return self.corpus.evaluation(split)
+
+    def evaluation_counts(self, sets: Sequence[EvalSet]) -> list[int]:
+        """The same for every source, so that no source's samples depend on the blend's weights."""
+        flags = self.settings.training
+        equal_part = math.ceil((flags.eval_iters or 0) / max(1, sum(part.pooled for part in sets)))
+        batches = self.settings.data.eval_iters_per_source or equal_part
+        return [min(part.size, batches * flags.global_batch_size) for part in sets]
 
     def metrics_of_set(self, sums: Sums) -> Metrics:
         return self.metrics(sums)

@@ -18,11 +18,14 @@ MISSING_EOS_HELP = "the score that replaces a completion's if it has no end toke
 class RewardFlags:
     """Reward."""
 
-    reward_model: str | None = flag(None, "a megalm or Hugging Face reward model", rivals=("reward_function",))
+    reward_model: str | None = flag(
+        None, "a megalm or Hugging Face reward model", rivals=("reward_function",), checkpoint=True
+    )
     reward_function: tuple[str, ...] | None = flag(
         None,
         "MODULE:NAME or FILE.py:NAME ...: functions f(prompts, completions, **columns), or TRL's, that give scores",
         rivals=("reward_model",),
+        code=True,
     )
     reward_weights: tuple[float, ...] = flag(
         (), "a weight for each reward function and then one for the reward model (default: all 1)"

@@ -25,11 +25,11 @@ from megalm.errors import UserError
 from megalm.inference.config import longest_text
 from megalm.models.config import ModelConfig
 from megalm.models.spec import balanced_layers
+from megalm.plugins.load import check_exists
 from megalm.tasks.finetune.data import RowRecipe
 from megalm.tasks.finetune.encoder import TextEncoder
 from megalm.tasks.finetune.preview import ScoredText
 from megalm.tasks.rl.config import RLSettings
-from megalm.tasks.rl.rewards.functions import check_function
 from megalm.tokenizer.load import Tokenizer, tokenizer_in
 from megalm.tokenizer.resolve import prompt_bos, with_bos
 from megalm.training.reference import required
@@ -156,7 +156,7 @@ def resolve_models(run: Run[RLSettings], start: Start, tokenizer: Tokenizer | No
     _check_run(run, tokenizer)
     identities = list(scoring.reward_function or ())
     for name in identities:
-        check_function(name)
+        check_exists("--reward-function", name)
     plan, lines = None, []
     if scoring.reward_model:
         check_backend(frozen_settings(settings))

@@ -15,7 +15,9 @@ from megalm.tasks.finetune.config import TEMPLATE_KWARGS_HELP
 class ScoreConfig:
     """Scoring."""
 
-    init_from: str = flag(help="a reward model or rater: a Hugging Face folder or hub name, or a checkpoint")
+    init_from: str = flag(
+        help="a reward model or rater: a Hugging Face folder or hub name, or a checkpoint", checkpoint=True
+    )
     lora_base: str | None = flag(None, LORA_BASE_HELP, path=True, checkpoint=True)
     input: tuple[str, ...] = flag(help=INPUT_HELP)
     output: str = flag(help="the JSON Lines file to write: each row, with its scores and its length")

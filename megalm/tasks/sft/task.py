@@ -28,7 +28,8 @@ class SFT(Finetune[SftSettings, Tokenizer | None]):
         settings = run.settings
         by_source = settings.source_reports.log_loss_by_source
         sources = short_names([path for _, path in settings.data.weighted_sources()]) if by_source else []
-        super().__init__(run, state, NextToken(run.seq_length, None, settings.next_token.z_loss_coeff, sources))
+        flags = settings.next_token
+        super().__init__(run, state, NextToken(run.seq_length, None, flags.z_loss_coeff, sources, flags.loss_function))
         rows = self.rows_to_complete() if run.settings.sft.eval_new_tokens else []
         texts = (np.split(arrays["tokens"], arrays["asked"]) for _, arrays in rows)
         self.exchanges = [(prompt, answer) for prompt, answer in texts if len(prompt) and len(answer)]

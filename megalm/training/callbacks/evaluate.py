@@ -12,7 +12,7 @@ from megalm.training.loop import Callback, Trainer
 from megalm.training.progress import Progress
 from megalm.training.task import Task
 
-LOWER_IS_BETTER = {"loss", "perplexity", "kl"}
+LOWER_IS_BETTER = {"loss", "perplexity", "kl", "bits"}
 
 
 def _evaluation_due(trainer: Trainer) -> bool:
@@ -39,8 +39,11 @@ class Evaluate(Callback):
 class KeepBest(Callback):
     """Saves the best step, protects it from pruning, and records it in `progress.best`. In a tie, the earlier wins."""
 
-    def __init__(self, task: Task, progress: Progress, checkpointer: Checkpointer | None, host: Group) -> None:
-        self.metric = _metric_name(task)
+    def __init__(
+        self, task: Task, progress: Progress, checkpointer: Checkpointer | None, host: Group, more_metrics: list[str]
+    ) -> None:
+        """`more_metrics` are those that callbacks add to the task's."""
+        self.metric = _metric_name(task, more_metrics)
         self.notices: list[str] = []
         if checkpointer is None:
             return
@@ -73,11 +76,12 @@ class KeepBest(Callback):
         trainer.save_requested = True
 
 
-def _metric_name(task: Task) -> str | None:
+def _metric_name(task: Task, more_metrics: list[str]) -> str | None:
     """The name that --keep-best's metric has in an evaluation's record."""
     if task.keep_best is None:
         return None
-    name, known = task.keep_best.removeprefix("eval_"), task.evaluation_metric_names()
+    name = task.keep_best.removeprefix("eval_")
+    known = (task.evaluation_metric_names() if task.evaluation_sets("valid") else []) + more_metrics
     if name not in known:
         raise UserError(f"--keep-best {task.keep_best} is no metric of this run. Use {', '.join(known)}.")
     return f"eval_{name}"

@@ -32,7 +32,7 @@ class LogLayerNorms(Callback):
         with trainer.paused():  # The copy is on the host, where it takes none of a GPU's memory.
             self.before = [band.to("cpu", copy=True) for _, band in self._weights()]
 
-    def step_metrics(self, trainer: Trainer) -> Metrics:
+    def step_metrics(self, trainer: Trainer, so_far: Metrics) -> Metrics:
         self.model.backend.on_gradients = None
         with trainer.paused():
             weights, before, self.before = self._weights(), self.before, []

@@ -2,27 +2,23 @@
 
 import asyncio
 import copy
-import importlib
-import importlib.util
 import inspect
 import math
 import numbers
-import os
 import reprlib
 import sys
-import sysconfig
-import traceback
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from megalm.errors import UserError
+from megalm.plugins.load import describe_failure, load, place_of
 from megalm.tasks.rl.rewards.calling import Inputs, call
 from megalm.tasks.rl.rewards.deadline import Overdue, deadline
 
+FLAG = "--reward-function"
 TEXT_AS_MESSAGE = ("string indices must be integers", "'str' object has no attribute 'get'")
 TEXT_ADVICE = (
     "If it reads a completion's messages, the prompts must be chats, and to loop over them it needs a parameter "
@@ -37,7 +33,7 @@ class RewardFunctions:
         self.names = names
         self.timeout_minutes = timeout_minutes
         self.prefer_trl = prefer_trl
-        self.functions = [load_function(name) for name in names]
+        self.functions = [load(FLAG, name) for name in names]
         self.loop: asyncio.AbstractEventLoop | None = None  # One for the whole run: async clients are bound to theirs.
 
     def __call__(self, inputs: Inputs) -> np.ndarray:
@@ -70,33 +66,13 @@ class RewardFunctions:
             with _as_user_error(name):
                 yield
         except Overdue as error:
-            raise self._too_slow(name, _place(error)) from None
+            raise self._too_slow(name, place_of(error)) from None
 
     def _too_slow(self, name: str, place: str) -> UserError:
         return UserError(
             f"--reward-function {name} was still running{place} after {self.timeout_minutes:g} minutes. Make it "
             "return, or raise --reward-timeout-minutes."
         )
-
-
-def check_function(name: str) -> None:
-    """Checks that the function's module exists. Importing it may be slow, and is left to the ranks."""
-    module, _ = _locate(name)
-    top = module.partition(".")[0]
-    if top not in sys.modules and importlib.util.find_spec(top) is None:
-        raise UserError(f"--reward-function {name}: there is no module {top} in this folder or on PYTHONPATH.")
-
-
-def load_function(name: str) -> Callable[..., Any]:
-    module, attribute = _locate(name)
-    with _as_user_error(name):
-        function = getattr(importlib.import_module(module), attribute, None)
-    file, imported = name.rpartition(":")[0], getattr(sys.modules[module], "__file__", None)
-    if file.endswith(".py") and not (imported and Path(file).expanduser().samefile(imported)):
-        raise UserError(f"--reward-function {name}: Python already has {sys.modules[module]}. Rename the file.")
-    if not callable(function):
-        raise UserError(f"--reward-function {name}: {sys.modules[module]} has no function {attribute}.")
-    return function
 
 
 def checked_scores(name: str, result: Any, completions: Sequence[str]) -> list[float]:
@@ -132,41 +108,14 @@ def _to_python(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, Iterator) else value
 
 
-def _locate(name: str) -> tuple[str, str]:
-    """Splits the flag's value into a module and a function name, and puts the module's folder on `sys.path`."""
-    module, _, attribute = name.rpartition(":")
-    folder = os.getcwd()
-    if module.endswith(".py"):
-        path = Path(module).expanduser().resolve()
-        if not path.is_file():
-            raise UserError(f"--reward-function {name}: there is no file {module}.")
-        folder, module = str(path.parent), path.stem
-    if not (module.partition(".")[0] and attribute):
-        raise UserError(f"--reward-function takes MODULE:NAME or FILE.py:NAME, such as rules:score, not {name!r}.")
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
-    return module, attribute
-
-
 @contextmanager
 def _as_user_error(name: str) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit, asyncio.CancelledError) as error:
-        message = str(error).rstrip(".")
-        failure = f"--reward-function {name} failed{_place(error)}: {type(error).__name__}: {message}."
+        failure = f"{FLAG} {name} {describe_failure(error)}."
         raise UserError(f"{failure} {TEXT_ADVICE}" if _took_text_for_message(error) else failure) from None
 
 
 def _took_text_for_message(error: BaseException) -> bool:
     return isinstance(error, TypeError | AttributeError) and str(error).startswith(TEXT_AS_MESSAGE)
-
-
-def _place(error: BaseException) -> str:
-    """The first line in the traceback that is neither megalm's nor the standard library's."""
-    ours, standard = os.path.dirname(__file__), sysconfig.get_path("stdlib")
-    for frame in traceback.extract_tb(error.__traceback__):
-        installed = frame.filename.startswith(sysconfig.get_path("purelib"))
-        if not frame.filename.startswith((ours, "<frozen")) and (installed or not frame.filename.startswith(standard)):
-            return f" at {frame.filename}:{frame.lineno}"
-    return ""

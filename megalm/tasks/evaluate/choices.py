@@ -1,0 +1,138 @@
+"""Multiple-choice rows: how they are read and tokenized, and their accuracy. Needs no torch."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from megalm.config.benchmarks import BenchmarkFlags
+from megalm.config.data import ReadFlags
+from megalm.config.flags import parse_number
+from megalm.data.readers.inputs import check_dataset_flags, notes_of
+from megalm.data.readers.reader import BadRow, Reader, Row
+from megalm.data.readers.row import missing_keys
+from megalm.data.rows.encode import Fields, MalformedRow, count_warnings, find_inputs, read_rows, warning_lines
+from megalm.data.rows.fields import field_of, list_of, text_of
+from megalm.data.rows.forms import RowParser
+from megalm.errors import UserError
+from megalm.tasks.evaluate.prompts import Prompting
+from megalm.tasks.finetune.data import named_sets
+
+COLUMNS = ("prompt", "choices", "answer")
+METRICS = ("acc", "acc_norm")
+NO_SPACE = "a choice follows its prompt with no space between. To add one, give --eval-choice-delimiter ' '"
+TRUNCATED = "the prompt is too long for the model, and loses its start"
+
+
+class Question(NamedTuple):
+    context: list[int]
+    continuations: list[list[int]]
+    characters: list[int]  # Each choice's length, which `acc_norm` divides its log-likelihood by.
+    answer: int
+    fields: dict[str, Any]
+
+    def outcome(self, log_likelihoods: Sequence[float]) -> dict[str, Any]:
+        """The row's line in --output. In a tie, the earlier choice wins."""
+        prediction = int(np.argmax(log_likelihoods))
+        normalised = int(np.argmax(np.divide(log_likelihoods, self.characters)))
+        return {
+            "input": self.fields,
+            "log_likelihoods": list(log_likelihoods),
+            "prediction": prediction,
+            "acc": int(prediction == self.answer),
+            "acc_norm": int(normalised == self.answer),
+        }
+
+
+class ChoiceReader:
+    def __init__(
+        self, flags: BenchmarkFlags, reading: ReadFlags, columns: Mapping[str, str], prompting: Prompting
+    ) -> None:
+        if unknown := [name for name in columns if name not in COLUMNS]:
+            raise UserError(f"--columns renames {', '.join(COLUMNS)}, and not {unknown[0]}.")
+        self.flags = flags
+        self.reading = reading
+        self.columns = columns
+        self.prompting = prompting
+        self.template = prompting.template()
+        self.notices: list[str] = []
+        self.has_chats = False
+
+    def read(self) -> dict[str, list[Question]]:
+        """Each set's questions, by the set's name."""
+        named = named_sets(self.flags.eval_choices).items()
+        inputs = {name: find_inputs(paths, self.reading, evaluating=True) for name, paths in named}
+        sources = [each.source for found in inputs.values() for each in found]
+        check_dataset_flags(sources, self.reading)
+        self.notices += notes_of(sources)
+        sets = {}
+        for name, found in inputs.items():
+            reader, warnings = Reader(self.reading), dict[str, list[Any]]()
+            header = [self.columns.get(column, column) for column in COLUMNS]
+            rows = (row for each in found for row in read_rows(reader, each, [header]))
+            sets[name] = list(islice(self._questions(rows, reader, warnings), self.flags.eval_limit))
+            if not sets[name]:
+                raise UserError(f"--eval-choices {name} holds no questions. Check the path.")
+            self.notices += warning_lines(warnings, f"--eval-choices {name}")
+            if reader.skipped:
+                self.notices.append(f"{name}: {reader.skipped:,} bad rows skipped, such as {reader.examples[0]}")
+        return sets
+
+    def _questions(self, rows: Iterator[Row], reader: Reader, warnings: dict[str, list[Any]]) -> Iterator[Question]:
+        for row in rows:
+            try:
+                question, found = self._question(row)
+            except MalformedRow as error:
+                reader.reject(BadRow(row.where, str(error)))
+            else:
+                count_warnings(warnings, found, row.where)
+                yield question
+
+    def _question(self, row: Row) -> tuple[Question, list[str]]:
+        if not row.fields.keys() >= set(self.columns.values()):
+            raise MalformedRow(missing_keys(self.columns.values(), row.fields))
+        fields = row.fields | {ours: row.fields[theirs] for ours, theirs in self.columns.items()}
+        prompt, is_chat = self._prompt(field_of(fields, "prompt"), row)
+        choices = _choices(field_of(fields, "choices"))
+        answer = _answer(field_of(fields, "answer"), len(choices))
+        texts = [prompt + self.flags.eval_choice_delimiter + choice for choice in choices]
+        # A space belongs to the word after it in most vocabularies, so one that ends a plain prompt goes to the choice.
+        context, *wholes = self.prompting.encode([prompt if is_chat else prompt.rstrip(), *texts], add_bos=not is_chat)
+        # A token may span the prompt's end. It is then scored with each choice, which leaves them comparable.
+        shared = min(len(os.path.commonprefix([context, *wholes])), min(map(len, wholes)) - 1)  # noqa: RUF071
+        continuations = [whole[shared:] for whole in wholes]
+        if shared < 0 or max(map(len, continuations)) > self.prompting.max_length:
+            raise MalformedRow(f"each choice must have from 1 to {self.prompting.max_length:,} tokens")
+        joins = (text[len(prompt) - 1 : len(prompt) + 1] for text in texts if prompt and not is_chat)
+        warnings = [NO_SPACE] if any(re.fullmatch(r"[!-~][A-Za-z]", join) for join in joins) else []
+        if max(map(len, wholes)) > self.prompting.max_length + 1:
+            warnings.append(TRUNCATED)
+        context = context[:shared] or [self.prompting.first_token]
+        return Question(context, continuations, list(map(len, choices)), answer, row.fields), warnings
+
+    def _prompt(self, value: Any, row: Row) -> tuple[str, bool]:
+        """The prompt's text, and whether the chat template made it."""
+        parser = RowParser(Fields({"prompt": value}, row.format), self.template)
+        content = parser.prompt(["prompt"], True, self.flags.eval_chat).content if value != "" else ""
+        if isinstance(content, str):
+            return content, False
+        self.has_chats = True
+        return self.template.render(content, add_generation_prompt=True), True
+
+
+def _choices(value: Any) -> list[str]:
+    value = value["text"] if isinstance(value, dict) and "text" in value else value  # As in ARC and OpenBookQA.
+    choices = [text_of(choice, "choices") for choice in list_of(value, "choices")]
+    if len(choices) < 2 or not all(choices):
+        raise MalformedRow("'choices' must list two or more texts, none of them empty")
+    return choices
+
+
+def _answer(value: Any, count: int) -> int:
+    answer = None if isinstance(value, bool) else parse_number(str(value), int)
+    if answer is None or not 0 <= answer < count:
+        raise MalformedRow(f"'answer' is {value!r:.40}, and must be the right choice's index, from 0 to {count - 1}")
+    return int(answer)
