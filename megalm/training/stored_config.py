@@ -36,7 +36,9 @@ def write_config(run: Run, folder: Path) -> list[str]:
     comments = as_yaml({name: plain[name] for name in plain if run.config.num_experts or not name.startswith("moe_")})
     lines = [
         f"{HEADER}{VERSION}. `megalm {run.task} --config FOLDER` takes these settings.",
-        as_yaml(given),
+        as_yaml(
+            given | {"overwrite": None}
+        ),  # It would let another run that takes this file replace this one's outputs.
         "# These followed from the settings above, the data and the hardware:",
         *(f"# {line}" for line in comments.splitlines()),
     ]

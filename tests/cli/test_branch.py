@@ -174,3 +174,8 @@ def test_a_later_format_of_the_config_is_refused():
 
 def test_the_version():
     assert outcome("--version", ranks=0) == (0, f"megalm {megalm.__version__}\n")
+
+
+def test_the_config_file_does_not_let_another_run_replace_the_export():
+    succeeds("pretrain --config base --train-iters 7 --overwrite")
+    assert "add --overwrite" in fails("pretrain --config base/config.yaml --save new --unset tensorboard-dir", ranks=1)
