@@ -48,11 +48,13 @@ def inherited_flags(folder: Path, stored: Values, typed: Mapping[str, Any], name
     old_save, save = stored.get("save", str(home)), typed.get("save", str(home))
     branches = save is None or Path(save).expanduser().resolve() != home.resolve()
     values = {name: value for name, value in stored.items() if name not in ("overwrite", "save")}
-    if values.get("load") == old_save or typed.get("init_from") or typed.get("model_config"):
+    if typed.get("init_from") or typed.get("model_config"):
         values.pop("load", None)
-    if typed.get("load"):
-        # Whatever differs from the parent's data was typed in this very command.
-        values["allow_data_change"] = branches and any(name in typed for name in DATA_FLAGS)
+    elif "load" in values and os.path.abspath(values["load"]) == os.path.abspath(old_save):
+        values["load"] = None if branches else save  # The run was last resumed in place.
+    if any(name in typed for name in DATA_FLAGS):
+        # A branch means to change its data. A run that goes on must say so again, whatever it once allowed.
+        values["allow_data_change"] = branches and bool((values | typed).get("load"))
 
     left_out = []
     for name in (*OUTPUT_PATHS, *OUTPUT_NAMES):

@@ -179,3 +179,16 @@ def test_the_version():
 def test_the_config_file_does_not_let_another_run_replace_the_export():
     succeeds("pretrain --config base --train-iters 7 --overwrite")
     assert "add --overwrite" in fails("pretrain --config base/config.yaml --save new --unset tensorboard-dir", ranks=1)
+
+
+def test_a_branch_that_was_resumed_in_place_goes_on_from_its_folder_alone():
+    succeeds("pretrain --config base --load base/step-4 --save branch --train-iters 5")
+    succeeds("pretrain --config branch --load branch/ --train-iters 6")
+    assert "resuming from branch/step-00000006" in succeeds("pretrain --config branch --train-iters 7")
+    assert "load" not in printed("--config branch --save other")
+
+
+def test_a_branch_that_changed_its_data_does_not_allow_the_next_change():
+    succeeds("pretrain --config base --load base/step-4 --save cool --data-path math_text_document --train-iters 5")
+    assert "--allow-data-change" in fails("pretrain --config cool --train-iters 6 --split 90,10")
+    assert "data changed" in succeeds("pretrain --config cool --load base/step-2 --save earlier --train-iters 3")
