@@ -161,3 +161,16 @@ def test_a_sources_validation_loss_depends_on_neither_the_weights_nor_a_held_out
     alone = losses("a@ --split 1 --valid-data-path news@ --eval-iters 2")
     assert alone["eval_loss"] == uneven["eval_loss/news"]
     assert "Drop its weights" in fails(f"{flags} a_text_document --valid-data-path 1 news_text_document")
+
+
+def test_an_answer_may_be_a_label_even_one_that_counts_from_one():
+    choices = [{"text": [" the", " of and to"], "label": list(labels)} for labels in ("AB", "12", "12")]
+    rows = [{"prompt": "x", "choices": each, "answer": key} for each, key in zip(choices, "A12", strict=True)]
+    write_rows(Path("arc.jsonl"), [*rows, rows[0] | {"choices": json.dumps(choices[0])}])
+    scored("--eval-choices arc.jsonl")
+    assert [line["acc"] for line in metrics_in("out")] == [1, 1, 0, 1]
+
+
+def test_answers_that_count_from_one_cannot_be_skipped():
+    write_rows(Path("quiz.jsonl"), [ROWS[0], ROWS[0] | {"answer": 3}])
+    assert "subtract 1" in fails("eval --init-from model --eval-choices quiz.jsonl --skip-bad-lines")

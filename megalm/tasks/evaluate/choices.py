@@ -15,7 +15,7 @@ from megalm.data.readers.inputs import check_dataset_flags, notes_of
 from megalm.data.readers.reader import BadRow, Reader, Row
 from megalm.data.readers.row import missing_keys
 from megalm.data.rows.encode import Fields, MalformedRow, count_warnings, find_inputs, read_rows, warning_lines
-from megalm.data.rows.fields import field_of, list_of, text_of
+from megalm.data.rows.fields import decoded, field_of, list_of, text_of
 from megalm.data.rows.forms import RowParser
 from megalm.errors import UserError
 from megalm.tasks.evaluate.prompts import Prompting
@@ -96,8 +96,8 @@ class ChoiceReader:
             raise MalformedRow(missing_keys(self.columns.values(), row.fields))
         fields = row.fields | {ours: row.fields[theirs] for ours, theirs in self.columns.items()}
         prompt, is_chat = self._prompt(field_of(fields, "prompt"), row)
-        choices = _choices(field_of(fields, "choices"))
-        answer = _answer(field_of(fields, "answer"), len(choices))
+        choices, labels = _choices(field_of(fields, "choices"))
+        answer = _answer(field_of(fields, "answer"), len(choices), labels, row.where)
         texts = [prompt + self.flags.eval_choice_delimiter + choice for choice in choices]
         # A space belongs to the word after it in most vocabularies, so one that ends a plain prompt goes to the choice.
         context, *wholes = self.prompting.encode([prompt if is_chat else prompt.rstrip(), *texts], add_bos=not is_chat)
@@ -123,16 +123,26 @@ class ChoiceReader:
         return self.template.render(content, add_generation_prompt=True), True
 
 
-def _choices(value: Any) -> list[str]:
-    value = value["text"] if isinstance(value, dict) and "text" in value else value  # As in ARC and OpenBookQA.
-    choices = [text_of(choice, "choices") for choice in list_of(value, "choices")]
+def _choices(value: Any) -> tuple[list[str], list[str]]:
+    """The choices' texts, and their labels if they have any, as in ARC and OpenBookQA."""
+    value = decoded(value, "choices")
+    table = value if isinstance(value, dict) and "text" in value else {"text": value}
+    choices = [text_of(choice, "choices") for choice in list_of(table["text"], "choices")]
+    labels = list(map(str, list_of(table.get("label") or [], "label")))
     if len(choices) < 2 or not all(choices):
         raise MalformedRow("'choices' must list two or more texts, none of them empty")
-    return choices
+    if labels and len(labels) != len(choices):
+        raise MalformedRow("'choices' must have a label for each text")
+    return choices, labels
 
 
-def _answer(value: Any, count: int) -> int:
+def _answer(value: Any, count: int, labels: Sequence[str], where: str) -> int:
+    if isinstance(value, str) and value in labels:
+        return labels.index(value)
     answer = None if isinstance(value, bool) else parse_number(str(value), int)
+    problem = f"'answer' is {value!r:.40}, and must be the right choice's index, from 0 to {count - 1}"
+    if answer == count:  # This is no row to skip: the other rows' answers would all be off by one.
+        raise UserError(f"{where}: {problem}. If the file counts from 1, subtract 1 from every answer.")
     if answer is None or not 0 <= answer < count:
-        raise MalformedRow(f"'answer' is {value!r:.40}, and must be the right choice's index, from 0 to {count - 1}")
+        raise MalformedRow(problem + (f", or its label: {', '.join(labels):.40}" if labels else ""))
     return int(answer)
