@@ -174,3 +174,17 @@ def test_an_answer_may_be_a_label_even_one_that_counts_from_one():
 def test_answers_that_count_from_one_cannot_be_skipped():
     write_rows(Path("quiz.jsonl"), [ROWS[0], ROWS[0] | {"answer": 3}])
     assert "subtract 1" in fails("eval --init-from model --eval-choices quiz.jsonl --skip-bad-lines")
+
+
+def test_each_choice_may_have_its_own_column(saved):
+    Path("piqa.csv").write_text("goal,sol1,sol2,label\nthe of,and,x y,1\n")
+    flags = "--eval-choices piqa.csv --columns prompt=goal choices=sol1,sol2 answer=label --eval-choice-delimiter ' '"
+    assert scored(flags)[0] == pytest.approx([expected(saved, "the of", each) for each in (" and", " x y")], abs=1e-4)
+
+
+def test_training_advises_no_flag_that_does_not_reach_its_benchmarks():
+    write_corpus("web", texts(40, 0))
+    output = fails(
+        f"pretrain {TINY} --data-path web_text_document --split 9,1 --train-iters 1 --eval-choices web.jsonl"
+    )
+    assert "`megalm eval --columns`" in output and "--skip-bad-lines" not in output

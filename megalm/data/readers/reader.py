@@ -20,6 +20,7 @@ from megalm.errors import UserError
 from megalm.files import TEMPORARY_ADVICE, explaining_full_disk
 
 MAX_EXAMPLES = 3  # The number of skipped rows that are shown to the user.
+SKIP_ADVICE = " To count such records and go on, give --skip-bad-lines."
 
 
 def read_rows(names: Sequence[str], flags: ReadFlags | None = None, keys: Sequence[str] = ()) -> Iterator[Row]:
@@ -64,7 +65,7 @@ class Reader:
 
     def reject(self, row: BadRow) -> None:
         if not self.flags.skip_bad_lines:
-            raise UserError(f"{row}. To count such records and go on, give --skip-bad-lines.")
+            raise UserError(f"{row}.{SKIP_ADVICE}")
         self.skipped += 1
         if len(self.examples) < MAX_EXAMPLES:
             self.examples.append(str(row))

@@ -15,7 +15,7 @@ from megalm.data.readers.inputs import check_dataset_flags, notes_of
 from megalm.data.readers.reader import BadRow, Reader, Row
 from megalm.data.readers.row import missing_keys
 from megalm.data.rows.encode import Fields, MalformedRow, count_warnings, find_inputs, read_rows, warning_lines
-from megalm.data.rows.fields import decoded, field_of, list_of, text_of
+from megalm.data.rows.fields import decoded, list_of, text_of
 from megalm.data.rows.forms import RowParser
 from megalm.errors import UserError
 from megalm.tasks.evaluate.prompts import Prompting
@@ -55,7 +55,8 @@ class ChoiceReader:
             raise UserError(f"--columns renames {', '.join(COLUMNS)}, and not {unknown[0]}.")
         self.flags = flags
         self.reading = reading
-        self.columns = columns
+        prompt, choices, answer = (columns.get(name, name) for name in COLUMNS)
+        self.keys = [prompt, *choices.split(","), answer]
         self.prompting = prompting
         self.template = prompting.template()
         self.notices: list[str] = []
@@ -71,8 +72,7 @@ class ChoiceReader:
         sets = {}
         for name, found in inputs.items():
             reader, warnings = Reader(self.reading), dict[str, list[Any]]()
-            header = [self.columns.get(column, column) for column in COLUMNS]
-            rows = (row for each in found for row in read_rows(reader, each, [header]))
+            rows = (row for each in found for row in read_rows(reader, each, [self.keys]))
             sets[name] = list(islice(self._questions(rows, reader, warnings), self.flags.eval_limit))
             if not sets[name]:
                 raise UserError(f"--eval-choices {name} holds no questions. Check the path.")
@@ -92,12 +92,12 @@ class ChoiceReader:
                 yield question
 
     def _question(self, row: Row) -> tuple[Question, list[str]]:
-        if not row.fields.keys() >= set(self.columns.values()):
-            raise MalformedRow(missing_keys(self.columns.values(), row.fields))
-        fields = row.fields | {ours: row.fields[theirs] for ours, theirs in self.columns.items()}
-        prompt, is_chat = self._prompt(field_of(fields, "prompt"), row)
-        choices, labels = _choices(field_of(fields, "choices"))
-        answer = _answer(field_of(fields, "answer"), len(choices), labels, row.where)
+        if not row.fields.keys() >= set(self.keys):
+            raise MalformedRow(f"{missing_keys(self.keys, row.fields)}. `megalm eval --columns` reads other columns")
+        prompt, *cells, answer = (row.fields[key] for key in self.keys)
+        prompt, is_chat = self._prompt(prompt, row)
+        choices, labels = _choices(cells if len(cells) > 1 else cells[0])
+        answer = _answer(answer, len(choices), labels, row.where)
         texts = [prompt + self.flags.eval_choice_delimiter + choice for choice in choices]
         # A space belongs to the word after it in most vocabularies, so one that ends a plain prompt goes to the choice.
         context, *wholes = self.prompting.encode([prompt if is_chat else prompt.rstrip(), *texts], add_bos=not is_chat)

@@ -9,6 +9,7 @@ from megalm.config.benchmarks import BenchmarkFlags
 from megalm.config.data import ReadFlags
 from megalm.config.flags import flag_values
 from megalm.config.settings import ReportFlags, Settings
+from megalm.data.readers.reader import SKIP_ADVICE
 from megalm.data.rows.encode import find_inputs
 from megalm.errors import UserError
 from megalm.metrics.jsonl import entries_in
@@ -90,7 +91,11 @@ def with_benchmarks(run: Run[SettingsT, DataT]) -> Run[SettingsT, DataT]:
     stop_tokens = tuple(sorted(stop for stop in stops if stop is not None))
     prompting = Prompting(tokenizer, arguments, vocabulary.bos, stop_tokens, config.vocab_size, _max_length(config))
     reader = ChoiceReader(flags, ReadFlags(), {}, prompting)
-    benchmarks = Benchmarks(flags, prompting, reader.read(), run.micro_batch_size * run.seq_length)
+    try:
+        questions = reader.read()
+    except UserError as error:  # A training command's flags for reading are for its training data.
+        raise UserError(str(error).removesuffix(SKIP_ADVICE)) from None
+    benchmarks = Benchmarks(flags, prompting, questions, run.micro_batch_size * run.seq_length)
     callback = CallbackSpec("megalm.tasks.evaluate.scorer:ScoreBenchmarks", (benchmarks,))
     return replace(run, callbacks=(callback, *run.callbacks), notices=(*run.notices, *reader.notices))
 
