@@ -143,3 +143,17 @@ def test_refusals_reach_every_rank(changes, word, cause):
     path = Path("tasks/answers.yaml")
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     assert cause in fails(f"eval --init-from model --eval-tasks {word} --tp 2", ranks=2)
+
+
+@pytest.mark.slow
+def test_the_harness_leaves_the_global_generators_to_the_users_code():
+    Path("draws.py").write_text(
+        "import random, numpy, megalm\n"
+        "class Draws(megalm.Callback):\n"
+        "    def on_log(self, training, metrics):\n"
+        "        return {'python': random.random(), 'numpy': numpy.random.rand()}\n"
+    )
+    write_corpus("web", texts(40, 0))
+    flags = "--data-path web_text_document --train-iters 3 --log-interval 1 --eval-interval 1 --eval-iters 0"
+    succeeds(f"pretrain {TINY} {flags} --eval-tasks tasks/last_word.yaml --callbacks draws.py:Draws --save run")
+    assert all(len({record[name] for record in logged("run")}) == 3 for name in ("python", "numpy"))

@@ -35,8 +35,7 @@ class Harness:
     def __init__(self, flags: BenchmarkFlags, prompting: Prompting) -> None:
         self.flags = flags
         self.prompting = prompting
-        with _as_user_error("load"):
-            _seed()
+        with _as_user_error("load"), _seeded():
             self.loaded = _load(flags.eval_tasks)
             for name, task in self.loaded["tasks"].items():
                 self._configure(name, task)
@@ -69,8 +68,7 @@ class Harness:
     def evaluate(self, ask: Ask, keep_rows: bool) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """The metrics and, with `keep_rows`, a line for each row. Every call asks the same questions."""
         chat = self.flags.eval_chat
-        with _as_user_error("run"):
-            _seed()
+        with _as_user_error("run"), _seeded():
             for task in self.loaded["tasks"].values():
                 task.set_fewshot_seed(SEED)
             options = dict(limit=self.flags.eval_limit, apply_chat_template=chat, fewshot_as_multiturn=chat)
@@ -204,9 +202,17 @@ def _rows(task: str, samples: Sequence[dict[str, Any]]) -> Iterator[dict[str, An
     return iter(rows.values())
 
 
-def _seed() -> None:
+@contextmanager
+def _seeded() -> Iterator[None]:
+    """The harness draws from the global generators. So may a reward function, which must not start again each time."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     random.seed(PYTHON_SEED)
     np.random.seed(SEED)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 @contextmanager
