@@ -234,3 +234,11 @@ def test_the_manual_describes_every_public_name():
         members = [*vars(public), *inspect.get_annotations(public)] if inspect.isclass(public) else []
         for word in (name, *(member for member in members if not member.startswith("_"))):
             assert any(f"{start}{word}" in page for start in "`.("), word
+
+
+def test_a_job_that_run_submits_does_not_report_to_the_script(monkeypatch):
+    Path("sbatch").write_text("#!/bin/sh\nenv > environment\necho 7\n")
+    Path("sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()), prepend=":")
+    assert "as job 7" in megalm.run("submit", "pretrain", nodes=1).output
+    assert "MEGALM_CALLER" not in Path("environment").read_text()

@@ -15,6 +15,7 @@ from megalm.files import atomic_write
 from megalm.launch.slurm.options import OURS, Options, Stage, count, minutes_of
 from megalm.launch.slurm.requeue import GRACE_SECONDS, TORCHRUN_GRACE
 from megalm.models.families import VARIABLE as FAMILIES
+from megalm.plugins import caller
 
 SEED = "{seed}"
 FOLDER_FLAGS = ("export-links", "save", "export-to", "tensorboard-dir", "profile-dir", "samples-dir")
@@ -153,6 +154,8 @@ def submit_chain(scripts: Sequence[tuple[str, str]], array: bool) -> None:
     """Submits each task's script to start after the one before. If Slurm refuses one, none is left in the queue."""
     if not shutil.which("sbatch"):
         raise UserError("sbatch is not on the PATH. Run this on the cluster, or add --dry-run to see the file.")
+    # A job inherits this environment, and outlives the temporary folder of a `megalm.run` that submits it.
+    environment = {name: value for name, value in os.environ.items() if name != caller.VARIABLE}
     jobs: list[str] = []
     for task, text in scripts:
         # The file is named by its content's hash, so that it never replaces another job's script.
@@ -161,7 +164,7 @@ def submit_chain(scripts: Sequence[tuple[str, str]], array: bool) -> None:
         with atomic_write(path) as temporary:
             temporary.write_bytes(content)
         command = ["sbatch", "--parsable", *(waiting_for(jobs[-1], array) if jobs else []), str(path)]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        done = subprocess.run(command, capture_output=True, text=True, check=False, env=environment)
         job = done.stdout.strip().rpartition("\n")[2].partition(";")[0]
         if done.returncode and job.isdecimal():  # With --wait, sbatch ends as the job does.
             raise UserError(f"job {job} ({path}) ended with status {done.returncode}. See its log.")
