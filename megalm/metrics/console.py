@@ -77,10 +77,20 @@ class Console:
         shown = {name: render(record[name]) for name, render in FIELDS.items() if record.get(name) is not None}
         self.tick(record["step"])
         if self.bar is not None:
-            self.bar.set_postfix_str(", ".join(shown[name] for name in IN_BAR if name in shown), refresh=False)
+            self.bar.set_postfix_str(self._fitted([shown[name] for name in IN_BAR if name in shown]), refresh=False)
         left = (self.last_step - record["step"]) * (record.get("step_time") or 0)
         position = f"step {record['step']:>{len(str(self.last_step))}}/{self.last_step}"
         self.say(" | ".join([position, *shown.values(), *([f"{duration(left)} left"] if left else [])]))
+
+    def _fitted(self, fields: list[str]) -> str:
+        """As many of the fields as leave room for the time left, which a narrow terminal would cut off."""
+        width = self.bar.format_dict["ncols"] or sys.maxsize
+        rest = BAR.format(
+            percentage=0, bar=" ", n=self.last_step, total=self.last_step, postfix=", ", remaining="00:00:00"
+        )
+        while fields and len(rest) + len(", ".join(fields)) > width:
+            fields = fields[:-1]
+        return ", ".join(fields)
 
     def evaluation(self, record: Record) -> None:
         kind = kind_of(record)
