@@ -24,6 +24,7 @@ STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
 }
 COLUMNS = 3
+MOST_LARGE_LABELS = 6  # A longer legend would cover the curves.
 LINE: dict[str, Any] = {"linewidth": 1.2}
 EVALUATION: dict[str, Any] = {"marker": "o", "linestyle": "--", "markersize": 5}
 # A metric's curves: the pattern of each one's field, its label and its style.
@@ -82,7 +83,8 @@ class CurvePanel(NamedTuple):
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         axes.grid(alpha=0.3)
         # Labels are set afterwards, since a legend leaves out any that starts with an underscore.
-        legend = axes.legend(axes.lines, ["label"] * len(axes.lines), frameon=False)
+        size = "xx-small" if len(axes.lines) > MOST_LARGE_LABELS else None
+        legend = axes.legend(axes.lines, ["label"] * len(axes.lines), frameon=False, fontsize=size)
         for text, line in zip(legend.get_texts(), axes.lines, strict=True):
             text.set_text(line.get_label())
 
@@ -100,6 +102,8 @@ class LayerPanel(NamedTuple):
         plain = FuncFormatter(lambda value, _: f"{value:.3g}")  # A logarithmic scale's own labels are formulas.
         bar = axes.figure.colorbar(cells, ax=axes, format=plain)
         bar.ax.yaxis.set_minor_formatter("")
+        if cells.norm.vmax < 100 * cells.norm.vmin:  # There may be no two powers of ten to label.
+            bar.ax.yaxis.set_major_locator(MaxNLocator(5))
         axes.set(xlabel="step", ylabel="layer", title=self.title)
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
         rows = sorted({*range(0, len(layers), -(-len(layers) // 10)), len(layers) - 1})

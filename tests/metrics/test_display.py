@@ -4,6 +4,7 @@ import io
 import sys
 
 from megalm.metrics.console import Console
+from megalm.metrics.plots import draw
 
 
 def test_the_bar_keeps_the_time_left_in_80_columns(monkeypatch):
@@ -16,3 +17,8 @@ def test_the_bar_keeps_the_time_left_in_80_columns(monkeypatch):
     console.close()
     last = terminal.getvalue().rpartition("\r")[2].rstrip()
     assert last.endswith(" left") and "loss 3.5000, grad norm 1.250, lr 1.00e-03" in last
+
+
+def test_a_colour_bar_has_numbers_within_one_power_of_ten():
+    scale = draw({"run": [{"step": 1, "weight_norm_by_layer": [["0", 2.0], ["1", 7.0]]}]}).axes[-1]
+    assert len([tick for tick in scale.get_yticks() if 2 <= tick <= 7]) >= 3
