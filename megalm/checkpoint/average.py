@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from megalm.checkpoint.source import ModelSource, StoredTensor
 from megalm.config.model import differences
 from megalm.errors import UserError
+from megalm.tokenizer.load import tokenizer_in
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,7 +20,7 @@ def averaged(sources: Sequence[ModelSource]) -> ModelSource:
     *others, last = sources
     for other in others:
         changes = differences(other.config, last.config)
-        if len({source.state["vocabulary"]["fingerprint"] for source in (other, last) if source.state}) > 1:
+        if len({_fingerprint(other), _fingerprint(last)} - {None}) > 1:
             changes.append("the tokenizer")
         if changes:
             raise UserError(
@@ -31,6 +32,13 @@ def averaged(sources: Sequence[ModelSource]) -> ModelSource:
     }
     identity = hashlib.sha256(" ".join(source.identity for source in sources).encode()).hexdigest()
     return replace(last, weights=weights, identity=identity)
+
+
+def _fingerprint(source: ModelSource) -> str | None:
+    if source.state:
+        return source.state["vocabulary"]["fingerprint"]
+    tokenizer = tokenizer_in(source.tokenizer_folder)
+    return tokenizer.fingerprint if tokenizer else None
 
 
 def _mean_rows(tensors: Sequence[StoredTensor], start: int, stop: int) -> "Tensor":

@@ -192,3 +192,12 @@ def test_a_branch_that_changed_its_data_does_not_allow_the_next_change():
     succeeds("pretrain --config base --load base/step-4 --save cool --data-path math_text_document --train-iters 5")
     assert "--allow-data-change" in fails("pretrain --config cool --train-iters 6 --split 90,10")
     assert "data changed" in succeeds("pretrain --config cool --load base/step-2 --save earlier --train-iters 3")
+
+
+def test_an_export_with_another_tokenizer_is_not_averaged():
+    path = Path("models/base/tokenizer.json")
+    tokenizer = json.loads(path.read_text())
+    ids = tokenizer["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    path.write_text(json.dumps(tokenizer))
+    assert "(the tokenizer)" in fails("export --load models/base base --to-hf mixed")
