@@ -1,4 +1,4 @@
-"""A callback: add `--callbacks examples/early_stopping.py:EarlyStopping` to any training command."""
+"""A callback: add `--callbacks examples/early_stopping.py:EarlyStopping` to a run with --save and a validation loss."""
 
 import math
 from collections.abc import Mapping
