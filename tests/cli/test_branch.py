@@ -178,7 +178,7 @@ def test_the_version():
 
 def test_the_config_file_does_not_let_another_run_replace_the_export():
     succeeds("pretrain --config base --train-iters 7 --overwrite")
-    assert "add --overwrite" in fails("pretrain --config base/config.yaml --save new --unset tensorboard-dir", ranks=1)
+    assert "Add --overwrite" in fails("pretrain --config base/config.yaml --save new --unset tensorboard-dir", ranks=1)
 
 
 def test_a_branch_that_was_resumed_in_place_goes_on_from_its_folder_alone():
