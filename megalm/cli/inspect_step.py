@@ -52,8 +52,6 @@ def inspect_step(name: str, step: int, overrides: dict[str, Any]) -> None:
     ):
         values.pop(flag, None)
     settings = build_settings(kind, values)
-    if step > (last := settings.training.train_iters or step):
-        raise UserError(f"the run in {folder} ends at step {last}, and has no step {step}.")
     start = find_start(settings)
     start = replace(start, source=later) if later else start
     samples = _samples_of(step, settings.training, start, [*_parent(start), *saves], later)
@@ -63,7 +61,9 @@ def inspect_step(name: str, step: int, overrides: dict[str, Any]) -> None:
         found = dict(zip(samples, recipe.excerpts(settings, start, samples), strict=True))
     skipped = ", which --iterations-to-skip passes over" if step in settings.training.iterations_to_skip else ""
     lines = [f"step {step} of {folder}{skipped}: samples {samples.start:,} to {samples[-1]:,}"]
-    if saves and not later:
+    if not later and step > (last := settings.training.train_iters or step):
+        lines.append(f"note: the run ends at step {last}, so it has not trained on these samples.")
+    elif saves and not later:
         lines.append(f"note: the last checkpoint is of step {saves[-1].step}, so the run may not have come this far.")
     print_lines([*lines, *_lines(found)])
 

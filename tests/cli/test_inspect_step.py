@@ -130,4 +130,4 @@ def test_a_planted_document_is_seen_traced_and_skipped():
 def test_a_step_that_the_run_has_not_taken_is_not_shown_as_taken():
     succeeds(f"{BLEND} --train-iters 4 --exit-interval 2 --save run")
     assert "may not have come this far" in succeeds("data inspect --load run --step 4", ranks=0)
-    assert "ends at step 4" in fails("data inspect --load run --step 40")
+    assert "ends at step 4" in succeeds("data inspect --load run --step 40", ranks=0)
