@@ -54,7 +54,7 @@ def inherited_flags(folder: Path, stored: Values, typed: Mapping[str, Any], name
         values["load"] = None if branches else save  # The run was last resumed in place.
     if any(name in typed for name in DATA_FLAGS):
         # A branch means to change its data. A run that goes on must say so again, whatever it once allowed.
-        values["allow_data_change"] = branches and bool((values | typed).get("load"))
+        values["allow_data_change"] = branches and bool({**values, **typed}.get("load"))
 
     left_out = []
     for name in (*OUTPUT_PATHS, *OUTPUT_NAMES):
