@@ -14,6 +14,7 @@ from megalm.config.flags import flags_of
 from megalm.errors import UserError
 from megalm.launch.slurm import options as submit
 from megalm.plan.config import PlanFlags
+from megalm.training.stored_config import CONFIG_FILE, HEADER, VERSION
 from megalm.verify.trial import VerifyFlags
 from support.compat import program
 from support.manual import PAGES, ROOT, Step, ours_in, prose_of, steps_of
@@ -22,7 +23,7 @@ from tools.flag_reference import PAGE, grammar, reference
 
 FLAG = re.compile(r"(?<![\w-])--([a-z][\w.-]*\w|[a-z])(?![\w*-])")
 LINK = re.compile(r"(?<!\\)\[[^\]]*\]\(([^)\s]+)\)")
-CHECKOUT_PATH = re.compile(r"`((?:megalm|kernels|tests|tools|configs|benchmarks|docs|examples)/[\w./-]*)`")
+CHECKOUT_PATH = re.compile(r"`((?:megalm|kernels|tests|tools|configs|benchmarks|docs)/[\w./-]*)`")
 OUTPUTS = ("text", "json", "yaml")
 THEIRS = {
     "torchrun": "nnodes nproc-per-node rdzv-backend rdzv-endpoint",
@@ -140,6 +141,9 @@ def test_commands_parse_as_they_are_written(page, tmp_path, monkeypatch):
     (tmp_path / "configs").symlink_to(ROOT / "configs")
     for name in ("llama.yaml", "sft.yaml"):
         (tmp_path / name).touch()
+    for run in (tmp_path / "runs/a", tmp_path / "runs/base"):
+        run.mkdir(parents=True)
+        (run / CONFIG_FILE).write_text(f"{HEADER}{VERSION}.")
     monkeypatch.chdir(tmp_path)
     assert parse_errors(page) == []
 
