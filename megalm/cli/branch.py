@@ -77,6 +77,8 @@ def with_kept_split(given: Values) -> Values:
     folders = (Path(given[name]) for name in ("save", "load") if given.get(name))
     source = next(filter(None, map(peek, folders)), None)
     stored = source.state["settings"] if source and source.state else {}
+    if given.get("skip_train") and tuple(stored.get("data_path", ())) != given.get("data_path"):
+        return given  # It evaluates the model on other data, of which it has seen nothing.
     divides = {"split": given.get("data_path"), "eval_share": given.get("train_data")}
     return {name: stored[name] for name in divides if divides[name] and stored.get(name) is not None} | given
 

@@ -141,7 +141,8 @@ def test_a_terminal_gets_a_bar(monkeypatch):
     reporter.step(step(10))
     reporter.close()
     last = terminal.getvalue().rpartition("\r")[2]
-    assert "50%" in last and "step 10/20, loss 2.0000, 12,346 tokens/s" in last and "left" in last
+    assert "50%" in last and "step 10/20, loss 2.0000, grad norm 0.500, lr 1.00e-03" in last and "left" in last
+    assert "step 10/20 | loss 2.0000 | grad norm 0.500" in terminal.getvalue()  # The line stays above the bar.
 
 
 def test_peak_memory_is_this_process_own():

@@ -118,7 +118,7 @@ def _norm_backward_kernel(
         normed, rstd = _load_normed(x, x_stride, stats, row, cols, row < rows, mask, CENTER)
         dy = tl.load(grad + row * grad_stride + cols, mask, 0.0).to(tl.float32)
         grad_weight += dy * normed
-        scaled = dy * scale.to(tl.float32) + dy * weight_offset
+        scaled = dy * (scale.to(tl.float32) + weight_offset)
         sum_dy_normed = tl.load(dots + 2 * row, row < rows, 0.0) if WIDE else tl.sum(scaled * normed, 1)[:, None]
         if CENTER:
             grad_bias += dy
