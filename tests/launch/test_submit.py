@@ -78,7 +78,7 @@ def test_set_up_lines_run_before_the_command(dry_run):
     [
         ("--gpus-per-node 8", "--zero-stage 1 --tp 2 --sequence-parallel", []),
         ("--gpus-per-node 8", "--zero-stage 0", ["and one H100 has", "name it in --device"]),
-        ("--gres gpu:a100_40gb:8", "--zero-stage 1 --tp 2 --sequence-parallel", ["one A100-40GB has"]),
+        ("--gres gpu:a100_40gb:8", "--zero-stage 1", ["one A100-40GB has"]),
         ("--gpus-per-node 8 --device B200", "--zero-stage 0", []),
         ("--ntasks-per-node 8", "--train-iters 41", ["reads data 4.1 times"]),
     ],
