@@ -33,6 +33,7 @@ DATA_FLAGS = ("data_path", "train_data_path", "split", "train_data", "eval_share
 # Flags that apply to one start of a run, and are not missed in the next.
 FOR_ONE_START = ("overwrite", "allow_data_change", "exit_interval", "exit_duration_in_mins", "save", "load")
 NEED_SAVE = ("save_interval", "keep_last", "keep_every", "keep_best")
+NEED_TRAINING = ("export_to", "export_links", "push_to_hub", "hub_public")
 LR_JUMP = 0.1  # A change of more than this share of the larger learning rate gets a warning.
 
 
@@ -56,6 +57,8 @@ def inherited_flags(folder: Path, stored: Values, typed: Mapping[str, Any], name
         # A branch means to change its data. A run that goes on must say so again, whatever it once allowed.
         values["allow_data_change"] = branches and bool({**values, **typed}.get("load"))
 
+    if typed.get("skip_train"):
+        values = {name: value for name, value in values.items() if name not in NEED_TRAINING}
     left_out = []
     for name in (*OUTPUT_PATHS, *OUTPUT_NAMES):
         if name not in values or name in typed:

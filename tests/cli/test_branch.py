@@ -85,6 +85,14 @@ def test_the_folder_alone_resumes_its_run_after_a_move_and_on_another_layout():
     assert losses[0] == pytest.approx(losses[1], abs=1e-5) and len(losses[0]) == 8
 
 
+def test_an_evaluation_keeps_the_split_of_the_data_that_was_trained_on():
+    expected = f"loss {logged('base', 'eval_loss')[-1]['eval_loss']:.4f}"
+    assert expected in succeeds("pretrain --config base --skip-train")
+    flags = "--load base --skip-train --data-path"
+    assert printed(f"{flags} web_text_document")["split"] == "70,30"
+    assert "split" not in printed(f"{flags} math_text_document")
+
+
 def test_a_checkpoint_gives_the_same_settings_as_the_file():
     expected = printed("--config base/config.yaml")
     assert expected["weight-decay"] == 0.2
