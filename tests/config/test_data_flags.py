@@ -11,7 +11,8 @@ from megalm.errors import UserError
 @pytest.mark.parametrize(
     ("data", "masks", "message"),
     [
-        ({"data_path": ("a",), "valid_data_path": ("b",)}, {}, "--train-data-path in its place"),
+        ({"data_path": ("a",), "train_data_path": ("b",)}, {}, "Give one of them"),
+        ({"data_path": ("a",), "valid_data_path": ("1", "b", "2", "c")}, {}, "Drop its weights"),
         ({"test_data_path": ("b",)}, {}, "needs --train-data-path"),
         ({"train_data_path": ("a",), "split": "9,1"}, {}, "--split divides only"),
         ({"data_path": ("1", "a", "b")}, {}, "before every path or before none"),

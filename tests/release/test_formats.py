@@ -27,9 +27,17 @@ RANDOM = {"run", "identity", "checksum", "checksums", "token", "host", "process"
 PATHS = {"place", "folder", "reports"}
 
 
+def same_or_default(path, old, new):
+    """A run that named no metrics file had none in the first release, and now keeps one in its folder."""
+    unnamed = old is None and (path[-1] == "metrics_file" or path[-2:] == ("reports", 0))
+    return old == new or (unnamed and Path(new).parts[-2:] == ("finished", "metrics.jsonl"))
+
+
 def same_field(path, old, new):
     file, *keys = path
     names = [key for key in keys if isinstance(key, str)]
+    if same_or_default(path, old, new):
+        return True
     if "settings" in names or "models" in names:
         return old == new
     estimated = file == "plan.json" and names != ["version"]
@@ -107,7 +115,7 @@ def test_a_finished_run_is_not_trained_exported_or_uploaded_again(release, work,
     before, old_note, inode = bytes_in(work, write["outputs"]), content_of(note), note.stat().st_ino
     today.run(*write["commands"], work)
     assert today.hub.requests == 0
-    assert not list(differences(old_note, content_of(note)))
+    assert not list(differences(old_note, content_of(note), same_or_default))
     if content_of(note) == old_note:  # A note that lacks a newer flag may be written again.
         assert note.stat().st_ino == inode
     after = bytes_in(work, write["outputs"])

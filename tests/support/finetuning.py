@@ -15,7 +15,7 @@ from megalm.tasks.sft.data import RECIPE
 from megalm.tasks.sft.task import SFT
 from megalm.tokenizer.backends import JsonTokenizer
 from megalm.training.trainer import train
-from support.training import metrics_in, on_ranks, this_device
+from support.training import metrics_of, on_ranks, this_device
 
 END = "<|endoftext|>"
 WORDS = ["the", "of", "and", "to", "that", "for", "with", "was", "this", "have", "from", "one", "not", "but", "what"]
@@ -69,4 +69,4 @@ def finetune(flags, recipe=RECIPE, settings=SftSettings, **options):
     """The whole command. Returns the lines of --metrics-file, if there is one."""
     job = finetune_job(flags, recipe, settings)
     run_job(job, recipe.task, **options)
-    return job.settings.reports.metrics_file and metrics_in(job.settings.reports.metrics_file)
+    return metrics_of(job)

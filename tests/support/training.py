@@ -1,6 +1,7 @@
 """Runs the engine on real ranks, and puts the ranks' pieces back together as whole tensors."""
 
 import json
+import os
 import shlex
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -199,7 +200,13 @@ def pretrain(flags, task=Pretrain, callbacks=(), **options):
     """The whole command, on ranks that start at once. Returns the lines of --metrics-file, if there is one."""
     job = prepare(settings_of(flags), None)
     on_ranks(job, _train, task, callbacks, **options)
-    return job.settings.reports.metrics_file and metrics_in(job.settings.reports.metrics_file)
+    return metrics_of(job)
+
+
+def metrics_of(job):
+    """None if the run has no metrics file, or stopped before it logged a step."""
+    path = job.settings.reports.metrics_file
+    return metrics_in(path) if path and os.path.exists(path) else None
 
 
 def metrics_in(path):
