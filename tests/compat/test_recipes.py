@@ -59,7 +59,7 @@ def calls(shared, tmp_path, monkeypatch):
         for name, call in zip(names.split(), sorted((tmp_path / "calls").iterdir()), strict=True):
             words = (call / "words").read_text().split("\0")[:-1]
             variables = dict(line.split("=", 1) for line in (call / "env").read_text().split("\0")[:-1])
-            for key, value in (variables | dict(RANK="0", WORLD_SIZE=str(world))).items():
+            for key, value in (variables | dict(RANK="0", WORLD_SIZE=str(world), GROUP_WORLD_SIZE="1")).items():
                 monkeypatch.setenv(key, value)
             monkeypatch.chdir(variables["PWD"])
             at = next(n for n, word in enumerate(words) if word.endswith(".py") or word.startswith("training."))
