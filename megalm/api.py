@@ -74,11 +74,11 @@ def _as_flag_value(value: object) -> object:
 
 
 def _import_name(value: Any) -> str:
-    module = sys.modules[value.__module__]
+    module, name = sys.modules[value.__module__], value.__name__
     file = getattr(module, "__file__", None)
-    if file is None or getattr(module, value.__name__, None) is not value:
-        raise TypeError(f"the ranks must import {value.__name__}, so define it at the top level of a .py file.")
-    return f"{value.__module__ if module.__package__ else os.path.abspath(file)}:{value.__name__}"
+    if file is None or getattr(module, name, None) is not value:
+        raise TypeError(f"the ranks must import {name}, so define it at the top level of a .py file.")
+    return f"{value.__module__ if module.__package__ else os.path.abspath(file)}:{name}"
 
 
 def _echo(pipe: IO[str] | None, stream: TextIO) -> str:
