@@ -130,7 +130,10 @@ def test_qurater(calls):
     ((settings, notes),) = calls("TrainQuRater.sh", "qurater", 8)
     run = settings.training
     assert (run.global_batch_size, run.micro_batch_size, run.keep_best) == (512, 16, "accuracy/validation")
-    assert last_step(run, 225_000) == 878 and settings.layout.zero_stage == 2 and "becomes ZeRO stage 2" in notes[0]
+    assert last_step(run, 225_000) == 878
+    # On one node, hybrid sharding is plain ZeRO stage 2, so there is nothing to note.
+    assert (settings.layout.zero_stage, settings.layout.zero_group_size) == (2, None)
+    assert not any("FSDP" in note for note in notes)
     assert [rates(settings, 800).at(step, 0) / 5e-5 for step in (0, 40, 80, 440)] == pytest.approx([0, 0.5, 1, 0.5])
     assert_same_run(settings, "qurater", "qurater.yaml", 878)
 
