@@ -129,6 +129,7 @@ def resolve_model(flags: ModelFlags, base: ModelConfig | None, vocab_size: int |
     if config.rotary_percent and flags.max_position_embeddings is None:
         config = replace(config, max_position_embeddings=max(config.max_position_embeddings, seq_length))
     _check(config, flags, seq_length, described)
+    _check_rope_is_used(config, base)
     config = config.for_length(seq_length)
     config = resolve_experts(flags.experts, config, base)
     return resolve_lora(flags.lora, replace(config, arch=_family_of(config)) if described else config)
@@ -272,6 +273,23 @@ def _with_factor(scaling: RotaryScaling, factor: float) -> RotaryScaling:
     stated = scaling.attention_factor
     is_default = stated and math.isclose(stated, 1 + 0.1 * math.log(scaling.factor), rel_tol=1e-6)
     return replace(scaling, factor=factor, attention_factor=None if is_default else stated)
+
+
+def _check_rope_is_used(config: ModelConfig, base: ModelConfig | None) -> None:
+    """Refuses a change to the RoPE of full attention, in a model whose layers all have the window and another RoPE."""
+    if not all(map(config.window_of, range(config.num_layers))):
+        return
+    before = vars(base) if base else families()[config.arch].preset
+    unused = {
+        "rotary_base": config.local_rotary_base,
+        "rotary_scaling": config.rotary_scaling and not config.local_rotary_scaling,
+    }
+    for name in filter(unused.get, unused):
+        if getattr(config, name) != before.get(name):
+            raise UserError(
+                f"in {config.arch}, {flag_name(name)} applies only to layers without the sliding window, and this "
+                "model has none. Drop it, or add --window-attn-skip-freq 2."
+            )
 
 
 def _check(config: ModelConfig, flags: ModelFlags, seq_length: int, described: bool) -> None:

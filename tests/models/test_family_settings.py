@@ -88,7 +88,9 @@ def test_configs_on_the_hub(name):
     [
         *(f"--arch {family}" for family in RECENT_FAMILIES),
         "--arch gemma3 --sliding-window 0 --final-logit-softcapping 30",
-        "--arch gemma3 --window-attn-skip-freq 0 --rotary-base 500",
+        "--arch gemma3 --window-attn-skip-freq 0 --rotary-base 1e6",
+        "--arch gemma3 --window-attn-skip-freq 2 --rotary-base 500",
+        "--arch olmo3 --window-attn-skip-freq 0 --rotary-base 500",
         "--arch olmo3 --rotary-base 500 --rotary-scaling yarn --rotary-scaling-factor 2",
         "--arch phi3 --sliding-window 5 --rotary-percent 0.5",
         "--arch smollm3 --sliding-window 5",
@@ -97,6 +99,19 @@ def test_configs_on_the_hub(name):
 def test_a_new_model_is_exported_as_it_was_trained(flags):
     config = job_of(SIZES + flags).config
     assert_described_alike(config, to_hf(config, "float32"))
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("gemma3", "--rotary-base 500"),
+        ("gemma3", "--rotary-scaling linear --rotary-scaling-factor 2"),
+        ("olmo3", "--rotary-scaling yarn --rotary-scaling-factor 2"),
+    ],
+)
+def test_a_rope_flag_that_no_layer_would_use_is_refused(family, flags):
+    with pytest.raises(UserError, match=f"{flags.split()[0]} applies only to layers without"):
+        job_of(f"{SIZES} --arch {family} --window-attn-skip-freq 0 {flags}")
 
 
 def test_other_spellings():
