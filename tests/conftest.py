@@ -5,9 +5,19 @@ import sys
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 # A shell's background jobs start with Ctrl-C ignored, and the processes of the tests that send it would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Property tests draw the same examples in every run, and a busy machine does not fail them.
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
+settings.load_profile("seeded")
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Keeps bytes out of test names. gzip and zip files hold the time, and all workers must collect the same names."""
+    return argname if isinstance(val, bytes) else None
 
 
 @pytest.fixture(scope="session")
