@@ -44,7 +44,7 @@ def test_flags_override_the_file(tmp_path, encoding):
     assert {name: values[name] for name in expected} == expected
 
 
-@settings(derandomize=True, deadline=None, max_examples=40)
+@settings(max_examples=40)
 @given(
     st.text(st.characters(exclude_categories=["Cs", "Cc"]), min_size=1)
     | st.sampled_from(["null", "~", "no", "010", "a: b", "${x}"])

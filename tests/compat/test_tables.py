@@ -139,7 +139,7 @@ def test_refusals(name, words, message, capsys):
     assert message in shown.err and shown.err.count("\n") == 1 and not shown.out
 
 
-@settings(derandomize=True, max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
 @given(st.text(min_size=1), st.integers(len("run_"), len("run_name")), st.integers(0, 10**12))
 def test_values_arrive_whole_under_any_unique_prefix(text, length, number):
     call = read(program("run_clm"), [f"--{'run_name'[:length]}={text}", "--max_steps", f"{number:_}"])

@@ -41,7 +41,7 @@ def test_splits_are_padded_and_normalised():
     assert split_shares(DataFlags()) == split_shares(DataFlags(split="96.9, 3, 0.1"))
 
 
-@settings(derandomize=True, max_examples=200, deadline=None)
+@settings(max_examples=200)
 @given(st.text("0123456789,/.-e n", max_size=10))
 def test_any_split_is_refused_or_sums_to_one(text):
     try:

@@ -249,7 +249,7 @@ def deepspeed_rates(kind, params, steps):
     return used
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(max_examples=60)
 @given(
     kind=st.sampled_from(["WarmupLR", "WarmupDecayLR", "WarmupCosineLR"]),
     warmup=st.integers(1, 12),

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from megalm.cli.main import COMMANDS, main
@@ -75,7 +75,6 @@ def test_the_limits_hold_for_config_json(entries, tmp_path, capsys):
 
 
 @given(st.integers(1, 4), st.integers(1, 4), st.integers(0, 6), st.integers(1, 200), st.integers(1, 300))
-@settings(derandomize=True, deadline=None)
 def test_the_end_of_a_ramp_up_is_found_without_visiting_every_step(start, increment, rises, ramp, length):
     flags = RunFlags(global_batch_size=start + rises * increment, rampup_batch_size=(start, increment, ramp))
     ends = [0]

@@ -43,7 +43,7 @@ def stream_of(epoch):
     return stream
 
 
-@settings(derandomize=True, max_examples=40, deadline=None)
+@settings(max_examples=40)
 @given(st.sampled_from([5, 16, 17, 90, 4200]), st.integers(1, 40), st.integers(0, 3), st.integers(0, 40))
 def test_an_epoch_is_the_shuffled_documents_cut_from_the_first_token(tmp_path_factory, count, length, epoch, empty):
     documents = counting(count, seed=length)

@@ -12,7 +12,7 @@ def test_a_few_megabytes_of_prose_and_code_in_a_fixed_mixed_order():
         assert any("def __init__(self" in text for text in half) and any('" statement\n***' in text for text in half)
 
 
-@settings(derandomize=True, max_examples=50, deadline=None)
+@settings(max_examples=50)
 @given(st.lists(st.sampled_from(["a" * 1500, "b", " ", "\n", "\n\n"]), max_size=30).map("".join))
 def test_cutting_loses_only_white_space(text):
     assert [word for piece in _cut(text) for word in piece.split()] == text.split()

@@ -66,7 +66,7 @@ def test_half_a_data_set_is_refused_on_opening(tmp_path, suffix, change, message
         open_indexed(tmp_path / "a")
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
+@settings(max_examples=300)
 @given(st.dictionaries(st.integers(0, 141), st.integers(0, 255), min_size=1, max_size=3), st.booleans())
 def test_a_damaged_index_gives_an_error_or_the_right_tokens(tmp_path_factory, damage, as_samples):
     prefix = write_pair(tmp_path_factory.getbasetemp() / "damaged", DOCUMENTS)

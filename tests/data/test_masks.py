@@ -22,7 +22,7 @@ def visible(example):
     return seen
 
 
-@settings(derandomize=True, max_examples=400, deadline=None)
+@settings(max_examples=400)
 @given(st.lists(st.integers(0, 3), min_size=2, max_size=14), MASKS, st.integers(0, 99))
 def test_masks_follow_a_position_by_position_oracle(stored, masks, index):
     length = len(stored) - 1

@@ -109,7 +109,7 @@ def test_impossible_boundaries_are_refused(tmp_path, indices):
         contents(write_mds(tmp_path, [{"input_ids": [1, 2, 3, 4], "indices": indices}]))
 
 
-@settings(derandomize=True, max_examples=400, deadline=None)
+@settings(max_examples=400)
 @given(st.sampled_from([None, "zstd", "gz", "snappy"]), st.booleans(), st.booleans(), st.data())
 def test_damage_gives_an_error_or_the_right_tokens(tmp_path_factory, compression, in_index, truncated, data):
     folder = tmp_path_factory.getbasetemp() / f"damaged-{compression}"

@@ -30,7 +30,7 @@ def test_the_order_is_fixed_for_good():
     assert Shuffle(10**9, (1, "a"))[np.arange(3)].tolist() == [113002074, 961116965, 50133315]
 
 
-@settings(derandomize=True, max_examples=100, deadline=None)
+@settings(max_examples=100)
 @given(WEIGHTS, st.sampled_from([0, 10**8, 2**70]))
 def test_a_blend_takes_each_source_in_turn_and_in_proportion(weights, start):
     shares = [Fraction(weight, sum(weights)) for weight in weights]

@@ -54,7 +54,7 @@ def test_words_tokenize_alone_as_they_do_together(name, extras, monkeypatch):
     words = WordCache(tokenizer, "H")
     assert words.word is not None
 
-    @settings(derandomize=True, deadline=None, max_examples=60, database=None)
+    @settings(max_examples=60)
     @given(texts)
     def check(batch):
         assert [list(array("H", ids)) for ids in words.encode(batch)] == [

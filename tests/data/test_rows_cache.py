@@ -125,7 +125,7 @@ def test_the_held_out_share_is_apart_from_the_rest(path):
     assert len(held) == 70 and sorted(train + held) == list(range(1000)) and max(held) > 500
 
 
-@settings(derandomize=True, max_examples=25, deadline=None)
+@settings(max_examples=25)
 @given(st.integers(20, 6000), st.integers(0, 99))
 def test_each_epoch_is_a_permutation_of_its_own(size, seed):
     order = in_epochs(range(2 * size), size, seed)

@@ -19,7 +19,7 @@ def run(folder, rows, flags, name="in.jsonl"):
 SCORES = st.sampled_from([0.0, -0.0, 1.0, -1.0]) | st.floats(-1e6, 1e6)
 
 
-@settings(derandomize=True, max_examples=30, deadline=None)
+@settings(max_examples=30)
 @given(st.lists(st.tuples(SCORES, st.integers(1, 9)), min_size=1, max_size=20), st.floats(0, 1))
 def test_temperature_zero_takes_the_best_until_the_budget_is_met(tmp_path_factory, pairs, share):
     rows = [{"id": n, "score": score, "num_tokens": size, "text": "é"} for n, (score, size) in enumerate(pairs)]

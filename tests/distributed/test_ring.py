@@ -40,7 +40,7 @@ def meetings(call, count):
     return table
 
 
-@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100)
 @given(
     layout=st.lists(SEGMENTS, min_size=1, max_size=5),
     size=st.sampled_from([2, 3, 4, 8]),

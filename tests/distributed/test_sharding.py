@@ -13,7 +13,7 @@ from megalm.models.spec import balanced_layers, global_shapes, model_spec, param
 from megalm.optim.buckets import buckets_of
 from megalm.training.loader import balance_across_ranks
 
-quick = settings(derandomize=True, deadline=None, max_examples=60)
+quick = settings(max_examples=60)
 
 
 def config_of(seq_length=16, **flags):

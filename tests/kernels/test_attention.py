@@ -38,7 +38,7 @@ MIXED = [(70, 9), (1, 1), (20, 0), (20, 0), (5, 5), (3, 0)]
 @devices
 @rates
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16], ids=str)
-@settings(max_examples=12, derandomize=True, deadline=None, database=None)
+@settings(max_examples=12)
 @given(layout=layouts(), heads=st.sampled_from([(1, 1), (2, 2), (4, 2), (3, 1)]), size=st.sampled_from([13, 32]))
 def test_output_and_gradients_match_a_dense_mask(device, rate, dtype, layout, heads, size):
     assert_matches_oracle(inputs(layout, *heads, size, dtype, device), layout, segments_of(layout).to(device), rate)
@@ -46,7 +46,7 @@ def test_output_and_gradients_match_a_dense_mask(device, rate, dtype, layout, he
 
 @devices
 @rates
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@settings(max_examples=25)
 @given(layout=layouts(), window=WINDOWS, scale=st.sampled_from([None, 0.07]))
 def test_a_window_and_a_scale_match_a_dense_mask(device, rate, layout, window, scale):
     tensors = inputs(layout, 2, 1, 64, device=device)
@@ -54,7 +54,7 @@ def test_a_window_and_a_scale_match_a_dense_mask(device, rate, layout, window, s
 
 
 @pytest.mark.parametrize(("batch_scores", "block"), [(1, 5), (2**16, 64)])
-@settings(max_examples=10, derandomize=True, deadline=None, database=None)
+@settings(max_examples=10)
 @given(layout=layouts(), window=WINDOWS)
 def test_the_blocked_kernel_batches_equal_segments(batch_scores, block, layout, window):
     layout = [segment for segment in layout[:2] for _ in range(3)]

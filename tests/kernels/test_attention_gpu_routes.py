@@ -39,7 +39,7 @@ def compiled(attend):
     ],
     ids=lambda value: getattr(value, "name", value),
 )
-@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@settings(max_examples=15)
 @given(layout=layouts(), heads=st.sampled_from([(2, 2), (4, 2), (3, 1)]), window=WINDOWS)
 def test_routes_match_a_dense_mask(kernel, hip, rate, layout, heads, window):
     state = torch.get_rng_state()

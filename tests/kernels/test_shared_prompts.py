@@ -42,7 +42,7 @@ def using(kernel):
     ],
     ids=lambda value: getattr(value, "name", value),
 )
-@settings(max_examples=12, derandomize=True, deadline=None, database=None)
+@settings(max_examples=12)
 @given(layout=shared_layouts(), heads=st.sampled_from([(2, 2), (4, 2), (3, 1)]), window=WINDOWS)
 def test_each_kernel_matches_a_dense_mask(kernel, rate, layout, heads, window):
     with stand_ins():

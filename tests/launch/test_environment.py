@@ -82,7 +82,7 @@ def test_srun_needs_no_address_and_jobs_on_one_node_differ(environment):
         rendezvous_address()
 
 
-@settings(derandomize=True, max_examples=50, deadline=None)
+@settings(max_examples=50)
 @given(
     st.lists(st.tuples(st.sampled_from(["n", "a-b", "r1x"]), st.integers(0, 90)), min_size=1, max_size=3), st.booleans()
 )

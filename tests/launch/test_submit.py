@@ -40,7 +40,7 @@ def training_words(text, task=0):
     return words[words.index(sys.executable) + 3 :]
 
 
-@settings(derandomize=True, max_examples=40, deadline=None)
+@settings(max_examples=40)
 @given(st.lists(st.lists(st.sampled_from([*" '\"\\$`*#;!~\né", "--", "a", "{seed}"])).map("".join), max_size=6))
 def test_any_word_survives_the_shell(words):
     text = script(Stage("sft", tuple(words), {}), 1, [5, 77], saves=True)

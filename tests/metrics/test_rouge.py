@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from megalm.metrics.samples import NAMES, rouge
@@ -18,7 +18,6 @@ def test_a_worked_example():
 def test_it_equals_the_rouge_score_package():
     scorer = pytest.importorskip("rouge_score.rouge_scorer").RougeScorer(list(NAMES))
 
-    @settings(derandomize=True, deadline=None)
     @given(TEXTS, TEXTS)
     def check(text, reference):
         expected = {name: score.fmeasure for name, score in scorer.score(reference, text).items()}

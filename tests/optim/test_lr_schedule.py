@@ -1,7 +1,7 @@
 import math
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from megalm.config.settings import OptimizerFlags, RunFlags
@@ -47,7 +47,6 @@ def test_shapes(flags, expected):
     assert {step: schedule.at(step, 0) for step in expected} == pytest.approx(expected)
 
 
-@settings(derandomize=True, deadline=None)
 @given(st.integers(1, 5), st.integers(1, 5), st.integers(0, 4), st.integers(1, 200), st.integers(5, 400))
 def test_the_end_is_the_same_from_every_step_on_the_way(start, increment, rises, ramp, length):
     run = RunFlags(

@@ -54,7 +54,7 @@ def assert_read_in_epochs(rows):
 
 
 @pytest.mark.slow
-@settings(max_examples=10, derandomize=True, deadline=None, database=None)
+@settings(max_examples=10)
 @given(weights=st.tuples(st.integers(1, 99), st.integers(0, 9), st.integers(0, 9)), samples=st.integers(1, 200))
 def test_each_source_supplies_its_share_at_any_point(weights, samples):
     rows = drawn(order_of("{} a {} b {} c".format(*weights)), range(samples))

@@ -27,7 +27,7 @@ TEXTS = [
     "[not] {json} \\n",
     "long " * 40_000,
 ]
-quick = settings(derandomize=True, deadline=None, max_examples=60, database=None)
+quick = settings(max_examples=60)
 
 
 def texts_of(*names, **flags):
