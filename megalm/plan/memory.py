@@ -8,7 +8,7 @@ from megalm.models.blocks import MLPSpec
 from megalm.models.lora import AdaptedLayerSpec
 from megalm.models.spec import model_spec
 from megalm.optim.optimizers import AdamW, Muon
-from megalm.plan import muon
+from megalm.plan import cpu_attention, muon
 from megalm.plan.candidate import Candidate, LayerSizes
 from megalm.plan.communication import postpones_wgrad
 
@@ -136,7 +136,8 @@ def layer_bytes(candidate: Candidate, layer: LayerSizes) -> LayerBytes:
     saved = copies * hidden + per_value * layer.attention.saved + saved_ffn
     peak_in_ffn = (per_value * layer.ffn.temporary + recomputed_ffn) / speed.mlp_tiles
     accumulated = 4 * candidate.tokens * layer.attention.accumulated
-    peak_in_attention = per_value * layer.attention.temporary + accumulated - saved_ffn
+    scratch = cpu_attention.scratch_bytes(candidate, layer.spec.attention)
+    peak_in_attention = per_value * layer.attention.temporary + accumulated + scratch - saved_ffn
     temporary = hidden + max(peak_in_ffn, peak_in_attention) + (gathered if candidate.layout.sequence_parallel else 0)
     wgrad = 2 * hidden + 2 * gathered + per_value * (layer.attention.wgrad + layer.ffn.wgrad)
     if layer.frozen:  # No wgrad is deferred.

@@ -5,9 +5,11 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.plan_probe import peak_bytes, run_of
+from megalm.plan import cpu_attention
 from megalm.plan.candidate import Candidate, Problem
 from megalm.plan.machine import find_gpu, machine_of
 from megalm.plan.memory import peak_memory
+from megalm_kernels.attention import blocked, cpu
 from support.ranks import run_ranks
 
 SIZES = "--num-layers 4 --hidden-size 128 --num-attention-heads 8 --vocab-size 1000 --seq-length 128 "
@@ -28,8 +30,12 @@ OTHERS = [
     LLAMA + "--pp 2 --pipeline-schedule zero-bubble --checkpoint-activations",
     LLAMA + "--cp 2",
     LLAMA + "--cp 3 --checkpoint-activations --mlp-tiles 8 --seq-length 768 --vocab-size 64",
-    # At twice this length a CPU uses blocked attention, whose score buffers the planner leaves to its reserve.
     LLAMA + "--cp 4 --cp-comm-type a2a+p2p --checkpoint-activations --mlp-tiles 8 --seq-length 512 --vocab-size 64",
+    LLAMA + "--cp 4 --cp-comm-type a2a+p2p --checkpoint-activations --mlp-tiles 8 --seq-length 1024 --vocab-size 64",
+    LLAMA + "--checkpoint-activations --mlp-tiles 8 --seq-length 1024 --vocab-size 64 --global-batch-size 2",
+    LLAMA + "--checkpoint-activations --seq-length 1024 --vocab-size 64 --global-batch-size 2 --sliding-window 256",
+    LLAMA + "--tp 2 --seq-length 1024 --vocab-size 64 --global-batch-size 2",
+    GPT2 + "--attention-dropout 0.1 --checkpoint-activations --seq-length 512 --vocab-size 64 --global-batch-size 2",
     LLAMA + "--tp 2 --cp 2 --sequence-parallel --num-query-groups 1",
     LLAMA + "--dp 2 --zero-stage 0",
     LLAMA + "--dp 2 --zero-stage 1",
@@ -94,3 +100,8 @@ def measured(flags):
 @pytest.mark.parametrize("flags", [*QUICK, *(pytest.param(flags, marks=pytest.mark.slow) for flags in OTHERS)])
 def test_within_a_tenth_of_the_measured_peak(flags):
     assert predicted(run_of(flags.split())) == pytest.approx(measured(flags), rel=0.1)
+
+
+def test_the_limits_of_blocked_attention_are_the_kernel_s():
+    limits = {name: value for name, value in vars(cpu_attention).items() if name.isupper()}
+    assert limits and limits.items() <= (vars(blocked) | vars(cpu)).items()
