@@ -1,7 +1,7 @@
 """Activation offload: saved tensors wait in pinned host memory, and are copied on a stream of their own."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +9,20 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from megalm_kernels.probes import cause_of
+
+PROBE_LAYERS = 4
+PROBE_ELEMENTS = 2**22  # So many that a copy outlasts the kernels after it, unless they wait for it.
+
 
 class CopyStream:
     """Copies between the host and the device while the device computes. On a CPU the copies are immediate."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, overlapped: bool = True) -> None:
+        """Unless `overlapped`, the copies take their turn on the compute stream."""
         self.device = device
         self.streams: Any = torch.cuda if device.type == "cuda" else torch.cpu
-        self.stream = self.streams.Stream()
+        self.stream = self.streams.Stream() if overlapped else self.streams.current_stream()
 
     def start(self, target: Tensor, source: Tensor) -> Tensor:
         """Copies after the computation that is queued so far. Keep the tensor on the device alive until `wait`."""
@@ -81,3 +87,28 @@ class ActivationOffloader:
             target = torch.empty_like(offloaded.host, device=self.copies.device)
             offloaded.restored = self.copies.start(target, offloaded.host)
         return offloaded.restored
+
+
+def checked_copy_stream(device: torch.device) -> tuple[CopyStream, list[str]]:
+    """A stream of its own if offloading on it leaves gradients unchanged. Otherwise the compute stream and a notice."""
+    copies = CopyStream(device)
+    if device.type == "meta":  # There are no values to compare.
+        return copies, []
+    try:
+        # The offloaded pass runs first, so that no freed memory already holds the right values.
+        if torch.equal(_probe_gradient(device, ActivationOffloader(copies)), _probe_gradient(device, None)):
+            return copies, []
+        failure = "the gradient is wrong"
+    except RuntimeError as error:
+        failure = cause_of(error)
+    notice = f"Offloading activations without overlap: the check of their copy stream failed ({failure})."
+    return CopyStream(device, overlapped=False), [notice]
+
+
+@torch.enable_grad()
+def _probe_gradient(device: torch.device, offloader: ActivationOffloader | None) -> Tensor:
+    hidden = inputs = torch.linspace(-1, 1, PROBE_ELEMENTS, dtype=torch.float32, device=device, requires_grad=True)
+    for _ in range(PROBE_LAYERS):
+        with offloader.layer() if offloader else nullcontext():
+            hidden = hidden.sin()
+    return torch.autograd.grad(hidden.sum(), inputs)[0]

@@ -45,7 +45,7 @@ class MemoryOptions:
     """Ways to trade time for activation memory. None of them changes the result."""
 
     recompute: str | None = None  # "full" or "selective" activation checkpointing.
-    offload_activations: bool = False
+    offload_stream: CopyStream | None = None  # With one, checkpointed layers' inputs wait in host memory.
     mlp_tiles: int = 1
     logit_block_size: int | None = None
 
@@ -100,7 +100,6 @@ class Transformer(nn.Module):
         self.mesh = build.mesh
         self.provider = build.provider
         self.compiled = build.compiled
-        self.copy_stream = CopyStream(build.mesh.device) if options.offload_activations else None
         self.layers = nn.ModuleDict()
         self.rotaries: dict[RopeSpec, Rotary] = {}
         for stage in stages:
@@ -139,7 +138,7 @@ class Transformer(nn.Module):
         if self.compiled and torch.is_grad_enabled():
             hidden.requires_grad_()  # After a frozen embedding, the first layer would need a graph of its own.
         residual = None
-        offloader = self.copy_stream and ActivationOffloader(self.copy_stream)
+        offloader = self.options.offload_stream and ActivationOffloader(self.options.offload_stream)
         for number, angles in self._angles(stage, positions).items():
             self._enter(f"layers.{number}", hidden)
             context = AttentionContext(segments, angles, routing=routing, keys=keys)

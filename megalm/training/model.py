@@ -1,6 +1,7 @@
 """One rank's part of a model: its pipeline stages, its modules, and the back end that holds their state."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -25,6 +26,7 @@ from megalm.errors import UserError
 from megalm.models.config import ModelConfig
 from megalm.models.initialization import initialise
 from megalm.models.lora import is_lora_tensor
+from megalm.models.offload import checked_copy_stream
 from megalm.models.spec import model_spec
 from megalm.models.transformer import MemoryOptions, Transformer
 from megalm.optim.backend import Backend, BackendConfig, FrozenBackend, OffloadedFrozenBackend, SharingBackend
@@ -74,7 +76,12 @@ class Model:
         self.cuda_graphs = mesh.device.type == "cuda" and settings.speed.kernels != "torch"
         if config.num_experts and self.kernels.experts is Kernels.experts:
             self.cuda_graphs = False  # The torch version of the experts reads their token counts on the host.
-        self.notices = [*self.kernels.notices, *self._attention_notices()]  # A line for each fast path that failed.
+        # A line for each fast path that failed.
+        self.notices = [*self.kernels.notices, *self._first_rank_notices(self.attention.notices)]
+        self.offload_stream = None
+        if settings.speed.offload_activations:
+            self.offload_stream, notices = checked_copy_stream(mesh.device)
+            self.notices += self._first_rank_notices(notices)
         self.overlap = None
         if mesh.tp.size > 1 and settings.speed.tp_comm_overlap:
             self.overlap, notices = checked_overlap(mesh, self.dtype, settings.speed.tp_comm_chunks)
@@ -151,9 +158,8 @@ class Model:
                 failures.setdefault(name, f"for rank {rank} {failure}" if rank else failure)
         return failures
 
-    def _attention_notices(self) -> list[str]:
-        """Those of the first rank that has any, since only rank 0 logs. Ranks need not use the same kernel."""
-        own = self.attention.notices
+    def _first_rank_notices(self, own: Sequence[str]) -> list[str]:
+        """The notices of the first rank that has any, since only rank 0 logs. Such a rank falls back alone."""
         by_rank = on_all_ranks(self.mesh.host, lambda: own) if self.mesh.device.type == "cuda" else [own]
         rank = next((rank for rank, notices in enumerate(by_rank) if notices), 0)
         return [f"Rank {rank}: {notice}" if rank else notice for notice in by_rank[rank]]
@@ -170,7 +176,7 @@ class Model:
 
     def _build(self, provider: ParameterProvider) -> Transformer:
         speed = self.settings.speed
-        options = MemoryOptions(speed.recompute, speed.offload_activations, speed.mlp_tiles, speed.logit_block_size)
+        options = MemoryOptions(speed.recompute, self.offload_stream, speed.mlp_tiles, speed.logit_block_size)
         build = BuildContext(
             self.mesh,
             self.kernels,

@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megalm.models.offload import ActivationOffloader, CopyStream
+from megalm.models.offload import ActivationOffloader, CopyStream, checked_copy_stream
 from megalm.models.recompute import checkpoint_activations
+from support.kernel_backends import NEEDS_GPU
 
 
 class LateCopies(TorchDispatchMode):
@@ -52,3 +53,21 @@ def test_copies_overlap_layers_and_leave_the_gradients_alone(frozen_layers):
     assert not late.queue
     # The last layer's input is needed at once, and one without a gradient is copied back only on demand.
     assert late.covered == [True] * 5 + ([False, True, False] if frozen_layers else [False] + [True] * 4)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=NEEDS_GPU)])
+def test_a_working_stream_passes_the_check(device):
+    copies, notices = checked_copy_stream(torch.device(device))
+    assert not notices and copies.stream != copies.streams.current_stream()
+
+
+@pytest.mark.parametrize(
+    ("wait", "cause"),
+    [(mock.Mock(), "the gradient is wrong"), (mock.Mock(side_effect=RuntimeError("no events")), "no events")],
+)
+def test_a_broken_stream_gives_way_to_the_compute_stream(wait, cause):
+    stream = torch.cpu.Stream()
+    stream.wait_stream = wait
+    with LateCopies(stream), mock.patch("torch.cpu.Stream", return_value=stream):
+        copies, (notice,) = checked_copy_stream(torch.device("cpu"))
+    assert cause in notice and copies.stream is torch.cpu.current_stream()
