@@ -13,6 +13,9 @@ class BenchmarkFlags:
     eval_choices: tuple[str, ...] = flag(
         (), "[NAME=]PATH[@SPLIT] ...: multiple-choice rows, with `prompt`, `choices`, and `answer` as an index from 0"
     )
+    eval_choice_columns: tuple[str, ...] = flag(
+        (), "OURS=THEIRS ...: read the column THEIRS of --eval-choices as OURS, such as prompt=question"
+    )
     eval_choice_delimiter: str = flag("", "text to put between a prompt and each choice, such as a space")
     eval_tasks: tuple[str, ...] = flag(
         (), "tasks of lm-evaluation-harness: names, quoted patterns, or YAML files of your own", code=True
@@ -29,7 +32,7 @@ class BenchmarkFlags:
 
     def __post_init__(self) -> None:
         needs = {
-            "eval_choice_delimiter": ("--eval-choices", self.eval_choices),
+            **dict.fromkeys(("eval_choice_columns", "eval_choice_delimiter"), ("--eval-choices", self.eval_choices)),
             "eval_num_fewshot": ("--eval-tasks", self.eval_tasks),
             **dict.fromkeys(("eval_chat", "eval_limit"), ("--eval-choices or --eval-tasks", self.given)),
         }

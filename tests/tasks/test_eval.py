@@ -72,7 +72,10 @@ def test_the_log_likelihoods_are_those_of_transformers(saved, ranks, flags):
         hits["acc_norm"].append((theirs / list(map(len, row["choices"]))).argmax() == row["answer"])
     scores = {f"eval_{name}/quiz": pytest.approx(np.mean(values)) for name, values in hits.items()}
     assert metrics_in("m") == [{"step": 0, **scores, "version": 1}]
-    assert f"{np.mean(hits['acc']):.4f}" in output and "loses its start" in output
+    for name, values in hits.items():
+        error = np.std(values, ddof=1) / len(values) ** 0.5
+        assert ["quiz", name, f"{np.mean(values):.4f}", f"{error:.4f}"] in map(str.split, output.splitlines())
+    assert "loses its start" in output
 
 
 def scored(flags):
@@ -104,7 +107,10 @@ def test_a_token_that_spans_the_prompts_end_is_scored_with_every_choice(saved):
 @pytest.mark.parametrize(
     ("changes", "flags", "cause"),
     [
-        ({"answer": "B"}, "", "line 1: 'answer' is 'B'"),
+        ({"answer": "D"}, "", "line 1: 'answer' is 'D'"),
+        ({"choices": [" B", " A"], "answer": "A"}, "", "one choice's letter and another's text"),
+        ({}, "--columns prompt=a --eval-choice-columns answer=b", "Give one of them"),
+        ({}, "--eval-choice-columns question=prompt", "--eval-choice-columns renames prompt, choices, answer"),
         ({"answer": 3}, "", "from 0 to 2"),
         ({"answer": True}, "", "'answer' is True"),
         ({"choices": ["a", ""]}, "", "none of them empty"),
@@ -171,6 +177,17 @@ def test_an_answer_may_be_a_label_even_one_that_counts_from_one():
     assert [line["acc"] for line in metrics_in("out")] == [1, 1, 0, 1]
 
 
+def test_training_reads_a_sheet_of_lettered_choices_as_eval_does(saved):
+    best, other, worst = sorted([" the", " of and to", " was with"], key=lambda choice: -expected(saved, "x", choice))
+    Path("mmlu.csv").write_text(f"question,A,B,C,key\nx,{best},{other},{worst},A\nx,{other},{worst},{best},C \n")
+    sheet = "--eval-choices mmlu.csv --eval-choice-columns prompt=question choices=A,B,C answer=key"
+    write_rows(Path("pairs.jsonl"), [{"prompt": "the", "completion": " of"}] * 2)
+    succeeds(f"sft --init-from model --train-data pairs.jsonl --global-batch-size 2 --lr 0 {sheet} --save run")
+    scored(sheet)
+    assert [(line["prediction"], line["acc"]) for line in metrics_in("out")] == [(0, 1), (2, 1)]
+    assert logged("run", "eval_acc/mmlu")[-1]["eval_acc/mmlu"] == 1
+
+
 def test_answers_that_count_from_one_cannot_be_skipped():
     write_rows(Path("quiz.jsonl"), [ROWS[0], ROWS[0] | {"answer": 3}])
     assert "subtract 1" in fails("eval --init-from model --eval-choices quiz.jsonl --skip-bad-lines")
@@ -187,4 +204,4 @@ def test_training_advises_no_flag_that_does_not_reach_its_benchmarks():
     output = fails(
         f"pretrain {TINY} --data-path web_text_document --split 9,1 --train-iters 1 --eval-choices web.jsonl"
     )
-    assert "`megalm eval --columns`" in output and "--skip-bad-lines" not in output
+    assert "--eval-choice-columns" in output and "--skip-bad-lines" not in output

@@ -35,6 +35,7 @@ FILES = " ".join(f"tasks/{name}.yaml" for name in TASKS)
 @pytest.fixture(autouse=True)
 def tasks(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DISABLE_MULTIPROC", "1")
     cities, long = list(CAPITALS.values()), " ".join(texts(8, 0))
     rows = [
         {"country": country, "city": city, "cities": cities, "number": number, "text": long[: 5 + 90 * number]}
@@ -56,12 +57,12 @@ def assert_as_the_harness(model, flags, ranks, **options):
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
-    succeeds(
+    output = succeeds(
         f"eval --init-from {model} --eval-tasks {FILES} --output out --metrics-file m --seq-length 64 {flags}", ranks
     )
     theirs = HFLM(model, dtype="float32", device="cpu", max_length=64)
     manager = TaskManager(include_path="tasks", include_defaults=False)
-    results = lm_eval.simple_evaluate(theirs, tasks=list(TASKS), task_manager=manager, bootstrap_iters=0, **options)
+    results = lm_eval.simple_evaluate(theirs, tasks=list(TASKS), task_manager=manager, bootstrap_iters=1000, **options)
     expected = {
         f"eval_{key.partition(',')[0]}/{task},{key.partition(',')[2]}".removesuffix(",none"): value
         for task, values in results["results"].items()
@@ -70,6 +71,10 @@ def assert_as_the_harness(model, flags, ranks, **options):
     }
     (ours,) = metrics_in("m")
     assert len(expected) == 9 and ours == pytest.approx({"step": 0, "version": 1, **expected}, rel=1e-4)
+    table = {(words[0], words[1]): words[3] for words in map(str.split, output.splitlines()) if len(words) == 4}
+    for task, metric in (("choices", "acc"), ("choices", "acc_norm"), ("last_word", "perplexity")):
+        error = results["results"][task][f"{metric}_stderr,none"]
+        assert float(table[task, metric]) == pytest.approx(error, rel=1e-3, abs=1e-4)
     for task, samples in results["samples"].items():
         rows = [row for row in metrics_in("out") if row["set"] == task]
         assert len(rows) == options.get("limit", len(CAPITALS))

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
+from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from megalm.data.rows.fields import decoded, list_of, text_of
 from megalm.data.rows.forms import RowParser
 from megalm.errors import UserError
 from megalm.tasks.evaluate.prompts import Prompting
+from megalm.tasks.finetune.config import column_pairs
 from megalm.tasks.finetune.data import named_sets
 
 COLUMNS = ("prompt", "choices", "answer")
@@ -49,10 +51,13 @@ class Question(NamedTuple):
 
 class ChoiceReader:
     def __init__(
-        self, flags: BenchmarkFlags, reading: ReadFlags, columns: Mapping[str, str], prompting: Prompting
+        self, flags: BenchmarkFlags, reading: ReadFlags, prompting: Prompting, renames: Sequence[str] = ()
     ) -> None:
+        """`renames` are the words of `megalm eval --columns`."""
+        flag = "--columns" if renames else "--eval-choice-columns"
+        columns = column_pairs(flag, renames or flags.eval_choice_columns)
         if unknown := [name for name in columns if name not in COLUMNS]:
-            raise UserError(f"--columns renames {', '.join(COLUMNS)}, and not {unknown[0]}.")
+            raise UserError(f"{flag} renames {', '.join(COLUMNS)}, and not {unknown[0]}.")
         self.flags = flags
         self.reading = reading
         prompt, choices, answer = (columns.get(name, name) for name in COLUMNS)
@@ -93,11 +98,11 @@ class ChoiceReader:
 
     def _question(self, row: Row) -> tuple[Question, list[str]]:
         if not row.fields.keys() >= set(self.keys):
-            raise MalformedRow(f"{missing_keys(self.keys, row.fields)}. `megalm eval --columns` reads other columns")
+            raise MalformedRow(f"{missing_keys(self.keys, row.fields)}. --eval-choice-columns reads other columns")
         prompt, *cells, answer = (row.fields[key] for key in self.keys)
         prompt, is_chat = self._prompt(prompt, row)
         choices, labels = _choices(cells if len(cells) > 1 else cells[0])
-        answer = _answer(answer, len(choices), labels, row.where)
+        answer = _answer(answer, choices, labels, row.where)
         texts = [prompt + self.flags.eval_choice_delimiter + choice for choice in choices]
         # A space belongs to the word after it in most vocabularies, so one that ends a plain prompt goes to the choice.
         context, *wholes = self.prompting.encode([prompt if is_chat else prompt.rstrip(), *texts], add_bos=not is_chat)
@@ -136,13 +141,19 @@ def _choices(value: Any) -> tuple[list[str], list[str]]:
     return choices, labels
 
 
-def _answer(value: Any, count: int, labels: Sequence[str], where: str) -> int:
-    if isinstance(value, str) and value in labels:
-        return labels.index(value)
+def _answer(value: Any, choices: Sequence[str], labels: Sequence[str], where: str) -> int:
+    """Choices without labels of their own are A, B, C and so on, as in MMLU."""
+    count, texts = len(choices), [choice.strip() for choice in choices]
+    known = labels or list(ascii_uppercase[:count])
+    if isinstance(value, str) and value.strip() in known:
+        index = known.index(value.strip())
+        if not labels and known[index] in texts and texts[index] != known[index]:
+            raise MalformedRow(f"'answer' is {value!r}, which is one choice's letter and another's text. Give an index")
+        return index
     answer = None if isinstance(value, bool) else parse_number(str(value), int)
     problem = f"'answer' is {value!r:.40}, and must be the right choice's index, from 0 to {count - 1}"
     if answer == count:  # This is no row to skip: the other rows' answers would all be off by one.
         raise UserError(f"{where}: {problem}. If the file counts from 1, subtract 1 from every answer.")
     if answer is None or not 0 <= answer < count:
-        raise MalformedRow(problem + (f", or its label: {', '.join(labels):.40}" if labels else ""))
+        raise MalformedRow(problem + f", or its label: {', '.join(known):.40}")
     return int(answer)

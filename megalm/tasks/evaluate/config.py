@@ -7,7 +7,6 @@ from megalm.config.data import ReadFlags
 from megalm.config.flags import flag, flag_name, non_default
 from megalm.config.settings import LayoutFlags, TokenizerFlags
 from megalm.errors import UserError
-from megalm.tasks.finetune.config import RowFlags
 from megalm.tasks.generate.config import GenerateSettings, PlacementFlags, PromptFlags, copy_flag
 
 MICRO_BATCH_TOKENS, BATCH_SIZE = 4096, 32
@@ -27,7 +26,7 @@ class ScoringFlags:
     output: str | None = flag(None, "a JSONL file with a line for each row, in order", path=True)
     overwrite: bool = copy_flag(PromptFlags, "overwrite")
     metrics_file: str | None = flag(None, "a JSONL file to add the scores to, as one line", path=True)
-    columns: tuple[str, ...] = copy_flag(RowFlags, "columns")
+    columns: tuple[str, ...] = flag((), "short for --eval-choice-columns")
     seq_length: int | None = flag(
         None, "the most tokens that the model reads; longer prompts lose their start (default: the model's)", least=2
     )
@@ -54,6 +53,8 @@ class EvalSettings:
         benchmarks, given = self.benchmarks, non_default(self.scoring) + non_default(self.reading)
         if not benchmarks.given:
             raise UserError("there is nothing to score. Give --eval-choices FILE or --eval-tasks NAME.")
+        if self.scoring.columns and benchmarks.eval_choice_columns:
+            raise UserError("--columns is short for --eval-choice-columns. Give one of them.")
         needs = {
             "overwrite": ("--output", self.scoring.output),
             "batch_size": ("--eval-tasks", benchmarks.eval_tasks),

@@ -19,7 +19,7 @@ from megalm.plugins.caller import metrics_file_for_caller
 from megalm.tasks.evaluate.choices import ChoiceReader, Question
 from megalm.tasks.evaluate.config import BATCH_SIZE, EvalSettings
 from megalm.tasks.evaluate.prompts import Prompting
-from megalm.tasks.finetune.config import RowFlags, template_arguments
+from megalm.tasks.finetune.config import template_arguments
 from megalm.tasks.finetune.data import named_sets
 from megalm.tasks.generate.data import checked_output, open_language_model
 from megalm.tokenizer.load import tokenizer_from
@@ -63,9 +63,7 @@ def prepare(flags: EvalSettings, world: int | None) -> Run[Settings, Request]:
         run.config.vocab_size,
         scoring.seq_length or _max_length(run.config),
     )
-    reader = ChoiceReader(
-        flags.benchmarks, flags.reading, RowFlags(columns=scoring.columns).renamed_columns(), prompting
-    )
+    reader = ChoiceReader(flags.benchmarks, flags.reading, prompting, scoring.columns)
     questions = reader.read()
     if (scoring.chat_template or scoring.chat_template_kwargs) and not (reader.has_chats or flags.benchmarks.eval_chat):
         raise UserError("--chat-template and its arguments are for chats, and the prompts are text. Add --eval-chat.")
@@ -90,7 +88,7 @@ def with_benchmarks(run: Run[SettingsT, DataT]) -> Run[SettingsT, DataT]:
     stops = {*config.eos_token_ids, tokenizer.eod, *vocabulary.stops}
     stop_tokens = tuple(sorted(stop for stop in stops if stop is not None))
     prompting = Prompting(tokenizer, arguments, vocabulary.bos, stop_tokens, config.vocab_size, _max_length(config))
-    reader = ChoiceReader(flags, ReadFlags(), {}, prompting)
+    reader = ChoiceReader(flags, ReadFlags(), prompting)
     try:
         questions = reader.read()
     except UserError as error:  # A training command's flags for reading are for its training data.

@@ -3,9 +3,11 @@
 import difflib
 import json
 import math
+import os
 import random
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -23,10 +25,12 @@ from megalm.config.benchmarks import BenchmarkFlags
 from megalm.data.rows.conversation import Conversation, Message
 from megalm.errors import UserError
 from megalm.tasks.evaluate.prompts import Prompting
+from megalm.tasks.evaluate.scorer import Scores
 
 Ask = Callable[..., Any]  # Has all ranks answer a request: ("likelihoods", pairs) or ("generate", ...).
 PYTHON_SEED, SEED = 0, 1234  # The harness's own defaults, which decide the few-shot examples.
 NO_FILTER = "none"
+BOOTSTRAP_RESAMPLES = 1000  # For the standard error of a metric that is not a mean, such as perplexity.
 # Generation options of transformers that megalm has only with this value.
 ONLY_VALUE = {"num_beams": 1, "repetition_penalty": 1, "num_return_sequences": 1}
 
@@ -65,23 +69,25 @@ class Harness:
         )
         return list(dict.fromkeys(names))
 
-    def evaluate(self, ask: Ask, keep_rows: bool) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        """The metrics and, with `keep_rows`, a line for each row. Every call asks the same questions."""
+    def evaluate(self, ask: Ask, keep_rows: bool, standard_errors: bool) -> Scores:
+        """Every call asks the same questions."""
         chat = self.flags.eval_chat
-        with _as_user_error("run"), _seeded():
+        resamples = BOOTSTRAP_RESAMPLES if standard_errors else 0
+        os.environ["DISABLE_MULTIPROC"] = "1"  # Otherwise the harness's bootstrap forks this rank once for each core.
+        with _as_user_error("run"), _seeded(), redirect_stdout(sys.stderr):
             for task in self.loaded["tasks"].values():
                 task.set_fewshot_seed(SEED)
             options = dict(limit=self.flags.eval_limit, apply_chat_template=chat, fewshot_as_multiturn=chat)
             model = _Model(self.prompting, ask)
-            results = evaluate(model, self.loaded, bootstrap_iters=0, log_samples=keep_rows, **options)
-        metrics = {
-            _metric_name(key, name): float(value)
-            for name, values in results["results"].items()
-            for key, value in values.items()
-            if "," in key and "_stderr," not in key and isinstance(value, int | float | np.number)
-        }
+            results = evaluate(model, self.loaded, bootstrap_iters=resamples, log_samples=keep_rows, **options)
         rows = [row for name, samples in results.get("samples", {}).items() for row in _rows(name, samples)]
-        return metrics, rows
+        scores = Scores({}, {}, rows)
+        for name, values in results["results"].items():
+            for key, value in values.items():
+                if "," in key and isinstance(value, int | float | np.number):
+                    table = scores.standard_errors if "_stderr," in key else scores.metrics
+                    table[_metric_name(key.replace("_stderr,", ","), name)] = float(value)
+        return scores
 
 
 class _Model(TemplateLM):

@@ -1,7 +1,8 @@
 """Scores the benchmarks on the ranks. Rank 0 alone runs lm-evaluation-harness, and the others follow its requests."""
 
+import math
 from collections.abc import Sequence
-from statistics import mean
+from statistics import mean, stdev
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ DONE, FAILED = "done", "failed"
 
 class Scores(NamedTuple):
     metrics: Metrics  # Named METRIC/SET.
+    standard_errors: Metrics  # Under their metrics' names. Only rank 0 has the harness's.
     rows: list[dict[str, Any]]  # The lines of --output. Only rank 0 has the harness's.
 
 
@@ -52,22 +54,28 @@ class Scorer:
         self.harness = Harness(self.benchmarks.flags, self.benchmarks.prompting)
         return self.harness.metric_names()
 
-    def score(self, model: Model, keep_rows: bool = False) -> Scores:
-        scores = Scores({}, [])
+    def score(self, model: Model, keep_rows: bool = False, standard_errors: bool = False) -> Scores:
+        scores = Scores({}, {}, [])
         for name, questions in self.benchmarks.questions.items():
             pairs = [(question.context, tokens) for question in questions for tokens in question.continuations]
             found = (total for total, _ in self._likelihoods(model, pairs))
             rows = [question.outcome([next(found) for _ in question.continuations]) for question in questions]
-            scores.metrics.update({f"{metric}/{name}": float(mean(row[metric] for row in rows)) for metric in METRICS})
+            for metric in METRICS:
+                values = [row[metric] for row in rows]
+                scores.metrics[f"{metric}/{name}"] = float(mean(values))
+                if standard_errors and len(values) > 1:
+                    scores.standard_errors[f"{metric}/{name}"] = stdev(values) / math.sqrt(len(values))
             scores.rows.extend({"set": name, **row} for row in rows if keep_rows)
         if self.benchmarks.flags.eval_tasks:
-            kind, result = self._follow(model) if self.host.rank else self._lead(model, scores.rows, keep_rows)
+            kind, result = (
+                self._follow(model) if self.host.rank else self._lead(model, scores, keep_rows, standard_errors)
+            )
             if kind == FAILED:
                 raise UserError(result)
             scores.metrics.update(result)
         return scores
 
-    def _lead(self, model: Model, rows: list[dict[str, Any]], keep_rows: bool) -> tuple[str, Any]:
+    def _lead(self, model: Model, scores: Scores, keep_rows: bool, standard_errors: bool) -> tuple[str, Any]:
         def ask(kind: str, *arguments: Any) -> Any:
             try:
                 return self._answer(model, *on_rank_zero(self.host, lambda: (kind, arguments)))
@@ -75,9 +83,10 @@ class Scorer:
                 raise _ModelFailure(error) from None
 
         try:
-            metrics, logged = self.harness.evaluate(ask, keep_rows)
-            rows += logged
-            ending: tuple[str, Any] = DONE, metrics
+            found = self.harness.evaluate(ask, keep_rows, standard_errors)
+            scores.standard_errors.update(found.standard_errors)
+            scores.rows.extend(found.rows)
+            ending: tuple[str, Any] = DONE, found.metrics
         except UserError as error:
             ending = FAILED, str(error)
         except _ModelFailure as failure:

@@ -19,10 +19,11 @@ VERSION = 1
 
 def main(device: torch.device, run: Run[Settings, Request]) -> None:
     request, model = run.data, load_for_inference(run, device)
-    metrics, rows = Scorer(request.benchmarks, model.mesh).score(model, keep_rows=request.output is not None)
+    scorer = Scorer(request.benchmarks, model.mesh)
+    metrics, standard_errors, rows = scorer.score(model, keep_rows=request.output is not None, standard_errors=True)
     if model.mesh.world.rank:
         return
-    show(_table(metrics))
+    show(_table(metrics, standard_errors))
     if request.metrics_file:
         request.metrics_file.parent.mkdir(parents=True, exist_ok=True)
         record = {f"eval_{name}": value for name, value in metrics.items()}
@@ -34,10 +35,11 @@ def main(device: torch.device, run: Run[Settings, Request]) -> None:
         show(f"Wrote {len(rows):,} rows to {request.output}.")
 
 
-def _table(metrics: Metrics) -> str:
-    rows = [("benchmark", "metric", "value")]
+def _table(metrics: Metrics, standard_errors: Metrics) -> str:
+    rows = [("benchmark", "metric", "value", "stderr")]
     for name, value in metrics.items():
         metric, _, benchmark = name.partition("/")
-        rows.append((benchmark, metric, f"{value:.4f}"))
+        error = f"{standard_errors[name]:.4f}" if name in standard_errors else ""
+        rows.append((benchmark, metric, f"{value:.4f}", error))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

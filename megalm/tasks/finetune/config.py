@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
@@ -57,10 +58,15 @@ class RowFlags:
         return [(weight, path) for weight, path in weighted_paths(self.train_data, "--train-data") if weight != 0]
 
     def renamed_columns(self) -> dict[str, str]:
-        pairs = [word.partition("=")[::2] for word in self.columns]
-        if not all(ours and theirs for ours, theirs in pairs):
-            raise UserError(f"--columns takes pairs such as prompt=question, not {' '.join(self.columns)!r}.")
-        return dict(pairs)
+        return column_pairs("--columns", self.columns)
+
+
+def column_pairs(name: str, words: Sequence[str]) -> dict[str, str]:
+    """The words OURS=THEIRS of the flag called `name`."""
+    pairs = [word.partition("=")[::2] for word in words]
+    if not all(ours and theirs for ours, theirs in pairs):
+        raise UserError(f"{name} takes pairs such as prompt=question, not {' '.join(words)!r}.")
+    return dict(pairs)
 
 
 @dataclass(frozen=True)
