@@ -5,8 +5,10 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stderr
 from dataclasses import replace
 from importlib import import_module
+from io import StringIO
 from pathlib import Path
 
 from megalm.checkpoint.hf.publish import check_publishing
@@ -87,7 +89,8 @@ def _seeded(stage: Stage, moved: dict[str, str]) -> Stage:
     """The stage with separate outputs for each seed. `moved` collects where each output folder went."""
     if any(word.partition("=")[0] == "--seed" for word in stage.words):
         raise UserError("--seeds sets each task's --seed. Drop one of them.")
-    given = training_flags(stage.task, COMMANDS[stage.task].module, stage.words, as_text=True)
+    with redirect_stderr(StringIO()):  # The flags are parsed again for the checks, which prints their notes.
+        given = training_flags(stage.task, COMMANDS[stage.task].module, stage.words, as_text=True)
     if given.get("profile"):
         given.setdefault("profile_dir", SpeedFlags.profile_dir)
     lists = {name: value if isinstance(value, list | tuple) else [value] for name, value in given.items()}

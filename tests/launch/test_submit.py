@@ -17,6 +17,7 @@ from megalm.launch.slurm.options import Stage, minutes_of, stages_of
 from megalm.launch.slurm.requeue import requeue_obstacle
 from megalm.launch.slurm.sbatch import per_seed, script
 from megalm.training.mailbox import JOB_WARNING, SIGTERM, STOP_FILE, Stop
+from support.commands import succeeds
 from support.corpora import write_pair
 
 
@@ -184,3 +185,9 @@ def test_binding_can_be_turned_off(monkeypatch, binding, bound):
     for name, value in dict(GPUS_PER_TASK="1", GPU_BIND=binding, STEP_TASKS_PER_NODE="4").items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     assert gpus_bound_to_tasks() == bound
+
+
+def test_seeds_of_a_branch_get_its_note_once(dry_run):
+    succeeds("pretrain --train-iters 1 --save old --metrics-file old.jsonl")
+    status, _, err = dry_run("--seeds 1 2 --config old --save new")
+    assert status == 0 and err.count("left out: --metrics-file old.jsonl") == 1, err
