@@ -26,7 +26,7 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def run(repeats: int = 3) -> str:
-    job, model = megalm_model(SMOLLM2_135M)
+    prepared, model = megalm_model(SMOLLM2_135M)
     state = [piece.view for piece in model.backend.shards()]
     stalls, blocking, background = [], [], []
     with (
@@ -36,7 +36,9 @@ def run(repeats: int = 3) -> str:
         store.prepare(model.backend.shards())  # As a run does when it starts.
         for step in range(1, repeats + 1):
             stored = {"optimizer_step": step, "run": "benchmark"}
-            stalls.append(_seconds(lambda s=step, j=stored: store.save(s, model.backend.shards(), job.config, j, {})))
+            stalls.append(
+                _seconds(lambda s=step, j=stored: store.save(s, model.backend.shards(), prepared.config, j, {}))
+            )
             background.append(_seconds(store.wait))
             blocking.append(_seconds(lambda: torch.save(state, Path(folder, "state.pt"))))
             Path(folder, "state.pt").unlink()

@@ -14,20 +14,20 @@ from megalm.errors import UserError
 from megalm.inference.forward import score_texts
 from megalm.models.hf_config import from_hf
 from support.models import FAMILIES, tiny_model
-from support.preferences import classifier_job, tiny_folder
+from support.preferences import classifier_run, tiny_folder
 from support.training import build_model, on_ranks
 
 CLASSIFIER = "AutoModelForSequenceClassification"
 TEXTS = [np.arange(5, 5 + length) for length in (9, 1, 20)]
 
 
-def scores_in(job):
-    return score_texts(build_model(job), TEXTS, 16)
+def scores_in(run):
+    return score_texts(build_model(run), TEXTS, 16)
 
 
 def ours(folder):
-    job = classifier_job(f"--init-from {folder}")
-    return on_ranks(job, scores_in)[0]
+    run = classifier_run(f"--init-from {folder}")
+    return on_ranks(run, scores_in)[0]
 
 
 @pytest.mark.parametrize(("family", "labels"), list(zip(FAMILIES, (1, 2, 3, 1, 2, 3), strict=True)))

@@ -26,12 +26,12 @@ from megalm.training.trainer import train
 from support import check_exports
 from support.check_exports import check_export
 from support.checkpoints import save_steps, small_config
-from support.finetuning import finetune_job, write_rows
+from support.finetuning import finetune_run, write_rows
 from support.huggingface import their_model
 from support.models import tiny_model
 from support.ranks import run_ranks
 from support.tokenizer_folders import BARE_MODELS, KINDS, TEXTS, write_tokenizer
-from support.training import job_of, pretrain, this_device, token_logits
+from support.training import pretrain, run_of, this_device, token_logits
 
 WITH_CHATML = ["json", "json and merges", "gpt2 older files", "qwen2 merges", "model", "mistral model", "both"]
 CASES = [*KINDS, *(f"{kind}+chatml" for kind in WITH_CHATML), *(f"bare {kind}" for kind in BARE_MODELS)]
@@ -45,7 +45,7 @@ def edit_json(path, **entries):
     path.write_text(json.dumps(json.loads(path.read_text()) | entries))
 
 
-def make_job(folder, case):
+def make_run(folder, case):
     kind, _, template = case.partition("+")
     source = folder / "source"
     flags = f"--chat-template {template}" if template else ""
@@ -61,23 +61,23 @@ def make_job(folder, case):
     edit_json(source / "config.json", **EXTRA_KEYS, auto_map={"AutoModel": "code.Model"}, _name_or_path="/home/me")
     rows = write_rows(folder / "rows.jsonl", [{"prompt": "return", "completion": " self"}])
     places = f"--save {folder}/run --export-to {folder}/export --data-cache-path {folder}/cache"
-    return finetune_job(f"--init-from {source} --train-data {rows} {places} {STEP} {flags}")
+    return finetune_run(f"--init-from {source} --train-data {rows} {places} {STEP} {flags}")
 
 
-def train_and_record(jobs):
-    """Trains each job, and writes what its checkpoint gives in megalm."""
-    for case, (folder, job) in jobs.items():
-        train(this_device(), job, SFT)
+def train_and_record(runs):
+    """Trains each run, and writes what its checkpoint gives in megalm."""
+    for case, (folder, run) in runs.items():
+        train(this_device(), run, SFT)
         tokenizer = tokenizer_in(folder / "run" / "step-00000001")
         ids = tokenizer.encode_batch(TEXTS)
-        prompt = np.array(with_bos(ids[0], job.vocabulary.bos))
+        prompt = np.array(with_bos(ids[0], run.vocabulary.bos))
         size = len(prompt)
         example = Example(
             prompt, prompt, np.ones(size, np.float32), np.arange(size), np.array([0, size]), np.array([0])
         )
         with torch.no_grad():
             no_dropout = "--hidden-dropout 0 --attention-dropout 0"
-            logits = token_logits(job_of(f"--init-from {folder}/run {no_dropout}"), [example])[:size]
+            logits = token_logits(run_of(f"--init-from {folder}/run {no_dropout}"), [example])[:size]
         expected = {"texts": TEXTS, "ids": ids, "prompt": prompt.tolist(), "logits": logits.tolist()}
         expected["source_opens_in"] = [] if case not in KINDS else ["5"] if case in ONLY_IN_5 else ["4", "5"]
         expected["eos"] = tokenizer.eod
@@ -89,7 +89,7 @@ def train_and_record(jobs):
 def trained(tmp_path_factory):
     root = tmp_path_factory.mktemp("round-trip")
     folders = {case: root / case.replace(" ", "-") for case in CASES}
-    run_ranks(1, train_and_record, {case: (folder, make_job(folder, case)) for case, folder in folders.items()})
+    run_ranks(1, train_and_record, {case: (folder, make_run(folder, case)) for case, folder in folders.items()})
     return folders
 
 
@@ -186,7 +186,7 @@ def test_a_tokenizer_that_extends_the_models_grows_the_embedding(tmp_path, named
 
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "tidegate", "completion": "sluiceway"}])
     flags = f"--init-from {model} --tokenizer-model {wider} --train-data {rows} --data-cache-path {tmp_path}/c {STEP}"
-    assert finetune_job(f"{flags} --chat-template chatml").config.vocab_size == 504
+    assert finetune_run(f"{flags} --chat-template chatml").config.vocab_size == 504
 
 
 @pytest.mark.parametrize("bos", [None, 1])
@@ -250,8 +250,8 @@ def test_a_qwen2_model_with_another_tokenizer_gets_a_warning(tmp_path, capsys):
     write_tokenizer(tmp_path / "in", "json")
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "b"}])
     places = f"--save {tmp_path}/run --export-to {tmp_path}/out --data-cache-path {tmp_path}/cache"
-    job = finetune_job(f"--init-from {tmp_path}/in --train-data {rows} {places} {STEP}")
-    assert any("applies Qwen2's rules" in notice for notice in job.notices)
+    run = finetune_run(f"--init-from {tmp_path}/in --train-data {rows} {places} {STEP}")
+    assert any("applies Qwen2's rules" in notice for notice in run.notices)
     assert main(["export", "--load", str(tmp_path / "in"), "--to-hf", str(tmp_path / "out")]) == 0
     assert "applies Qwen2's rules" in capsys.readouterr().err
     assert open_model(str(tmp_path / "out")).config.arch == "qwen2"
@@ -276,6 +276,6 @@ def test_a_llama_with_experts_exports_its_tokenizer_as_a_mixtral_needs_it(tmp_pa
     tiny_model(write_tokenizer(tmp_path / "in", "model"), tmp_path / "in", vocab_size=500)
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "b"}])
     places = f"--save {tmp_path}/run --export-to {tmp_path}/out --data-cache-path {tmp_path}/cache"
-    job = finetune_job(f"--init-from {tmp_path}/in --num-experts 2 --train-data {rows} {places} {STEP}")
-    run_ranks(1, train_and_record, {"model": (tmp_path, job)})
+    run = finetune_run(f"--init-from {tmp_path}/in --num-experts 2 --train-data {rows} {places} {STEP}")
+    run_ranks(1, train_and_record, {"model": (tmp_path, run)})
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").eos_token == "</s>"

@@ -13,7 +13,7 @@ from megalm.metrics.samples import rouge
 from megalm.tokenizer.load import tokenizer_in
 from support.generation import byte_model, their_greedy
 from support.ranks import run_ranks
-from support.training import build_model, job_of, on_ranks
+from support.training import build_model, on_ranks, run_of
 
 TEXTS = ["The cat", "x", "a longer prompt, é", "=1+1", "\x1b[2J"]
 
@@ -136,16 +136,16 @@ def test_what_cannot_work_is_refused(saved, tmp_path, monkeypatch, capsys, flags
     assert words in capsys.readouterr().err and (tmp_path / "in.jsonl").read_text() == content
 
 
-def _evaluate(job, folder, prompts, references, table):
+def _evaluate(run, folder, prompts, references, table):
     sampling = SamplingParams(6, greedy=True, stop_tokens=(1,))
-    return evaluate_generation(build_model(job), tokenizer_in(folder), prompts, references, sampling, table)
+    return evaluate_generation(build_model(run), tokenizer_in(folder), prompts, references, sampling, table)
 
 
 def test_an_evaluation_reports_rouge_and_writes_the_samples(saved, tmp_path):
     prompts = [np.array(saved[2].encode(text, add_special_tokens=False)) for text in TEXTS]
     texts = [expected(saved, prompt, skip_special_tokens=True) for prompt in prompts]
     references, table = [f"{text} and more" for text in texts], tmp_path / "samples.csv"
-    first, second = on_ranks(job_of(f"--init-from {saved[0]} --dp 2"), _evaluate, saved[0], prompts, references, table)
+    first, second = on_ranks(run_of(f"--init-from {saved[0]} --dp 2"), _evaluate, saved[0], prompts, references, table)
     scores = [rouge(*pair)["rougeL"] for pair in zip(texts, references, strict=True)]
     assert first == second and first["rougeL"] == pytest.approx(np.mean(scores)) and first["rougeL"] > 0
     with open(table, encoding="utf-8-sig", newline="") as file:

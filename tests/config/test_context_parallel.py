@@ -1,14 +1,14 @@
 import pytest
 
 from megalm.errors import UserError
-from support.training import job_of
+from support.training import run_of
 
 
-def job(heads, kv_heads, flags):
+def run_with(heads, kv_heads, flags):
     model = (
         f"--arch llama --num-layers 2 --hidden-size 576 --kv-channels 8 --vocab-size 64 --num-attention-heads {heads}"
     )
-    return job_of(f"{model} --num-query-groups {kv_heads} {flags}")
+    return run_of(f"{model} --num-query-groups {kv_heads} {flags}")
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def job(heads, kv_heads, flags):
     ],
 )
 def test_the_strategy_follows_the_heads_the_length_and_the_flags(heads, kv_heads, flags, strategy):
-    run = job(heads, kv_heads, flags)
+    run = run_with(heads, kv_heads, flags)
     assert run.layout.cp_strategy == strategy and not run.notices
 
 
@@ -51,7 +51,7 @@ def test_the_strategy_follows_the_heads_the_length_and_the_flags(heads, kv_heads
     ],
 )
 def test_what_has_no_effect_gets_a_notice(flags, notice, ring):
-    run = job(8, 8, flags)
+    run = run_with(8, 8, flags)
     assert run.layout.ring == ring and [notice in each for each in run.notices] == [True]
 
 
@@ -65,4 +65,4 @@ def test_what_has_no_effect_gets_a_notice(flags, notice, ring):
 )
 def test_a_strategy_that_the_heads_do_not_allow_is_refused(flags, remedy):
     with pytest.raises(UserError, match=remedy):
-        job(9, 3, flags)
+        run_with(9, 3, flags)

@@ -22,7 +22,7 @@ from megalm.errors import UserError
 from megalm.training.objective import NextToken
 from megalm.training.step import train_step
 from support.ranks import run_ranks
-from support.training import build_model, job_of, on_ranks, random_examples
+from support.training import build_model, on_ranks, random_examples, run_of
 
 SMALL = "--arch llama --num-layers 3 --hidden-size 32 --num-attention-heads 4 --vocab-size 211 --tp 2"
 
@@ -132,13 +132,13 @@ def test_the_compilers_operators_describe_their_results(sequence_parallel):
     run_ranks(2, check_operators, sequence_parallel)
 
 
-def exposed_in_a_step(job, role="tp"):
+def exposed_in_a_step(run, role="tp"):
     """In units of one collective of the hidden states."""
-    model = build_model(job)
+    model = build_model(run)
     batch = pack(random_examples(16), model.mesh)
     with LateCollectives() as late, late.patch():
-        train_step(model, NextToken(job.seq_length), [batch], [1.0], 1, 1e-3)
-    return late.exposed[role] / (len(batch.tokens) * job.config.hidden_size)
+        train_step(model, NextToken(run.seq_length), [batch], [1.0], 1, 1e-3)
+    return late.exposed[role] / (len(batch.tokens) * run.config.hidden_size)
 
 
 @pytest.mark.parametrize(
@@ -153,29 +153,29 @@ def exposed_in_a_step(job, role="tp"):
     ],
 )
 def test_matmuls_cover_all_but_one_chunk_of_a_collective(flags, expected):
-    exposed = on_ranks(job_of(f"{SMALL} {flags}"), exposed_in_a_step)[0]
+    exposed = on_ranks(run_of(f"{SMALL} {flags}"), exposed_in_a_step)[0]
     assert expected - 0.1 < exposed < expected + 0.3  # The loss's statistics and the norms' gradients add a little.
 
 
 def test_postponed_wgrads_cover_the_backward_all_to_alls():
-    exposed = on_ranks(job_of(f"{SMALL} --tp 1 --cp 2"), exposed_in_a_step, "cp")[0]
+    exposed = on_ranks(run_of(f"{SMALL} --tp 1 --cp 2"), exposed_in_a_step, "cp")[0]
     assert exposed == 3 * (3 + 1)  # Each layer's forward pass exchanges q, k and v, and then attention's output.
 
 
-def gradient_norm(job, bucket_elements):
+def gradient_norm(run, bucket_elements):
     with mock.patch("megalm.optim.buckets.BUCKET_ELEMENTS", bucket_elements):
-        model = build_model(job)
+        model = build_model(run)
     batch = pack(random_examples(4), model.mesh)
-    return float(train_step(model, NextToken(job.seq_length), [batch], [1.0], 1, 1e-3).grad_norm)
+    return float(train_step(model, NextToken(run.seq_length), [batch], [1.0], 1, 1e-3).grad_norm)
 
 
 def test_a_bucket_is_reduced_only_after_its_postponed_wgrads():
-    job = job_of(f"{SMALL} --dp 2 --sequence-parallel")
-    one_bucket, one_for_each_layer = (on_ranks(job, gradient_norm, elements)[0] for elements in (1 << 30, 1))
+    run = run_of(f"{SMALL} --dp 2 --sequence-parallel")
+    one_bucket, one_for_each_layer = (on_ranks(run, gradient_norm, elements)[0] for elements in (1 << 30, 1))
     assert one_for_each_layer == pytest.approx(one_bucket, rel=1e-5)
 
 
-def with_a_faulty_bmm(job, fault):
+def with_a_faulty_bmm(run, fault):
     real = torch.bmm
 
     def bmm(*args, out):
@@ -184,13 +184,13 @@ def with_a_faulty_bmm(job, fault):
         return real(*args, out=out).add_(fault == "wrong" and dist.get_rank() == 3)
 
     with mock.patch("torch.bmm", bmm):
-        model = build_model(job)
+        model = build_model(run)
     return model.backend.module.layers["0"].mlp.up.passes.overlap is not None, model.notices
 
 
 @pytest.mark.parametrize(("fault", "cause"), [(None, None), ("raises", "no such kernel"), ("wrong", "another rank")])
 def test_all_ranks_fall_back_with_a_notice_if_one_fails_the_check(fault, cause):
-    results = on_ranks(job_of(f"{SMALL} --dp 2 --sequence-parallel --bf16"), with_a_faulty_bmm, fault)
+    results = on_ranks(run_of(f"{SMALL} --dp 2 --sequence-parallel --bf16"), with_a_faulty_bmm, fault)
     assert [overlapped for overlapped, _ in results] == [not fault] * 4
     assert [cause in notice for notice in results[0][1]] == ([True] if fault else [])
 
@@ -205,4 +205,4 @@ def test_a_gpu_cuts_only_large_matmuls_with_large_collectives(tokens, hidden_siz
 
 def test_chunks_without_overlap_are_refused():
     with pytest.raises(UserError, match="--tp-comm-chunks has no effect"):
-        job_of(f"{SMALL} --no-tp-comm-overlap --tp-comm-chunks 2")
+        run_of(f"{SMALL} --no-tp-comm-overlap --tp-comm-chunks 2")

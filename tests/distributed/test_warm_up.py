@@ -10,7 +10,7 @@ from megalm.training.model import Model
 from megalm.training.objective import NextToken
 from megalm.training.step import read_sums, train_step
 from megalm.training.trainer import mesh_for, warm_up_for
-from support.training import job_of, on_ranks, random_examples
+from support.training import on_ranks, random_examples, run_of
 
 MODEL = "--arch llama --num-layers 6 --hidden-size 32 --num-attention-heads 4 --vocab-size 211 "
 TIED = "--no-untie-embeddings-and-output-weights"
@@ -32,14 +32,14 @@ class Calls(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def warmed_and_used(job):
-    mesh, objective = mesh_for(job, torch.device("cpu")), NextToken(32)
+def warmed_and_used(run):
+    mesh, objective = mesh_for(run, torch.device("cpu")), NextToken(32)
     with Calls() as warmed:
-        warm_up_for(job, mesh)
+        warm_up_for(run, mesh)
     with Calls() as used:
-        model = Model(job.config, job.settings, mesh)
+        model = Model(run.config, run.settings, mesh)
         model.initialise()
-        load = load_examples(model, objective, random_examples(job.settings.training.global_batch_size))
+        load = load_examples(model, objective, random_examples(run.settings.training.global_batch_size))
         read_sums([train_step(model, objective, load.batches, load.totals, 1, 1e-3).sums], objective, mesh)
     return warmed.seen, used.seen
 
@@ -59,7 +59,7 @@ def warmed_and_used(job):
     ],
 )
 def test_a_step_uses_only_what_was_warmed_up_and_no_idle_group_is(flags):
-    for warmed, used in on_ranks(job_of(MODEL + flags), warmed_and_used):
+    for warmed, used in on_ranks(run_of(MODEL + flags), warmed_and_used):
         assert used <= warmed
         assert {call[0] for call in used} == {call[0] for call in warmed}
         assert {call for call in warmed if call[2] is not None} <= used

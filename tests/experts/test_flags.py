@@ -18,7 +18,7 @@ from megalm.errors import UserError
 from megalm.models.hf_config import from_hf, to_hf
 from megalm.models.spec import active_parameter_count, model_flops, model_spec, parameter_count
 from megalm.training.callbacks.checkpoint import changed_settings
-from support.training import job_of
+from support.training import run_of
 
 DENSE = "--arch llama --num-layers 4 --hidden-size 32 --num-attention-heads 4 --ffn-hidden-size 48 --vocab-size 99 "
 SPARSE = DENSE + "--num-experts 12 "
@@ -48,44 +48,44 @@ SPARSE = DENSE + "--num-experts 12 "
 )
 def test_refusals_name_a_value_that_works(flags, cure):
     with pytest.raises(UserError) as caught:
-        job_of(flags)
+        run_of(flags)
     assert cure in str(caught.value)
 
 
 @pytest.mark.parametrize(("flags", "dp"), [("--ep 4", 4), ("--ep 4 --tp 2", 2), ("--ep 2 --tp 4 --pp 2", 1)])
 def test_dp_grows_to_fit_ep(flags, dp):
-    assert job_of(SPARSE + flags).layout.dp == dp
+    assert run_of(SPARSE + flags).layout.dp == dp
 
 
 def test_megatrons_micro_batch_loss_becomes_the_global_one_with_a_notice():
-    job = job_of(SPARSE + "--moe-router-load-balancing-type aux_loss --moe-aux-loss-coeff 0.01")
-    assert job.settings.balancing.balances_global_batch and "the global batch" in job.notices[-1]
-    assert "nothing balances" in job_of(SPARSE).notices[-1]
-    assert not job_of(SPARSE + "--moe-router-load-balancing-type none").notices
+    run = run_of(SPARSE + "--moe-router-load-balancing-type aux_loss --moe-aux-loss-coeff 0.01")
+    assert run.settings.balancing.balances_global_batch and "the global batch" in run.notices[-1]
+    assert "nothing balances" in run_of(SPARSE).notices[-1]
+    assert not run_of(SPARSE + "--moe-router-load-balancing-type none").notices
 
 
 def test_a_balancing_type_without_a_coefficient_gets_a_notice():
     flags = SPARSE + "--moe-router-enable-expert-bias --moe-router-load-balancing-type seq_aux_loss"
-    assert "adds no loss without --moe-aux-loss-coeff" in job_of(flags).notices[-1]
-    assert not job_of(f"{flags} --moe-aux-loss-coeff 1e-4").notices
+    assert "adds no loss without --moe-aux-loss-coeff" in run_of(flags).notices[-1]
+    assert not run_of(f"{flags} --moe-aux-loss-coeff 1e-4").notices
 
 
 def test_a_resume_reports_a_balance_loss_that_was_dropped():
-    stored = flag_values(job_of(SPARSE + "--moe-aux-loss-coeff 0.01").settings)
-    assert changed_settings(job_of(SPARSE), {"settings": stored}) == ["--moe-aux-loss-coeff 0.01 -> 0.0"]
+    stored = flag_values(run_of(SPARSE + "--moe-aux-loss-coeff 0.01").settings)
+    assert changed_settings(run_of(SPARSE), {"settings": stored}) == ["--moe-aux-loss-coeff 0.01 -> 0.0"]
 
 
 def test_a_sparse_arch_on_a_dense_start_points_to_upcycling(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
     with pytest.raises(UserError, match="--num-experts alone"):
-        job_of(f"--model-config {tmp_path} --arch mixtral")
+        run_of(f"--model-config {tmp_path} --arch mixtral")
 
 
 @pytest.mark.parametrize("flags", [DENSE, SPARSE + "--moe-layer-freq 3 --moe-router-enable-expert-bias --ep 2"])
 def test_the_printed_config_gives_the_same_run(flags, tmp_path, capsys):
     assert main(["pretrain", *shlex.split(flags), "--seq-length=32", "--global-batch-size=8", "--print-config"]) == 0
     (tmp_path / "run.yaml").write_text(capsys.readouterr().out)
-    again, first = job_of(f"--config {tmp_path}/run.yaml"), job_of(flags)
+    again, first = run_of(f"--config {tmp_path}/run.yaml"), run_of(flags)
     assert (again.config, again.layout) == (first.config, first.layout)
 
 
@@ -160,7 +160,7 @@ def test_ep_and_edp_groups_cut_each_stage_both_ways():
 
 @pytest.mark.parametrize("ep", [2, 3, 12])
 def test_a_rank_holds_one_in_ep_of_the_experts(ep):
-    spec = model_spec(job_of(SPARSE).config)
+    spec = model_spec(run_of(SPARSE).config)
     held = [spec.parameters(TPRank(), [spec.single_stage], EPRank(rank, ep)).values() for rank in range(ep)]
     assert {sum(each.numel for each in specs if each.param.expert) for specs in held} == {4 * 12 * 3 * 32 * 48 // ep}
     names = [part.param.name for specs in held for each in specs if each.param.expert for part in each.slices]

@@ -20,7 +20,7 @@ from megalm.training.objective import NextToken
 from megalm.training.step import train_step
 from support.experts import DEEPSEEK_LIKE
 from support.kernel_backends import triton_kernels
-from support.training import build_model, job_of, on_ranks, random_examples
+from support.training import build_model, on_ranks, random_examples, run_of
 
 ONE_LAYER = DEEPSEEK_LIKE + "--num-layers 1 --moe-layer-freq 1 --moe-aux-loss-coeff 0.1 --moe-z-loss-coeff 0.1 "
 
@@ -31,10 +31,10 @@ def test_without_ep_the_triton_path_reads_nothing_from_the_device(monkeypatch, b
     kernels, launched = replace(triton_kernels(), swiglu=lambda gate_up: gate_up.chunk(2, 1)[0]), []
     for module in ("experts", "routes", "grouped_matmul"):
         monkeypatch.setattr(f"megalm_kernels.gpu.{module}.launch", lambda kernel, *_, **__: launched.append(kernel))
-    job = job_of(f"{ONE_LAYER} --moe-router-load-balancing-type {balancing}")
-    spec, mesh = model_spec(job.config), build_mesh(Layout(), torch.device("meta"), 1)
+    run = run_of(f"{ONE_LAYER} --moe-router-load-balancing-type {balancing}")
+    spec, mesh = model_spec(run.config), build_mesh(Layout(), torch.device("meta"), 1)
     specs = spec.unsharded()
-    balancer = Balancer(spec, specs, job.settings.balancing, mesh)
+    balancer = Balancer(spec, specs, run.settings.balancing, mesh)
     parameters = {name: nn.Parameter(torch.empty(each.shape, device="meta")) for name, each in specs.items()}
     build = BuildContext(mesh, kernels, ParameterProvider(parameters), buffers=balancer.buffers())
     block = MoE(spec.sparse_layers[0], build / "layers.0.mlp")
@@ -47,8 +47,8 @@ def test_without_ep_the_triton_path_reads_nothing_from_the_device(monkeypatch, b
     assert block(hidden, None).shape == hidden.shape  # Decoding, which a CUDA graph must be able to capture.
 
 
-def _events(job):
-    model, events = build_model(job), []
+def _events(run):
+    model, events = build_model(run), []
     step = (model, NextToken(32), [pack(random_examples(2), model.mesh)], [1.0], 1, 1e-2)
     train_step(*step)
 
@@ -71,4 +71,4 @@ def _events(job):
 def test_with_ep_the_counts_are_read_once_and_the_shared_expert_overlaps_both_dispatches():
     forward = "wait read start start shared wait wait start wait"
     backward = "start wait start start wgrad shared wait wait"
-    assert on_ranks(job_of(ONE_LAYER + "--ep 2"), _events) == [f"{forward} {backward}"] * 2
+    assert on_ranks(run_of(ONE_LAYER + "--ep 2"), _events) == [f"{forward} {backward}"] * 2

@@ -15,7 +15,7 @@ from megalm.training.step import train_step
 from support.experts import DEEPSEEK_LIKE, balanced_steps, deepseek_like
 from support.models import SPARSE_FAMILIES, tiny_model
 from support.oracle import logits_of
-from support.training import assert_same, build_model, job_of, on_ranks, random_examples, run_steps, token_logits
+from support.training import assert_same, build_model, on_ranks, random_examples, run_of, run_steps, token_logits
 
 slow = pytest.mark.slow
 # The coefficients are large, so that a wrongly scaled auxiliary gradient is far beyond the tolerance.
@@ -59,7 +59,7 @@ def check(oracle, family, balancing, layout, **options):
 @pytest.mark.parametrize("family", SPARSE_FAMILIES)
 def test_logits_follow_transformers(family, tmp_path):
     model = tiny_model(family, tmp_path)
-    (ours,) = on_ranks(job_of(f"--init-from {tmp_path}"), token_logits, EXAMPLES[:3])
+    (ours,) = on_ranks(run_of(f"--init-from {tmp_path}"), token_logits, EXAMPLES[:3])
     theirs = torch.cat([logits_of(model, example) for example in EXAMPLES[:3]])
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
 
@@ -68,9 +68,9 @@ def test_logits_follow_transformers(family, tmp_path):
 @pytest.mark.parametrize(("family", "switch"), [("mixtral", {}), ("qwen3_moe", {"use_sliding_window": True})])
 def test_a_sliding_window_follows_transformers(family, switch, tmp_path):
     model, (example,) = tiny_model(family, tmp_path, sliding_window=5, **switch), random_examples(1)
-    job = job_of(f"--init-from {tmp_path}")
-    assert from_hf(to_hf(job.config, "float32")) == job.config
-    (ours,) = on_ranks(job, token_logits, [example])
+    run = run_of(f"--init-from {tmp_path}")
+    assert from_hf(to_hf(run.config, "float32")) == run.config
+    (ours,) = on_ranks(run, token_logits, [example])
     torch.testing.assert_close(ours, model(torch.from_numpy(example.tokens)[None]).logits[0], atol=1e-5, rtol=0)
 
 
@@ -159,8 +159,8 @@ def test_ranks_and_experts_without_tokens(tmp_path, layout):
     assert not result.gradients[f"layers.0.mlp.experts.{idle}.down.weight"].any()
 
 
-def _logged(job):
-    model, objective, found = build_model(job), NextToken(32), []
+def _logged(run):
+    model, objective, found = build_model(run), NextToken(32), []
     loader = Loader(model, objective, lambda indices: [EXAMPLES[index] for index in indices])
     for step in range(2):
         load = loader.load(range(8 * step, 8 * step + 8))
@@ -175,7 +175,7 @@ def test_the_counts_are_those_of_the_real_routes(oracle, balancing):
     flags, _, expected = oracle("mixtral", balancing)
     layout = "--tp 2 --ep 2 --checkpoint-activations --mlp-tiles 2 --micro-batch-size 1"
     for (metrics, sums), (balance, counts) in zip(
-        on_ranks(job_of(f"{flags} {layout}"), _logged)[1], expected, strict=False
+        on_ranks(run_of(f"{flags} {layout}"), _logged)[1], expected, strict=False
     ):
         table = torch.stack(list(counts.values())).double()
         assert sums[:, :8].equal(table)

@@ -30,12 +30,12 @@ from support.ranks import run_ranks
 from support.training import (
     assert_same,
     build_model,
-    job_of,
     metrics_in,
     on_ranks,
     pieces_here,
     pretrain,
     random_examples,
+    run_of,
     run_steps,
     stored,
     token_logits,
@@ -106,7 +106,7 @@ def test_an_export_loads_in_transformers(flags, tmp_path, family):
     pretrain(flags("run", f"--init-from {tmp_path}/start --ep 2 --train-iters 2 --export-to {tmp_path}/out"))
     model = reloaded(tmp_path / "out")
     torch.testing.assert_close(canonical(model), stored(tmp_path / "run", [WEIGHT])[WEIGHT], atol=0, rtol=0)
-    (ours,) = on_ranks(job_of(f"--init-from {tmp_path}/run"), token_logits, EXAMPLES[:1])
+    (ours,) = on_ranks(run_of(f"--init-from {tmp_path}/run"), token_logits, EXAMPLES[:1])
     torch.testing.assert_close(ours, logits_of(model, EXAMPLES[0]), atol=1e-5, rtol=0)
 
 
@@ -131,7 +131,7 @@ def test_an_upcycled_model_starts_as_the_dense_one(flags, tmp_path, family, expe
         assert model.config.model_type == exported
         torch.testing.assert_close(logits_of(model, EXAMPLES[0]), logits_of(dense, EXAMPLES[0]), atol=1e-5, rtol=0)
     with pytest.raises(UserError, match="Use --moe-ffn-hidden-size 53"):
-        job_of(start + "--num-experts 4 --moe-ffn-hidden-size 8")
+        run_of(start + "--num-experts 4 --moe-ffn-hidden-size 8")
 
 
 @pytest.fixture(scope="module")
@@ -214,8 +214,8 @@ def test_stacked_experts_are_imported(tmp_path, family, file):
     torch.testing.assert_close(stored(tmp_path, [WEIGHT])[WEIGHT], canonical(model), atol=0, rtol=0)
 
 
-def _skipped_step(job):
-    model, objective = build_model(job), NextToken(32)
+def _skipped_step(run):
+    model, objective = build_model(run), NextToken(32)
     load = Loader(model, objective, lambda indices: [EXAMPLES[index] for index in indices]).load(range(8))
     train_step(model, objective, load.batches[:1], load.totals, 1, 1e-2)
     before = pieces_here(model)
@@ -224,8 +224,8 @@ def _skipped_step(job):
 
 
 def test_a_skipped_step_leaves_the_bias_and_the_load_alone():
-    job = job_of(DEEPSEEK_LIKE + "--moe-aux-loss-coeff 0.1 --moe-aux-loss-exact-iters 1 --ep 2 --micro-batch-size 2")
-    assert all(not math.isfinite(norm) and unchanged for norm, unchanged in on_ranks(job, _skipped_step))
+    run = run_of(DEEPSEEK_LIKE + "--moe-aux-loss-coeff 0.1 --moe-aux-loss-exact-iters 1 --ep 2 --micro-batch-size 2")
+    assert all(not math.isfinite(norm) and unchanged for norm, unchanged in on_ranks(run, _skipped_step))
 
 
 def test_compiling_changes_nothing():

@@ -17,7 +17,7 @@ from megalm.training.step import train_step
 from support.cuda_graphs import NoHostReads, Recording, as_on_a_gpu
 from support.generation import random_prompts
 from support.kernel_backends import NEEDS_GPU
-from support.training import build_model, job_of, on_ranks, random_examples
+from support.training import build_model, on_ranks, random_examples, run_of
 
 PROMPTS, IDS = random_prompts(), range(7)
 SAMPLED = SamplingParams(10, temperature=0.7, stop_tokens=tuple(range(0, 211, 9)), seed=3, batch_size=4)
@@ -41,7 +41,7 @@ def assert_same(completions, expected):
     ids=["llama", "gpt2", "qwen3"],
 )
 def test_steps_issue_the_same_operations_on_the_same_buffers_and_read_nothing(monkeypatch, flags, options):
-    model, step, traces = build_model(job_of(flags)), Decoder.step, []
+    model, step, traces = build_model(run_of(flags)), Decoder.step, []
 
     def traced(decoder, shape):
         if decoder.shape is None:
@@ -60,9 +60,9 @@ def test_steps_issue_the_same_operations_on_the_same_buffers_and_read_nothing(mo
         assert trace == traces[0]
 
 
-def _rollouts(job, graphs):
+def _rollouts(run, graphs):
     """Completions before and after a training step, which under ZeRO-3 moves the weights."""
-    model, objective, examples = build_model(job), NextToken(job.seq_length), random_examples(8)
+    model, objective, examples = build_model(run), NextToken(run.seq_length), random_examples(8)
     load = Loader(model, objective, lambda indices: [examples[index] for index in indices]).load(range(8))
     completions = []
     for step in (1, 2):
@@ -77,7 +77,7 @@ def _rollouts(job, graphs):
 
 
 def test_graphs_give_the_uncaptured_samples_under_a_sliding_window():
-    model = build_model(job_of(f"{LLAMA} --sliding-window 6"))
+    model = build_model(run_of(f"{LLAMA} --sliding-window 6"))
     expected = generate(model, PROMPTS, IDS, SAMPLED)
     with as_on_a_gpu(model, fewest_rows=2) as replays:
         assert_same(generate(model, PROMPTS, IDS, SAMPLED), expected)
@@ -89,8 +89,8 @@ def test_graphs_give_the_uncaptured_samples_under_a_sliding_window():
 def test_graphs_give_the_uncaptured_samples_between_training_steps(layout):
     if "zero" in layout:
         pytest.importorskip("deepspeed")
-    (expected,) = on_ranks(job_of(LLAMA), _rollouts, False)
-    for completions in on_ranks(job_of(f"{LLAMA} {layout}"), _rollouts, True):
+    (expected,) = on_ranks(run_of(LLAMA), _rollouts, False)
+    for completions in on_ranks(run_of(f"{LLAMA} {layout}"), _rollouts, True):
         assert_same(completions, expected)
 
 
@@ -102,8 +102,8 @@ def _differs_when_captured(mlp, inputs, output):
     return output * (1.01 if torch._C._len_torch_dispatch_stack() else 1)
 
 
-def _with_a_faulty_block(job, hook):
-    model = build_model(job)
+def _with_a_faulty_block(run, hook):
+    model = build_model(run)
     expected, build = generate(model, PROMPTS, IDS, SAMPLED), model.decoding_module
 
     def faulty():
@@ -123,7 +123,7 @@ def _with_a_faulty_block(job, hook):
     ("hook", "cause"), [(_reads_on_the_host, "synchronizing"), (_differs_when_captured, "differs")]
 )
 def test_a_faulty_graph_falls_back_with_one_notice(capsys, hook, cause):
-    assert not _with_a_faulty_block(job_of(LLAMA), hook)
+    assert not _with_a_faulty_block(run_of(LLAMA), hook)
     (notice,) = capsys.readouterr().err.splitlines()
     assert notice.startswith("Decoding without CUDA graphs") and cause in notice
 
@@ -131,11 +131,11 @@ def test_a_faulty_graph_falls_back_with_one_notice(capsys, hook, cause):
 @pytest.mark.slow
 @pytest.mark.parametrize("hook", [_reads_on_the_host, _differs_when_captured])
 def test_tp_ranks_fall_back_together(hook):
-    assert list(on_ranks(job_of(f"{LLAMA} --tp 2"), _with_a_faulty_block, hook)) == [False, False]
+    assert list(on_ranks(run_of(f"{LLAMA} --tp 2"), _with_a_faulty_block, hook)) == [False, False]
 
 
 def test_the_cache_is_freed_without_garbage_collection(monkeypatch):
-    model, step, caches = build_model(job_of(LLAMA)), Decoder.step, []
+    model, step, caches = build_model(run_of(LLAMA)), Decoder.step, []
     monkeypatch.setattr(
         Decoder, "step", lambda self, shape: caches.append(weakref.ref(self.cache)) or step(self, shape)
     )
@@ -148,8 +148,8 @@ def test_the_cache_is_freed_without_garbage_collection(monkeypatch):
         gc.enable()
 
 
-def _on_a_gpu(job):
-    model = build_model(job)
+def _on_a_gpu(run):
+    model = build_model(run)
     return generate(model, PROMPTS, IDS, SAMPLED), model.cuda_graphs
 
 
@@ -157,9 +157,9 @@ def _on_a_gpu(job):
 def test_real_graphs_and_kernels_give_the_cpus_samples(tp):
     if torch.cuda.device_count() < tp:
         pytest.skip(f"needs {tp} GPUs")
-    expected = generate(build_model(job_of(LLAMA)), PROMPTS, IDS, SAMPLED)
+    expected = generate(build_model(run_of(LLAMA)), PROMPTS, IDS, SAMPLED)
     for completions, captured in on_ranks(
-        job_of(f"{LLAMA} --fp32 --kernels triton --tp {tp}"), _on_a_gpu, device="cuda"
+        run_of(f"{LLAMA} --fp32 --kernels triton --tp {tp}"), _on_a_gpu, device="cuda"
     ):
         assert captured
         assert_same(completions, expected)

@@ -18,7 +18,7 @@ from megalm.training.step import train_step
 from megalm.training.trainer import mesh_for
 from support.generation import generated, random_prompts, their_greedy, their_log_probs
 from support.models import FAMILIES, tiny_model
-from support.training import build_model, job_of, on_ranks, random_examples
+from support.training import build_model, on_ranks, random_examples, run_of
 
 PROMPTS = random_prompts()
 STOPS = tuple(range(0, 211, 9))
@@ -29,9 +29,9 @@ SEVERAL = replace(SAMPLED, num_samples=3, batch_size=8, max_new_tokens=4)
 
 
 def here(flags):
-    job = job_of(flags)
-    model = Model(job.config, job.settings, mesh_for(job, torch.device("cpu")))
-    model.load(find_source(job, None, model.mesh.host)[0], moments=False)
+    run = run_of(flags)
+    model = Model(run.config, run.settings, mesh_for(run, torch.device("cpu")))
+    model.load(find_source(run, None, model.mesh.host)[0], moments=False)
     return model
 
 
@@ -84,8 +84,8 @@ def test_the_layout_changes_nothing(saved, family, layout):
             np.testing.assert_allclose(ours.log_probs, reference.log_probs, atol=1e-4)
 
 
-def _between_steps(job):
-    model, objective, examples = build_model(job), NextToken(job.seq_length), random_examples(8)
+def _between_steps(run):
+    model, objective, examples = build_model(run), NextToken(run.seq_length), random_examples(8)
     load = Loader(model, objective, lambda indices: [examples[index] for index in indices]).load(range(8))
     rows, seen = range(len(PROMPTS) * model.mesh.dp.rank if model.mesh.dp.size > 1 else len(PROMPTS)), []
     for step in (1, 2):
@@ -99,8 +99,8 @@ def test_rollouts_between_steps_see_the_new_weights(saved, stage):
     if stage > 1:
         pytest.importorskip("deepspeed")
     flags = saved("qwen2")[0]
-    (expected,) = on_ranks(job_of(flags), _between_steps)
-    results = on_ranks(job_of(f"{flags} --dp 2 --pp 2 --zero-stage {stage}"), _between_steps)
+    (expected,) = on_ranks(run_of(flags), _between_steps)
+    results = on_ranks(run_of(f"{flags} --dp 2 --pp 2 --zero-stage {stage}"), _between_steps)
     assert expected[0].tolist() != expected[1].tolist() and [len(result) for result in results] == [0, 2, 0, 2]
     for ours, reference in zip(results[1], expected, strict=True):
         np.testing.assert_allclose(ours, reference, atol=1e-3)

@@ -14,7 +14,7 @@ from megalm.inference.stop_strings import StopStrings
 from megalm.tokenizer.backends import JsonTokenizer
 from support.cuda_graphs import NoHostReads, as_on_a_gpu
 from support.generation import random_prompts
-from support.training import build_model, job_of
+from support.training import build_model, run_of
 
 PIECES = ["a", "b", " ", "ab", " a", "\n", "é", "世", "😀"]
 
@@ -70,7 +70,7 @@ def test_a_string_is_found_at_its_token_and_never_streamed(make):
 
 def test_a_gpu_ends_the_same_completions_and_reads_nothing_in_a_step(monkeypatch):
     sizes = "--num-layers 1 --hidden-size 32 --num-attention-heads 4 --seq-length 64 --init-method-std 0.3"
-    model = build_model(job_of(f"--arch llama {sizes} --vocab-size 211"))
+    model = build_model(run_of(f"--arch llama {sizes} --vocab-size 211"))
     words = {"abc"[n % 3] + "abc"[n // 3 % 3] + "." * (n // 9): n for n in range(211)}
     backend = tokenizers.Tokenizer(models.WordLevel(words))
     backend.decoder = decoders.Fuse()

@@ -17,7 +17,7 @@ from megalm.tasks.pretrain.task import Pretrain
 from support.corpora import write_pair
 from support.finetuning import byte_tokenizer, write_rows
 from support.models import tiny_model
-from support.training import job_of
+from support.training import run_of
 
 MODEL = "--num-layers 2 --hidden-size 16 --num-attention-heads 2 --vocab-size 64"
 DATA = "--data-path data --seq-length 8 --global-batch-size 4 --train-iters 2 --eval-iters 0"
@@ -111,7 +111,7 @@ def test_inference_names_only_flags_that_it_takes(tmp_path, monkeypatch, capfd, 
 
 
 def test_flags_that_can_help_no_further_are_left_out():
-    run = job_of(f"{MODEL} --micro-batch-size 1 --checkpoint-activations --tp 2 --dp 2 --zero-stage 3")
+    run = run_of(f"{MODEL} --micro-batch-size 1 --checkpoint-activations --tp 2 --dp 2 --zero-stage 3")
     assert memory_advice(run, flag_values(run.settings), "cuda").startswith(
         "Try --sequence-parallel, --offload-optimizer, a shorter --seq-length, or a larger --tp or --pp on more GPUs."
     )

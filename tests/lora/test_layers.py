@@ -20,7 +20,7 @@ from support.lora import lora_steps
 from support.models import tiny_model
 from support.oracle import logits_of
 from support.ranks import run_ranks
-from support.training import assemble, assert_same, build_model, job_of, on_ranks, pieces_here, random_examples
+from support.training import assemble, assert_same, build_model, on_ranks, pieces_here, random_examples, run_of
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def step(model, examples):
 
 
 def _work(flags, examples):
-    model = build_model(job_of(flags))
+    model = build_model(run_of(flags))
     before = assemble([pieces_here(model)])[WEIGHT]
     with FlopCounterMode(display=False, custom_mapping=IN_PLACE) as counter:
         step(model, examples)
@@ -62,7 +62,7 @@ def test_frozen_weights_have_no_state_and_no_wgrad(base):
             assert 0.8 < weight.abs().max() * weight.shape[1] ** 0.5 <= 1
         assert not (name.endswith("lora_B") and weight.any())
     tokens, scored = sum(len(e.tokens) for e in examples), sum(np.count_nonzero(e.weights) for e in examples)
-    config = job_of(flags).config
+    config = run_of(flags).config
     counted, full = (model_flops(each, [1] * tokens, scored) for each in (config, replace(config, lora=None)))
     assert 0.9 * counted < flops < 1.1 * counted < 0.85 * full
 
@@ -85,7 +85,7 @@ def test_new_adapters_and_their_dropout_do_not_depend_on_the_layout(base, flags,
 
 def _dropped(flags):
     """For two steps and the three adapters of Q, K and V: which inputs of 4,096 tokens reach A."""
-    passes = build_model(job_of(flags)).backend.module.layers["0"].attention.qkv.adapters.passes
+    passes = build_model(run_of(flags)).backend.module.layers["0"].attention.qkv.adapters.passes
     passes = replace(passes, rank=40, scale=1)
     keys = [dropout_keys(torch.arange(4096), seed) for seed in (1, 2)]
     return torch.cat(
@@ -101,9 +101,9 @@ def test_dropout_has_its_rate_and_no_correlation(base):
         assert correlations.abs().max() < 5 / samples.shape[1] ** 0.5
 
 
-def _reference_log_probs(job, examples):
-    task = Task(job, None)
-    task.model = build_model(job)
+def _reference_log_probs(run, examples):
+    task = Task(run, None)
+    task.model = build_model(run)
     reference = task.reference_model()
     step(task.model, examples)
     found = [np.concatenate(forward_rows(model, [examples])) for model in (reference, task.model)]
@@ -116,7 +116,7 @@ def _reference_log_probs(job, examples):
 )
 def test_the_reference_model_is_the_policy_without_adapters_and_holds_no_weights(base, layout):
     examples = random_examples(8)
-    results = on_ranks(job_of(f"--init-from {base[0]} --lora-rank 2 {layout}"), _reference_log_probs, examples)
+    results = on_ranks(run_of(f"--init-from {base[0]} --lora-rank 2 {layout}"), _reference_log_probs, examples)
     with torch.no_grad():
         every = [logits_of(base[1], e).log_softmax(1)[range(len(e.targets)), e.targets] for e in examples]
     expected = np.concatenate([row[e.weights != 0] for row, e in zip(every, examples, strict=True)])

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from megalm.checkpoint.load import open_model
 from megalm.cli.main import main
 from megalm.errors import UserError
-from support.finetuning import WORDS, byte_tokenizer, finetune, finetune_job, write_rows
+from support.finetuning import WORDS, byte_tokenizer, finetune, finetune_run, write_rows
 from support.lora import peft_model
 from support.models import tiny_model
 from support.preferences import CLASSIFIER, REWARD
@@ -88,7 +88,7 @@ def test_merging_follows_peft(family, tmp_path):
 def test_adapters_without_a_tokenizer_use_their_bases(tmp_path):
     peft_model("llama", tmp_path, dict(vocab_size=320))
     tokenizer = byte_tokenizer(tmp_path / "base")
-    assert finetune_job(f"{RUN} --init-from adapter").vocabulary.fingerprint == tokenizer.fingerprint
+    assert finetune_run(f"{RUN} --init-from adapter").vocabulary.fingerprint == tokenizer.fingerprint
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from megalm.cli.main import main
 from megalm.errors import UserError
 from megalm.inference.config import SamplingParams
 from megalm.models.lora import lora_trains
-from support.finetuning import END, WORDS, byte_tokenizer, finetune, finetune_job, write_rows
+from support.finetuning import END, WORDS, byte_tokenizer, finetune, finetune_run, write_rows
 from support.generation import generated, random_prompts, their_greedy
 from support.lora import whole_tensors
 from support.oracle import canonical
@@ -142,7 +142,7 @@ def test_a_base_that_has_moved_is_named_anew(moved, tmp_path, capsys):
     assert main(export) == 2 and "as --lora-base" in capsys.readouterr().err
     assert main([*export, "--lora-base", str(moved)]) == 0
     for flags in (f"--init-from run --lora-base {moved}", f"--init-from {moved} --save run"):
-        assert finetune_job(f"{RUN} {flags}").config.lora.base.folder == str(moved)
+        assert finetune_run(f"{RUN} {flags}").config.lora.base.folder == str(moved)
 
 
 @pytest.mark.parametrize("place", [(0, 0), (7, 11)])
@@ -153,7 +153,7 @@ def test_a_changed_base_is_refused(moved, place):
     save_file(weights, "base/model.safetensors", {"format": "pt"})
     for flags in ("--init-from run", "--load run"):
         with pytest.raises(UserError, match="has other weights"):
-            finetune_job(f"{RUN} {flags}")
+            finetune_run(f"{RUN} {flags}")
     with pytest.raises(UserError, match="has other weights"):
         merged(with_base(open_model("run")))
 
@@ -181,15 +181,15 @@ def test_a_changed_base_is_refused(moved, place):
 )
 def test_refusals(losses, flags, message):
     with pytest.raises(UserError, match=message):
-        finetune_job(f"{RUN} {flags}")
+        finetune_run(f"{RUN} {flags}")
 
 
 def test_the_printed_config_is_the_same_run(losses, capsys, tmp_path):
     flags = f"{RUN} --init-from base --lora-r 2 --lora-target-modules mlp.down_proj,k_proj"
     assert main(["sft", *flags.split(), "--print-config"]) == 0
     (tmp_path / "run.yaml").write_text(capsys.readouterr().out)
-    lora = finetune_job(f"--config {tmp_path}/run.yaml").config.lora
-    assert lora == finetune_job(flags).config.lora
+    lora = finetune_run(f"--config {tmp_path}/run.yaml").config.lora
+    assert lora == finetune_run(flags).config.lora
     assert (lora.scale, lora.targets) == (1, ("attention.k", "mlp.down"))
 
 

@@ -14,7 +14,7 @@ from megalm.verify.plain import PlainDecoder
 from support.generation import generated, random_prompts, their_greedy, their_log_probs
 from support.models import RECENT_FAMILIES, tiny_model
 from support.oracle import canonical, logits_of, loss_of, reference_steps
-from support.training import assert_same, job_of, on_ranks, random_examples, run_steps, token_logits
+from support.training import assert_same, on_ranks, random_examples, run_of, run_steps, token_logits
 
 VARIANTS = {
     **{family: (family, {}) for family in RECENT_FAMILIES},
@@ -47,12 +47,12 @@ def reference(saved):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_and_the_plain_model_are_transformers(saved, variant):
     folder, theirs = saved(variant)
-    job, examples = job_of(f"--init-from {folder}"), [*random_examples(1), *rows(variant, 1)]
-    (ours,) = on_ranks(job, token_logits, examples)
-    if cap := job.config.final_logit_softcapping:
+    run, examples = run_of(f"--init-from {folder}"), [*random_examples(1), *rows(variant, 1)]
+    (ours,) = on_ranks(run, token_logits, examples)
+    if cap := run.config.final_logit_softcapping:
         ours = cap * (ours / cap).tanh()
     torch.testing.assert_close(ours, torch.cat([logits_of(theirs, example) for example in examples]), atol=1e-5, rtol=0)
-    plain = PlainDecoder(job.config, canonical(theirs))
+    plain = PlainDecoder(run.config, canonical(theirs))
     for example in examples:
         torch.testing.assert_close(plain.loss(example) / example.weights.sum(), loss_of(theirs, [example]))
 

@@ -18,7 +18,7 @@ from megalm.models.rope import Rotary
 from megalm.models.spec import model_spec
 from support.models import RECENT_FAMILIES, tiny_model
 from support.oracle import canonical
-from support.training import assemble, build_model, job_of, on_ranks, pieces_here, stored
+from support.training import assemble, build_model, on_ranks, pieces_here, run_of, stored
 from support.verify import SMALL, trial_of, verdict
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -97,7 +97,7 @@ def test_configs_on_the_hub(name):
     ],
 )
 def test_a_new_model_is_exported_as_it_was_trained(flags):
-    config = job_of(SIZES + flags).config
+    config = run_of(SIZES + flags).config
     assert_described_alike(config, to_hf(config, "float32"))
 
 
@@ -111,7 +111,7 @@ def test_a_new_model_is_exported_as_it_was_trained(flags):
 )
 def test_a_rope_flag_that_no_layer_would_use_is_refused(family, flags):
     with pytest.raises(UserError, match=f"{flags.split()[0]} applies only to layers without"):
-        job_of(f"{SIZES} --arch {family} --window-attn-skip-freq 0 {flags}")
+        run_of(f"{SIZES} --arch {family} --window-attn-skip-freq 0 {flags}")
 
 
 def test_other_spellings():
@@ -160,7 +160,7 @@ def test_a_setting_that_is_not_computed_is_refused_by_name(entries, key):
 )
 def test_a_model_that_its_family_cannot_express(flags, named):
     with pytest.raises(UserError, match=f"cannot express.*{named}"):
-        to_hf(job_of(SIZES + flags).config, "float32")
+        to_hf(run_of(SIZES + flags).config, "float32")
 
 
 def described_by(entries, folder):
@@ -170,15 +170,15 @@ def described_by(entries, folder):
 
 def test_more_or_fewer_layers_keep_the_familys_pattern(tmp_path):
     gemma = described_by(PUBLISHED["gemma-3-270m"], tmp_path)
-    assert job_of(gemma + "--num-layers 25").config.full_attention_layers == (5, 11, 17, 23)
-    assert job_of(gemma + "--num-layers 7").config.full_attention_layers == (5,)
-    assert job_of(SIZES + "--arch smollm3 --num-layers 9").config.no_rope_layers == (3, 7)
-    assert job_of(described_by(PUBLISHED["SmolLM3-3B"], tmp_path) + "--num-layers 5").config.no_rope_layers == (3,)
+    assert run_of(gemma + "--num-layers 25").config.full_attention_layers == (5, 11, 17, 23)
+    assert run_of(gemma + "--num-layers 7").config.full_attention_layers == (5,)
+    assert run_of(SIZES + "--arch smollm3 --num-layers 9").config.no_rope_layers == (3, 7)
+    assert run_of(described_by(PUBLISHED["SmolLM3-3B"], tmp_path) + "--num-layers 5").config.no_rope_layers == (3,)
 
 
 def test_the_sequence_length_alone_picks_longropes_factors(tmp_path):
     flags, published = described_by(PHI, tmp_path), from_hf(PHI)
-    short, long = (job_of(f"{flags} --seq-length {length}") for length in (4096, 4097))
+    short, long = (run_of(f"{flags} --seq-length {length}") for length in (4096, 4097))
     assert short.config == published and published.attention_span == 4096 and not short.notices
     assert long.config.rotary_scaling.short_factor == published.rotary_scaling.long_factor
     assert "long factors" in long.notices[0]
@@ -186,12 +186,12 @@ def test_the_sequence_length_alone_picks_longropes_factors(tmp_path):
         long.config, to_hf(long.config, "float32")
     )  # transformers then has them for short texts too.
     with pytest.raises(UserError, match="LongRoPE factors are for 96"):
-        job_of(flags + "--rotary-percent 0.5")
+        run_of(flags + "--rotary-percent 0.5")
 
 
 def test_a_new_scaling_factor_reaches_all_that_follows_from_it(tmp_path):
     def scaling(entries, factor):
-        return job_of(f"{described_by(entries, tmp_path)} --rotary-scaling-factor {factor}").config.rotary_scaling
+        return run_of(f"{described_by(entries, tmp_path)} --rotary-scaling-factor {factor}").config.rotary_scaling
 
     olmo = PUBLISHED["Olmo-3-7B"]
     assert scaling(olmo, 8) == from_hf(olmo).rotary_scaling
@@ -211,12 +211,12 @@ def test_a_shrunk_check_keeps_every_kind_of_layer(tmp_path):
     assert rope.scaling.short_factor == (1, 9, 17, 25, 33, 41) and rope.channels == 12
 
 
-def fresh(job):
-    return pieces_here(build_model(job))
+def fresh(run):
+    return pieces_here(build_model(run))
 
 
 def test_a_new_gemmas_norms_have_a_gain_of_one():
-    weights = assemble(on_ranks(job_of(SIZES + "--arch gemma3"), fresh))["weight"]
+    weights = assemble(on_ranks(run_of(SIZES + "--arch gemma3"), fresh))["weight"]
     norms = [tensor for name, tensor in weights.items() if "norm" in name]
     assert len(norms) == 6 * 7 + 1 and not any(tensor.any() for tensor in norms)
 
@@ -237,7 +237,7 @@ def test_the_language_model_of_a_multimodal_gemma(tmp_path, save_original_format
 
 @pytest.mark.parametrize("family", RECENT_FAMILIES)
 def test_a_scalar_head_has_transformers_class(family):
-    entries = to_hf(replace(job_of(f"{SIZES} --arch {family}").config, num_labels=1), "float32")
+    entries = to_hf(replace(run_of(f"{SIZES} --arch {family}").config, num_labels=1), "float32")
     mapping = transformers.models.auto.modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
     assert entries["architectures"] == [mapping[entries["model_type"]]]
 
@@ -249,12 +249,12 @@ OFF = "--no-qk-layernorm --no-disable-bias-linear --position-embedding-type lear
 
 @pytest.mark.parametrize("arch", families())
 def test_each_model_flag_reaches_every_familys_layers(arch):
-    spec = model_spec(job_of(f"{SIZES} --arch {arch} {ON}").config)
+    spec = model_spec(run_of(f"{SIZES} --arch {arch} {ON}").config)
     on = spec.layers[0].attention
     assert spec.head.softcap == 2
     assert on.qk_norm and on.qkv_bias and not on.output_bias and on.rope and on.window == 4
     if "num_experts" not in families()[arch].preset:  # Experts have no biases.
-        off = model_spec(job_of(f"{SIZES} --arch {arch} {OFF}").config).layers[0].attention
+        off = model_spec(run_of(f"{SIZES} --arch {arch} {OFF}").config).layers[0].attention
         assert not off.qk_norm and off.qkv_bias and off.output_bias and not off.rope and not off.window
 
 

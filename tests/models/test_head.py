@@ -18,7 +18,7 @@ from megalm.training.trainer import mesh_for
 from megalm_kernels import Kernels
 from support.generation import random_prompts
 from support.models import VOCAB, tiny_model
-from support.training import build_model, job_of, on_ranks
+from support.training import build_model, on_ranks, run_of
 
 TEMPERATURE = 0.7
 
@@ -33,8 +33,8 @@ class OneWeight:
         return self.into
 
 
-def _check_gradients(job, dtype, tolerance):
-    mesh = mesh_for(job, torch.device("cpu"))
+def _check_gradients(run, dtype, tolerance):
+    mesh = mesh_for(run, torch.device("cpu"))
     torch.manual_seed(0)
     hidden, weight = torch.randn(20, 16).to(dtype), (torch.randn(VOCAB, 16) / 4).to(dtype)
     targets, advantages, old = torch.randint(VOCAB, (20,)), torch.randn(20), torch.randn(20) - 6
@@ -74,12 +74,12 @@ def _check_gradients(job, dtype, tolerance):
     [(1, torch.float32, 1e-5), (2, torch.float32, 1e-5), (1, torch.bfloat16, 3e-2), (1, torch.float16, 4e-3)],
 )
 def test_log_probs_and_token_losses_have_the_gradients_of_a_log_softmax(tp, dtype, tolerance):
-    job = job_of(f"--arch llama --num-layers 1 --hidden-size 16 --num-attention-heads 2 --vocab-size {VOCAB} --tp {tp}")
-    on_ranks(job, _check_gradients, dtype, tolerance)
+    run = run_of(f"--arch llama --num-layers 1 --hidden-size 16 --num-attention-heads 2 --vocab-size {VOCAB} --tp {tp}")
+    on_ranks(run, _check_gradients, dtype, tolerance)
 
 
-def _sampled_and_recomputed(job):
-    model, prompts, examples, found = build_model(job), random_prompts(), [], []
+def _sampled_and_recomputed(run):
+    model, prompts, examples, found = build_model(run), random_prompts(), [], []
     completions = generate(model, prompts, range(len(prompts)), SamplingParams(9, temperature=TEMPERATURE))
     for prompt, completion in zip(prompts, completions, strict=True):
         whole = np.concatenate([prompt, completion.tokens])
@@ -98,5 +98,5 @@ def _sampled_and_recomputed(job):
 @pytest.mark.parametrize("layout", ["", "--tp 2 --sequence-parallel", "--final-logit-softcapping 0.5"])
 def test_the_head_recomputes_the_samplers_log_probs(tmp_path, layout):
     tiny_model("neox", tmp_path)
-    for sampled, recomputed in on_ranks(job_of(f"--init-from {tmp_path} {layout}"), _sampled_and_recomputed):
+    for sampled, recomputed in on_ranks(run_of(f"--init-from {tmp_path} {layout}"), _sampled_and_recomputed):
         np.testing.assert_allclose(recomputed, sampled, atol=1e-4)

@@ -18,10 +18,10 @@ from support.training import (
     assemble,
     assert_same,
     build_model,
-    job_of,
     on_ranks,
     pieces_here,
     random_examples,
+    run_of,
     run_steps,
     token_logits,
 )
@@ -32,18 +32,18 @@ SMALL = "--num-layers 4 --hidden-size 32 --num-attention-heads 4 --vocab-size 21
 @pytest.mark.parametrize("family", ["gpt2", "neox", "llama"])
 def test_logits_are_transformers(tmp_path, family):
     oracle, examples = tiny_model(family, tmp_path), random_examples(3, masks=True)
-    (ours,) = on_ranks(job_of(f"--init-from {tmp_path}"), token_logits, examples)
+    (ours,) = on_ranks(run_of(f"--init-from {tmp_path}"), token_logits, examples)
     torch.testing.assert_close(ours, torch.cat([logits_of(oracle, example) for example in examples]), atol=1e-5, rtol=0)
 
 
-def fresh(job):
-    return pieces_here(build_model(job))
+def fresh(run):
+    return pieces_here(build_model(run))
 
 
 def test_fresh_weights_depend_on_seed_and_name_alone():
     model = SMALL + "--hidden-size 520 --num-layers 2 --ffn-hidden-size 601 --vocab-size 1100 "
     one, split, other = (
-        assemble(on_ranks(job_of(model + flags), fresh))["weight"] for flags in ("", "--tp 2 --pp 2 --dp 2", "--seed 1")
+        assemble(on_ranks(run_of(model + flags), fresh))["weight"] for flags in ("", "--tp 2 --pp 2 --dp 2", "--seed 1")
     )
     torch.testing.assert_close(split, one, atol=0, rtol=0)
     matrices = {name: tensor for name, tensor in one.items() if tensor.dim() == 2}
@@ -75,9 +75,9 @@ def test_dropout_repeats_under_recomputation_and_any_schedule(change):
     assert_same(run_steps(flags + change, examples), run_steps(flags, examples), 1e-6)
 
 
-def dropped(job):
+def dropped(run):
     """Where the embedding's dropout struck, and attention's seeds, for two micro-batches in each of two steps."""
-    model, masks, seeds = build_model(job), [], []
+    model, masks, seeds = build_model(run), [], []
     for layer in model.backend.module.layers.values():
         layer.register_forward_pre_hook(lambda _, inputs: seeds.append(int(inputs[1].dropout_seed)))
     model.backend.module.layers["0"].register_forward_pre_hook(lambda _, inputs: masks.append(inputs[0] == 0))
@@ -88,14 +88,14 @@ def dropped(job):
 
 @pytest.mark.parametrize(("flags", "streams"), [("", 2), ("--sequence-parallel", 4)])
 def test_dropout_agrees_where_the_stream_is_shared_and_nowhere_else(flags, streams):
-    masks, seeds = zip(*on_ranks(job_of(SMALL + f"--tp 2 --dp 2 {flags}"), dropped), strict=True)
+    masks, seeds = zip(*on_ranks(run_of(SMALL + f"--tp 2 --dp 2 {flags}"), dropped), strict=True)
     assert (masks[0] == masks[1]) == (streams == 2)
     assert len(set(itertools.chain(*masks))) == 4 * streams
     assert len(set(itertools.chain(*seeds))) == 4 * 4 * 4
 
 
 def test_rotary_angles_at_half_a_million():
-    config = replace(job_of(SMALL + "--arch llama --kv-channels 128").config, rotary_base=128e6)
+    config = replace(run_of(SMALL + "--arch llama --kv-channels 128").config, rotary_base=128e6)
     positions = np.array([0, 100_001, 524_287])
     cos, sin = Rotary(model_spec(config).layers[0].attention.rope, torch.device("cpu"))(torch.from_numpy(positions))
     angles = positions[:, None].astype(np.longdouble) * np.longdouble(128e6) ** (
@@ -114,22 +114,22 @@ class Largest(TorchDispatchMode):
         return result
 
 
-def largest(job, examples):
-    model = build_model(job)
+def largest(run, examples):
+    model = build_model(run)
     with Largest() as mode:
-        train_step(model, NextToken(job.seq_length), [pack(examples, model.mesh)], [1.0], 1, 0.0)
+        train_step(model, NextToken(run.seq_length), [pack(examples, model.mesh)], [1.0], 1, 0.0)
     return mode.size
 
 
 def test_neither_the_logits_nor_a_mask_ever_exist_whole():
     examples = random_examples(1, 4096, longest=4096, masks=True)
-    job = job_of(SMALL + "--num-layers 1 --vocab-size 4096 --seq-length 4096 --tp 2 --logit-block-size 64 --prefix-lm")
-    assert max(on_ranks(job, largest, examples)) <= len(examples[0].tokens) * 4 * 32
+    run = run_of(SMALL + "--num-layers 1 --vocab-size 4096 --seq-length 4096 --tp 2 --logit-block-size 64 --prefix-lm")
+    assert max(on_ranks(run, largest, examples)) <= len(examples[0].tokens) * 4 * 32
 
 
-def kept(job):
+def kept(run):
     """The bytes that a forward pass leaves allocated."""
-    model = build_model(job)
+    model = build_model(run)
     batch = pack(random_examples(8), model.mesh)
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         output = model.backend.forward(
@@ -142,6 +142,6 @@ def kept(job):
 def test_each_way_to_keep_less_does():
     ways = ("", "--recompute-granularity selective", "--mlp-tiles 4", "--checkpoint-activations")
     plain, selective, tiled, full = (
-        on_ranks(job_of(SMALL + f"--arch llama --ffn-hidden-size 112 {way}"), kept)[0] for way in ways
+        on_ranks(run_of(SMALL + f"--arch llama --ffn-hidden-size 112 {way}"), kept)[0] for way in ways
     )
     assert selective < 0.75 * plain and tiled < 0.5 * plain and full < 0.15 * plain

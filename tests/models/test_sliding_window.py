@@ -22,7 +22,7 @@ from support.attention import dense_mask
 from support.generation import generated, random_prompts, their_greedy, their_log_probs
 from support.models import tiny_model
 from support.oracle import canonical, logits_of, loss_of, reference_steps
-from support.training import assert_same, build_model, job_of, on_ranks, random_examples, run_steps, token_logits
+from support.training import assert_same, build_model, on_ranks, random_examples, run_of, run_steps, token_logits
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 WINDOWS = {
@@ -48,9 +48,9 @@ def saved(tmp_path_factory):
 def test_logits_and_the_plain_model_are_transformers(saved, family):
     flags, theirs = saved(family)
     examples = [*random_examples(1), *random_examples(1, masks=True)]
-    (ours,) = on_ranks(job_of(flags), token_logits, examples)
+    (ours,) = on_ranks(run_of(flags), token_logits, examples)
     torch.testing.assert_close(ours, torch.cat([logits_of(theirs, example) for example in examples]), atol=1e-5, rtol=0)
-    plain = PlainDecoder(job_of(flags).config, canonical(theirs))
+    plain = PlainDecoder(run_of(flags).config, canonical(theirs))
     for example in examples:
         torch.testing.assert_close(plain.loss(example) / example.weights.sum(), loss_of(theirs, [example]))
 
@@ -87,36 +87,36 @@ def test_generation_follows_transformers(saved, family, layout):
         np.testing.assert_allclose(log_probs, their_log_probs(theirs, prompt, tokens, 1.0), atol=1e-4)
 
 
-def cache_slots(job):
-    return [layer.shape[3] for layer in KVCache(build_model(job), 2, 4096).layers.values()]
+def cache_slots(run):
+    return [layer.shape[3] for layer in KVCache(build_model(run), 2, 4096).layers.values()]
 
 
 def test_the_window_bounds_the_kv_cache(saved):
-    assert on_ranks(job_of(saved("qwen3")[0]), cache_slots) == [[7, 4096, 7]]
+    assert on_ranks(run_of(saved("qwen3")[0]), cache_slots) == [[7, 4096, 7]]
 
 
 @pytest.mark.parametrize("family", WINDOWS)
 @pytest.mark.parametrize("frequency", [0, 2])
 def test_transformers_applies_an_exported_window(saved, tmp_path, family, frequency):
     flags, source = saved(family)
-    job = job_of(f"{flags} --sliding-window 4 --window-attn-skip-freq {frequency}")
+    run = run_of(f"{flags} --sliding-window 4 --window-attn-skip-freq {frequency}")
     source.save_pretrained(tmp_path)
-    (tmp_path / "config.json").write_text(json.dumps(to_hf(job.config, torch.float32)))
+    (tmp_path / "config.json").write_text(json.dumps(to_hf(run.config, torch.float32)))
     theirs, (example,) = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), random_examples(1)
-    assert from_hf(json.loads((tmp_path / "config.json").read_text())) == job.config
-    ours = PlainDecoder(job.config, canonical(source)).loss(example) / example.weights.sum()
+    assert from_hf(json.loads((tmp_path / "config.json").read_text())) == run.config
+    ours = PlainDecoder(run.config, canonical(source)).loss(example) / example.weights.sum()
     torch.testing.assert_close(ours, loss_of(theirs, [example]))
 
 
 def test_a_mixtral_has_the_window_in_every_layer_or_is_not_exported():
-    config = job_of(SMALL + "--arch mixtral --sliding-window 4").config
+    config = run_of(SMALL + "--arch mixtral --sliding-window 4").config
     assert from_hf(to_hf(config, "float32") | {"layer_types": [FULL] * 6}) == config
     with pytest.raises(UserError, match=r"cannot express.*full_attention_layers"):
         to_hf(replace(config, full_attention_layers=(1,)), "float32")
 
 
 def windows_of(flags):
-    config = job_of(flags).config
+    config = run_of(flags).config
     return [config.window_of(layer) for layer in range(config.num_layers)]
 
 
@@ -126,21 +126,21 @@ def test_the_flags_choose_the_layers(saved):
     assert windows_of(SMALL + "--sliding-window 9 --window-attn-skip-freq 3") == [9, 9, None] * 2
     assert windows_of(qwen + "--sliding-window 9") == [None, 9, 9]
     assert windows_of(qwen + "--window-attn-skip-freq 0") == [5] * 3
-    assert job_of(qwen + "--sliding-window 0").config == replace(
-        job_of(qwen).config, sliding_window=None, full_attention_layers=()
+    assert run_of(qwen + "--sliding-window 0").config == replace(
+        run_of(qwen).config, sliding_window=None, full_attention_layers=()
     )
-    assert job_of(qwen + "--num-layers 1").config.sliding_window is None
+    assert run_of(qwen + "--num-layers 1").config.sliding_window is None
     for flags, message in [
         (SMALL + "--window-attn-skip-freq 2", "needs a window"),
         (SMALL + "--sliding-window 9 --window-attn-skip-freq 1", "no layer"),
         (qwen + "--num-layers 1 --sliding-window 9", "no layer"),
     ]:
         with pytest.raises(UserError, match=message):
-            job_of(flags)
+            run_of(flags)
 
 
 def test_flops_count_the_band_and_balance_the_stages():
-    full, sliding = (job_of(f"{SMALL} --arch llama --sliding-window {window}").config for window in (0, 50))
+    full, sliding = (run_of(f"{SMALL} --arch llama --sliding-window {window}").config for window in (0, 50))
     layout = [(400, 0), (30, 0), (51, 0)]
     hidden = int(dense_mask(layout).sum() - dense_mask(layout, 50).sum())
     saved = model_flops(full, [400, 30, 51], 1) - model_flops(sliding, [400, 30, 51], 1)

@@ -12,7 +12,7 @@ from megalm.models.families import families
 from megalm.models.spec import model_spec
 from megalm.tasks.pretrain.task import NextToken
 from megalm.training.step import train_step
-from support.training import assemble, build_model, job_of, on_ranks, pieces_here, random_examples
+from support.training import assemble, build_model, on_ranks, pieces_here, random_examples, run_of
 
 MODEL = "--arch llama --num-layers 4 --hidden-size 16 --num-attention-heads 4 --vocab-size 211 --clip-grad 0 "
 
@@ -56,7 +56,7 @@ def one_step(run, kind):
 
 
 def state_around_a_step(flags, kind):
-    return [assemble(ranks) for ranks in zip(*on_ranks(job_of(MODEL + flags), one_step, kind), strict=True)]
+    return [assemble(ranks) for ranks in zip(*on_ranks(run_of(MODEL + flags), one_step, kind), strict=True)]
 
 
 @pytest.mark.parametrize(
@@ -89,4 +89,4 @@ def build_error(run, kind):
 
 @pytest.mark.parametrize(("kind", "named"), [(MisspeltMLP, "layers.1.mlp.down"), (MLPWithSpare, "layers.1.mlp.spare")])
 def test_a_spec_and_a_module_that_disagree_do_not_build(kind, named):
-    assert named in on_ranks(job_of(MODEL), build_error, kind)[0]
+    assert named in on_ranks(run_of(MODEL), build_error, kind)[0]

@@ -15,7 +15,7 @@ from megalm.training.step import forward_only, read_sums, train_step
 from megalm.training.task import Loss
 from support.models import tiny_model
 from support.oracle import canonical, loss_of, reference_steps
-from support.training import assemble, build_model, job_of, on_ranks, pieces_here, random_examples
+from support.training import assemble, build_model, on_ranks, pieces_here, random_examples, run_of
 
 pytest.importorskip("deepspeed")
 
@@ -39,11 +39,11 @@ def present(model):
     return whole / sum(spec.numel for spec in model.specs.values() if len(spec.shape) > 1)
 
 
-def _policy_and_reference(job):
-    policy = build_model(job)
-    frozen = Model(job.config, job.settings, policy.mesh, frozen=True)
+def _policy_and_reference(run):
+    policy = build_model(run)
+    frozen = Model(run.config, run.settings, policy.mesh, frozen=True)
     for piece in frozen.backend.shards():
-        whole = torch.load(f"{job.settings.start.init_from}/wholes.pt")[piece.name]
+        whole = torch.load(f"{run.settings.start.init_from}/wholes.pt")[piece.name]
         piece.view.copy_(
             whole[tuple(slice(at, at + n) for at, n in zip(piece.global_offset, piece.view.shape, strict=True))]
         )
@@ -72,8 +72,8 @@ def test_a_frozen_model_beside_one_that_trains_and_is_gathered(tmp_path, flags, 
     oracle = tiny_model("gpt2", tmp_path)
     torch.save(canonical(oracle), tmp_path / "wholes.pt")
     expected, alone = reference_steps(oracle, EXAMPLES * 2), loss_of(oracle, EXAMPLES[:1]).item()
-    job = job_of(f"--init-from {tmp_path} --micro-batch-size 2 {flags}")
-    losses, shares, afterwards, frozen, policy = zip(*on_ranks(job, _policy_and_reference), strict=True)
+    run = run_of(f"--init-from {tmp_path} --micro-batch-size 2 {flags}")
+    losses, shares, afterwards, frozen, policy = zip(*on_ranks(run, _policy_and_reference), strict=True)
     first = expected.losses[0]
     wanted = [value for loss in expected.losses for value in (first, alone, loss, loss, first)]
     assert losses[0] == pytest.approx(wanted, abs=1e-5)
@@ -82,21 +82,21 @@ def test_a_frozen_model_beside_one_that_trains_and_is_gathered(tmp_path, flags, 
     torch.testing.assert_close(assemble(policy)[WEIGHT], expected.weights, rtol=0, atol=1e-5)
 
 
-def _offloaded_reference(job):
-    trained = build_model(job)
-    frozen = Model(job.config, with_flags_set(job.settings, offload_parameters=True), trained.mesh, frozen=True)
+def _offloaded_reference(run):
+    trained = build_model(run)
+    frozen = Model(run.config, with_flags_set(run.settings, offload_parameters=True), trained.mesh, frozen=True)
     frozen.initialise()
     assert {piece.view.dtype for piece in frozen.backend.shards()} == {torch.bfloat16}
     return evaluated(trained), evaluated(frozen), present(frozen)
 
 
 def test_a_frozen_model_can_wait_on_the_host_without_deepspeed():
-    [(loss, frozen_loss, share)] = on_ranks(job_of(f"{TINY} --bf16"), _offloaded_reference)
+    [(loss, frozen_loss, share)] = on_ranks(run_of(f"{TINY} --bf16"), _offloaded_reference)
     assert frozen_loss == loss and share == 0
 
 
-def _largest_share(job):
-    model, shares = build_model(job), []
+def _largest_share(run):
+    model, shares = build_model(run), []
 
     def watch(layer, inputs, output):
         shares.append(present(model))
@@ -111,8 +111,8 @@ def _largest_share(job):
 
 
 def test_stage_three_holds_a_few_layers_at_a_time_even_in_a_pipeline():
-    job = job_of(f"{TINY} --num-layers 16 --zero-stage 3 --pp 2 --dp 2 --micro-batch-size 2")
-    for largest, between_steps in on_ranks(job, _largest_share):
+    run = run_of(f"{TINY} --num-layers 16 --zero-stage 3 --pp 2 --dp 2 --micro-batch-size 2")
+    for largest, between_steps in on_ranks(run, _largest_share):
         assert 0 < largest < 0.5 and between_steps == 0
 
 
@@ -122,8 +122,8 @@ class Squares(NextToken):
         return Loss(value, dict.fromkeys(self.sums, value))
 
 
-def _scored(job):
-    model = build_model(replace(job, config=replace(job.config, num_labels=3, score_bias=True)))
+def _scored(run):
+    model = build_model(replace(run, config=replace(run.config, num_labels=3, score_bias=True)))
     load = load_for(model)
     norms = [float(train_step(model, Squares(32), load.batches, load.totals, 1, 1e-2).grad_norm) for _ in range(2)]
     return norms, pieces_here(model)
@@ -132,7 +132,7 @@ def _scored(job):
 def test_the_scalar_head_trains_as_on_the_native_back_end():
     layout = f"{TINY} --num-layers 2 --num-attention-heads 4 --tp 2 --cp 2 --sequence-parallel"
     (norms, pieces), (expected_norms, expected) = (
-        zip(*on_ranks(job_of(f"{layout} --zero-stage {stage}"), _scored), strict=True) for stage in (3, 1)
+        zip(*on_ranks(run_of(f"{layout} --zero-stage {stage}"), _scored), strict=True) for stage in (3, 1)
     )
     assert norms[0] == pytest.approx(expected_norms[0], rel=1e-5)
     torch.testing.assert_close(assemble(pieces), assemble(expected), rtol=0, atol=1e-5)

@@ -10,7 +10,7 @@ from megalm.training.loader import Loader
 from megalm.training.step import train_step
 from support.models import tiny_model
 from support.oracle import reference_steps
-from support.training import assemble, build_model, job_of, on_ranks, pieces_here, random_examples, run_steps
+from support.training import assemble, build_model, on_ranks, pieces_here, random_examples, run_of, run_steps
 
 pytest.importorskip("deepspeed")
 
@@ -91,10 +91,10 @@ class Spoiled(NextToken):
         return super().loss(head, hidden, batch, scales)
 
 
-def _with_and_without_overflow(job, scale):
+def _with_and_without_overflow(run, scale):
     examples, outcomes = random_examples(8), []
     for objectives in ([NextToken, Spoiled, NextToken], [NextToken, NextToken]):
-        model = build_model(job)
+        model = build_model(run)
         load = Loader(model, NextToken(32), lambda indices: [examples[index] for index in indices]).load(range(8))
         for objective in objectives:
             norm = train_step(model, objective(32), load.batches, load.totals, 1, 1e-2, scale).grad_norm
@@ -110,8 +110,8 @@ def _with_and_without_overflow(job, scale):
     ],
 )
 def test_an_overflow_on_one_rank_is_skipped_by_all_and_leaves_no_trace(precision, flags):
-    job = job_of(f"{TINY} --{precision} {flags} --pp 2 --dp 2 --micro-batch-size 2")
-    ranks = on_ranks(job, _with_and_without_overflow, SCALES.get(precision, 1.0))
+    run = run_of(f"{TINY} --{precision} {flags} --pp 2 --dp 2 --micro-batch-size 2")
+    ranks = on_ranks(run, _with_and_without_overflow, SCALES.get(precision, 1.0))
     for outcomes in ranks:
         assert [math.isfinite(norm) for norm, _, _ in outcomes] == [True, False, True, True, True]
         assert [updates for _, updates, _ in outcomes] == [1, 1, 2, 1, 2]

@@ -26,11 +26,11 @@ from support.training import (
     assemble,
     assert_same,
     build_model,
-    job_of,
     pieces_here,
     pretrain,
     random_examples,
     run_each,
+    run_of,
 )
 
 pytest.importorskip("deepspeed")
@@ -125,19 +125,19 @@ def step(model, micro_batches=1, loss_scale=1.0):
     return float(train_step(model, NextToken(32), batches, [100.0], 1, 1e-2, loss_scale).grad_norm)
 
 
-def _overflowing_on_the_last_rank(jobs):
+def _overflowing_on_the_last_rank(runs):
     outcomes = []
-    for job in jobs:
-        model = build_model(job)
-        scales = (1.0, 2.0**40 if dist.get_rank() == job.layout.world - 1 else 1.0, 1.0)
+    for run in runs:
+        model = build_model(run)
+        scales = (1.0, 2.0**40 if dist.get_rank() == run.layout.world - 1 else 1.0, 1.0)
         outcomes.append([(step(model, 2, scale), pieces_here(model)) for scale in scales])
     return outcomes
 
 
 @slow
 def test_an_overflow_in_one_group_is_skipped_by_all():
-    jobs = [job_of(f"{TINY} --fp16 --dp 4 --zero-group-size 2 {stage}") for stage in STAGES + OFFLOADED]
-    for ranks in zip(*run_ranks(4, _overflowing_on_the_last_rank, jobs, preload=("deepspeed",)), strict=True):
+    runs = [run_of(f"{TINY} --fp16 --dp 4 --zero-group-size 2 {stage}") for stage in STAGES + OFFLOADED]
+    for ranks in zip(*run_ranks(4, _overflowing_on_the_last_rank, runs, preload=("deepspeed",)), strict=True):
         assert all([math.isfinite(norm) for norm, _ in steps] == [True, False, True] for steps in ranks)
         before, skipped, after = (assemble([steps[number][1] for steps in ranks]) for number in range(3))
         torch.testing.assert_close(skipped, before, rtol=0, atol=0)
@@ -161,29 +161,29 @@ class BytesLeaving(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def _traffic(job):
+def _traffic(run):
     """The bytes of a step of one micro-batch and of three, and how many of the latter left before the update."""
-    model, counted, early = build_model(job), [], []
+    model, counted, early = build_model(run), [], []
     update = model.backend.step
     model.backend.step = lambda *arguments: early.append(counted[-1].total()) or update(*arguments)
     for micro_batches in (1, 3):
-        with BytesLeaving(job.layout.shards) as leaving:
+        with BytesLeaving(run.layout.shards) as leaving:
             counted.append(leaving.counts)
             step(model, micro_batches)
     return counted, early[-1], sum(spec.numel for spec in model.specs.values())
 
 
-def _traffic_of_each(jobs):
+def _traffic_of_each(runs):
     buckets.BUCKET_ELEMENTS = 1 << 12
-    return [_traffic(job) for job in jobs]
+    return [_traffic(run) for run in runs]
 
 
 @slow
 def test_one_all_reduce_of_the_shards_leaves_a_group_in_a_step():
     runs = [(size, stage, rest) for size, rest in ((2, "--bf16"), (4, "--optimizer muon")) for stage in STAGES]
     model = f"{TINY} --hidden-size 64 --ffn-hidden-size 64"  # The buckets pad each tensor to 64 elements.
-    jobs = [job_of(f"{model} --dp 8 --zero-group-size {size} {stage} {rest}") for size, stage, rest in runs]
-    by_rank = run_ranks(8, _traffic_of_each, jobs, preload=("deepspeed",), timeout=280)
+    prepared = [run_of(f"{model} --dp 8 --zero-group-size {size} {stage} {rest}") for size, stage, rest in runs]
+    by_rank = run_ranks(8, _traffic_of_each, prepared, preload=("deepspeed",), timeout=280)
     for (size, stage, rest), ranks in zip(runs, zip(*by_rank, strict=True), strict=True):
         overlapped = stage in (NATIVE, THIRD) or (stage == SECOND and rest == "--bf16")
         for (one, three), early, parameters in ranks:
@@ -243,10 +243,10 @@ def test_the_two_reductions_cover_each_holder_once_and_shards_stay_together():
 )
 def test_flags(flags, expected):
     if isinstance(expected, int):
-        assert job_of(TINY + flags).layout.shards == expected
+        assert run_of(TINY + flags).layout.shards == expected
     else:
         with pytest.raises(UserError, match=expected):
-            job_of(TINY + flags)
+            run_of(TINY + flags)
 
 
 @pytest.mark.parametrize(
@@ -265,6 +265,6 @@ def test_sharding_that_differs_from_the_request_gets_a_notice(tmp_path, flags, z
     if zero:
         (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
         flags += f" --deepspeed-config {tmp_path}/ds.json"
-    run = job_of(f"{TINY} --global-batch-size 24 {flags}")
+    run = run_of(f"{TINY} --global-batch-size 24 {flags}")
     notices = [each for each in run.notices if "mics_shard_size" in each or "ZeRO groups" in each]
     assert [notice in each for each in notices] == ([True] if notice else [])

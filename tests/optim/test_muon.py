@@ -23,10 +23,10 @@ from support.training import (
     assemble,
     assert_same,
     build_model,
-    job_of,
     on_ranks,
     pieces_here,
     random_examples,
+    run_of,
     run_steps,
 )
 
@@ -164,12 +164,12 @@ def test_on_gpus(check, stage, ranks, layout):
     check("llama", f"{stage} {layout}", device="cuda")
 
 
-def states_of_steps(job, loss_scales, round_elements=None):
+def states_of_steps(run, loss_scales, round_elements=None):
     """The state before the first step and after each, and the shapes of the batches that this rank orthogonalised."""
     owners.ROUND_ELEMENTS = round_elements or owners.ROUND_ELEMENTS
     batches, newton_schulz = [], update.newton_schulz
     update.newton_schulz = lambda batch, **rest: batches.append(tuple(batch.shape)) or newton_schulz(batch, **rest)
-    model = build_model(job)
+    model = build_model(run)
     states = [pieces_here(model)]
     for step, scale in enumerate(loss_scales, 1):
         batch = pack(random_examples(4, seed=step + 10 * model.mesh.dp.rank), model.mesh)
@@ -180,7 +180,7 @@ def states_of_steps(job, loss_scales, round_elements=None):
 
 def run_states(flags, *arguments):
     skip_without_deepspeed(flags)
-    states, batches, steps = zip(*on_ranks(job_of(TINY + flags), states_of_steps, *arguments), strict=True)
+    states, batches, steps = zip(*on_ranks(run_of(TINY + flags), states_of_steps, *arguments), strict=True)
     return [assemble(pieces) for pieces in zip(*states, strict=True)], batches, steps
 
 
@@ -236,15 +236,15 @@ def test_experts_are_shared_out_evenly_among_the_ranks_that_hold_them():
     assert [[batch for batch in mine if batch[1] == 9] for mine in batches] == [[(6, 9, 24)]] * 4
 
 
-def step_on_the_meta_device(job):
-    model = Model(job.config, job.settings, mesh_for(job, torch.device("meta")))
+def step_on_the_meta_device(run):
+    model = Model(run.config, run.settings, mesh_for(run, torch.device("meta")))
     batch = pack(random_examples(1), model.mesh)
     return train_step(model, NextToken(32), [batch], [20.0], 1, 1e-2, 1024.0).grad_norm.is_meta
 
 
 def test_the_host_reads_nothing_in_a_step():
     """The meta device has no numbers, so a read is an error."""
-    assert on_ranks(job_of(TINY + "--fp16"), step_on_the_meta_device) == [True]
+    assert on_ranks(run_of(TINY + "--fp16"), step_on_the_meta_device) == [True]
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -13,7 +13,7 @@ from megalm.distributed.sharding import TensorShard
 from megalm.errors import UserError
 from megalm.plan.machine import find_gpu, machine_of
 from support.corpora import write_pair
-from support.training import job_of, pretrain
+from support.training import pretrain, run_of
 
 MODEL = "--arch llama --num-layers 2 --hidden-size 24 --num-attention-heads 4 --num-query-groups 2 --vocab-size 211 "
 MUON = "--optimizer muon "
@@ -111,7 +111,7 @@ def test_megatrons_flags(capsys):
         "--muon-scale-mode spectral --muon-extra-scale-factor 1 --muon-fp32-matmul-prec medium "
         "--muon-tp-mode duplicated --muon-scalar-optimizer adam"
     )
-    muon = job_of(MODEL + MUON + theirs).settings.optimizer.muon
+    muon = run_of(MODEL + MUON + theirs).settings.optimizer.muon
     assert list(vars(muon).values()) == [0.9, True, 10, "quintic", "spectral", 1]
     idle = "--muon-fp32-matmul-prec --muon-tp-mode --muon-scalar-optimizer"
     assert capsys.readouterr().err == f"note: these flags change nothing here: {idle}.\n"

@@ -4,13 +4,13 @@ from megalm.optim.loss_scale import LossScale
 from megalm.optim.zero import FlatBucket
 from megalm.tasks.pretrain.task import NextToken
 from megalm.training.step import train_step
-from support.training import build_model, job_of, on_ranks, random_examples
+from support.training import build_model, on_ranks, random_examples, run_of
 
 WIDE = "--arch llama --num-layers 4 --hidden-size 512 --ffn-hidden-size 2304 --vocab-size 211 "
 
 
-def events_of_two_steps(job):
-    model, events = build_model(job), []
+def events_of_two_steps(run):
+    model, events = build_model(run), []
     for name in ("start_reduction", "wait"):
         plain = getattr(FlatBucket, name)
 
@@ -32,27 +32,27 @@ def events_of_two_steps(job):
 
 
 def test_reductions_overlap_the_last_backward_pass_and_gathers_the_next_forward_pass():
-    events, other = on_ranks(job_of(WIDE + "--dp 2"), events_of_two_steps)
+    events, other = on_ranks(run_of(WIDE + "--dp 2"), events_of_two_steps)
     assert events == other
     assert events.index(("forward", "1")) < events.index(("wait", "layers.2")) < events.index(("forward", "2"))
     backward = [at for at, event in enumerate(events) if event == ("backward", "2")]
     assert backward[0] < events.index(("start_reduction", "layers.3")) < backward[1]
 
 
-def state_bytes(job):
-    return sum(bucket.state["exp_avg"].nbytes for bucket in build_model(job).backend.buckets)
+def state_bytes(run):
+    return sum(bucket.state["exp_avg"].nbytes for bucket in build_model(run).backend.buckets)
 
 
 def test_zero_1_shards_the_state_over_dp_and_cp():
-    whole = on_ranks(job_of(WIDE + "--num-layers 1"), state_bytes)[0]
+    whole = on_ranks(run_of(WIDE + "--num-layers 1"), state_bytes)[0]
     assert all(
         abs(4 * part / whole - 1) < 1e-3
-        for part in on_ranks(job_of(WIDE + "--num-layers 1 --dp 2 --cp 2"), state_bytes)
+        for part in on_ranks(run_of(WIDE + "--num-layers 1 --dp 2 --cp 2"), state_bytes)
     )
 
 
-def many_micro_batches(job):
-    model = build_model(job)
+def many_micro_batches(run):
+    model = build_model(run)
     batch, norms = pack(random_examples(1, longest=8), model.mesh), []
     for count in (1, 256):
         norms.append(float(train_step(model, NextToken(32), [batch] * count, [float(count)], 1, 0.0).grad_norm))
@@ -60,8 +60,8 @@ def many_micro_batches(job):
 
 
 def test_bf16_gradients_are_summed_in_fp32():
-    job = job_of("--arch llama --num-layers 1 --hidden-size 16 --vocab-size 211 --bf16")
-    one, many = on_ranks(job, many_micro_batches)[0]
+    run = run_of("--arch llama --num-layers 1 --hidden-size 16 --vocab-size 211 --bf16")
+    one, many = on_ranks(run, many_micro_batches)[0]
     assert abs(many / one - 1) < 1e-5
 
 

@@ -81,20 +81,20 @@ OTHERS = [
 ]
 
 
-def predicted(job):
-    settings, layout = job.settings, job.settings.layout
+def predicted(run):
+    settings, layout = run.settings, run.settings.layout
     cpu = replace(machine_of(find_gpu("A100"), 2 if settings.training.bf16 else 4, 8), gpu=False)
-    problem = Problem(settings, frozenset(), job.config, job.seq_length, cpu)
+    problem = Problem(settings, frozenset(), run.config, run.seq_length, cpu)
     choices = (layout.pipeline_schedule, layout.pipeline_layers, settings.training.micro_batch_size, layout.zero_stage)
-    return peak_memory(Candidate(problem, job.layout, *choices, settings.speed.recompute)).total
+    return peak_memory(Candidate(problem, run.layout, *choices, settings.speed.recompute)).total
 
 
 def measured(flags):
-    job = run_of(flags.split())
-    deepspeed = job.settings.layout.zero_stage > 1 or "--deepspeed" in flags
+    run = run_of(flags.split())
+    deepspeed = run.settings.layout.zero_stage > 1 or "--deepspeed" in flags
     if deepspeed:
         pytest.importorskip("deepspeed")
-    return run_ranks(job.layout.world, peak_bytes, job, preload=("deepspeed",) * deepspeed)[0]
+    return run_ranks(run.layout.world, peak_bytes, run, preload=("deepspeed",) * deepspeed)[0]
 
 
 @pytest.mark.parametrize("flags", [*QUICK, *(pytest.param(flags, marks=pytest.mark.slow) for flags in OTHERS)])

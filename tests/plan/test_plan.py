@@ -41,7 +41,7 @@ def plan(capsys):
     return run
 
 
-def job_for(record, world):
+def run_for(record, world):
     settings = parse(PretrainSettings, [*record["flags"], "--print-config"], "pretrain", "")
     return outline(settings, find_start(settings), world)
 
@@ -49,7 +49,7 @@ def job_for(record, world):
 def test_a_sparse_model_is_spread_by_ep(plan):
     mixtral = LLAMA_7B + "--ffn-hidden-size 14336 --num-experts 8 --global-batch-size 256 --gpus 32 --device H100 "
     records = plan(mixtral + "--json")
-    assert all(job_for(record, 32).layout.ep > 1 and 0.2 < record["mfu"] < 0.7 for record in records)
+    assert all(run_for(record, 32).layout.ep > 1 and 0.2 < record["mfu"] < 0.7 for record in records)
     fixed = mixtral + "--tp 1 --pp 4 --cp 1 --zero-stage 1 --json --top 1 --device B200 --ep "
     weights = [plan(fixed + ep)[0]["memory_bytes"]["weights"] for ep in "248"]
     assert weights[0] - weights[1] == 2 * (weights[1] - weights[2]) == 2 * 8 * 2 * 3 * 4096 * 14336
@@ -58,19 +58,19 @@ def test_a_sparse_model_is_spread_by_ep(plan):
 def test_a_long_sequence_is_split_over_more_ranks_than_it_has_heads(plan):
     flags = LLAMA_7B + "--num-attention-heads 32 --num-query-groups 8 --seq-length 1048576 --global-batch-size 1 "
     flags += "--gpus 128 --device H100 --json "
-    best = job_for(plan(flags)[0], 128).layout
+    best = run_for(plan(flags)[0], 128).layout
     assert best.tp * best.cp > 32 and best.ring > 1 and best.tp * best.ulysses <= 8
     records = plan(flags + "--tp 1 --cp 128 --zero-stage 3 --checkpoint-activations --top 50")
-    assert {job_for(record, 128).layout.ring for record in records} == {4, 8, 16, 32, 64, 128}
-    assert {job_for(record, 128).layout.ulysses for record in plan(flags + "--cp-comm-type p2p")} == {1}
+    assert {run_for(record, 128).layout.ring for record in records} == {4, 8, 16, 32, 64, 128}
+    assert {run_for(record, 128).layout.ulysses for record in plan(flags + "--cp-comm-type p2p")} == {1}
 
 
 def test_every_plan_for_405b_is_valid_and_keeps_the_batch(plan):
     records = plan(LLAMA_405B + "--gpus 16384 --device H100 --json")
     assert len(records) == 5 and records == sorted(records, key=lambda record: record["step_time"])
     for record in records:
-        job = job_for(record, 16384)
-        assert (job.layout.world, job.settings.training.global_batch_size, job.config.num_layers) == (16384, 2048, 126)
+        run = run_for(record, 16384)
+        assert (run.layout.world, run.settings.training.global_batch_size, run.config.num_layers) == (16384, 2048, 126)
         assert 0 < record["peak_memory_bytes"] < 75 * 2**30 and 0.2 < record["mfu"] < 0.7
         assert record["days"] == pytest.approx(record["step_time"] * 1000 / 86400)
 
@@ -92,7 +92,7 @@ def test_every_plan_for_405b_is_valid_and_keeps_the_batch(plan):
 def test_given_flags_stay(plan, fixed):
     given = given_values(fixed.split())
     for record in plan(f"{LLAMA_7B} {fixed} --gpus 8 --device a100 --json"):
-        assert given_values(record["flags"]).items() >= given.items() and job_for(record, 8).layout.world == 8
+        assert given_values(record["flags"]).items() >= given.items() and run_for(record, 8).layout.world == 8
 
 
 def test_a_mics_size_that_does_not_divide_is_planned_as_it_would_run(plan, tmp_path):
@@ -100,7 +100,7 @@ def test_a_mics_size_that_does_not_divide_is_planned_as_it_would_run(plan, tmp_p
     cluster = LLAMA_7B + "--gpus 8 --device H100 --tp 1 --pp 1 --cp 1 --top 1 --json "
     (fitted,) = plan(f"{cluster} --deepspeed-config {tmp_path}/ds.json")
     (given,) = plan(cluster + "--zero-stage 3 --zero-group-size 4")
-    assert job_for(fitted, 8).layout.shards == 4 and fitted["memory_bytes"] == given["memory_bytes"]
+    assert run_for(fitted, 8).layout.shards == 4 and fitted["memory_bytes"] == given["memory_bytes"]
 
 
 def test_a_slow_network_makes_zero_3_shard_inside_a_node(plan):
@@ -108,7 +108,7 @@ def test_a_slow_network_makes_zero_3_shard_inside_a_node(plan):
     cluster += "--micro-batch-size 1 "
     slow = cluster + "--inter-node-bandwidth 2 "
     (hybrid,), (flat,) = plan(slow + "--json"), plan(slow + "--json --num-distributed-optimizer-instances 1")
-    assert job_for(hybrid, 32).layout.shards == 8 and job_for(flat, 32).layout.shards == 32
+    assert run_for(hybrid, 32).layout.shards == 8 and run_for(flat, 32).layout.shards == 32
     assert hybrid["step_time"] < flat["step_time"] / 2
     assert hybrid["memory_bytes"]["optimizer"] == pytest.approx(4 * flat["memory_bytes"]["optimizer"])
     assert re.search(r"ZeRO +group .*\n( +\d+){4} +3 +8 ", plan(slow))
@@ -136,7 +136,7 @@ def test_a_deepspeed_file_fixes_its_values(plan, tmp_path):
     path.write_text('{"zero_optimization": {"stage": 2}, "train_micro_batch_size_per_gpu": 1, "train_batch_size": 64}')
     for record in plan(f"{LLAMA_7B} --deepspeed_config {path} --gpus 8 --device H100 --json"):
         assert not {"--zero-stage", "--micro-batch-size"} & {*record["flags"]}
-        assert job_for(record, 8).settings.layout.zero_stage == 2
+        assert run_for(record, 8).settings.layout.zero_stage == 2
 
 
 def test_when_nothing_fits_it_names_a_number_of_gpus_that_does(plan):
@@ -221,5 +221,5 @@ def test_planning_loads_no_torch():
 @pytest.mark.slow
 def test_this_machine_is_measured(plan):
     records = plan("--num-layers 2 --hidden-size 128 --vocab-size 512 --seq-length 64 --gpus 2 --device cpu --json")
-    assert len(records) == 5 and all(job_for(record, 2).settings.training.cpu for record in records)
+    assert len(records) == 5 and all(run_for(record, 2).settings.training.cpu for record in records)
     assert all(0 < record["mfu"] < 1 for record in records)

@@ -8,7 +8,7 @@ from megalm.data.rows.dataset import in_epochs
 from megalm.data.rows.template import read_template, special_tokens_of
 from megalm.tasks.dpo.config import DpoSettings
 from megalm.tasks.dpo.data import RECIPE
-from support.finetuning import END, WORDS, byte_tokenizer, finetune, finetune_job, write_rows
+from support.finetuning import END, WORDS, byte_tokenizer, finetune, finetune_run, write_rows
 from support.models import tiny_model
 
 CHATML = read_template("chatml")
@@ -42,8 +42,8 @@ def flags_for(base, folder, rows):
     )
 
 
-def dpo_job(flags):
-    return finetune_job(flags, RECIPE, DpoSettings)
+def dpo_run(flags):
+    return finetune_run(flags, RECIPE, DpoSettings)
 
 
 def dpo(flags, save):

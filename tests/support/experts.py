@@ -8,7 +8,7 @@ import transformers
 
 from megalm.distributed.sharding import WEIGHT
 from support.oracle import adamw_for, canonical, loss_of
-from support.training import Result, assemble, build_model, job_of, on_ranks, pieces_here
+from support.training import Result, assemble, build_model, on_ranks, pieces_here, run_of
 
 # Sigmoid scores, an expert bias, a shared expert and a dense first layer, as DeepSeek-V3 has them.
 DEEPSEEK_LIKE = (
@@ -20,8 +20,8 @@ DEEPSEEK_LIKE = (
 )
 
 
-def _first_pieces(job):
-    return pieces_here(build_model(job))
+def _first_pieces(run):
+    return pieces_here(build_model(run))
 
 
 def deepseek_like():
@@ -33,7 +33,7 @@ def deepseek_like():
         **dict(n_group=1, topk_group=1, rms_norm_eps=1e-6, sliding_window=None),
     )
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
-    ours = assemble(on_ranks(job_of(DEEPSEEK_LIKE), _first_pieces))[WEIGHT]
+    ours = assemble(on_ranks(run_of(DEEPSEEK_LIKE), _first_pieces))[WEIGHT]
     # Numbering every element shows where `canonical` puts it.
     sizes = [parameter.numel() for parameter in model.parameters()]
     flat = torch.arange(sum(sizes), dtype=torch.float32)

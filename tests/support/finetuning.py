@@ -53,20 +53,20 @@ def write_rows(path, rows):
     return path
 
 
-def finetune_job(flags, recipe=RECIPE, settings=SftSettings):
+def finetune_run(flags, recipe=RECIPE, settings=SftSettings):
     return recipe.prepare(parse(settings, shlex.split(flags), "finetune", ""), None)
 
 
-def _train(job, task):
-    train(this_device(), job, resolve_name(task))
+def _train(run, task):
+    train(this_device(), run, resolve_name(task))
 
 
-def run_job(job, task, **options):
-    on_ranks(job, _train, task, **options)
+def run_task(run, task, **options):
+    on_ranks(run, _train, task, **options)
 
 
 def finetune(flags, recipe=RECIPE, settings=SftSettings, **options):
     """The whole command. Returns the lines of --metrics-file, if there is one."""
-    job = finetune_job(flags, recipe, settings)
-    run_job(job, recipe.task, **options)
-    return metrics_of(job)
+    run = finetune_run(flags, recipe, settings)
+    run_task(run, recipe.task, **options)
+    return metrics_of(run)

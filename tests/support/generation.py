@@ -9,7 +9,7 @@ import transformers
 
 from megalm.inference.generate import generate
 from support.models import tiny_model
-from support.training import build_model, job_of, on_ranks
+from support.training import build_model, on_ranks, run_of
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] + ':' + m.content + '<end>' }}{% endfor %}"
@@ -37,8 +37,8 @@ def random_prompts(lengths=(5, 1, 17, 9, 3, 12, 9), vocab=211):
     return [rng.integers(0, vocab, length) for length in lengths]
 
 
-def _generated(job, prompts, samplings):
-    model = build_model(job)
+def _generated(run, prompts, samplings):
+    model = build_model(run)
     dp = model.mesh.dp
     # The first of several replicas gets nothing at all.
     rows = [row for row in range(len(prompts)) if dp.rank == dp.size - 1 - row % max(1, dp.size - 1)]
@@ -48,7 +48,7 @@ def _generated(job, prompts, samplings):
 def generated(flags, prompts, *samplings, **options):
     """For each way of sampling, every prompt's completions. The ranks of a replica must agree on them."""
     found = [{} for _ in samplings]
-    for rows, results in on_ranks(job_of(flags), _generated, prompts, samplings, **options):
+    for rows, results in on_ranks(run_of(flags), _generated, prompts, samplings, **options):
         for by_place, completions, sampling in zip(found, results, samplings, strict=True):
             for place, completion in zip(product(rows, range(sampling.num_samples)), completions, strict=True):
                 np.testing.assert_equal(tuple(by_place.setdefault(place, completion)), tuple(completion))

@@ -3,7 +3,7 @@
 from megalm.tasks.rl.grpo.config import GrpoSettings
 from megalm.tasks.rl.grpo.data import RECIPE
 from support import ppo
-from support.finetuning import finetune, finetune_job
+from support.finetuning import finetune, finetune_run
 
 GENERATIONS = 4
 REWARDS = "--reward-function marks:spread marks:sparse --reward-weights 1 -0.5 "
@@ -28,8 +28,8 @@ def write_world(folder):
     (folder / "marks.py").write_text(MARKS)
 
 
-def grpo_job(flags):
-    return finetune_job(flags, RECIPE, GrpoSettings)
+def grpo_run(flags):
+    return finetune_run(flags, RECIPE, GrpoSettings)
 
 
 def grpo(flags, **options):

@@ -6,7 +6,7 @@ import transformers
 from megalm.data.rows.dataset import in_epochs
 from megalm.tasks.rl.ppo.config import PpoSettings
 from megalm.tasks.rl.ppo.data import RECIPE
-from support.finetuning import WORDS, byte_tokenizer, finetune, finetune_job, write_rows
+from support.finetuning import WORDS, byte_tokenizer, finetune, finetune_run, write_rows
 from support.huggingface import our_tensors
 from support.models import tiny_model
 from support.preferences import CLASSIFIER
@@ -38,8 +38,8 @@ def write_world(folder):
     write_rows(folder / "rows.jsonl", [dict(prompt=text, completion="the", row=n) for n, text in enumerate(prompts)])
 
 
-def ppo_job(flags):
-    return finetune_job(flags, RECIPE, PpoSettings)
+def ppo_run(flags):
+    return finetune_run(flags, RECIPE, PpoSettings)
 
 
 def ppo(flags, **options):

@@ -32,8 +32,8 @@ def tiny_folder(folder, labels=0, **tokenizer):
     return byte_tokenizer(folder, pad_token="<|endoftext|>", **tokenizer)
 
 
-def classifier_job(flags):
-    """A job that needs no data, for a model with a scalar head."""
+def classifier_run(flags):
+    """A run that needs no data, for a model with a scalar head."""
     settings = settings_of(COMMON + flags)
     return resolve_run(settings, find_start(settings), Vocabulary(), 32, None)
 
@@ -45,13 +45,13 @@ def their_scores(folder, texts):
         return torch.cat([model(torch.tensor([text])).logits for text in texts]).double().numpy()
 
 
-def _score(job):
-    score(this_device(), job)
+def _score(run):
+    score(this_device(), run)
 
 
 def run_score(flags):
     """The rows that were written."""
-    job = prepare(parse(ScoreConfig, shlex.split(flags), "score", ""), None)
-    on_ranks(job, _score)
-    with open(job.data.config.output) as file:
+    run = prepare(parse(ScoreConfig, shlex.split(flags), "score", ""), None)
+    on_ranks(run, _score)
+    with open(run.data.config.output) as file:
         return [json.loads(line) for line in file]

@@ -83,7 +83,7 @@ def _serve(connection):
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The caller closes the connection, and that ends the ranks.
     importlib.import_module("torch._dynamo")
     while True:
-        context, *job = connection.recv()
+        context, *run = connection.recv()
         for descriptor in (1, 2):
             received = recv_handle(connection)
             os.dup2(received, descriptor)
@@ -93,7 +93,7 @@ def _serve(connection):
         except BaseException:
             connection.send(traceback.format_exc())
         else:
-            connection.send(_run(connection, context, *job))
+            connection.send(_run(connection, context, *run))
 
 
 def _adopt(environment, folder, path, preload, name, file):

@@ -38,8 +38,8 @@ def settings_of(flags):
     return parse(PretrainSettings, shlex.split(flags), "pretrain", "")
 
 
-def job_of(flags):
-    """A job that needs no data."""
+def run_of(flags):
+    """A run that needs no data."""
     settings = settings_of(COMMON + flags)
     return outline(settings, find_start(settings), None)
 
@@ -49,18 +49,18 @@ def this_device():
     return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
 
-def on_ranks(job, function, *args, device="cpu", **options):
+def on_ranks(run, function, *args, device="cpu", **options):
     preload = (
-        ("deepspeed",) if job.settings.layout.zero_stage > 1 or getattr(job.settings.layout, "deepspeed", 0) else ()
+        ("deepspeed",) if run.settings.layout.zero_stage > 1 or getattr(run.settings.layout, "deepspeed", 0) else ()
     )
-    return run_ranks(job.layout.world, function, job, *args, device=device, preload=preload, **options)
+    return run_ranks(run.layout.world, function, run, *args, device=device, preload=preload, **options)
 
 
-def build_model(job):
+def build_model(run):
     """On a rank: with the weights of --init-from, or fresh ones."""
-    model = Model(job.config, job.settings, mesh_for(job, this_device()))
-    source, _ = find_source(job, None, model.mesh.host)
-    if source and job.config.lora:
+    model = Model(run.config, run.settings, mesh_for(run, this_device()))
+    source, _ = find_source(run, None, model.mesh.host)
+    if source and run.config.lora:
         warm_start(model, source)
     elif source:
         model.load(source, moments=False)
@@ -83,11 +83,11 @@ def random_examples(count, vocab=211, seed=0, longest=32, masks=False):
     return examples
 
 
-def token_logits(job, examples):
+def token_logits(run, examples):
     """On a single rank."""
-    model, found = build_model(job), []
+    model, found = build_model(run), []
     run_schedule(model, "forward", [pack(examples, model.mesh)], lambda head, x, _: found.append(x @ head.weight.T))
-    return found[0][:, : job.config.vocab_size]
+    return found[0][:, : run.config.vocab_size]
 
 
 def pieces_here(model):
@@ -120,15 +120,15 @@ class Result:
     weights: dict  # After the last step.
 
 
-def _steps(job, examples, loss_scale):
-    model, size = build_model(job), job.settings.training.global_batch_size
-    objective = NextToken(job.seq_length, z_loss_coeff=job.settings.next_token.z_loss_coeff)
+def _steps(run, examples, loss_scale):
+    model, size = build_model(run), run.settings.training.global_batch_size
+    objective = NextToken(run.seq_length, z_loss_coeff=run.settings.next_token.z_loss_coeff)
     loader = Loader(model, objective, lambda indices: [examples[index] for index in indices])
     losses, norms, first = [], [], None
     for step in range(len(examples) // size):
         load = loader.load(range(step * size, (step + 1) * size))
         outcome = train_step(
-            model, objective, load.batches, load.totals, step + 1, job.settings.optimizer.lr, loss_scale
+            model, objective, load.batches, load.totals, step + 1, run.settings.optimizer.lr, loss_scale
         )
         losses.append(objective.metrics(read_sums([outcome.sums], objective, model.mesh)[0])["loss"])
         norms.append(float(outcome.grad_norm))
@@ -138,29 +138,29 @@ def _steps(job, examples, loss_scale):
 
 def run_steps(flags, examples, loss_scale=1.0, **options):
     """One step at a constant rate for each global batch in `examples`."""
-    job = job_of(flags)
-    return _result(job, on_ranks(job, _steps, examples, loss_scale, **options))
+    run = run_of(flags)
+    return _result(run, on_ranks(run, _steps, examples, loss_scale, **options))
 
 
-def _steps_of_each(jobs, examples, loss_scale):
+def _steps_of_each(runs, examples, loss_scale):
     buckets.BUCKET_ELEMENTS = 1 << 12  # A tiny model then has several buckets, as a real one does.
     outcomes = []
-    for flags, job in jobs.items():
+    for flags, run in runs.items():
         with _naming(flags):
-            outcomes.append(_steps(job, examples, loss_scale))
+            outcomes.append(_steps(run, examples, loss_scale))
     return outcomes
 
 
 def run_each(runs, examples, loss_scale=1.0, **options):
     """{flags: what `run_steps` gives}, from one launch. All the runs must have the same number of ranks."""
-    jobs = {flags: job_of(flags) for flags in runs}
-    (world,) = {job.layout.world for job in jobs.values()}
-    preload = ("deepspeed",) if any(job.settings.layout.deepspeed for job in jobs.values()) else ()
-    by_rank = run_ranks(world, _steps_of_each, jobs, examples, loss_scale, preload=preload, **options)
+    prepared_runs = {flags: run_of(flags) for flags in runs}
+    (world,) = {run.layout.world for run in prepared_runs.values()}
+    preload = ("deepspeed",) if any(run.settings.layout.deepspeed for run in prepared_runs.values()) else ()
+    by_rank = run_ranks(world, _steps_of_each, prepared_runs, examples, loss_scale, preload=preload, **options)
     results = {}
-    for flags, outcomes in zip(jobs, zip(*by_rank, strict=True), strict=True):
+    for flags, outcomes in zip(prepared_runs, zip(*by_rank, strict=True), strict=True):
         with _naming(flags):
-            results[flags] = _result(jobs[flags], outcomes)
+            results[flags] = _result(prepared_runs[flags], outcomes)
     return results
 
 
@@ -173,13 +173,13 @@ def _naming(flags):
         raise
 
 
-def _result(job, outcomes):
+def _result(run, outcomes):
     losses, norms, first, last = zip(*outcomes, strict=True)
     assert all(other == losses[0] for other in losses) and all(
         np.array_equal(o, norms[0], equal_nan=True) for o in norms
     )
     # After one step Adam's first moment, like Muon's momentum, is (1 - beta) x the gradient, on every back end.
-    optimizer, state = job.settings.optimizer, assemble(first)
+    optimizer, state = run.settings.optimizer, assemble(first)
     betas = {EXP_AVG: optimizer.adam_beta1, MOMENTUM: optimizer.muon.muon_momentum}
     gradients = {name: mean / (1 - beta) for kind, beta in betas.items() for name, mean in state.get(kind, {}).items()}
     return Result(losses[0], norms[0], gradients, assemble(last)[WEIGHT])
@@ -192,20 +192,20 @@ def assert_same(result, reference, tolerance=1e-5):
     torch.testing.assert_close(result.weights, reference.weights, atol=tolerance, rtol=0)
 
 
-def _train(job, task, callbacks):
-    train(this_device(), job, task, callbacks)
+def _train(run, task, callbacks):
+    train(this_device(), run, task, callbacks)
 
 
 def pretrain(flags, task=Pretrain, callbacks=(), **options):
     """The whole command, on ranks that start at once. Returns the lines of --metrics-file, if there is one."""
-    job = prepare(settings_of(flags), None)
-    on_ranks(job, _train, task, callbacks, **options)
-    return metrics_of(job)
+    run = prepare(settings_of(flags), None)
+    on_ranks(run, _train, task, callbacks, **options)
+    return metrics_of(run)
 
 
-def metrics_of(job):
+def metrics_of(run):
     """None if the run has no metrics file, or stopped before it logged a step."""
-    path = job.settings.reports.metrics_file
+    path = run.settings.reports.metrics_file
     return metrics_in(path) if path and os.path.exists(path) else None
 
 

@@ -16,7 +16,7 @@ from megalm.distributed.sharding import TensorShard
 from megalm.errors import UserError
 from megalm.optim.optimizers import EXP_AVG
 from megalm.tasks.dpo.loss import PAIR_METRICS
-from support.dpo import BATCH, OPTIMIZER, base_model, dpo, dpo_job, flags_for, in_training_order, pairs, trl_trainer
+from support.dpo import BATCH, OPTIMIZER, base_model, dpo, dpo_run, flags_for, in_training_order, pairs, trl_trainer
 from support.lora import canonical_adapters
 from support.oracle import adamw_for, canonical, reference_steps
 from support.ranks import RankFailure
@@ -243,10 +243,10 @@ def test_the_reference_keeps_the_rows_of_added_tokens_after_a_resume(base, tmp_p
 )
 def test_refusals(base, tmp_path, flags, message):
     with pytest.raises(UserError, match=message):
-        dpo_job(flags_for(base, tmp_path, ROWS) + flags)
+        dpo_run(flags_for(base, tmp_path, ROWS) + flags)
 
 
 @pytest.mark.parametrize("flags", ["", PRECOMPUTE])
 def test_random_weights_are_no_reference(base, tmp_path, flags):
     with pytest.raises(UserError, match="improves a language model"):
-        dpo_job(flags_for(base, tmp_path, ROWS).replace("--init-from", "--model-config") + flags)
+        dpo_run(flags_for(base, tmp_path, ROWS).replace("--init-from", "--model-config") + flags)

@@ -5,7 +5,7 @@ import transformers
 
 from megalm.cli.main import main
 from megalm.tasks.reward.data import texts_of
-from support.dpo import base_model, dpo_job, flags_for
+from support.dpo import base_model, dpo_run, flags_for
 from support.finetuning import END
 
 
@@ -29,7 +29,7 @@ def encode(base, tmp_path):
     decode = transformers.AutoTokenizer.from_pretrained(base).decode
 
     def encoded(rows, flags=""):
-        data = dpo_job(flags_for(base, tmp_path, rows) + flags).data
+        data = dpo_run(flags_for(base, tmp_path, rows) + flags).data
         examples = data.train.read(range(len(data.train)))
         return [[decode(text) for text in texts_of(arrays)] for arrays in examples], "\n".join(data.lines)
 
@@ -71,7 +71,7 @@ def test_token_ids_lose_their_padding_and_keep_a_token_for_each_answer(base, tmp
         {"query_chosen_token": [319, 5, 6, 7, 0], "query_rejected_token": [5, 6, 8, 319]},
         {"query_response0_token": [5, 6], "query_response1_token": [5, 6, 7], "choice": 1},
     ]
-    examples = dpo_job(flags_for(base, tmp_path, rows) + "--pad-token-id 319").data.train.read([0, 1])
+    examples = dpo_run(flags_for(base, tmp_path, rows) + "--pad-token-id 319").data.train.read([0, 1])
     parts = [[text.tolist() for text in texts_of(arrays)] for arrays in examples]
     assert parts == [[[5, 6], [7, 0], [8]], [[5], [6, 7], [6]]]
 

@@ -18,10 +18,10 @@ from megalm.cli.main import main
 from megalm.cli.parser import parse
 from megalm.data.builtin_corpus import write_bytes
 from megalm.errors import UserError
-from megalm.tasks.pretrain import data as pretrain_job
+from megalm.tasks.pretrain import data as pretrain_run
 from megalm.tasks.pretrain.config import PretrainSettings
 from megalm.tasks.sft.data import RECIPE, SftRecipe
-from support.finetuning import WORDS, byte_tokenizer, finetune, finetune_job, run_job, write_rows
+from support.finetuning import WORDS, byte_tokenizer, finetune, finetune_run, run_task, write_rows
 from support.ranks import RankFailure
 from support.training import metrics_in
 
@@ -68,9 +68,9 @@ def test_other_data_needs_leave_and_starts_its_own_epochs():
     finetune(f"{SAVED} --exit-interval 2")
     for change in ("--seed 1", "--eval-share 0.2", "--train-data other.jsonl", "--columns prompt=completion"):
         with pytest.raises(UserError, match="--allow-data-change"):
-            finetune_job(f"{SAVED} {change}")
-    assert finetune_job(f"{SAVED} --seed 1 --allow-data-change").settings.training.train_iters == 7
-    assert finetune_job(f"{SAVED} --global-batch-size 2").settings.training.train_iters == 2 + 11
+            finetune_run(f"{SAVED} {change}")
+    assert finetune_run(f"{SAVED} --seed 1 --allow-data-change").settings.training.train_iters == 7
+    assert finetune_run(f"{SAVED} --global-batch-size 2").settings.training.train_iters == 2 + 11
     assert finetune(f"{SAVED} --train-data other.jsonl --allow-data-change")[-1]["step"] == 2 + 2
 
 
@@ -109,8 +109,8 @@ def test_work_after_the_last_step_is_saved_and_made_up_for_after_a_kill():
 
 
 def test_a_finished_command_exits_at_once_unless_its_export_is_missing(capsys, monkeypatch):
-    job = finetune_job(f"{SAVED} --no-bf16")
-    run_job(job, RECIPE.task)
+    run = finetune_run(f"{SAVED} --no-bf16")
+    run_task(run, RECIPE.task)
     launches = []
     monkeypatch.setattr("megalm.cli.train.launch", lambda *args, **_: launches.append(args))
     assert main(["sft", *SAVED.split()]) == 0 and not launches
@@ -133,13 +133,13 @@ def test_pretraining_exports_and_is_no_run_for_sft_to_resume():
         f"--num-layers 1 --hidden-size 16 --seq-length 32 --vocab-size 300 --data-path {write_bytes(Path('bytes'))} "
         "--train-iters 1 --eval-iters 0 --data-cache-path cache --save run --export-to out"
     )
-    run_job(
-        pretrain_job.prepare(parse(PretrainSettings, flags.split(), "", ""), None),
+    run_task(
+        pretrain_run.prepare(parse(PretrainSettings, flags.split(), "", ""), None),
         "megalm.tasks.pretrain.task:Pretrain",
     )
     assert transformers.AutoModelForCausalLM.from_pretrained("out")(torch.tensor([[1]])).logits.shape == (1, 1, 300)
     with pytest.raises(UserError, match="of a pretraining run"):
-        finetune_job("--load run --tokenizer-model tokenizer --train-data train.jsonl --data-cache-path cache")
+        finetune_run("--load run --tokenizer-model tokenizer --train-data train.jsonl --data-cache-path cache")
 
 
 @pytest.mark.slow

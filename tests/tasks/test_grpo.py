@@ -15,7 +15,7 @@ from megalm.cli.main import main
 from megalm.errors import UserError
 from megalm.tasks.rl.grpo.task import GRPO
 from megalm.training.trainer import train
-from support.grpo import FLAGS, GENERATIONS, UNREWARDED, grpo, grpo_job, write_world
+from support.grpo import FLAGS, GENERATIONS, UNREWARDED, grpo, grpo_run, write_world
 from support.ppo import ROWS
 from support.training import metrics_in, on_ranks, stored, this_device
 
@@ -135,7 +135,7 @@ def test_a_run_resumes_to_the_same_result(alone, layout, tolerance):
     flags = f"{WHOLE} --save run --metrics-file run.jsonl"
     assert len(grpo(f"{flags} --exit-interval 2")) == 2
     with pytest.raises(UserError, match="reward is not the one"):
-        grpo_job(f"{flags} --reward-weights 1 1 1")
+        grpo_run(f"{flags} --reward-weights 1 1 1")
     assert_follows(grpo(f"{flags} {layout}"), alone, "whole", tolerance)
 
 
@@ -143,14 +143,14 @@ def test_a_run_resumes_to_the_same_result(alone, layout, tolerance):
 def test_without_a_kl_term_the_starting_model_is_not_needed(alone):
     grpo(f"{FLAGS} --save run --train-iters 1")
     shutil.rmtree("policy")
-    assert grpo_job(f"{FLAGS} --save run").step == 1
+    assert grpo_run(f"{FLAGS} --save run").step == 1
     with pytest.raises(UserError, match="no longer in"):
-        grpo_job(f"{FLAGS} --save run --kl-coef 0.1")
+        grpo_run(f"{FLAGS} --save run --kl-coef 0.1")
 
 
-def _train(job):
+def _train(run):
     try:
-        train(this_device(), job, GRPO)
+        train(this_device(), run, GRPO)
     except UserError as error:
         return str(error)
 
@@ -161,7 +161,7 @@ def test_a_failing_reward_saves_the_run_and_every_rank_has_one_message(alone, mo
     with monkeypatch.context() as patch:
         patch.setenv("FAIL_AT", "2")
         patch.setenv("HOW", "raise")
-        first, second = on_ranks(grpo_job(f"{flags} {more}"), _train)
+        first, second = on_ranks(grpo_run(f"{flags} {more}"), _train)
     assert first == second and "trouble.py:9: ZeroDivisionError" in first and "Step 2 is saved in run" in first
     lines = grpo(flags)
     assert_follows(lines, alone, "tied")
@@ -184,7 +184,7 @@ def test_a_hung_reward_ends_the_command_after_saving(alone, layout):
     assert Path("run/step-00000001/index.json").exists() and len(metrics_in("run.jsonl")) == 1
 
 
-def _held(job):
+def _held(run):
     held = []
 
     class Watched(GRPO):
@@ -192,13 +192,13 @@ def _held(job):
             held.append(sorted(experience.held))
             return super().learn(experience, *rest)
 
-    train(this_device(), job, Watched)
+    train(this_device(), run, Watched)
     return held[0]
 
 
 @slow
 def test_a_rank_holds_only_its_own_prompts_completions(alone):
-    for rank, rows in enumerate(on_ranks(grpo_job(f"{FLAGS} --dp 2 --train-iters 1"), _held)):
+    for rank, rows in enumerate(on_ranks(grpo_run(f"{FLAGS} --dp 2 --train-iters 1"), _held)):
         assert rows == [row for row in range(ROWS * GENERATIONS) if row // GENERATIONS % 2 == rank]
 
 
@@ -228,4 +228,4 @@ def test_submit_writes_a_job(alone, capsys):
 )
 def test_refusals(home, flags, message):
     with chdir(home[0]), pytest.raises(UserError, match=message):
-        grpo_job(f"{FLAGS} {flags}")
+        grpo_run(f"{FLAGS} {flags}")

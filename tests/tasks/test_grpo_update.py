@@ -11,7 +11,7 @@ import transformers
 from megalm.tasks.rl.grpo.loss import group_advantages
 from megalm.tasks.rl.grpo.task import GRPO
 from megalm.training.step import read_sums
-from support.grpo import FLAGS, GENERATIONS, grpo_job, write_world
+from support.grpo import FLAGS, GENERATIONS, grpo_run, write_world
 from support.huggingface import our_tensors
 from support.ppo import NEW, ROWS
 from support.training import assemble, build_model, on_ranks, pieces_here
@@ -38,8 +38,8 @@ def test_advantages_worked_by_hand():
     np.testing.assert_allclose(group_advantages(scores, "batch"), centred / (deviation + 1e-4))
 
 
-def _updates(job):
-    task, model, updates, passed = GRPO(job, None), build_model(job), [], []
+def _updates(run):
+    task, model, updates, passed = GRPO(run, None), build_model(run), [], []
     task.setup(model, None)
     forward = model.backend.forward
     model.backend.forward = lambda stage, tokens, *rest: passed.append(len(tokens)) or forward(stage, tokens, *rest)
@@ -53,7 +53,7 @@ def _updates(job):
 
 
 def ours(flags):
-    return on_ranks(grpo_job(f"{FLAGS} --weight-decay 0 --clip-grad 0 --micro-batch-size 2 {flags}"), _updates)[0]
+    return on_ranks(grpo_run(f"{FLAGS} --weight-decay 0 --clip-grad 0 --micro-batch-size 2 {flags}"), _updates)[0]
 
 
 def completions_of(seen):

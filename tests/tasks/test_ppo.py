@@ -25,7 +25,7 @@ from megalm.tasks.rl.ppo.task import PPO
 from megalm.training.trainer import train
 from support.finetuning import END, byte_tokenizer, write_rows
 from support.models import tiny_model
-from support.ppo import CLASSIFIER, DATA, FLAGS, ROWS, RUN, ppo, ppo_job, write_world
+from support.ppo import CLASSIFIER, DATA, FLAGS, ROWS, RUN, ppo, ppo_run, write_world
 from support.ranks import RankFailure
 from support.training import on_ranks, stored, this_device
 
@@ -109,9 +109,9 @@ class Doomed(PPO):
         return taken
 
 
-def _train(job, task):
+def _train(run, task):
     try:
-        train(this_device(), job, task)
+        train(this_device(), run, task)
     except UserError as error:
         return str(error)
 
@@ -120,7 +120,7 @@ def _train(job, task):
 def test_a_killed_run_resumes_to_the_same_result(alone, capfd, layout, tolerance):
     flags = f"{WHOLE} --save run --save-interval 1 --metrics-file run.jsonl"
     with pytest.raises(RankFailure, match="died"):
-        on_ranks(ppo_job(flags), _train, Doomed)
+        on_ranks(ppo_run(flags), _train, Doomed)
     assert_follows(ppo(f"{flags} {layout}"), alone, tolerance)
     assert "resuming from" in capfd.readouterr().out and alone[2]["kl_coef"] != alone[1]["kl_coef"] != 0.05
 
@@ -129,11 +129,11 @@ def test_a_resume_needs_the_same_reference_and_reward(alone):
     longer = f"{FLAGS} --save run"
     ppo(f"{longer} --train-iters 1")
     with pytest.raises(UserError, match="reward is not the one"):
-        ppo_job(longer.replace("--reward-model reward", "--reward-function rules:length"))
+        ppo_run(longer.replace("--reward-model reward", "--reward-function rules:length"))
     os.rename("policy", "moved")
     with pytest.raises(UserError, match="no longer in"):
-        ppo_job(longer)
-    assert ppo_job(f"{longer} --init-from moved").reference.folder.endswith("moved")
+        ppo_run(longer)
+    assert ppo_run(f"{longer} --init-from moved").reference.folder.endswith("moved")
 
 
 def test_the_policy_is_exported_and_its_samples_are_tabled(alone):
@@ -179,7 +179,7 @@ def test_a_reward_function_is_called_once_for_each_row(alone):
 
 
 def test_a_failure_on_one_rank_is_every_ranks(alone):
-    first, second = on_ranks(ppo_job(f"{DATA} {RUN} --reward-function rules.py:fussy --dp 2"), _train, PPO)
+    first, second = on_ranks(ppo_run(f"{DATA} {RUN} --reward-function rules.py:fussy --dp 2"), _train, PPO)
     assert first == second and "rules.py:10: ZeroDivisionError" in first
 
 
@@ -220,19 +220,19 @@ def test_a_completion_with_no_score_gets_the_mean(alone):
 def test_refusals(alone, flags, message):
     byte_tokenizer(Path(shutil.copytree("reward", "other")), special=("<s>", END))
     with pytest.raises(UserError, match=message):
-        ppo_job(f"{DATA} {RUN} {flags}")
+        ppo_run(f"{DATA} {RUN} {flags}")
 
 
 def test_rows(alone):
     chat = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two"}]
     write_rows(Path("rows.jsonl"), [{"messages": chat, "level": [3]}, {"prompt": "?" * 59}])
-    job = ppo_job(f"{DATA} {RUN} --reward-function rules:length --chat-template chatml")
-    prompt, decode = read_prompt(job.data.train.rows[0]), job.data.resources.tokenizer.decode
+    run = ppo_run(f"{DATA} {RUN} --reward-function rules:length --chat-template chatml")
+    prompt, decode = read_prompt(run.data.train.rows[0]), run.data.resources.tokenizer.decode
     assert decode(prompt.tokens.tolist()) == "<|im_start|>user\none<|im_end|>\n<|im_start|>assistant\n"
     assert (decode(prompt.chat_suffix), *prompt[2:]) == ("\n", "two", chat[:1], {"level": [3]})
-    assert "1 dropped" in job.data.lines[0]
+    assert "1 dropped" in run.data.lines[0]
     write_rows(Path("rows.jsonl"), [{"query": [999, 999, 5, 0, 7]}])
-    assert ppo_job(f"{FLAGS} --token-column query --pad-token-id 999").data.train.rows[0]["tokens"].tolist() == [
+    assert ppo_run(f"{FLAGS} --token-column query --pad-token-id 999").data.train.rows[0]["tokens"].tolist() == [
         5,
         0,
         7,

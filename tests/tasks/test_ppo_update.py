@@ -10,7 +10,7 @@ from megalm.tasks.rl.ppo.config import PpoSettings
 from megalm.tasks.rl.ppo.loss import adapt_kl_coef, compute_advantages
 from megalm.tasks.rl.ppo.task import PPO
 from megalm.training.step import read_sums
-from support.ppo import FLAGS, NEW, ROWS, PlainPpo, ppo_job, write_world
+from support.ppo import FLAGS, NEW, ROWS, PlainPpo, ppo_run, write_world
 from support.training import assemble, build_model, on_ranks, pieces_here
 
 
@@ -37,13 +37,13 @@ def test_the_adaptive_coefficient(kl, error):
     assert adapt_kl_coef(0.05, kl, 512, settings_of("").scoring) == 0.05
 
 
-def _updates(job, count):
-    task, model, updates = PPO(job, None), build_model(job), []
+def _updates(run, count):
+    task, model, updates = PPO(run, None), build_model(run), []
     task.setup(model, None)
     for step in range(1, count + 1):
         samples = range((step - 1) * ROWS, step * ROWS)
         seen = task.experience(samples, step)
-        outcome = task.learn(seen, step, job.settings.optimizer.lr, 1.0).outcome
+        outcome = task.learn(seen, step, run.settings.optimizer.lr, 1.0).outcome
         metrics = task.metrics(read_sums([outcome.sums], task, model.mesh)[0]) | seen.metrics
         metrics["norm"] = float(outcome.grad_norm)
         updates.append((seen, list(task._minibatches(ROWS, step)), metrics))
@@ -52,8 +52,8 @@ def _updates(job, count):
 
 def follow(flags, count, **constants):
     """Both sides make so many updates from the same completions, and must agree on the way."""
-    job, plain = ppo_job(f"{FLAGS} --weight-decay 0 --clip-grad 0 --micro-batch-size 2 {flags}"), PlainPpo(**constants)
-    updates, state = on_ranks(job, _updates, count)[0]
+    run, plain = ppo_run(f"{FLAGS} --weight-decay 0 --clip-grad 0 --micro-batch-size 2 {flags}"), PlainPpo(**constants)
+    updates, state = on_ranks(run, _updates, count)[0]
     for seen, minibatches, metrics in updates:
         rollout = seen.rollout
         texts = [(p.tokens.tolist(), c.tolist()) for p, c in zip(rollout.prompts, rollout.completions, strict=True)]
@@ -112,7 +112,7 @@ def test_whole_updates_end_on_plain_torchs_weights(world, flags, constants):
 @pytest.mark.slow
 def test_the_value_warm_up_trains_the_value_model_as_usual_and_leaves_the_policy(world):
     def after(count, flags=""):
-        updates, state = on_ranks(ppo_job(f"{FLAGS} --ppo-epochs 1 {flags}"), _updates, count)[0]
+        updates, state = on_ranks(ppo_run(f"{FLAGS} --ppo-epochs 1 {flags}"), _updates, count)[0]
         return updates[-1][2], *(model["weight"] for model in state)
 
     _, start, _ = after(1, "--lr 0")
@@ -123,4 +123,4 @@ def test_the_value_warm_up_trains_the_value_model_as_usual_and_leaves_the_policy
     _, policy, _ = after(2, "--value-warmup-iters 1")
     assert not any(policy[name].equal(start[name]) for name in start)
     with pytest.raises(UserError, match="below 3"):
-        ppo_job(f"{FLAGS} --value-warmup-iters 3")
+        ppo_run(f"{FLAGS} --value-warmup-iters 3")

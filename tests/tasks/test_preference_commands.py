@@ -13,7 +13,7 @@ from megalm.cli.main import main
 from megalm.data.rows.template import read_template, special_tokens_of
 from megalm.errors import UserError
 from megalm.tasks.reward.data import texts_of
-from support.finetuning import END, WORDS, finetune, finetune_job, write_rows
+from support.finetuning import END, WORDS, finetune, finetune_run, write_rows
 from support.preferences import CLASSIFIER, RATER, REWARD, their_scores, tiny_folder
 
 CHATML = read_template("chatml")
@@ -32,7 +32,7 @@ def flags_for(base, folder, rows):
 
 
 def encoded(base, folder, rows, flags=""):
-    train = finetune_job(flags_for(base, folder, rows) + flags, *REWARD).data.train
+    train = finetune_run(flags_for(base, folder, rows) + flags, *REWARD).data.train
     return [[text.tolist() for text in texts_of(arrays)] for arrays in train.read(range(len(train)))], train.rows.notes
 
 
@@ -85,7 +85,7 @@ def test_cut_answers_keep_their_end_token_or_are_counted(base, tmp_path):
 )
 def test_a_malformed_row_is_named(base, tmp_path, task, row, message):
     with pytest.raises(UserError, match=f"train.jsonl, line 1: {message}"):
-        finetune_job(flags_for(base, tmp_path, [row]) + "--label-field y" * (task is RATER), *task)
+        finetune_run(flags_for(base, tmp_path, [row]) + "--label-field y" * (task is RATER), *task)
 
 
 def outputs(folder):

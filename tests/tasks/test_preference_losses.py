@@ -17,7 +17,7 @@ from megalm.training.loader import Loader
 from megalm.training.step import forward_only, read_sums, train_step
 from support.models import VOCAB, tiny_model
 from support.oracle import reference_steps
-from support.preferences import classifier_job
+from support.preferences import classifier_run
 from support.training import Result, assemble, assert_same, build_model, on_ranks, pieces_here
 
 ROWS, EVALUATED = 16, 5
@@ -105,8 +105,8 @@ def cases(tmp_path_factory):
     return made
 
 
-def evaluate_and_train(job, objective, examples):
-    model = build_model(job)
+def evaluate_and_train(run, objective, examples):
+    model = build_model(run)
     loader = Loader(model, objective, lambda indices: [examples[index] for index in indices])
     # Five examples leave a replica with a micro-batch of padding alone.
     sums = forward_only(model, objective, loader.load(range(EVALUATED)).batches)
@@ -125,7 +125,7 @@ def evaluate_and_train(job, objective, examples):
 @pytest.mark.parametrize("case", [reward_case, rater_case])
 def test_every_layout_matches_transformers(cases, case, layout):
     folder, objective, examples, reference, expected = cases(case)
-    results = on_ranks(classifier_job(f"--init-from {folder} {layout}"), evaluate_and_train, objective, examples)
+    results = on_ranks(classifier_run(f"--init-from {folder} {layout}"), evaluate_and_train, objective, examples)
     metrics, counted, losses, norms, first, last = zip(*results, strict=True)
     gradients = {name: moment / 0.1 for name, moment in assemble(first)[EXP_AVG].items()}
     assert_same(Result(losses[0], norms[0], gradients, assemble(last)[WEIGHT]), reference)

@@ -9,12 +9,12 @@ import transformers
 
 from megalm.cli.parser import parse
 from megalm.errors import UserError
-from megalm.tasks.generate import data as generation_job
+from megalm.tasks.generate import data as generation_run
 from megalm.tasks.generate.config import GenerateSettings
-from support.finetuning import END, byte_tokenizer, finetune, finetune_job, write_rows
+from support.finetuning import END, byte_tokenizer, finetune, finetune_run, write_rows
 from support.generation import their_greedy
 from support.models import tiny_model
-from support.ppo import ppo_job
+from support.ppo import ppo_run
 from support.preferences import REWARD
 
 RUN = "--train-data rows.jsonl --global-batch-size 2 --data-cache-path cache"
@@ -35,10 +35,10 @@ def tokenizer(tmp_path, monkeypatch):
 
 
 def opens_with_bos(flags):
-    jobs = finetune_job(f"{RUN} {flags}"), finetune_job(f"{RUN} {flags}", *REWARD)
-    jobs += (ppo_job(f"{RUN} {flags} --max-new-tokens 4 --reward-function json:dumps"),)
-    request = generation_job.prepare(parse(GenerateSettings, f"{flags} --prompt one".split(), "", ""), None).data
-    return {*(job.data.train.rows[0]["tokens"][0] == 1 for job in jobs), request.prompts[0].tokens[0] == 1}
+    runs = finetune_run(f"{RUN} {flags}"), finetune_run(f"{RUN} {flags}", *REWARD)
+    runs += (ppo_run(f"{RUN} {flags} --max-new-tokens 4 --reward-function json:dumps"),)
+    request = generation_run.prepare(parse(GenerateSettings, f"{flags} --prompt one".split(), "", ""), None).data
+    return {*(run.data.train.rows[0]["tokens"][0] == 1 for run in runs), request.prompts[0].tokens[0] == 1}
 
 
 @pytest.mark.parametrize("bos", [True, False])
@@ -65,7 +65,7 @@ def test_sft_evaluates_sampled_answers(tokenizer):
 def test_rows_of_token_ids_name_their_prompts():
     write_rows(Path("rows.jsonl"), [{"text": [5, 6, 7, 0, 999], "query": [999, 5, 6]}] * 2)
     flags = f"{RUN} --init-from base --eval-data rows.jsonl --token-column text --pad-token-id 999"
-    job = finetune_job(f"{flags} --eval-new-tokens 5 --prompt-column query")
-    assert job.data.train.rows[0]["asked"].tolist() == [2]
+    run = finetune_run(f"{flags} --eval-new-tokens 5 --prompt-column query")
+    assert run.data.train.rows[0]["asked"].tolist() == [2]
     with pytest.raises(UserError, match="Add --eval-new-tokens"):
-        finetune_job(f"{flags} --samples-dir samples")
+        finetune_run(f"{flags} --samples-dir samples")

@@ -20,8 +20,8 @@ from megalm.cli.parser import parse
 from megalm.tasks.generate import data as generation
 from megalm.tasks.generate.config import GenerateSettings
 from megalm.tasks.rl.data import read_prompt
-from support.finetuning import END, WORDS, byte_tokenizer, finetune, finetune_job, write_rows
-from support.ppo import ppo_job
+from support.finetuning import END, WORDS, byte_tokenizer, finetune, finetune_run, write_rows
+from support.ppo import ppo_run
 from support.preferences import REWARD, run_score, their_scores, tiny_folder
 from support.preview import MODEL, preview
 
@@ -260,7 +260,7 @@ def test_what_is_not_trained_on_is_counted_in_one_warning(row, flags, words):
     for _ in range(2):  # The second time, from the cache.
         (warning,) = preview([row] * 3, flags).warnings
         assert re.search(rf"--train-data: in 3 rows \(first: rows.jsonl, line 1\), .*{words}", warning)
-    assert warning in finetune_job(f"{MODEL} --train-data rows.jsonl --global-batch-size 1 {flags}").data.lines
+    assert warning in finetune_run(f"{MODEL} --train-data rows.jsonl --global-batch-size 1 {flags}").data.lines
 
 
 def test_a_bare_schema_is_wrapped_only_for_a_template_that_needs_it():
@@ -368,8 +368,8 @@ def test_a_reward_function_gets_the_rows_own_messages():
     write_rows(Path("rows.jsonl"), [{"messages": [{"content": "q", "role": "user", "id": 1}, GOOD], "n": 2}])
     tiny_folder(Path("model"), **TOKENIZER)
     flags = "--init-from model --train-data rows.jsonl --data-cache-path cache --global-batch-size 1"
-    job = ppo_job(f"{flags} --reward-function json:dumps --max-new-tokens 2")
-    arrays = job.data.train.rows[0]
+    run = ppo_run(f"{flags} --reward-function json:dumps --max-new-tokens 2")
+    arrays = run.data.train.rows[0]
     assert arrays["notes"].tobytes() == b'[[], "a", [{"content": "q", "role": "user", "id": 1}], {"n": 2}]'
     assert read_prompt(arrays).reference == "a"
 
@@ -451,8 +451,8 @@ def test_a_byte_level_prompt_has_the_ids_that_it_has_in_generation(ending):
 
 def test_the_log_shows_every_space(pieces):
     write_rows(Path("rows.jsonl"), [{"prompt": "one for", "completion": "  that"}])
-    job = finetune_job(f"{MODEL} --train-data rows.jsonl --global-batch-size 1 --prepend-bos")
-    assert job.data.lines[-1].endswith(": <s> one for[[  that</s>]]")
+    run = finetune_run(f"{MODEL} --train-data rows.jsonl --global-batch-size 1 --prepend-bos")
+    assert run.data.lines[-1].endswith(": <s> one for[[  that</s>]]")
 
 
 def test_any_example_can_be_previewed_and_nothing_is_trained():

@@ -48,7 +48,7 @@ def test_windows_are_averaged_by_length_on_any_layout(rater, tmp_path, layout):
     assert sorted(os.listdir(tmp_path)) == ["in.jsonl", "out.jsonl"]
 
 
-def killed_while_writing(job):
+def killed_while_writing(run):
     add = Draft.add
 
     def die(draft, lines, rows, digest):
@@ -58,14 +58,14 @@ def killed_while_writing(job):
         add(draft, lines, rows, digest)
 
     Draft.add = die
-    score(this_device(), job)
+    score(this_device(), run)
 
 
 def test_a_killed_run_resumes_only_with_the_same_input_and_model(rater, tmp_path, capsys):
     words = flags_for(rater[0], tmp_path).split()
-    job = prepare(parse(ScoreConfig, words, "score", ""), None)
+    run = prepare(parse(ScoreConfig, words, "score", ""), None)
     with pytest.raises(RankFailure):
-        on_ranks(job, killed_while_writing)
+        on_ranks(run, killed_while_writing)
     assert not (tmp_path / "out.jsonl").exists()
 
     tiny_folder(tmp_path / "other", labels=1)

@@ -14,7 +14,7 @@ from megalm.errors import UserError
 from megalm.optim.lr_schedule import build_lr_schedule
 from megalm.tasks.finetune.config import last_step
 from megalm.tasks.sft.config import SftSettings
-from support.finetuning import END, byte_tokenizer, finetune_job, write_rows
+from support.finetuning import END, byte_tokenizer, finetune_run, write_rows
 
 TOKENIZER = byte_tokenizer()
 MODEL = "--arch llama --num-layers 1 --hidden-size 8 --tokenizer-model . --global-batch-size 1 --data-cache-path cache"
@@ -28,12 +28,12 @@ def folder(tmp_path, monkeypatch):
     byte_tokenizer(tmp_path, pad_token=END, bos_token=END)
 
 
-def job_on(rows, flags=""):
-    return finetune_job(f"{MODEL} --train-data {write_rows(Path('rows.jsonl'), rows)} {flags}")
+def run_on(rows, flags=""):
+    return finetune_run(f"{MODEL} --train-data {write_rows(Path('rows.jsonl'), rows)} {flags}")
 
 
-def shown(job):
-    return job.data.lines[-1].partition("]]: ")[2]
+def shown(run):
+    return run.data.lines[-1].partition("]]: ")[2]
 
 
 def chatml(*turns):
@@ -69,13 +69,13 @@ def chatml(*turns):
     ],
 )
 def test_the_scored_part(row, flags, expected):
-    assert shown(job_on([row], flags)) == expected
+    assert shown(run_on([row], flags)) == expected
 
 
 def test_prompt_and_completion_are_tokenized_apart():
     (first, second, joined) = TOKENIZER.encode_batch([" th", "at", " that"])
     assert first + second != joined
-    assert job_on([{"prompt": " th", "completion": "at"}]).data.train.rows[0]["tokens"].tolist() == [*first, *second, 0]
+    assert run_on([{"prompt": " th", "completion": "at"}]).data.train.rows[0]["tokens"].tolist() == [*first, *second, 0]
 
 
 @pytest.mark.parametrize(
@@ -90,18 +90,18 @@ def test_prompt_and_completion_are_tokenized_apart():
     ],
 )
 def test_padding_in_token_columns_is_known_by_place(row, flags, tokens, scored):
-    example = job_on([row], flags).data.train.rows[0]
+    example = run_on([row], flags).data.train.rows[0]
     assert (example["tokens"].tolist(), example["scored"].tolist()) == (tokens, scored)
 
 
 def test_truncated_and_dropped_examples_are_counted():
     rows = [PAIR, {"prompt": "a", "completion": "z" * 9}, {"prompt": "z" * 8, "completion": "a"}, {"prompt": 1}]
     for _ in range(2):  # The second time, from the cache.
-        line = job_on(rows, "--seq-length 8 --skip-bad-lines").data.lines[0]
+        line = run_on(rows, "--seq-length 8 --skip-bad-lines").data.lines[0]
         assert "2 examples" in line and "1 truncated; 1 dropped: the answer starts after --seq-length 8" in line
         assert "1 bad rows skipped, such as rows.jsonl, line 4" in line
     with pytest.raises(UserError, match=r"nothing to learn.*1 dropped"):
-        job_on(rows[2:3], "--seq-length 8")
+        run_on(rows[2:3], "--seq-length 8")
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_truncated_and_dropped_examples_are_counted():
 )
 def test_a_malformed_row_is_named(row, words):
     with pytest.raises(UserError, match=rf"rows.jsonl, line 2: .*{words}"):
-        job_on([PAIR, row], "--chat-template chatml")
+        run_on([PAIR, row], "--chat-template chatml")
 
 
 @pytest.mark.parametrize(
@@ -141,17 +141,17 @@ def test_a_malformed_row_is_named(row, words):
 )
 def test_refusals(flags, words):
     with pytest.raises(UserError, match=words):
-        job_on([PAIR, PAIR], flags)
+        run_on([PAIR, PAIR], flags)
 
 
 def test_chats_in_tables_and_splits_of_a_saved_data_set():
     datasets = pytest.importorskip("datasets")
-    expected = job_on([{"messages": CHAT}], "--chat-template chatml").data.train.rows.digest
+    expected = run_on([{"messages": CHAT}], "--chat-template chatml").data.train.rows.digest
     with open("rows.csv", "w", newline="") as file:
         csv.writer(file).writerows([["Our chats"], [], ["id", "messages"], [1, json.dumps(CHAT)]])
     splits = {"train": [{"messages": CHAT[:2]}], "test": [{"messages": CHAT}]}
     datasets.DatasetDict({name: datasets.Dataset.from_list(rows) for name, rows in splits.items()}).save_to_disk("set")
-    data = finetune_job(f"{MODEL} --chat-template chatml --train-data set --eval-data set@test table=rows.csv set").data
+    data = finetune_run(f"{MODEL} --chat-template chatml --train-data set --eval-data set@test table=rows.csv set").data
     assert [data.evaluation[name].rows.digest for name in ("test", "table")] == [expected] * 2
     assert any(line.startswith("warning: --eval-data set is the training data") for line in data.lines)
 
@@ -166,11 +166,11 @@ def test_the_tldr_recipe_has_911_steps_on_a_cosine():
 
 
 def test_printed_settings_give_the_same_run(capsys):
-    expected = job_on([PAIR] * 5, "--epochs 1.5")
+    expected = run_on([PAIR] * 5, "--epochs 1.5")
     assert main(["sft", *MODEL.split(), "--train-data", "rows.jsonl", "--epochs", "1.5", "--print-config"]) == 0
     Path("run.yaml").write_text(capsys.readouterr().out)
-    job = finetune_job("--config run.yaml")
-    assert (job.config, job.settings.training, job.settings.training.train_iters) == (
+    run = finetune_run("--config run.yaml")
+    assert (run.config, run.settings.training, run.settings.training.train_iters) == (
         expected.config,
         expected.settings.training,
         7,

@@ -1,4 +1,4 @@
-from support.finetuning import finetune_job, write_rows
+from support.finetuning import finetune_run, write_rows
 from support.preferences import tiny_folder
 
 
@@ -6,5 +6,5 @@ def test_training_stops_where_generation_does(tmp_path):
     tiny_folder(folder := tmp_path / "model")
     (tmp_path / "model/generation_config.json").write_text('{"eos_token_id": [0, 7]}')
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "of", "completion": "of"}])
-    job = finetune_job(f"--init-from {folder} --train-data {rows} --global-batch-size 1 --data-cache-path {tmp_path}")
-    assert job.vocabulary.stops == (0, 7)
+    run = finetune_run(f"--init-from {folder} --train-data {rows} --global-batch-size 1 --data-cache-path {tmp_path}")
+    assert run.vocabulary.stops == (0, 7)

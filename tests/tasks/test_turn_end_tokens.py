@@ -10,7 +10,7 @@ from megalm.tasks.score import data as score_data
 from megalm.tasks.score.config import SETTINGS as ScoreSettings
 from megalm.tasks.score.task import main as score
 from support.chat_templates import GEMMA
-from support.finetuning import END, byte_tokenizer, finetune_job, write_rows
+from support.finetuning import END, byte_tokenizer, finetune_run, write_rows
 from support.models import tiny_model
 from support.training import on_ranks, this_device
 
@@ -39,17 +39,17 @@ def save(family, folder, **changes):
     return tokenizer
 
 
-def sft_job(folder, chat, flags=""):
+def sft_run(folder, chat, flags=""):
     rows = write_rows(folder / "rows.jsonl", [{"messages": chat}])
-    return finetune_job(f"--init-from . --train-data {rows} --global-batch-size 1 --data-cache-path cache {flags}")
+    return finetune_run(f"--init-from . --train-data {rows} --global-batch-size 1 --data-cache-path cache {flags}")
 
 
 @pytest.mark.parametrize("family", TEMPLATES)
 def test_the_turns_end_token_is_trained_and_stops_generation(tmp_path, family):
     end = TEMPLATES[family][1]
     token = save(family, tmp_path).vocabulary[end]
-    job = sft_job(tmp_path, CHAT)
-    assert f"[[for{end}" in job.data.lines[-1] and set(job.config.eos_token_ids) == {0, token}
+    run = sft_run(tmp_path, CHAT)
+    assert f"[[for{end}" in run.data.lines[-1] and set(run.config.eos_token_ids) == {0, token}
     write_rows(tmp_path / "prompts.jsonl", [{"messages": CHAT[:1]}])
     request = prepare(
         parse(GenerateSettings, ["--init-from", ".", "--input", "prompts.jsonl"], "generate", ""), None
@@ -59,10 +59,10 @@ def test_the_turns_end_token_is_trained_and_stops_generation(tmp_path, family):
 
 def test_gemmas_image_token_gets_a_row_only_when_tokens_are_added(tmp_path):
     size = save("gemma3", tmp_path).vocab_size
-    assert sft_job(tmp_path, CHAT).config.vocab_size == size - 1
-    assert sft_job(tmp_path, CHAT, "--add-special-tokens <new>").config.vocab_size == size + 1
+    assert sft_run(tmp_path, CHAT).config.vocab_size == size - 1
+    assert sft_run(tmp_path, CHAT, "--add-special-tokens <new>").config.vocab_size == size + 1
     with pytest.raises(UserError, match=str(size - 1)):
-        sft_job(tmp_path, [CHAT[0], {"role": "assistant", "content": IMAGE}])
+        sft_run(tmp_path, [CHAT[0], {"role": "assistant", "content": IMAGE}])
 
 
 def _score(run):

@@ -10,7 +10,7 @@ from megalm.cli import train
 from megalm.cli.main import main
 from megalm.errors import UserError
 from megalm.tasks.finetune.position import row_order
-from support.finetuning import finetune, finetune_job, write_rows
+from support.finetuning import finetune, finetune_run, write_rows
 from support.preferences import tiny_folder
 
 SIZES = {"a": 5, "b": 12, "c": 3}
@@ -37,9 +37,9 @@ def flags_of(data, more=""):
 
 
 def order_of(data, more="", after=None, samples=0):
-    job = finetune_job(flags_of(data, more))
+    run = finetune_run(flags_of(data, more))
     state = after and {"data": after.stored(samples), "progress": {"samples": samples}}
-    return row_order(job.data.train, job.settings, state)
+    return row_order(run.data.train, run.settings, state)
 
 
 def drawn(order, samples):
@@ -65,7 +65,7 @@ def test_each_source_supplies_its_share_at_any_point(weights, samples):
 
 
 def test_an_epoch_is_as_long_as_the_sources_together():
-    assert finetune_job(flags_of("0.75 a 0 b 0.25 c", "--epochs 3")).settings.training.train_iters == 12
+    assert finetune_run(flags_of("0.75 a 0 b 0.25 c", "--epochs 3")).settings.training.train_iters == 12
 
 
 def test_a_resume_goes_on_even_if_the_sources_are_listed_in_another_order():
@@ -85,11 +85,11 @@ def test_with_new_weights_each_source_goes_on_where_it_stopped():
 
 
 def test_each_source_has_its_own_held_out_set():
-    job = finetune_job(flags_of("9 a 1 b", "--eval-share 0.25"))
-    held_out = {name: part.read(range(len(part))) for name, part in job.data.evaluation.items()}
+    run = finetune_run(flags_of("9 a 1 b", "--eval-share 0.25"))
+    held_out = {name: part.read(range(len(part))) for name, part in run.data.evaluation.items()}
     assert {name: len(rows) for name, rows in held_out.items()} == {"validation-1": 2, "validation-2": 3}
     unseen = {(chr(row["tokens"][0]), row["tokens"][1]) for rows in held_out.values() for row in rows}
-    seen = set(drawn(row_order(job.data.train, job.settings, None), range(200)))
+    seen = set(drawn(row_order(run.data.train, run.settings, None), range(200)))
     assert len(seen) == 12
     assert not seen & unseen
 
@@ -99,7 +99,7 @@ def test_folders_named_like_numbers_are_still_paths(folder, tmp_path, monkeypatc
     for year in ("2023", "2024"):
         (tmp_path / year).mkdir()
         write_rows(tmp_path / year / "rows.jsonl", [{"input_ids": [1, 2]}])
-    assert len(finetune_job(flags_of("2023 2024", f"--init-from {folder}/model")).data.train) == 2
+    assert len(finetune_run(flags_of("2023 2024", f"--init-from {folder}/model")).data.train) == 2
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_folders_named_like_numbers_are_still_paths(folder, tmp_path, monkeypatc
 )
 def test_bad_weights(data, message):
     with pytest.raises(UserError, match=message):
-        finetune_job(flags_of(data))
+        finetune_run(flags_of(data))
 
 
 def test_the_preview_numbers_the_sources_examples_in_a_row(capsys):

@@ -22,7 +22,7 @@ from megalm.training.trainer import mesh_for
 from megalm_kernels.attention.dispatch import Settings
 from support.fake import LLAMA_8B, row_of
 from support.ranks import run_ranks
-from support.training import job_of, settings_of
+from support.training import run_of, settings_of
 
 
 class Audit(TorchDispatchMode):
@@ -53,13 +53,13 @@ def become(rank, world):
     dist.new_group = lambda ranks, **_: new_group(ranks)  # The host's group must be fake too.
 
 
-def two_steps(job, rank):
-    become(rank, job.layout.world)
-    model = Model(job.config, job.settings, mesh_for(job, torch.device("meta")))
-    batches = [pack([row_of(job.seq_length, 3000)], model.mesh)] * 2
+def two_steps(run, rank):
+    become(rank, run.layout.world)
+    model = Model(run.config, run.settings, mesh_for(run, torch.device("meta")))
+    batches = [pack([row_of(run.seq_length, 3000)], model.mesh)] * 2
     with Audit() as audit:
         for step in (1, 2):
-            outcome = train_step(model, NextToken(job.seq_length), batches, [1e6], step, 1e-4)
+            outcome = train_step(model, NextToken(run.seq_length), batches, [1e6], step, 1e-4)
     assert outcome.grad_norm.is_meta and outcome.sums.is_meta
     return audit.mixed, audit.products, audit.reduced, audit.largest
 
@@ -75,7 +75,7 @@ def two_steps(job, rank):
 )
 def test_an_8b_step_on_512_ranks_never_waits_for_the_device(rank, flags):
     layout = "--tp 4 --cp 2 --pp 4 --dp 16 --sequence-parallel --global-batch-size 32 --seq-length 8192 --bf16"
-    ((mixed, products, reduced, largest),) = run_ranks(1, two_steps, job_of(f"{LLAMA_8B} {layout} {flags}"), rank)
+    ((mixed, products, reduced, largest),) = run_ranks(1, two_steps, run_of(f"{LLAMA_8B} {layout} {flags}"), rank)
     assert (mixed, products, reduced) == (set(), {torch.bfloat16}, {torch.float32})
     assert largest <= 4096 * (128256 // 4)  # One block of logits.
 
@@ -89,17 +89,17 @@ class FakeMemory(LiveTensors):
         return super().__torch_dispatch__(operation, types, args, kwargs)
 
 
-def peak_of_a_step(job):
-    become(0, job.layout.world)
-    mesh = mesh_for(job, torch.device("cpu"))
-    batch = pack([row_of(job.seq_length, 200_000)], mesh)
+def peak_of_a_step(run):
+    become(0, run.layout.world)
+    mesh = mesh_for(run, torch.device("cpu"))
+    batch = pack([row_of(run.seq_length, 200_000)], mesh)
     if mesh.ring.size > 1:  # Working out the ring's calls reads the offsets, which fake tensors would not allow.
-        ring.CPU_CALL_TOKENS = job.seq_length  # As on a GPU, no call is split.
+        ring.CPU_CALL_TOKENS = run.seq_length  # As on a GPU, no call is split.
         ring.plan(batch.segments, Settings(None, 1.0, 0.0, None, ""), mesh.ring, mesh.device)
     with FakeTensorMode(allow_non_fake_inputs=True), FakeMemory() as memory:
-        model, updates = Model(job.config, job.settings, mesh), []
+        model, updates = Model(run.config, run.settings, mesh), []
         model.backend.optimizer.register_step_post_hook(lambda *_: updates.append(True))
-        train_step(model, NextToken(job.seq_length), [batch] * 2, [1e6], 1, 1e-4)
+        train_step(model, NextToken(run.seq_length), [batch] * 2, [1e6], 1, 1e-4)
     assert updates
     return memory.peak
 
@@ -117,9 +117,9 @@ def test_a_long_recipes_step_fits_an_80_gb_gpu(tmp_path, name, length, gpus, str
         "\n".join(line for line in recipe if not line.startswith(("init-", "save", "keep", "export")))
     )
     settings = settings_of(f"--config {tmp_path}/run.yaml {LLAMA_8B} --bf16")
-    job = outline(settings, find_start(settings), gpus)
-    assert (job.seq_length, job.layout.cp, job.layout.cp_strategy) == (length, gpus, strategy)
-    (peak,) = run_ranks(1, peak_of_a_step, job, preload=("deepspeed",), timeout=280)
+    run = outline(settings, find_start(settings), gpus)
+    assert (run.seq_length, run.layout.cp, run.layout.cp_strategy) == (length, gpus, strategy)
+    (peak,) = run_ranks(1, peak_of_a_step, run, preload=("deepspeed",), timeout=280)
     print(f"estimated peak: {peak / 1e9:.1f} GB")
     state, layer_inputs = 8.03e9 * 18 / gpus, 32 * length / gpus * 4096 * 2
     assert state + layer_inputs < peak < 72e9

@@ -6,10 +6,10 @@ import torch.distributed as dist
 
 from megalm.training import model
 from megalm_kernels import Kernels, choice
-from support.training import build_model, job_of, on_ranks
+from support.training import build_model, on_ranks, run_of
 
 
-def with_a_failure_on_rank_one(job):
+def with_a_failure_on_rank_one(run):
     def checked_version(name, *_):
         if name == "rms_norm" and dist.get_rank() == 1:
             raise OSError("Stale file handle")
@@ -18,11 +18,11 @@ def with_a_failure_on_rank_one(job):
     choice._checked_triton_version = checked_version
     choice.matmul.accumulation_notices = lambda *_: ()
     model.select = lambda mode, _, *rest: choice.select(mode, "cuda", *rest)
-    built = build_model(job)
+    built = build_model(run)
     return built.kernels.rms_norm is Kernels.rms_norm, built.kernels.swiglu is Kernels.swiglu, built.notices
 
 
 def test_all_ranks_fall_back_and_have_the_notice():
-    job = job_of("--arch llama --num-layers 1 --hidden-size 32 --num-attention-heads 4 --vocab-size 211 --tp 2")
+    run = run_of("--arch llama --num-layers 1 --hidden-size 32 --num-attention-heads 4 --vocab-size 211 --tp 2")
     notice = "Using torch for rms_norm: Triton failed for rank 1 on cuda (OSError: Stale file handle)."
-    assert on_ranks(job, with_a_failure_on_rank_one) == [(True, False, [notice])] * 2
+    assert on_ranks(run, with_a_failure_on_rank_one) == [(True, False, [notice])] * 2

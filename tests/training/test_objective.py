@@ -13,7 +13,7 @@ from megalm.training.objective import Loss, Objective, sequence_log_probs
 from megalm.training.step import forward_only, read_sums, train_step
 from support.models import tiny_model
 from support.oracle import reference_steps
-from support.training import Result, assemble, assert_same, build_model, job_of, on_ranks, pieces_here, random_examples
+from support.training import Result, assemble, assert_same, build_model, on_ranks, pieces_here, random_examples, run_of
 
 EXAMPLES = [replace(example, marks={"ends": np.array([len(example.tokens) - 1])}) for example in random_examples(16)]
 
@@ -61,7 +61,7 @@ def test_sequence_log_probs_follow_transformers(tmp_path, layout):
     oracle = tiny_model("llama", tmp_path)
     expected = their_loss(oracle, EXAMPLES[:1]).item()
     alone, losses, norms, first, last = zip(
-        *on_ranks(job_of(f"--init-from {tmp_path} {layout}"), two_steps), strict=True
+        *on_ranks(run_of(f"--init-from {tmp_path} {layout}"), two_steps), strict=True
     )
     gradients = {name: moment / 0.1 for name, moment in assemble(first)[EXP_AVG].items()}
     ours = Result(losses[0], norms[0], gradients, assemble(last)[WEIGHT])

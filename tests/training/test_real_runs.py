@@ -13,7 +13,7 @@ from megalm.tasks.pretrain.data import open_corpus, prepare
 from support.corpora import write_pair
 from support.models import FAMILIES, tiny_model
 from support.oracle import adamw_for, loss_of
-from support.training import job_of, on_ranks, pretrain, random_examples, settings_of, token_logits
+from support.training import on_ranks, pretrain, random_examples, run_of, settings_of, token_logits
 
 TINY = "--arch llama --num-layers 2 --hidden-size 32 --num-attention-heads 4"
 
@@ -76,7 +76,7 @@ def test_an_export_trained_under_tp_and_pp_gives_the_same_logits_in_transformers
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"),
         torch.from_numpy(examples[0].tokens)[None],
     )
-    (ours,) = on_ranks(job_of(f"--init-from {tmp_path}/run"), token_logits, examples)
+    (ours,) = on_ranks(run_of(f"--init-from {tmp_path}/run"), token_logits, examples)
     torch.testing.assert_close(ours, exported(tokens).logits[0], atol=1e-5, rtol=0)
     assert (ours - start(tokens).logits[0]).abs().max() > 1e-2
     if scaling:
@@ -115,7 +115,7 @@ def test_a_key_on_another_cp_rank_is_retrieved_unless_a_document_ends_between(tm
     for number, masks in enumerate(("", "--reset-attention-mask")):
         pretrain(f"{flags} {masks} --save {tmp_path}/{number}")
         examples = validation_examples(f"{flags} {masks}")
-        (logits,) = on_ranks(job_of(f"--init-from {tmp_path}/{number}"), token_logits, examples)
+        (logits,) = on_ranks(run_of(f"--init-from {tmp_path}/{number}"), token_logits, examples)
         tokens, targets = (
             torch.from_numpy(np.concatenate([getattr(e, name) for e in examples])) for name in ("tokens", "targets")
         )

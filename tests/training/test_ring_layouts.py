@@ -6,7 +6,7 @@ import pytest
 
 from support.models import tiny_model
 from support.oracle import reference_steps
-from support.training import assert_same, job_of, random_examples, run_steps
+from support.training import assert_same, random_examples, run_of, run_steps
 
 # The first layer attends to whole documents, and the others through a window.
 WINDOWS = dict(num_key_value_heads=1, use_sliding_window=True, sliding_window=11, max_window_layers=1)
@@ -60,5 +60,5 @@ def reference(tmp_path_factory):
 def test_any_head_count_under_every_mask(reference, model, flags, ring):
     folder, expected = reference(model)
     flags = f"--init-from {folder} {flags}"
-    assert job_of(flags).layout.ring == ring
+    assert run_of(flags).layout.ring == ring
     assert_same(run_steps(flags, EXAMPLES, timeout=280), expected)

@@ -9,7 +9,7 @@ from megalm.data.example import shared_prompt
 from megalm.training.loader import example_flops
 from support.models import VOCAB, tiny_model
 from support.oracle import reference_steps
-from support.training import assert_same, job_of, run_steps
+from support.training import assert_same, run_of, run_steps
 
 RNG = np.random.default_rng(0)
 GROUPS = [
@@ -58,7 +58,7 @@ def test_extras_and_ends_line_up_with_the_scored_tokens():
 
 
 def test_the_prompts_flops_count_once():
-    config = job_of("--arch llama --num-layers 2 --hidden-size 32 --num-attention-heads 2 --vocab-size 64").config
+    config = run_of("--arch llama --num-layers 2 --hidden-size 32 --num-attention-heads 2 --vocab-size 64").config
     prompt, answer = np.arange(20), np.arange(5)
     one, two, four = (example_flops(config, shared_prompt(prompt, [answer] * count)) for count in (1, 2, 4))
     assert four - one == pytest.approx(3 * (two - one))

@@ -9,7 +9,7 @@ from megalm.training import balancer
 from megalm.verify.plain import PlainDecoder
 from support.models import SPARSE_FAMILIES, tiny_model
 from support.oracle import canonical, loss_of
-from support.training import job_of, random_examples
+from support.training import random_examples, run_of
 from support.verify import SMALL, trial_of, verdict
 
 pytestmark = pytest.mark.slow
@@ -20,7 +20,7 @@ BIASED = "--moe-router-enable-expert-bias --moe-router-score-function sigmoid --
 @pytest.mark.parametrize("family", SPARSE_FAMILIES)
 def test_the_plain_model_is_transformers(family, tmp_path):
     model, examples = tiny_model(family, tmp_path), random_examples(1, masks=True)
-    plain = PlainDecoder(job_of(f"--init-from {tmp_path}").config, canonical(model))
+    plain = PlainDecoder(run_of(f"--init-from {tmp_path}").config, canonical(model))
     torch.testing.assert_close(plain.loss(examples[0]) / examples[0].weights.sum(), loss_of(model, examples))
 
 

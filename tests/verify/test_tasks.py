@@ -17,7 +17,7 @@ from megalm_kernels import Segments
 from support.finetuning import END, byte_tokenizer, write_rows
 from support.models import tiny_model
 from support.oracle import canonical
-from support.training import job_of
+from support.training import run_of
 from support.verify import SMALL, trial_of, verdict
 
 slow = pytest.mark.slow
@@ -25,7 +25,7 @@ slow = pytest.mark.slow
 
 def test_the_plain_model_reads_a_shared_prompt_as_transformers_reads_each_text(tmp_path):
     theirs = tiny_model("mistral", tmp_path, sliding_window=6)
-    plain = PlainDecoder(job_of(f"--init-from {tmp_path}").config, canonical(theirs))
+    plain = PlainDecoder(run_of(f"--init-from {tmp_path}").config, canonical(theirs))
     prompt, *answers = np.split(np.random.default_rng(0).integers(0, 211, 21), [8, 17])
     expected = []
     for answer in answers:

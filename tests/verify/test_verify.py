@@ -15,7 +15,7 @@ from megalm.verify.plain import PlainDecoder
 from megalm_kernels import Segments
 from support.models import tiny_model
 from support.oracle import canonical, loss_of
-from support.training import job_of, random_examples
+from support.training import random_examples, run_of
 from support.verify import SMALL, trial_of, verdict
 
 LLAMA_405B = (
@@ -33,7 +33,7 @@ LLAMA3 = YARN | dict(rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4
 )
 def test_the_plain_model_is_transformers(family, rope, tmp_path):
     model = tiny_model(family, tmp_path, **({"rope_parameters": dict(rope)} if rope else {}))
-    plain = PlainDecoder(job_of(f"--init-from {tmp_path}").config, canonical(model))
+    plain = PlainDecoder(run_of(f"--init-from {tmp_path}").config, canonical(model))
     examples = random_examples(1, masks=True)
     torch.testing.assert_close(plain.loss(examples[0]) / examples[0].weights.sum(), loss_of(model, examples))
 

@@ -15,7 +15,7 @@ from megalm.tasks.generate import data as generate
 from megalm.tasks.generate.config import GenerateSettings
 from megalm.tasks.score import data as score
 from megalm.tasks.score.config import ScoreConfig
-from support.finetuning import byte_tokenizer, finetune_job
+from support.finetuning import byte_tokenizer, finetune_run
 from support.preferences import tiny_folder
 from support.text_forms import parquet
 
@@ -225,7 +225,7 @@ def test_sft_trains_on_one_split_and_warns_before_evaluating_on_it(tmp_path):
     model = "--arch llama --num-layers 1 --hidden-size 8 --tokenizer-model . --global-batch-size 1 --data-cache-path c"
 
     def data_of(flags):
-        return finetune_job(f"{model} --columns completion=text {flags}").data
+        return finetune_run(f"{model} --columns completion=text {flags}").data
 
     data = data_of("--train-data set --eval-data set@hard")
     assert (len(data.train), len(data.evaluation["hard"])) == (2, 1)
