@@ -24,6 +24,7 @@ from megalm.models.initialization import initialise
 from megalm.models.spec import global_shapes, model_spec, stored_shapes
 from megalm.optim.optimizers import EXP_AVG, MOMENTUM
 from megalm.tasks.dpo.config import DpoSettings
+from megalm.tasks.dpo.task import DPO
 from megalm.training.loader import Loader
 from megalm.training.model import Model
 from megalm.training.run import Run
@@ -175,8 +176,13 @@ def _compare_steps(run: Run[Any, Trial], task: Task) -> None:
 
     scale = (settings.scaling.loss_scale or settings.scaling.initial_loss_scale) if settings.training.fp16 else 1.0
     with closing(Loader(model, task, read)) as loader:
-        for step in range(1, run.data.steps + 1):
-            samples = range((step - 1) * size, step * size)
+        steps = {step: range((step - 1) * size, step * size) for step in range(1, run.data.steps + 1)}
+        reference_picks = {}
+        if recorder and isinstance(task, DPO):  # Until it is trained, a policy that precomputes is its own reference.
+            frozen = PickRecorder(task.reference, longest) if task.reference else recorder
+            for step, samples in steps.items():
+                reference_picks[step] = frozen.picks_without_training(loader.load(samples).batches, read(samples))
+        for step, samples in steps.items():
             load = task.annotate(loader.load(samples))
             while True:  # A step that overflows must change nothing, so it is simply tried again.
                 outcome = train_step(model, task, load.batches, load.totals, step, settings.optimizer.lr, scale)
@@ -189,7 +195,8 @@ def _compare_steps(run: Run[Any, Trial], task: Task) -> None:
             picks = recorder.gather(load.batches, read(samples)) if recorder else []
             faults = []
             if reference:
-                checks = reference.step(read(samples), scale, Observed(loss, norm, weights, moments, picks))
+                observed = Observed(loss, norm, weights, moments, picks, reference_picks.get(step, ()))
+                checks = reference.step(read(samples), scale, observed)
                 print(_summary(step, loss, norm, checks), flush=True)
                 faults = [_explain(check) for check in checks if not check.passed]
             _conclude(faults + held, f"at step {step}", host)

@@ -17,6 +17,8 @@ from megalm.data.example import Example
 from megalm.distributed.collectives import all_reduce
 from megalm.models.moe.router import Routing
 from megalm.training.model import Model
+from megalm.training.step import run_schedule
+from megalm.verify.plain_balance import Picks
 
 Read = Callable[[Sequence[int]], list[Example]]
 
@@ -31,7 +33,7 @@ def numbered(read: Read, size: int, length: int) -> Read:
 
 
 class PickRecorder:
-    """Records the experts that each token picks in a training step."""
+    """Records the experts that each token picks in a model's passes."""
 
     def __init__(self, model: Model, length: int) -> None:
         self.model = model
@@ -43,16 +45,20 @@ class PickRecorder:
                 module.register_forward_hook(partial(self._record, int(name.split(".")[1])))
 
     def _record(self, layer: int, _: object, inputs: tuple[Tensor, Routing], outputs: tuple[Tensor, Tensor]) -> None:
-        if inputs[1].loss:
-            self.seen.setdefault(layer, {}).setdefault(id(inputs[1]), (inputs[1], outputs[0].cpu()))
+        self.seen.setdefault(layer, {}).setdefault(id(inputs[1]), (inputs[1], outputs[0].cpu()))
 
-    def gather(self, batches: Sequence[Batch], examples: Sequence[Example]) -> list[dict[str, Tensor]]:
-        """For each example of the last step, each sparse layer's picks [tokens, k]. All ranks call this together."""
+    def picks_without_training(self, batches: Sequence[Batch], examples: Sequence[Example]) -> list[Picks]:
+        """What `gather` gives after a forward pass over `batches`."""
+        run_schedule(self.model, "forward", batches, lambda _head, hidden, _batch: hidden.sum())
+        return self.gather(batches, examples)
+
+    def gather(self, batches: Sequence[Batch], examples: Sequence[Example]) -> list[Picks]:
+        """For each example of the last passes, each sparse layer's picks [tokens, k]. All ranks call this together."""
         config, mesh = self.model.config, self.model.mesh
         layers = list(self.model.spec.sparse_layers)
         table = torch.zeros((len(layers), len(examples) * self.length, config.moe_router_topk), dtype=torch.int64)
         for layer, passes in self.seen.items():
-            # A step that overflowed was repeated, so only the last passes count.
+            # Earlier passes only counted the experts' load, or belong to a step that overflowed.
             for batch, (_, picks) in zip(batches, list(passes.values())[-len(batches) :], strict=True):
                 real = picks[:, 0] < config.num_experts
                 rows = batch.extras["row"].cpu().chunk(mesh.tp.size)[mesh.tp.rank]

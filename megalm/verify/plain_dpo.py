@@ -25,7 +25,13 @@ class PlainDpo:
         self.frozen_dtype = frozen_dtype
 
     def __call__(
-        self, policy: PlainDecoder, pair: Example, picks: Picks, batch: Sequence[Example], exact: bool
+        self,
+        policy: PlainDecoder,
+        pair: Example,
+        picks: Picks,
+        reference_picks: Picks,
+        batch: Sequence[Example],
+        exact: bool,
     ) -> Tensor:
         """The pair's share of the batch's loss.
 
@@ -36,7 +42,7 @@ class PlainDpo:
         biases = {name: weight for name, weight in self.frozen.items() if name.endswith("expert_bias")}
         reference = PlainDecoder(self.config, {name: weight.to(dtype) for name, weight in self.frozen.items()} | biases)
         chosen, rejected = _answers(policy, pair, picks)
-        chosen_before, rejected_before = _answers(reference, pair, {})
+        chosen_before, rejected_before = _answers(reference, pair, reference_picks)
         gains = chosen - chosen_before, rejected - rejected_before
         beta = self.flags.beta
         margin = gains[0].sum() - gains[1].sum()

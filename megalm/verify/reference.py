@@ -58,6 +58,7 @@ class Observed:
     weights: Tensors
     moments: Tensors  # Adam's first moment, or Muon's momentum.
     picks: Sequence[Picks] = ()  # In a sparse model, the experts that each example's tokens picked.
+    reference_picks: Sequence[Picks] = ()  # The same in DPO's reference model.
 
 
 class Reference:
@@ -100,11 +101,11 @@ class Reference:
         picks = observed.picks
         if picks:
             self.balance.start_step(picks)
-        loss, gradients, rankings = self._differentiate(examples, picks, exact_dtype, 1.0)
-        rounded_loss, rounded_grads, rounded_rankings = self._differentiate(examples, picks, self.dtype, scale)
+        loss, gradients, rankings = self._differentiate(examples, observed, exact_dtype, 1.0)
+        rounded_loss, rounded_grads, rounded_rankings = self._differentiate(examples, observed, self.dtype, scale)
         while scale > 1 and not _global_norm(rounded_grads).isfinite():
             scale /= 4
-            rounded_loss, rounded_grads, _ = self._differentiate(examples, picks, self.dtype, scale)
+            rounded_loss, rounded_grads, _ = self._differentiate(examples, observed, self.dtype, scale)
 
         def check(what: str, name: str, actual: Tensor, exact: Tensor, rounded: Tensor, slack: float = 0.0) -> Check:
             rounding = _norm((rounded - exact).nan_to_num(0, 0, 0))
@@ -137,7 +138,7 @@ class Reference:
         return checks if self.config.lora else checks + self._update_expert_biases(observed.weights)
 
     def _differentiate(
-        self, examples: Sequence[Example], picks: Sequence[Picks], dtype: torch.dtype, scale: float
+        self, examples: Sequence[Example], observed: Observed, dtype: torch.dtype, scale: float
     ) -> tuple[Tensor, Tensors, Tensors]:
         """The loss, the gradients, and each sparse layer's ranking of the experts for every token."""
         leaves = {name: weight.to(dtype, copy=True).requires_grad_() for name, weight in self.weights.items()}
@@ -147,9 +148,11 @@ class Reference:
         sums = {name: torch.zeros_like(leaf, dtype=model.reduce_dtype) for name, leaf in leaves.items()}
         losses = []
         rankings = []
-        for example, picked in zip(examples, picks or [{}] * len(examples), strict=True):
+        for number, example in enumerate(examples):
+            picked = observed.picks[number] if observed.picks else {}
             if self.dpo:
-                loss = trained = self.dpo(model, example, picked, examples, exact=dtype != self.dtype)
+                reference_picks = observed.reference_picks[number] if picked else {}
+                loss = trained = self.dpo(model, example, picked, reference_picks, examples, exact=dtype != self.dtype)
             else:
                 loss = model.loss(example, picked) / (total or 1)
                 trained = loss + self.z_loss_coeff * model.z_loss / (total or 1)

@@ -53,6 +53,22 @@ def test_sound_layouts_agree(task, flags):
     assert verdict(f"{task} {SMALL} {flags}") == 0
 
 
+@slow
+@pytest.mark.parametrize("flags", ["--tp 2", "--tp 2 --dp 3 --global-batch-size 3", "--tp 2 --dp 2 --zero-stage 3"])
+def test_large_experts_gradients_are_summed_over_tp_ranks(flags):
+    model = "--arch mixtral --num-experts 8 --num-layers 1 --hidden-size 256 --ffn-hidden-size 512 --vocab-size 211"
+    batch = "--seq-length 16 --global-batch-size 2 --micro-batch-size 1 --verify-steps 1"
+    assert verdict(f"sft {model} --num-attention-heads 4 {batch} {flags}") == 0
+
+
+@slow
+@pytest.mark.parametrize("flags", ["", "--precompute-ref-log-probs", "--seed 2 --pp 2 --ep 2 --dp 2"])
+def test_near_ties_in_a_sparse_reference_model_are_no_fault(flags):
+    model = "--arch mixtral --num-experts 8 --num-layers 2 --hidden-size 64 --ffn-hidden-size 64 --vocab-size 211"
+    batch = "--seq-length 64 --global-batch-size 4 --micro-batch-size 2"
+    assert verdict(f"dpo {model} --num-attention-heads 4 --init-method-std 0.1 {batch} --bf16 {flags}") == 0
+
+
 def texts_see_each_other():
     build = Segments.build
     Segments.build = lambda offsets, *_: build(np.array([0, offsets[-1]]))
