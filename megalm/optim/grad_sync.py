@@ -82,6 +82,13 @@ def _continues(run: Tensor, view: Tensor) -> bool:
     return adjacent and run.untyped_storage() is view.untyped_storage() and run.numel() < LONGEST_RUN
 
 
+def _partial_gradients(spec: ShardSpec, start: int, flat: Tensor) -> list[tuple[int, Tensor]]:
+    """The views that are summed over TP ranks, each with the number of those ranks. Stacked experts make one view."""
+    views = [(part.copies, view) for part, _, view in rectangles(spec, start, flat) if part.partial_grad]
+    whole = sum(view.numel() for _, view in views) == flat.numel() and len({copies for copies, _ in views}) == 1
+    return [(views[0][0], flat)] if whole else views
+
+
 class GradSync:
     def __init__(self, gradients: Iterable[Fragment], mesh: Mesh) -> None:
         self.mesh = mesh
@@ -89,14 +96,18 @@ class GradSync:
         counted = []
         partial: dict[int, list[Tensor]] = {}
         tied = []
+        # These are all-reduced one by one, in place, because a shared buffer would copy all the experts' gradients.
+        self.large: list[tuple[Tensor, Group]] = []
         for spec, start, flat, owned in self.gradients:
             if spec.tied:
                 tied.append(flat)
-            for part, _, view in rectangles(spec, start, flat):
-                if part.partial_grad:
-                    partial.setdefault(part.copies, []).append(view)
-                if owned and spec.owns(part, mesh.tp.rank):
-                    counted.append(view)
+            for copies, view in _partial_gradients(spec, start, flat):
+                if view.numel() < COALESCED_ELEMENTS:
+                    partial.setdefault(copies, []).append(view)
+                elif copies > 1:
+                    self.large.append((view, mesh.tp_copies[copies]))
+            if owned:
+                counted += [view for part, _, view in rectangles(spec, start, flat) if spec.owns(part, mesh.tp.rank)]
         self.counted = list(_joined(counted))  # Over all ranks, these views cover every gradient exactly once.
         sums = [(views, mesh.tp_copies[copies]) for copies, views in sorted(partial.items())] + [(tied, mesh.embedding)]
         self.all_reduces = [
@@ -105,6 +116,8 @@ class GradSync:
 
     def finalize(self, loss_scale: float, clip: float) -> tuple[Tensor, GradScale]:
         """Completes the gradients. Returns their global norm, and how the update must unscale and clip them."""
+        for view, group in self.large:
+            CoalescedAllReduce([view], group, self.mesh.device).run()
         for reduction in self.all_reduces:
             reduction.run()
         norm = self._global_norm() / loss_scale

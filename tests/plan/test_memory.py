@@ -76,6 +76,7 @@ OTHERS = [
     SPARSE + "--tp 2 --dp 2 --ep 2 --sequence-parallel --moe-shared-expert-intermediate-size 128",
     SPARSE + "--tp 2 --ep 2 --moe-layer-freq 2 --checkpoint-activations",
     SPARSE + "--dp 2 --zero-stage 2",
+    SPARSE + "--tp 2 --num-layers 2 --hidden-size 256 --moe-ffn-hidden-size 512 --seq-length 16",
     GPT2 + "--tp 2 --pp 2 --sequence-parallel",
     GPT2 + "--arch neox --recompute-granularity selective",
 ]
