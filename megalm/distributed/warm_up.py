@@ -36,6 +36,7 @@ COLLECTIVES: dict[str, tuple[Callable[[Tensor, Group], Pending], ...]] = {
     "tp": (all_reduce, all_gather, reduce_scatter),
     "kv": (all_reduce,),
     "cp": (all_reduce, all_gather),
+    "dp": (all_to_all,),
     "dp_cp": (all_reduce, all_gather, reduce_scatter),
     "ep": (all_to_all, all_gather),
     "edp": (all_reduce, all_gather, reduce_scatter),
@@ -49,13 +50,23 @@ COLLECTIVES: dict[str, tuple[Callable[[Tensor, Group], Pending], ...]] = {
 
 
 def warm_up(
-    mesh: Mesh, *, tied: bool = False, circular: bool = False, muon: bool = False, sparse: bool = False
+    mesh: Mesh,
+    *,
+    tied: bool = False,
+    circular: bool = False,
+    muon: bool = False,
+    counts_load: bool = False,
+    moves_rollouts: bool = False,
 ) -> None:
-    """All ranks must call this together. In a `circular` pipeline the last stage also sends to the first."""
+    """All ranks must call this together. In a `circular` pipeline the last stage also sends to the first.
+
+    With `counts_load`, routers all-reduce their experts' load. With `moves_rollouts`, DP ranks exchange completions.
+    """
     fields = (*vars(mesh).values(), *mesh.tp_copies.values(), *mesh.zero, *mesh.expert_zero)
     groups = {group.role: group for group in fields if isinstance(group, Group) and group.size > 1}
     # Under hybrid sharding the ZeRO groups carry the gradients, and only the routers' statistics span DP x CP.
-    needed = {"embedding": tied, "dp_cp": sparse or not mesh.layout.hybrid, "edp": not mesh.layout.hybrid}
+    hybrid = mesh.layout.hybrid
+    needed = {"embedding": tied, "dp": moves_rollouts, "dp_cp": counts_load or not hybrid, "edp": not hybrid}
     for role, collectives in COLLECTIVES.items():
         if role in groups and needed.get(role, True):
             _run(collectives, groups[role], mesh)

@@ -78,8 +78,10 @@ class Balancer:
             forward(self.routings(batches, counting=True))
             self.load.copy_(_shares(RouterSums.of(self._reduced_sums()).picks))
         tokens = to_device(np.array([sum(sum(batch.lengths) for batch in batches)], np.int64), self.mesh.device)
-        # Every CP rank knows the whole length of its examples, so each token is counted CP times.
-        scale = loss_scale * self.mesh.cp.size / all_reduce(tokens, self.mesh.dp_cp).wait().clamp(min=1)
+        # On the DP x CP group, this would hold the forward pass until all of ZeRO-1's all-gathers had ended.
+        tokens = all_reduce(tokens, self.mesh.world).wait()
+        copies = self.mesh.world.size // self.mesh.dp.size  # All the ranks of a replica count its whole examples.
+        scale = loss_scale / (tokens // copies).clamp(min=1)
         loss = AuxLoss(flags.moe_aux_loss_coeff, flags.balances_sequences, flags.moe_z_loss_coeff, scale)
         loss = loss._replace(counts_load=exact and len(batches) == 1)
         return self.routings(batches, counting=True, loss=loss)

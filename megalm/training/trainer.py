@@ -43,7 +43,11 @@ def mesh_for(run: Run, device: torch.device) -> Mesh:
 def warm_up_for(run: Run, mesh: Mesh) -> None:
     circular = len(run.settings.layout.pipeline_layers) > run.layout.pp
     muon = run.settings.optimizer.optimizer == "muon"
-    warm_up(mesh, tied=run.config.tied, circular=circular, muon=muon, sparse=bool(run.config.num_experts))
+    counts_load = bool(run.config.num_experts) and run.settings.balancing.balances_global_batch
+    moves_rollouts = run.task == "grpo"
+    warm_up(
+        mesh, tied=run.config.tied, circular=circular, muon=muon, counts_load=counts_load, moves_rollouts=moves_rollouts
+    )
 
 
 def _timeout(run: Run) -> timedelta:
