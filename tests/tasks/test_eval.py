@@ -188,6 +188,16 @@ def test_training_reads_a_sheet_of_lettered_choices_as_eval_does(saved):
     assert logged("run", "eval_acc/mmlu")[-1]["eval_acc/mmlu"] == 1
 
 
+def test_a_sheet_may_have_short_questions_and_letters_as_choices():
+    Path("sheet.csv").write_text("prompt,A,B,C,answer\nx,B,A,,A\nx,B,A,,B\nx,a,b,c,C\n")
+    scored("--eval-choices sheet.csv --columns choices=A,B,C")
+    lines = metrics_in("out")
+    assert [len(line["log_likelihoods"]) for line in lines] == [2, 2, 3]
+    assert [line["acc"] for line in lines] == [line["prediction"] == answer for answer, line in enumerate(lines)]
+    Path("sheet.csv").write_text("prompt,A,B,C,answer\nx,a,,c,C\n")
+    assert "'B' is blank" in fails("eval --init-from model --eval-choices sheet.csv --columns choices=A,B,C")
+
+
 def test_answers_that_count_from_one_cannot_be_skipped():
     write_rows(Path("quiz.jsonl"), [ROWS[0], ROWS[0] | {"answer": 3}])
     assert "subtract 1" in fails("eval --init-from model --eval-choices quiz.jsonl --skip-bad-lines")
@@ -205,3 +215,6 @@ def test_training_advises_no_flag_that_does_not_reach_its_benchmarks():
         f"pretrain {TINY} --data-path web_text_document --split 9,1 --train-iters 1 --eval-choices web.jsonl"
     )
     assert "--eval-choice-columns" in output and "--skip-bad-lines" not in output
+    Path("quiz.csv").write_text('prompt,choices,answer\nBogot\u00e1 x,"[""a"",""b""]",0\n', encoding="cp1252")
+    output = fails(f"pretrain {TINY} --data-path web_text_document --split 9,1 --train-iters 1 --eval-choices quiz.csv")
+    assert "cp1252. Only `megalm eval` applies that flag" in output

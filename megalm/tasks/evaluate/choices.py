@@ -101,7 +101,7 @@ class ChoiceReader:
             raise MalformedRow(f"{missing_keys(self.keys, row.fields)}. --eval-choice-columns reads other columns")
         prompt, *cells, answer = (row.fields[key] for key in self.keys)
         prompt, is_chat = self._prompt(prompt, row)
-        choices, labels = _choices(cells if len(cells) > 1 else cells[0])
+        choices, labels = _choices(cells[0]) if len(cells) == 1 else _choices_in_columns(cells, self.keys[1:-1], answer)
         answer = _answer(answer, choices, labels, row.where)
         texts = [prompt + self.flags.eval_choice_delimiter + choice for choice in choices]
         # A space belongs to the word after it in most vocabularies, so one that ends a plain prompt goes to the choice.
@@ -139,6 +139,16 @@ def _choices(value: Any) -> tuple[list[str], list[str]]:
     if labels and len(labels) != len(choices):
         raise MalformedRow("'choices' must have a label for each text")
     return choices, labels
+
+
+def _choices_in_columns(cells: list[Any], columns: list[str], answer: Any) -> tuple[list[str], list[str]]:
+    """A question with fewer choices leaves its last cells blank. A text answer may name its column."""
+    while len(cells) > 2 and cells[-1] in ("", None):
+        cells = cells[:-1]
+    if blank := [column for column, cell in zip(columns, cells, strict=False) if cell in ("", None)]:
+        raise MalformedRow(f"the choice in {blank[0]!r} is blank")
+    named = str(answer).strip() in columns and not str(answer).strip().isdecimal()
+    return _choices({"text": cells, "label": columns[: len(cells)] if named else []})
 
 
 def _answer(value: Any, choices: Sequence[str], labels: Sequence[str], where: str) -> int:

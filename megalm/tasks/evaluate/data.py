@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megalm.config.benchmarks import BenchmarkFlags
 from megalm.config.data import ReadFlags
-from megalm.config.flags import flag_values
+from megalm.config.flags import flag_name, flag_values, flags_of
 from megalm.config.settings import ReportFlags, Settings
 from megalm.data.readers.reader import SKIP_ADVICE
 from megalm.data.rows.encode import find_inputs
@@ -92,7 +92,10 @@ def with_benchmarks(run: Run[SettingsT, DataT]) -> Run[SettingsT, DataT]:
     try:
         questions = reader.read()
     except UserError as error:  # A training command's flags for reading are for its training data.
-        raise UserError(str(error).removesuffix(SKIP_ADVICE)) from None
+        message = str(error).removesuffix(SKIP_ADVICE)
+        if any(flag_name(flag.name) in message for flag in flags_of(ReadFlags)):
+            message += " Only `megalm eval` applies that flag to benchmarks. To train, save the file as UTF-8 JSONL."
+        raise UserError(message) from None
     benchmarks = Benchmarks(flags, prompting, questions, run.micro_batch_size * run.seq_length)
     callback = CallbackSpec("megalm.tasks.evaluate.scorer:ScoreBenchmarks", (benchmarks,))
     return replace(run, callbacks=(callback, *run.callbacks), notices=(*run.notices, *reader.notices))
