@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import transformers
 
 import megalm
 from megalm.checkpoint.run_folder import saves_in
+from megalm.tasks.custom.task import UserLoss
 from support.commands import TINY, fails, logged, succeeds, texts, write_corpus
 from support.finetuning import byte_tokenizer, write_rows
 from support.manual import ROOT
@@ -242,3 +244,10 @@ def test_a_job_that_run_submits_does_not_report_to_the_script(monkeypatch):
     monkeypatch.setenv("PATH", str(Path.cwd()), prepend=":")
     assert "as job 7" in megalm.run("submit", "pretrain", nodes=1).output
     assert "MEGALM_CALLER" not in Path("environment").read_text()
+
+
+def test_a_metric_that_is_made_on_the_host_joins_the_loss_on_its_device():
+    task = SimpleNamespace(loss=lambda outputs, _: {"loss": outputs[0].sum(), "length": torch.tensor(3.0)})
+    objective = SimpleNamespace(name="mine", task=task, names=("loss", "length"))
+    on_device = torch.ones(3, device="meta")
+    assert UserLoss._values(objective, [on_device], on_device).is_meta

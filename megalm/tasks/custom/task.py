@@ -66,7 +66,7 @@ class UserLoss(Objective):
             raise UserError(f"{FLAG} {self.name}: loss must give {wanted} tensor of one number. See its `metrics`.")
         if torch.is_grad_enabled() and not values["loss"].requires_grad and any(x.requires_grad for x in outputs):
             raise UserError(f"{FLAG} {self.name}: the loss has no gradient. Compute it from `outputs`, with torch.")
-        return torch.stack([values[name].reshape(()).float() for name in self.names])
+        return torch.stack([values[name].reshape(()).to(labels.device, torch.float32) for name in self.names])
 
     def metrics(self, sums: Sums, evaluating: bool = False) -> Metrics:
         return dict(zip(self.names, (sums["values"] / (sums["weight"][0] or 1)).tolist(), strict=True))
