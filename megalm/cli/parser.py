@@ -29,6 +29,11 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
+    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
+        if action.option_strings and arg_strings == ["--"]:  # Python 3.11 would drop the value of `--stop=--`.
+            return arg_strings if action.nargs else "--"
+        return super()._get_values(action, arg_strings)
+
 
 def parse(settings: type[T], words: Sequence[str], command: str, about: str, replaced: Advice = NO_ADVICE) -> T:
     return build_settings(settings, given_flags(settings, words, command, about, replaced))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from megalm.cli.main import main
@@ -49,6 +49,7 @@ def test_flags_override_the_file(tmp_path, encoding):
     st.text(st.characters(exclude_categories=["Cs", "Cc"]), min_size=1)
     | st.sampled_from(["null", "~", "no", "010", "a: b", "${x}"])
 )
+@example(text="--")
 def test_any_text_survives_printing(tmp_path_factory, text):
     first, file = settings_of(shlex.quote(f"--save={text}")), tmp_path_factory.getbasetemp() / "printed.yaml"
     file.write_text(as_yaml(flag_values(first)), encoding="utf-8")
