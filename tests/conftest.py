@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 # A shell's background jobs start with Ctrl-C ignored, and the processes of the tests that send it would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# Property tests draw the same examples in every run, and a busy machine does not fail them.
+# Property tests are seeded, and a busy machine does not fail them.
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("seeded")
 

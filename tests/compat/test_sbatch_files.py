@@ -49,7 +49,7 @@ def test_torchrun_gets_time_to_save(script, tmp_path):
 def test_a_warned_stage_is_waited_for_and_the_next_starts_only_after_a_requeue(tmp_path, status, then):
     (tmp_path / "scontrol").write_text('#!/bin/bash\necho "$@"\n')
     (tmp_path / "scontrol").chmod(0o755)
-    body = f'[ $5 = sft ] || exec echo; trap "sleep 0.1; exit {status}" USR1; sleep 0.1; echo'
+    body = f'[ $5 = sft ] || exec echo; trap "sleep 0.1; exit {status}" USR1; sleep 1; echo'
     body += "; for _ in {1..500}; do sleep 0.02; done"
     job = started(ROOT / "configs/slurm/tldr.sbatch", tmp_path, body)
     job.stdout.readline()

@@ -34,6 +34,8 @@ def rename_over(path):
     other = path.with_name("other")
     other.write_bytes(path.read_bytes()[::-1])
     shutil.copystat(path, other)
+    while other.stat().st_ctime_ns == path.stat().st_ctime_ns:  # Some kernels stamp files only every few milliseconds.
+        shutil.copystat(path, other)
     other.replace(path)
 
 

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -98,7 +99,10 @@ def test_local_ranks_rendezvous_and_are_waited_for_after_a_signal(start, number)
 
 
 def listening(pid):
-    sockets = {os.readlink(link) for link in Path(f"/proc/{pid}/fd").iterdir()}
+    sockets = set()
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # The watchdog opens and closes a file every second.
+            sockets.add(os.readlink(link))
     rows = [
         row.split() for table in Path(f"/proc/{pid}/net").glob("tcp*") for row in table.read_text().splitlines()[1:]
     ]
@@ -154,14 +158,20 @@ def test_a_hung_rank_is_named_with_its_stack(start, behaviour):
     assert ("Hung: rank 1 (" if behaviour == "hang" else "No answer from rank 1:") in err
 
 
+def free_port():
+    """One below the range that the system gives out, where another test's ranks could take it before it is bound."""
+    for port in range(10_000 + os.getpid() % 5000, 16_000):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
+
+
 def srun(start, tasks, *words, **variables):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     step = {
         "SLURM_STEP_NUM_TASKS": tasks,
         "SLURM_STEP_NUM_NODES": 1,
         "SLURM_STEP_NODELIST": "here",
-        "MASTER_PORT": port,
+        "MASTER_PORT": free_port(),
     }
     processes = [start(*words, SLURM_PROCID=rank, SLURM_LOCALID=rank, **step | variables) for rank in range(tasks)]
     statuses, _, errors = zip(*map(ended, processes), strict=True)

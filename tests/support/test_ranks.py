@@ -42,7 +42,7 @@ def test_results_come_back_and_no_rank_is_left(monkeypatch, capfd):
     [
         ("raise", 60, "(?s)rank 1 failed.*ZeroDivisionError"),
         ("die", 60, "rank 1 died with exit code -9"),
-        ("hang", 2, "(?s)still running.*rank 0.*barrier.*rank 1.*second_rank_misbehaves"),
+        ("hang", 6, "(?s)still running.*rank 0.*barrier.*rank 1.*second_rank_misbehaves"),
     ],
 )
 def test_a_failure_shows_its_cause(how, timeout, shown):
