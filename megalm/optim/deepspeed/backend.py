@@ -96,6 +96,15 @@ class DeepSpeedWeights(Backend):
     def after_load(self, optimizer_step: int) -> None:
         if self.stage == 3:
             self.offload.partition_all_parameters()  # Drops gathered copies, which are stale.
+        self._wait_for_weights()
+
+    def _wait_for_weights(self) -> None:
+        """ZeRO-3 all-gathers on a stream that does not wait for writes to the shards.
+
+        DeepSpeed's own step waits for the device only on a rank that has a persistent parameter.
+        """
+        if self.stage == 3 and self.mesh.device.type == "cuda":
+            torch.cuda.current_stream(self.mesh.device).synchronize()
 
     def _fragments(self) -> Iterator[tuple[str, Fragment]]:
         if self.stage != 3:
@@ -205,6 +214,7 @@ class DeepSpeedBackend(DeepSpeedWeights):
         self.optimizer.lr = lr
         self.loss_scale = loss_scale / self.zero_group.size  # DeepSpeed averages over its ranks, and megalm sums.
         self.engine.step()
+        self._wait_for_weights()
         return self.norm
 
     @torch.no_grad()
@@ -251,3 +261,4 @@ class DeepSpeedBackend(DeepSpeedWeights):
         super().after_load(optimizer_step)
         self.optimizer.steps.fill_(optimizer_step)
         self.partitions.update_weights()
+        self._wait_for_weights()
