@@ -134,7 +134,7 @@ def test_prolong(site):
     site.finish(site.submit(script, MODEL="base", DATASET=str(mds), BSZ="4", STEPS="3", NUM_GPUS="2"))
     (out,) = site.folder.glob("checkpoints/lcft_*")
     assert loaded(out).rope_parameters["rope_theta"] == 128_000_000 and steps_in(out) == [1, 2, 3]
-    assert "CP 2 x DP 1 = 2 ranks on CPU, bf16, ZeRO-3" in site.log() and "batch: 2 samples" in site.log()
+    assert "CP 2 x DP 1 = 2 ranks on CPU, bf16, Ulysses, ZeRO-3" in site.log() and "batch: 2 samples" in site.log()
     assert list(out.glob("wandb/offline-*/*.wandb"))
 
 
